@@ -1,0 +1,137 @@
+"""Decides whether the gate of a transformers experts module is one that our kernels can fuse.
+
+Names prove nothing (families clamp before or after the activation under the same attribute names), so we run the
+gate and compare values and gradients with each of our activations.
+
+The gate runs on a stand-in for the module that holds only its plain settings, and those settings are the cache key.
+So a cached answer cannot go stale, torch.compile guards on all that the answer depends on, and a gate that reads
+anything else, such as a learned parameter, fails on the stand-in and is not fused.
+"""
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ep_moe.kernels.activations import ACTIVATIONS, Activation
+
+_Gate = Callable[[Tensor], Tensor]
+_Settings = tuple[tuple[str, Any], ...]
+
+# Activations from these modules hold no state but their plain settings.
+_STOCK = ("transformers.activations", "torch.nn.modules.activation", "torch.nn.functional")
+_PROBE_VALUES = 1 << 14
+# Above fp32 rounding, and 40 times below the gap between exact and tanh GELU, the closest pair to tell apart.
+_TOLERANCE = 1e-5
+
+
+def gate_of(module: Any) -> _Gate:
+    """The function that transformers applies between the module's two projections."""
+    return module._apply_gate if module.has_gate else module.act_fn
+
+
+def fusable_activation(module: nn.Module, width: int) -> Activation | None:
+    """Our activation that equals the module's gate on rows of `width` pre-activations, or None."""
+    if "_apply_gate" in module.__dict__:  # replaced on this instance, perhaps by a closure with state
+        return None
+    act_fn: Any = getattr(module, "act_fn", None)
+    act_settings: _Settings = ()
+    if isinstance(act_fn, nn.Module):
+        if act_fn._parameters or act_fn._forward_hooks or act_fn._forward_pre_hooks:
+            return None
+        act_fn, act_settings = type(act_fn), _settings(act_fn)
+    found = _constant_match(type(module), _settings(module), act_fn, act_settings, width)
+    return None if found is None else Activation(*found)
+
+
+def _settings(module: nn.Module) -> _Settings:
+    items = module.__dict__.items()
+    return tuple([(name, value) for name, value in items if value is None or isinstance(value, (int, float, str))])
+
+
+@torch.compiler.assume_constant_result
+def _constant_match(
+    cls: Any, settings: _Settings, act_fn: Any, act_settings: _Settings, width: int
+) -> tuple[str, float | None, bool] | None:
+    """Runs for real, at trace time, under torch.compile."""
+    stock = act_fn if getattr(act_fn, "__module__", None) in _STOCK else None
+    # The method is part of the key because libraries patch it on the class.
+    found = _cached_match(cls, cls._apply_gate, settings, stock, act_settings, width)
+    return None if found is None else (found.name, found.limit, found.interleaved)
+
+
+@functools.lru_cache(maxsize=1024)
+def _cached_match(cls: Any, _method: Any, *description: Any) -> Activation | None:
+    # A new thread has none of the caller's modes: autocast, no_grad, a default device, fake tensors, checkpointing.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_match, cls, *description).result()
+
+
+def _match(cls: Any, settings: _Settings, act_fn: Any, act_settings: _Settings, width: int) -> Activation | None:
+    inputs = _probe_inputs(width)
+    try:
+        stand_in = _stand_in(cls, settings, act_fn, act_settings)
+        value, gradient = _value_and_gradient(gate_of(stand_in), inputs)
+    except Exception:  # The gate needs more than plain settings. Unfused, it runs on the real module.
+        return None
+
+    limits = {float(v) for _, v in settings if type(v) in (int, float) and 0 < v < float("inf")}
+    interleaved = bool(stand_in.has_gate and not stand_in.is_concatenated)
+    for name in ACTIVATIONS:
+        if Activation(name).gated != stand_in.has_gate:
+            continue
+        for limit in (None, *sorted(limits)) if stand_in.has_gate else (None,):
+            candidate = Activation(name, limit, interleaved)
+            if _agrees(candidate, inputs, value, gradient):
+                return candidate
+    return None
+
+
+def _stand_in(cls: Any, settings: _Settings, act_fn: Any, act_settings: _Settings) -> Any:
+    module = cls.__new__(cls)
+    nn.Module.__init__(module)
+    module.__dict__.update(settings)
+    if isinstance(act_fn, type):
+        act_fn = act_fn()
+        act_fn.__dict__.update(act_settings)
+    if act_fn is not None:
+        module.act_fn = act_fn
+    return module
+
+
+def _probe_inputs(width: int) -> Tensor:
+    """Dense where activations bend, and out to a million in both directions to cross any clamp or soft cap."""
+    generator = torch.Generator().manual_seed(0)
+    shape = (max(2, _PROBE_VALUES // width), width)
+    normal = torch.randn(shape, generator=generator, dtype=torch.float64)
+    choice, exponent = torch.rand(2, *shape, generator=generator, dtype=torch.float64)
+    return torch.where(choice < 0.7, 3 * normal, normal.sign() * 10 ** (6 * exponent))
+
+
+def _value_and_gradient(gate: _Gate, inputs: Tensor) -> tuple[Tensor, Tensor]:
+    inputs = inputs.clone().requires_grad_()
+    value = gate(inputs.clone())  # a copy, as the gate may work in place
+    (gradient,) = torch.autograd.grad(value.sum(), inputs)
+    return value.detach(), gradient
+
+
+def _agrees(candidate: Activation, inputs: Tensor, value: Tensor, gradient: Tensor) -> bool:
+    our_value, our_gradient = _value_and_gradient(candidate, inputs)
+    if our_value.shape != value.shape:
+        return False
+    # Rounding in the activation's tail is multiplied by `up`, so the absolute tolerance has to grow with it.
+    if not candidate.gated:
+        up = spread = torch.zeros_like(inputs)
+    elif candidate.interleaved:
+        up = inputs[:, 1::2].abs()
+        spread = up.repeat_interleave(2, dim=1)
+    else:
+        up = inputs.chunk(2, dim=1)[1].abs()
+        spread = up.repeat(1, 2)
+    return all(
+        bool(((ours - theirs).abs() <= _TOLERANCE * (1 + scale + ours.abs())).all())
+        for ours, theirs, scale in ((our_value, value, up), (our_gradient, gradient, spread))
+    )
