@@ -1,0 +1,40 @@
+"""Triton operators, each with a PyTorch twin for CPU tensors. docs/kernels.md describes them."""
+
+from ep_moe.kernels._runtime import describe_path
+from ep_moe.kernels.expert_map import determine_expert_map
+from ep_moe.kernels.experts import fused_experts, unfused_experts
+from ep_moe.kernels.gather_scatter import gather, gather_scatter_inds, scatter_add
+from ep_moe.kernels.grouped import grouped_gemm
+from ep_moe.kernels.permute import moe_permute, moe_permute_unpermute_supported, moe_prepare_scatter, moe_unpermute
+from ep_moe.kernels.scratch import MoEPermuteScratch, get_moe_permute_scratch
+from ep_moe.kernels.topk import fused_topk
+from ep_moe.kernels.workspace import (
+    WorkspaceManager,
+    current_workspace_manager,
+    init_workspace_manager,
+    reset_workspace_manager,
+    use_workspace_lane,
+)
+
+__all__ = [
+    "MoEPermuteScratch",
+    "WorkspaceManager",
+    "current_workspace_manager",
+    "describe_path",
+    "determine_expert_map",
+    "fused_experts",
+    "fused_topk",
+    "gather",
+    "gather_scatter_inds",
+    "get_moe_permute_scratch",
+    "grouped_gemm",
+    "init_workspace_manager",
+    "moe_permute",
+    "moe_permute_unpermute_supported",
+    "moe_prepare_scatter",
+    "moe_unpermute",
+    "reset_workspace_manager",
+    "scatter_add",
+    "unfused_experts",
+    "use_workspace_lane",
+]

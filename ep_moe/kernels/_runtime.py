@@ -1,0 +1,91 @@
+"""Which implementation runs on a device, and how kernels are launched."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, ParamSpec
+
+import torch
+import triton
+from torch import Tensor
+
+_P = ParamSpec("_P")
+
+
+class Gpu(NamedTuple):
+    is_hopper: bool
+    multiprocessors: int
+
+
+@functools.cache
+def gpu_of(device: torch.device) -> Gpu:
+    if device.type != "cuda":  # the interpreter
+        return Gpu(is_hopper=False, multiprocessors=3)
+    properties = torch.cuda.get_device_properties(device)
+    return Gpu(torch.version.hip is None and properties.major == 9, properties.multi_processor_count)
+
+
+def use_kernel(tensor: Tensor) -> bool:
+    """True for the Triton kernel, False for its PyTorch twin."""
+    # The interpreter's bf16 arithmetic is silently wrong, and the kernels accumulate in fp32.
+    return tensor.is_cuda or (triton.knobs.runtime.interpret and tensor.dtype not in (torch.bfloat16, torch.float64))
+
+
+def describe_path(device: torch.device | str) -> str:
+    """Say which implementation the operators take on `device`."""
+    device = torch.device(device)
+    if triton.knobs.runtime.interpret:
+        return "Triton interpreter (TRITON_INTERPRET=1)"
+    if device.type != "cuda":
+        return "PyTorch twins of the kernels"
+    return "Triton, Hopper path (TMA, persistent tiles)" if gpu_of(device).is_hopper else "Triton, portable path"
+
+
+def launch(kernel: Any, programs: int, on: Tensor, *args: Any, **options: Any) -> None:
+    """Launch on the GPU that holds `on`. Only the first grid axis is used: the others stop at 65535."""
+    if programs:
+        with torch.cuda.device_of(on):
+            kernel[(programs,)](*args, **options)
+
+
+def writes_into(*buffers: str) -> Callable[[Callable[_P, None]], Callable[_P, None]]:
+    """Hide a function that fills `buffers` from torch.compile. Eager calls skip the dispatcher's overhead."""
+
+    def decorate(function: Callable[_P, None]) -> Callable[_P, None]:
+        operator = torch.library.custom_op(f"ep_moe::{function.__name__}", function, mutates_args=buffers)
+
+        @functools.wraps(function)
+        def call(*args: _P.args, **kwargs: _P.kwargs) -> None:
+            (operator if torch.compiler.is_compiling() else function)(*args, **kwargs)
+
+        return call
+
+    return decorate
+
+
+def needs_grad(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype that `F.linear` would compute in."""
+    kind = tensor.device.type
+    eligible = kind != "meta" and tensor.dtype in (torch.float32, torch.float16, torch.bfloat16)
+    return torch.get_autocast_dtype(kind) if eligible and torch.is_autocast_enabled(kind) else tensor.dtype
+
+
+def autocast(tensor: Any) -> Any:
+    """Cast a GEMM operand (or None) as autocast casts those of `F.linear`."""
+    return tensor.to(autocast_dtype(tensor)) if isinstance(tensor, Tensor) else tensor
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """The tensor in the type that sums run in: fp32, or fp64 if it is that already."""
+    return tensor if tensor.dtype == torch.float64 else tensor.float()
+
+
+def cdiv(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def next_power_of_2(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()

@@ -1,0 +1,103 @@
+"""The local half of an MoE layer: sort, two grouped GEMMs around an activation, and the weighted sum.
+
+x [T, H], gate_up_proj [E, 2F, H], down_proj [E, H, F], ids and weights [T, K] -> [T, H].
+"""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from ep_moe.kernels import _checks as checks
+from ep_moe.kernels._runtime import autocast, needs_grad
+from ep_moe.kernels.activations import Activation
+from ep_moe.kernels.fused import fused_forward
+from ep_moe.kernels.grouped import grouped_gemm
+from ep_moe.kernels.rows import combine, spread
+from ep_moe.kernels.sort import sort_pairs
+
+
+def fused_experts(
+    x: Tensor,
+    gate_up_proj: Tensor,
+    down_proj: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    *,
+    activation: str = "silu",
+    limit: float | None = None,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    interleaved: bool = False,
+    max_pairs: int | None = None,
+) -> Tensor:
+    """out[t] = sum over j of weights[t, j] · expert ids[t, j] applied to x[t]. Differentiable and deterministic.
+
+    An id outside [0, E) means "not here": no work, no output and zero gradient. `activation` is "silu", "gelu",
+    "gelu_tanh", "gpt_oss" or the ungated "relu2", whose first matrix is [E, F, H]. `limit` clamps gate and up.
+    The gate rows come first, or alternate with the up rows if `interleaved`. `max_pairs` promises that at most so
+    many ids are in range, and shrinks the buffers from T·K rows to that.
+    """
+    limit = None if limit is None else float(limit)
+    inputs = Activation(activation, limit, interleaved).inputs
+    operands = x, gate_up_proj, down_proj, gate_up_bias, down_bias = tuple(
+        autocast(tensor) for tensor in (x, gate_up_proj, down_proj, gate_up_bias, down_bias)
+    )
+    num_rows = _check(x, gate_up_proj, down_proj, gate_up_bias, down_bias, ids, weights, max_pairs)
+    checks.check_shape("gate_up_proj", gate_up_proj, down_proj.shape[0], inputs * down_proj.shape[2], x.shape[1])
+    training = needs_grad(*operands, weights)
+    return fused_forward(*operands, weights, ids, activation, limit, interleaved, num_rows, training)[0]
+
+
+def unfused_experts(
+    x: Tensor,
+    gate_up_proj: Tensor,
+    down_proj: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    *,
+    gate: Callable[[Tensor], Tensor],
+    finish: Callable[[Tensor], Tensor] | None = None,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    max_pairs: int | None = None,
+) -> Tensor:
+    """`fused_experts` with any `gate` between the two GEMMs, and `finish` after the second.
+
+    Both must treat each row alone: they see the rows sorted by expert, followed by rows of zeros.
+    """
+    x, gate_up_proj, down_proj, gate_up_bias, down_bias = (
+        autocast(tensor) for tensor in (x, gate_up_proj, down_proj, gate_up_bias, down_bias)
+    )
+    num_rows = _check(x, gate_up_proj, down_proj, gate_up_bias, down_bias, ids, weights, max_pairs)
+    offsets, positions, _ = sort_pairs(ids, down_proj.shape[0])
+    rows = grouped_gemm(spread(x, positions, offsets, num_rows), gate_up_proj, offsets, bias=gate_up_bias)
+    rows = grouped_gemm(gate(rows).to(x.dtype), down_proj, offsets, bias=down_bias)
+    return combine(rows if finish is None else finish(rows), positions, offsets, weights).to(x.dtype)
+
+
+def _check(
+    x: Tensor,
+    gate_up_proj: Tensor,
+    down_proj: Tensor,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    ids: Tensor,
+    weights: Tensor,
+    max_pairs: int | None,
+) -> int:
+    """Return the number of sorted rows to make room for."""
+    checks.check_routed(x, ids, weights)
+    checks.check_shape("gate_up_proj", gate_up_proj, "experts", "2F", x.shape[1])
+    checks.check_expert_count("the number of experts in gate_up_proj", gate_up_proj.shape[0])
+    checks.check_shape("down_proj", down_proj, gate_up_proj.shape[0], x.shape[1], "F")
+    if gate_up_bias is not None:
+        checks.check_shape("gate_up_bias", gate_up_bias, *gate_up_proj.shape[:2])
+    if down_bias is not None:
+        checks.check_shape("down_bias", down_bias, *down_proj.shape[:2])
+    operands = dict(x=x, gate_up_proj=gate_up_proj, down_proj=down_proj, gate_up_bias=gate_up_bias, down_bias=down_bias)
+    checks.check_same_dtype(**operands)
+    checks.check_same_device(**operands)
+    if max_pairs is None:
+        return ids.numel()
+    checks.check_range("max_pairs", max_pairs, 0)
+    return min(max_pairs, ids.numel())

@@ -1,0 +1,101 @@
+"""The first expert GEMM, with the activation in its epilogue.
+
+x [T, H] gathered, weight [E, 2F, H] -> activations [R, F], and for training the pre-activations [R, 2F], gate first.
+One accumulator holds matching gate and up columns, so pre-activations never make a round trip through memory.
+A saved value past the limit becomes infinite: rounding could otherwise bring it back inside and revive its gradient.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ep_moe.kernels._runtime import use_kernel
+from ep_moe.kernels.activations import Activation, activate
+from ep_moe.kernels.gemm.blocks import column_parts, halves, row_blocks, spans, store_block
+from ep_moe.kernels.gemm.product import Product, add_bias, count_tiles, find_tile, multiply
+
+
+def gate_and_up(pre: Tensor | None, activation: Activation) -> tuple[Tensor | None, Tensor | None]:
+    """The halves of a gate-first matrix, as separate views so that a tile's overhang never reaches the other."""
+    if pre is None or not activation.gated:
+        return pre, None
+    gate, up = pre.unflatten(1, (2, -1)).unbind(1)
+    return gate, up
+
+
+def linear_activation(product: Product, bias: Tensor | None, activation: Activation, pre: Tensor | None) -> Tensor:
+    """Return the activations, and fill `pre` if it is given."""
+    out = product.x.new_empty(product.num_rows, product.weight.shape[1] // activation.inputs)
+    if not use_kernel(out):
+        for expert, rows in spans(product.offsets):
+            result = product.twin(expert, rows, bias)
+            out[rows] = activation(result)
+            if pre is not None:
+                pre[rows] = _saved_twin(result, activation)
+    elif out.numel():
+        gated = activation.gated and not activation.interleaved
+        outputs = (out, *gate_and_up(pre, activation))
+        tiles = product.tiles("activation", *outputs, gated=gated)
+        columns = tiles.n // activation.inputs // tiles.parts
+        product.launch(
+            _activation_kernel, tiles,
+            None if bias is None else bias.contiguous(), activation.limit, out.shape[1],
+            *(row_blocks(output, tiles.tma_out, tiles.m, columns) for output in outputs),
+            gated=gated, NAME=activation.name, INPUTS=activation.inputs,
+        )  # fmt: skip
+    return out
+
+
+def _saved_twin(pre: Tensor, activation: Activation) -> Tensor:
+    if not activation.gated:
+        return pre
+    gate, up = activation.split(pre)
+    if activation.limit is not None:
+        gate = gate.masked_fill(gate > activation.limit, torch.inf)
+        up = torch.where(up.abs() > activation.limit, up * torch.inf, up)
+    return torch.cat([gate, up], 1)
+
+
+@triton.jit
+def _split_gate(total, bias, expert, column, width, PLAN: tl.constexpr, INPUTS: tl.constexpr):
+    if bias is not None:
+        bias += expert.to(tl.int64) * (INPUTS * width)
+    if PLAN.gated:
+        gate, up = halves(total)
+        if bias is not None:
+            gate = add_bias(gate, bias, width, column * (PLAN.n // 2))
+            up = add_bias(up, bias + width, width, column * (PLAN.n // 2))
+    else:
+        if bias is not None:
+            total = add_bias(total, bias, INPUTS * width, column * PLAN.n)
+        if INPUTS == 2:
+            gate, up = total.reshape(PLAN.m, PLAN.n // 2, 2).split()
+        else:
+            gate, up = total, total
+    return gate, up
+
+
+@triton.jit
+def _activation_kernel(
+    x, weight, offsets, pairs, sizes, bias, limit, width, out, saved_gate, saved_up,
+    PLAN: tl.constexpr, NAME: tl.constexpr, INPUTS: tl.constexpr,
+):  # fmt: skip
+    COLUMNS: tl.constexpr = PLAN.n // INPUTS // PLAN.parts
+    tile_ends = count_tiles(offsets, sizes, PLAN)
+    for index in tl.range(tl.program_id(0), tl.max(tile_ends), tl.num_programs(0), flatten=PLAN.flatten):
+        expert, span, row, column = find_tile(index, tile_ends, offsets, sizes, PLAN)
+        total = multiply(x, weight, pairs, sizes, expert, span, row, column, PLAN)
+        whole_gate, whole_up = _split_gate(total, bias, expert, column, width, PLAN, INPUTS)
+        gates, ups = column_parts(whole_gate, PLAN.parts), column_parts(whole_up, PLAN.parts)
+        for part in tl.static_range(PLAN.parts):
+            first = (column * PLAN.parts + part) * COLUMNS
+            gate, up = gates[part], ups[part]
+            if limit is not None:
+                gate = tl.where(gate > limit, float("inf"), gate)
+                up = tl.where(up > limit, float("inf"), tl.where(up < -limit, -float("inf"), up))
+            if saved_gate is not None:
+                store_block(saved_gate, INPUTS * width, width, span, row, first, gate, PLAN.tma_out)
+            if saved_up is not None:
+                store_block(saved_up, INPUTS * width, width, span, row, first, up, PLAN.tma_out)
+            store_block(out, width, width, span, row, first, activate(gate, up, limit, NAME)[0], PLAN.tma_out)

@@ -1,0 +1,35 @@
+"""out[rows of e] = x[rows of e] @ weight[e].T + bias[e]."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ep_moe.kernels._runtime import use_kernel
+from ep_moe.kernels.gemm.blocks import column_parts, row_blocks, spans, store_block
+from ep_moe.kernels.gemm.product import Product, add_bias, count_tiles, find_tile, multiply
+
+
+def linear(product: Product, bias: Tensor | None = None) -> Tensor:
+    out = product.x.new_empty(product.num_rows, product.weight.shape[1])
+    if not use_kernel(out):
+        for expert, rows in spans(product.offsets):
+            out[rows] = product.twin(expert, rows, bias)
+    elif out.numel():
+        tiles = product.tiles("linear", out)
+        blocks = row_blocks(out, tiles.tma_out, tiles.m, tiles.n // tiles.parts)
+        product.launch(_linear_kernel, tiles, None if bias is None else bias.contiguous(), blocks)
+    return out
+
+
+@triton.jit
+def _linear_kernel(x, weight, offsets, pairs, sizes, bias, out, PLAN: tl.constexpr):
+    tile_ends = count_tiles(offsets, sizes, PLAN)
+    for index in tl.range(tl.program_id(0), tl.max(tile_ends), tl.num_programs(0), flatten=PLAN.flatten):
+        expert, span, row, column = find_tile(index, tile_ends, offsets, sizes, PLAN)
+        total = multiply(x, weight, pairs, sizes, expert, span, row, column, PLAN)
+        if bias is not None:
+            total = add_bias(total, bias + expert.to(tl.int64) * sizes.n, sizes.n, column * PLAN.n)
+        parts = column_parts(total, PLAN.parts)
+        for part in tl.static_range(PLAN.parts):
+            first = column * PLAN.n + part * (PLAN.n // PLAN.parts)
+            store_block(out, sizes.n, sizes.n, span, row, first, parts[part], PLAN.tma_out)

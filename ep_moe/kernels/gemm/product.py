@@ -1,0 +1,158 @@
+"""The main loop that the row GEMMs share: tiles of x[rows] @ weight[expert].T, left in the accumulator.
+
+x [rows or tokens, K], weight [E, N, K] with any strides. A program finds its tile from the offsets by itself, so the
+host needs only an upper bound on the tiles. With `pairs`, row r is token pairs[r] // top_k, gathered inside the loads.
+With `gated`, a tile's left half comes from the gate rows of the weight and its right half from the matching up rows.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ep_moe.kernels._runtime import cdiv, launch, next_power_of_2
+from ep_moe.kernels.gemm.blocks import (
+    count_programs,
+    grouped_order,
+    load_block,
+    load_span,
+    row_blocks,
+    wide_product,
+)
+from ep_moe.kernels.gemm.plan import make_plan
+from ep_moe.kernels.gemm.tiles import Stage, Tiles, choose_tiles
+
+
+class Product(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    offsets: Tensor
+    pairs: Tensor | None = None
+    top_k: int = 1
+
+    @property
+    def num_rows(self) -> int:
+        return len(self.x if self.pairs is None else self.pairs)
+
+    def inputs(self, rows: slice) -> Tensor:
+        return self.x[rows] if self.pairs is None else self.x[self.pairs[rows] // self.top_k]
+
+    def twin(self, expert: int, rows: slice, bias: Tensor | None = None) -> Tensor:
+        result = wide_product(self.inputs(rows), self.weight[expert].T)
+        return result if bias is None else result + bias[expert]
+
+    def tiles(self, stage: Stage, *others: Tensor | None, gated: bool = False) -> Tiles:
+        weight = self.weight.mT if self.weight.stride(2) != 1 and not gated else self.weight
+        x = self.x if self.pairs is None else None
+        return choose_tiles(stage, self.num_rows / len(weight), weight, x, *others)
+
+    def launch(self, kernel: Any, tiles: Tiles, *epilogue: Any, gated: bool = False, **constants: Any) -> None:
+        """Run `kernel(x, weight, offsets, pairs, sizes, *epilogue, PLAN, **constants)`."""
+        experts, n, k = self.weight.shape
+        transposed = self.weight.stride(2) != 1
+        weight = self.weight
+        if tiles.tma and gated:
+            weight = TensorDescriptor.from_tensor(weight.unflatten(1, (2, -1)), [1, 2, tiles.n // 2, tiles.k])
+        elif tiles.tma and transposed:
+            weight = TensorDescriptor.from_tensor(weight.mT, [1, tiles.k, tiles.n])
+        elif tiles.tma:
+            weight = TensorDescriptor.from_tensor(weight, [1, tiles.n, tiles.k])
+        x = row_blocks(self.x, tiles.tma and self.pairs is None, tiles.m, tiles.k)
+        lanes = max(next_power_of_2(experts), 128)
+        plan = make_plan(tiles, gated=gated, transposed=transposed, even_k=k % tiles.k == 0, expert_lanes=lanes)
+        sizes = _Sizes(experts, n, k, self.top_k, *self.x.stride(), *self.weight.stride())
+        row_tiles = min(self.num_rows, (self.num_rows + experts * (tiles.m - 1)) // tiles.m)
+        programs = count_programs(tiles, row_tiles * cdiv(n, tiles.n), self.x.device)
+        arguments = (x, weight, self.offsets, self.pairs, sizes, *epilogue, plan)
+        launch(kernel, programs, self.x, *arguments, **constants, **tiles.launch_options)
+
+
+class _Sizes(NamedTuple):
+    """Flat, because Triton 3.6 loses a stride of 1 inside a nested tuple."""
+
+    experts: int
+    n: int
+    k: int
+    top_k: int
+    x_row: int  # strides from here on
+    x_k: int
+    weight_expert: int
+    weight_n: int
+    weight_k: int
+
+
+@triton.jit
+def count_tiles(offsets, sizes, PLAN: tl.constexpr):
+    """For each expert, the number of tiles up to and including its own."""
+    expert = tl.arange(0, PLAN.expert_lanes)
+    exists = expert < sizes.experts
+    rows = tl.load(offsets + expert + 1, exists, other=0) - tl.load(offsets + expert, exists, other=0)
+    return tl.cumsum(tl.cdiv(rows.to(tl.int32), PLAN.m), 0) * tl.cdiv(sizes.n, PLAN.n)
+
+
+@triton.jit
+def find_tile(index, tile_ends, offsets, sizes, PLAN: tl.constexpr):
+    """The tile's expert, that expert's span, the tile's first row within the span, and its column number."""
+    passed = tile_ends <= index
+    expert = tl.sum(passed.to(tl.int32))
+    index -= tl.max(tl.where(passed, tile_ends, 0))
+    span = load_span(offsets, expert)
+    row, column = grouped_order(index, tl.cdiv(span[1], PLAN.m), tl.cdiv(sizes.n, PLAN.n), PLAN.group)
+    return expert, span, row * PLAN.m, column
+
+
+@triton.jit
+def _load_weight(weight, sizes, expert, column, depth, PLAN: tl.constexpr):
+    """A [k, n] block."""
+    if PLAN.tma:
+        if PLAN.gated:
+            block = weight.load([expert, 0, column * (PLAN.n // 2), depth]).reshape(PLAN.n, PLAN.k).T
+        elif PLAN.transposed:
+            block = weight.load([expert, depth, column * PLAN.n]).reshape(PLAN.k, PLAN.n)
+        else:
+            block = weight.load([expert, column * PLAN.n, depth]).reshape(PLAN.n, PLAN.k).T
+    else:
+        lane = tl.arange(0, PLAN.n)[None, :]
+        if PLAN.gated:
+            n = column * (PLAN.n // 2) + lane % (PLAN.n // 2)
+            inside = n < sizes.n // 2
+            n += lane // (PLAN.n // 2) * (sizes.n // 2)
+        else:
+            n = column * PLAN.n + lane
+            inside = n < sizes.n
+        k = tl.arange(0, PLAN.k)[:, None]
+        if not PLAN.even_k:
+            inside &= depth + k < sizes.k
+        first = weight + expert.to(tl.int64) * sizes.weight_expert
+        first += n.to(tl.int64) * sizes.weight_n + k.to(tl.int64) * sizes.weight_k
+        block = tl.load(first + tl.cast(depth, tl.int64) * sizes.weight_k, inside, other=0.0)
+    return block
+
+
+@triton.jit
+def multiply(x, weight, pairs, sizes, expert, span, row, column, PLAN: tl.constexpr):
+    if pairs is not None:
+        # Rows past the span repeat its last row, which needs no mask. They are never stored.
+        pair = tl.load(pairs + span[0] + tl.minimum(row + tl.arange(0, PLAN.m), span[1] - 1))
+        tokens = x + (pair // sizes.top_k).to(tl.int64)[:, None] * sizes.x_row
+    total = tl.zeros((PLAN.m, PLAN.n), tl.float32)
+    for step in range(tl.cdiv(sizes.k, PLAN.k)):
+        depth = step * PLAN.k
+        if pairs is None:
+            left = load_block(x, (sizes.x_row, sizes.x_k), sizes.k, span, row, depth, PLAN.m, PLAN.k, PLAN.tma)
+        else:
+            k = depth + tl.arange(0, PLAN.k)[None, :]
+            addresses = tokens + k.to(tl.int64) * sizes.x_k
+            left = tl.load(addresses) if PLAN.even_k else tl.load(addresses, k < sizes.k, other=0.0)
+        right = _load_weight(weight, sizes, expert, column, depth, PLAN)
+        total = tl.dot(left, right, total, input_precision=PLAN.precision)
+    return total
+
+
+@triton.jit
+def add_bias(block, bias, width, column):
+    """`bias` points at one expert's `width` values."""
+    columns = column + tl.arange(0, block.shape[1])
+    return block + tl.load(bias + columns, columns < width, other=0.0).to(tl.float32)[None, :]

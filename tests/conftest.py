@@ -1,0 +1,59 @@
+"""Tests run on a GPU where there is one. Elsewhere the kernels run in Triton's interpreter."""
+
+import importlib
+import os
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+
+# Triton reads the variable as each kernel is defined. Later it only selects between kernel and twin.
+os.environ["TRITON_INTERPRET"] = "0" if HAS_GPU else "1"
+importlib.import_module("ep_moe")
+del os.environ["TRITON_INTERPRET"]
+
+os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture
+def device():
+    """Where a user would run: kernels on a GPU, or twins on the CPU."""
+    return torch.device("cuda" if HAS_GPU else "cpu")
+
+
+@pytest.fixture
+def triton_device(device, monkeypatch):
+    """Where the Triton kernels run."""
+    if not HAS_GPU:
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
+    return device
+
+
+@pytest.fixture(params=["twin", "kernel"])
+def any_device(request):
+    """Runs the test on the twins, and again on the kernels."""
+    return torch.device("cpu") if request.param == "twin" else request.getfixturevalue("triton_device")
+
+
+@pytest.fixture
+def poisoned(monkeypatch):
+    """Fresh buffers hold NaN, or the largest integer, so that reading unwritten memory shows."""
+
+    def poisoning(allocate):
+        def allocate_poisoned(*args, **kwargs):
+            tensor = allocate(*args, **kwargs)
+            if tensor.dtype in (torch.int32, torch.int64):
+                return tensor.fill_(torch.iinfo(tensor.dtype).max)
+            return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+
+        return allocate_poisoned
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoning(torch.Tensor.new_empty))
+    monkeypatch.setattr(torch, "empty_like", poisoning(torch.empty_like))

@@ -1,0 +1,27 @@
+import pytest
+import torch
+
+from ep_moe.kernels._runtime import Gpu
+from ep_moe.kernels.gemm import tiles
+from tests.oracles import skip_interpreted_bf16
+
+
+@pytest.fixture(params=[torch.float32, torch.float16, torch.bfloat16], ids=["fp32", "fp16", "bf16"])
+def dtype(request, any_device):
+    skip_interpreted_bf16(any_device, request.param, request)
+    return request.param
+
+
+@pytest.fixture
+def half(triton_device):
+    """The 16-bit type that the kernels can be checked in here."""
+    return torch.bfloat16 if triton_device.type == "cuda" else torch.float16
+
+
+@pytest.fixture(params=["hopper", "portable"])
+def gpu_path(request, triton_device, monkeypatch):
+    """Runs the test on the tiles of each kind of GPU."""
+    hopper = request.param == "hopper"
+    if hopper and triton_device.type == "cuda" and not tiles.gpu_of(triton_device).is_hopper:
+        pytest.skip("needs a Hopper GPU")
+    monkeypatch.setattr(tiles, "gpu_of", lambda device: Gpu(hopper, 3))
