@@ -1,0 +1,7 @@
+"""The layers. docs/layers.md describes them."""
+
+from ep_moe.moe.experts import Experts
+from ep_moe.moe.layer import MoE
+from ep_moe.moe.router import Router, Routing
+
+__all__ = ["Experts", "MoE", "Router", "Routing"]

@@ -1,0 +1,45 @@
+"""The whole layer: route, run the chosen experts, and add the shared one."""
+
+import torch
+from torch import Tensor, nn
+
+from ep_moe.kernels import _checks as checks
+from ep_moe.moe.experts import Experts
+from ep_moe.moe.router import Router
+
+
+class MoE(nn.Module):
+    """A drop-in for a transformer's feed-forward block. `shared` is any module [T, H] -> [T, H] that all tokens use."""
+
+    def __init__(self, router: Router, experts: Experts, *, shared: nn.Module | None = None) -> None:
+        super().__init__()
+        if not isinstance(experts, Experts):
+            raise TypeError(f"experts is a {type(experts).__name__}, expected an ep_moe.Experts")
+        for size in ("hidden_size", "num_experts"):
+            if getattr(router, size) != getattr(experts, size):
+                raise ValueError(f"{size} is {getattr(router, size)} in router but {getattr(experts, size)} in experts")
+        self.router, self.experts, self.shared = router, experts, shared
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """x [..., H] -> [..., H]. Where `mask` [...] is False or 0, a token is padding: not routed, and zero out."""
+        with self.experts._checking_input():
+            checks.check_last_size("x", x, self.experts.hidden_size)
+            tokens = x.reshape(-1, x.shape[-1])
+            padding = None if mask is None else _padding(mask, x)
+            if padding is not None:  # it may hold NaN, which would reach the weights' gradients
+                tokens = tokens.masked_fill(padding, 0)
+            ids, weights, _ = self.router(tokens)
+        out = self.experts(tokens, ids if padding is None else ids.masked_fill(padding, -1), weights)
+        if self.shared is not None:
+            shared = self.shared(tokens)
+            checks.check_shape("the shared expert's output", shared, *out.shape)
+            out = out + (shared if padding is None else shared.masked_fill(padding, 0))
+        return out.view(x.shape)
+
+
+def _padding(mask: Tensor, x: Tensor) -> Tensor:
+    checks.check_shape("mask", mask, *x.shape[:-1])
+    checks.check_same_device(x=x, mask=mask)
+    if mask.is_floating_point():  # an additive attention mask has 0 for real tokens, and would be read inside out
+        checks.check_values(((mask == 0) | (mask == 1)).all(), "mask must be 1 for real tokens and 0 for padding")
+    return torch.logical_not(mask).reshape(-1, 1)

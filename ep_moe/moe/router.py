@@ -1,0 +1,116 @@
+"""Chooses each token's experts."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from ep_moe.kernels import _checks as checks
+from ep_moe.kernels._runtime import widen
+from ep_moe.kernels.topk import SCORES, choose_experts
+
+
+class Routing(NamedTuple):
+    ids: Tensor  # int64 [..., K], best first
+    weights: Tensor  # fp32 [..., K]
+    logits: Tensor  # fp32 [..., E]
+
+
+class Router(nn.Module):
+    """A linear layer, a softmax or sigmoid score, and the `top_k` best experts, all in fp32.
+
+    The weights are the chosen scores, divided by their sum if `normalize`, times `scale`. With `selection_bias`, the
+    buffer `bias` is added to the scores for choosing, but not for weighting. With `num_groups`, only the `top_groups`
+    groups of consecutive experts whose two best scores sum highest can be chosen from.
+    """
+
+    bias: Tensor | None
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        score: str = "softmax",
+        normalize: bool = True,
+        scale: float = 1.0,
+        num_groups: int = 1,
+        top_groups: int = 1,
+        selection_bias: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        checks.check_range("hidden_size", hidden_size, 1)
+        checks.check_expert_count("num_experts", num_experts)
+        checks.check_range("top_k", top_k, 1, num_experts, "num_experts")
+        checks.check_choice("score", score, SCORES)
+        checks.check_range("num_groups", num_groups, 1)
+        if num_experts % num_groups:
+            raise ValueError(f"num_groups is {num_groups}, expected a divisor of num_experts ({num_experts})")
+        checks.check_range("top_groups", top_groups, 1, num_groups, "num_groups")
+        checks.check_range("top_k", top_k, 1, num_experts // num_groups * top_groups, "the experts in top_groups")
+        if not math.isfinite(scale):
+            raise ValueError(f"scale is {scale}, expected a finite number")
+        self.hidden_size, self.num_experts, self.top_k = hidden_size, num_experts, top_k
+        self.score, self.normalize, self.scale = score, bool(normalize), float(scale)
+        self.num_groups, self.top_groups = num_groups, top_groups
+        self.weight = nn.Parameter(torch.empty(num_experts, hidden_size, device=device, dtype=dtype))
+        bias = torch.empty(num_experts, device=device, dtype=torch.float32) if selection_bias else None
+        self.register_buffer("bias", bias)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.uniform_(self.weight, -(self.hidden_size**-0.5), self.hidden_size**-0.5)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def forward(self, x: Tensor) -> Routing:
+        """Route x [..., H]."""
+        checks.check_last_size("x", x, self.hidden_size)
+        checks.check_float("x", x)
+        checks.check_same_device(**{"the router's weight": self.weight}, x=x)
+        logits = _logits(x.reshape(-1, self.hidden_size), self.weight)
+        options = (self.score, self.normalize, self.scale, self.num_groups, self.top_groups, torch.int64)
+        weights, ids = choose_experts(logits, self.bias, self.top_k, *options)
+        return Routing(*(part.view(*x.shape[:-1], part.shape[1]) for part in (ids, weights, logits)))
+
+    def extra_repr(self) -> str:
+        groups = f", num_groups={self.num_groups}, top_groups={self.top_groups}" if self.num_groups > 1 else ""
+        return f"{self.hidden_size}, num_experts={self.num_experts}, top_k={self.top_k}, score={self.score!r}{groups}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # The bias moves in steps that 16 bits would round away, so it follows `to` in device but not in dtype.
+        before = self.bias
+        super()._apply(fn, recurse)
+        if before is not None and self.bias is not None and self.bias.dtype != before.dtype:
+            self.bias = before.to(self.bias.device)
+        return self
+
+
+def _logits(x: Tensor, weight: Tensor) -> Tensor:
+    """Never rounded to 16 bits, where ties are common and would favour low ids."""
+    with torch.autocast(x.device.type, enabled=False):
+        if x.is_cuda and x.dtype == weight.dtype and x.itemsize == 2:
+            return _WideLinear.apply(x, weight)
+        x = widen(x)
+        return x @ weight.to(x.dtype).T
+
+
+class _WideLinear(torch.autograd.Function):
+    """16-bit operands on tensor cores with an fp32 result. It spares an fp32 copy of x, kept until backward."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return torch.mm(x, weight.T, out_dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, d_logits: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        want_x, want_weight = ctx.needs_input_grad
+        d_logits = d_logits.to(x.dtype)
+        return d_logits @ weight if want_x else None, d_logits.T @ x if want_weight else None

@@ -1,0 +1,84 @@
+"""`run_ranks(world, function, *args)` calls `function(device, *args)` on each rank and returns the results.
+
+The ranks use NCCL if there is a GPU (sharing cards if there are too few) and gloo otherwise. They stay up between
+tests. When one raises or hangs, the test fails and all of them are replaced.
+"""
+
+import multiprocessing
+import os
+import socket
+import time
+import traceback
+from multiprocessing.connection import wait
+
+import pytest
+import torch
+
+from ep_moe.parallel import init_distributed
+
+TIMEOUT = 150  # seconds, start-up and kernel compilation included
+
+
+def _serve(rank, world, port, pipe):
+    names = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world, "LOCAL_WORLD_SIZE": world, "MASTER_PORT": port}
+    os.environ.update({name: str(value) for name, value in names.items()}, MASTER_ADDR="127.0.0.1")
+    torch.set_num_threads(1)
+    device = init_distributed(timeout=TIMEOUT)
+    while True:
+        function, args = pipe.recv()
+        try:
+            pipe.send((True, function(device, *args)))
+        except BaseException:
+            pipe.send((False, traceback.format_exc()))
+
+
+class _Ranks:
+    def __init__(self, world):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        context = multiprocessing.get_context("spawn")
+        self.pipes, self.processes = [], []
+        for rank in range(world):
+            ours, theirs = context.Pipe()
+            self.pipes.append(ours)
+            self.processes.append(context.Process(target=_serve, args=(rank, world, port, theirs)))
+            self.processes[-1].start()
+            theirs.close()
+
+    def run(self, function, args, timeout):
+        for pipe in self.pipes:
+            pipe.send((function, args))
+        results, deadline = {}, time.monotonic() + timeout
+        while waiting := [pipe for pipe in self.pipes if pipe not in results]:
+            ready = wait(waiting, max(0, deadline - time.monotonic()))
+            if not ready:
+                pytest.fail(f"ranks {[self.pipes.index(pipe) for pipe in waiting]} hang after {timeout} s")
+            for pipe in ready:
+                passed, results[pipe] = pipe.recv()
+                if not passed:
+                    pytest.fail(f"rank {self.pipes.index(pipe)} failed:\n{results[pipe]}", pytrace=False)
+        return [results[pipe] for pipe in self.pipes]
+
+    def stop(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+
+
+@pytest.fixture(scope="session")
+def run_ranks():
+    running = {}
+
+    def run(world, function, *args, timeout=TIMEOUT):
+        if world not in running:
+            running[world] = _Ranks(world)
+        try:
+            return running[world].run(function, args, timeout)
+        except BaseException:
+            running.pop(world).stop()
+            raise
+
+    yield run
+    for ranks in running.values():
+        ranks.stop()
