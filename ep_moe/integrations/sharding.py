@@ -1,0 +1,104 @@
+"""Splits the experts of a model over ranks, whether they are ours or transformers'."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ep_moe.integrations.transformers import experts_forward, is_experts, per_expert_tensors
+from ep_moe.kernels._checks import check_same_device, check_shape
+from ep_moe.kernels._runtime import needs_grad
+from ep_moe.moe import Experts
+from ep_moe.parallel import AllToAllDispatcher
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def shard_experts(
+    model: _Model,
+    group: dist.ProcessGroup | None = None,
+    *,
+    placement: Iterable[Iterable[int]] | None = None,
+    max_tokens: int | None = None,
+    dispatch_dtype: torch.dtype | None = None,
+) -> _Model:
+    """Keep only this rank's experts in `model`, for inference, and return it. Backward raises.
+
+    Every rank of `group` passes the same model, and later calls it equally often, each with its own tokens.
+    `placement` lists the expert ids of each rank; counts may be uneven, and an expert may have copies.
+    """
+    for name, value in (("max_tokens", max_tokens), ("dispatch_dtype", dispatch_dtype)):
+        if value is not None:
+            raise NotImplementedError(f"{name} is {value}, expected None: dispatch has neither static shapes nor FP8")
+    for module in _split(model, functools.partial(_InferenceDispatcher, group=group, placement=placement)):
+        module.register_forward_hook(_forbid_backward, with_kwargs=True)
+    return model
+
+
+def _split(model: nn.Module, dispatcher_for: Callable[[int], AllToAllDispatcher]) -> list[nn.Module]:
+    """Give each experts module a dispatcher and its share of the tensors. Nothing changes unless all can be split."""
+    found = {name: module for name, module in model.named_modules() if isinstance(module, Experts) or is_experts(module)}
+    if not found:
+        raise ValueError(
+            f"{type(model).__name__} has no experts: expected ep_moe.Experts, or a transformers model whose experts "
+            "support `experts_implementation`"
+        )
+    dispatcher_for = functools.cache(dispatcher_for)
+    plans = []
+    for path, module in found.items():
+        if getattr(module, "dispatcher", None) is not None:
+            raise ValueError(f"the experts in {path or type(model).__name__} are already split")
+        ours = isinstance(module, Experts)
+        names = [name for name, _ in module.named_parameters()] if ours else per_expert_tensors(module)
+        plans.append((module, names, dispatcher_for(len(module.get_parameter("down_proj")))))
+
+    for module, names, dispatcher in plans:
+        for name in names:
+            _keep_slots(module, name, dispatcher.local_experts)
+        module.dispatcher = dispatcher  # type: ignore[assignment]
+        if not isinstance(module, Experts):
+            module.forward = functools.partial(_transformers_forward, module)
+    return list(found.values())
+
+
+def _keep_slots(module: nn.Module, name: str, experts: list[int]) -> None:
+    path, _, attribute = name.rpartition(".")
+    owner = module.get_submodule(path)
+    whole = getattr(owner, attribute)
+    if experts != list(range(len(whole))):
+        share = whole.detach()[experts]  # a copy, so that the other experts' memory is freed
+        setattr(owner, attribute, nn.Parameter(share, whole.requires_grad) if isinstance(whole, nn.Parameter) else share)
+
+
+def _transformers_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    down = module.down_proj
+    with module.dispatcher.checking_input(down.device):
+        check_shape("hidden_states", hidden_states, "tokens", down.shape[2 if module.is_transposed else 1])
+        check_same_device(down_proj=down, hidden_states=hidden_states)
+    return module.dispatcher.run(functools.partial(experts_forward, module), hidden_states, top_k_index, top_k_weights)
+
+
+class _InferenceDispatcher(AllToAllDispatcher):
+    def run(self, experts: Callable[..., Tensor], x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        with torch.no_grad():
+            return super().run(experts, x, ids, weights)
+
+
+def _forbid_backward(module: nn.Module, args: tuple, kwargs: dict, out: Tensor) -> Tensor:
+    sources = (*args, *kwargs.values(), *module.parameters())
+    return _NoBackward.apply(out, *sources) if needs_grad(*sources) else out
+
+
+class _NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, *sources: Tensor) -> Tensor:
+        return out.clone()  # callers may add to it in place
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple:
+        raise RuntimeError(
+            "shard_experts is for inference and has no backward: nothing would average the ranks' gradients"
+        )

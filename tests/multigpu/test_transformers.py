@@ -1,0 +1,59 @@
+"""transformers' models with their experts split across ranks, against the same models whole and eager."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from ep_moe import shard_experts
+from ep_moe.integrations.transformers import is_experts
+from tests.integrations.experts_classes import CLASSES, EXPERTS, assert_same, build, routed_tokens
+from tests.tiny_models import FAMILIES, VOCAB, tiny_model
+
+
+def _experts_held(model):
+    return {module.down_proj.shape[0] for module in model.modules() if is_experts(module)}.pop()
+
+
+def _own_tokens(device):
+    rank = dist.get_rank()
+    return torch.randint(VOCAB, (1 + rank, 7 - 3 * rank), generator=torch.Generator().manual_seed(rank)).to(device)
+
+
+@torch.no_grad()
+def _check_logits(device, family):
+    sharded = shard_experts(tiny_model(family)).to(device)
+    actual, expected = (model(_own_tokens(device)).logits for model in (sharded, tiny_model(family).to(device)))
+    assert_same({"logits": actual}, {"logits": expected})
+    return _experts_held(sharded)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("world", [2, 3])
+def test_logits_match_the_whole_model(run_ranks, world, family):
+    assert sorted(run_ranks(world, _check_logits, family)) == {2: [4, 4], 3: [2, 3, 3]}[world]
+
+
+def _generate(device):
+    ids, length = _own_tokens(device), 2 + 3 * dist.get_rank()
+    actual = shard_experts(tiny_model("granitemoe")).to(device).generate(ids, max_new_tokens=length, synced_gpus=True)
+    return actual.tolist(), tiny_model("granitemoe").to(device).generate(ids, max_new_tokens=length).tolist()
+
+
+def test_ranks_generate_answers_of_different_lengths(run_ranks):
+    for actual, expected in run_ranks(3, _generate):
+        assert actual == expected
+
+
+@torch.no_grad()
+def _check_layer(device, name):
+    rank = dist.get_rank()
+    inputs = routed_tokens(11 * rank, device, seed=rank)  # rank 0 has none
+    sharded = shard_experts(torch.nn.ModuleList([build(name)])).to(device)
+    out = sharded[0](*inputs)
+    assert_same({"out": out}, {"out": build(name).to(device)(*inputs) if rank else inputs[0]})
+    return _experts_held(sharded)
+
+
+@pytest.mark.parametrize("name", [n for n in ("NemotronHExperts", "MuseSparkExperts", "ErgoExperts") if n in CLASSES])
+def test_ungated_and_normed_experts(run_ranks, name):
+    assert sum(run_ranks(3, _check_layer, name)) == EXPERTS
