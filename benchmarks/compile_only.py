@@ -1,0 +1,61 @@
+"""Compiles the kernels for an H100 on any machine, without running them, and reads what they would use."""
+
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from ep_moe.kernels import _runtime
+
+H100_SHARED_BYTES = 227 * 1024
+
+
+class Resources(NamedTuple):
+    registers: int
+    spilled_bytes: int
+    shared_bytes: int
+
+
+class _NoDriver:
+    def get_current_device(self) -> int:
+        return 0
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget("cuda", 90, 32)
+
+
+@contextmanager
+def compile_only() -> Iterator[list[Any]]:
+    """Inside the block, operators on CPU tensors compile their kernels into the yielded list and compute nothing."""
+    compiled: list[Any] = []
+
+    def compile_kernel(kernel: Any, programs: int, on: Any, *args: Any, **options: Any) -> None:
+        compiled.append(kernel.warmup(*args, grid=(programs,), **options))
+
+    stand_ins = {"launch": compile_kernel, "use_kernel": lambda _: True, "gpu_of": lambda _: _runtime.Gpu(True, 132)}
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", _NoDriver()))
+        for name, module in list(sys.modules.items()):
+            if name.startswith("ep_moe.kernels."):
+                for attribute in stand_ins.keys() & vars(module).keys():
+                    stack.enter_context(mock.patch.object(module, attribute, stand_ins[attribute]))
+        yield compiled
+
+
+def resources(kernel: Any) -> Resources:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", report)[0]
+    return Resources(int(registers), int(stack), kernel.metadata.shared)

@@ -1,0 +1,114 @@
+"""Times candidate tiles for each GEMM of the benchmark cases, to fill ep_moe/kernels/gemm/tiles.py.
+
+    python -m benchmarks.sweep_tiles CANDIDATES.json [RESULTS.json]
+
+The file maps "WORKLOAD GEMM" to a list of `Tiles` fields, as in {"forward-32 down": [{"m": 16, ...}]}.
+Candidates first compile in parallel, which needs no GPU and prints their registers, spills and shared memory.
+"""
+
+import json
+import multiprocessing
+import os
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from benchmarks.compile_only import H100_SHARED_BYTES, Resources, compile_only, resources
+from ep_moe.benchmarks import measure
+from ep_moe.benchmarks.cases import SHAPES, WORKLOADS, Shape, Workload, random_routing
+from ep_moe.kernels.activations import Activation
+from ep_moe.kernels.gemm import product, weight_grad
+from ep_moe.kernels.gemm.activation import linear_activation
+from ep_moe.kernels.gemm.activation_grad import linear_activation_grad
+from ep_moe.kernels.gemm.linear import linear
+from ep_moe.kernels.gemm.product import Product
+from ep_moe.kernels.gemm.tiles import Tiles
+from ep_moe.kernels.sort import sort_pairs
+
+
+def gemms(shape: Shape, workload: Workload, device: torch.device) -> dict[str, Callable[[], Tensor]]:
+    def operand(*size: int) -> Tensor:
+        tensor = torch.empty(size, device=device, dtype=torch.bfloat16)
+        return tensor.normal_(std=size[-1] ** -0.5 if len(size) == 3 else 1) if tensor.is_cuda else tensor
+
+    hidden, width, experts, top_k = shape
+    ids, weights = random_routing(shape, workload.tokens, device)
+    offsets, _, pairs = sort_pairs(ids, experts)
+    gate_up, down = operand(experts, 2 * width, hidden), operand(experts, hidden, width)
+    x, rows, activations, pre = (
+        operand(workload.tokens, hidden),
+        *(operand(len(pairs), size) for size in (hidden, width, 2 * width)),
+    )
+    silu, saved = Activation("silu"), torch.empty_like(pre) if workload.training else None
+    return {
+        "up": lambda: linear_activation(Product(x, gate_up, offsets, pairs, top_k), None, silu, saved),
+        "up_sorted": lambda: linear_activation(Product(rows, gate_up, offsets), None, silu, saved),
+        "down": lambda: linear(Product(activations, down, offsets)),
+        "d_pre": lambda: linear_activation_grad(Product(rows, down.mT, offsets), pre, silu, weights, pairs)[0],
+        "d_x": lambda: linear(Product(pre, gate_up.mT, offsets)),
+        "d_down": lambda: weight_grad.weight_grad(rows, activations, offsets, down),
+        "d_gate_up": lambda: weight_grad.weight_grad(pre, rows, offsets, gate_up),
+    }
+
+
+@contextmanager
+def using(fields: dict) -> Iterator[None]:
+    def choose(*_: object) -> Tiles:
+        return Tiles(**fields)
+
+    with mock.patch.object(product, "choose_tiles", choose), mock.patch.object(weight_grad, "choose_tiles", choose):
+        yield
+
+
+def compile_candidate(key: str, fields: dict) -> Resources:
+    torch.set_num_threads(1)
+    workload, gemm = key.split()
+    for shape in SHAPES.values():
+        call = gemms(shape, WORKLOADS[workload], torch.device("cpu"))[gemm]
+        with compile_only() as compiled, using(fields):
+            call()
+    return resources(compiled[0])
+
+
+def time_candidates(key: str, candidates: list[dict]) -> list[list[float]]:
+    """Microseconds [candidate, shape]. Each result is checked against that of the tiles in use today."""
+    workload, gemm = key.split()
+    times: list[list[float]] = [[] for _ in candidates]
+    for shape in SHAPES.values():
+        call = gemms(shape, WORKLOADS[workload], torch.device("cuda"))[gemm]
+        expected = call()
+        for row, fields in zip(times, candidates, strict=True):
+            with using(fields):
+                measure.checked_error(f"{key} with {fields}", [call()], [expected])
+                row.append(round(measure.microseconds(measure.graphed(call)), 1))
+    return times
+
+
+def main(candidates_path: str, results_path: str = os.devnull) -> None:
+    with ProcessPoolExecutor(len(os.sched_getaffinity(0)), multiprocessing.get_context("spawn")) as pool:
+        jobs = {
+            key: [(fields, pool.submit(compile_candidate, key, fields)) for fields in candidates]
+            for key, candidates in json.loads(Path(candidates_path).read_text()).items()
+        }
+    results = {}
+    for key, compiled in jobs.items():
+        usable = []
+        for fields, job in compiled:
+            if not job.exception() and job.result().shared_bytes <= H100_SHARED_BYTES:
+                usable.append(fields)
+            if fields not in usable or not torch.cuda.is_available():
+                print(key, fields, job.exception() or job.result())
+        if torch.cuda.is_available():
+            results[key] = list(zip(usable, time_candidates(key, usable), strict=True))
+            print(key, min(results[key], key=lambda entry: sum(entry[1])), flush=True)
+            Path(results_path).write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

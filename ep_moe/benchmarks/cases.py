@@ -1,0 +1,76 @@
+"""The layer shapes, the workloads, and their seeded bf16 inputs."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Shape(NamedTuple):
+    hidden: int
+    width: int
+    experts: int
+    top_k: int
+
+
+class Workload(NamedTuple):
+    tokens: int
+    training: bool = False
+
+    @property
+    def decoding(self) -> bool:
+        return not self.training and self.tokens <= 256
+
+
+SHAPES = {
+    "qwen3": Shape(2048, 768, 128, 8),
+    "olmoe": Shape(2048, 1024, 64, 8),
+    "mixtral": Shape(4096, 14336, 8, 2),
+    "dsv3": Shape(7168, 2048, 32, 8),  # the experts on one of 8 ranks
+}
+WORKLOADS = {
+    "train-16384": Workload(16384, training=True),
+    "forward-8192": Workload(8192),
+    "forward-256": Workload(256),
+    "forward-32": Workload(32),
+    "forward-1": Workload(1),
+}
+
+
+class Inputs(NamedTuple):
+    """In the order that `fused_experts` takes them."""
+
+    x: Tensor
+    gate_up_proj: Tensor
+    down_proj: Tensor
+    ids: Tensor
+    weights: Tensor
+
+    @property
+    def leaves(self) -> list[Tensor]:
+        return [self.x, self.gate_up_proj, self.down_proj, self.weights]
+
+
+def random_routing(shape: Shape, tokens: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Uniformly random ids, and fp32 weights."""
+    generator = torch.Generator(device).manual_seed(0)
+    logits, ids = torch.randn(tokens, shape.experts, device=device, generator=generator).topk(shape.top_k)
+    return ids, logits.softmax(1)
+
+
+def random_inputs(shape: Shape, workload: Workload, device: torch.device) -> Inputs:
+    generator = torch.Generator(device).manual_seed(1)
+
+    def normal(std: float, *size: int) -> Tensor:
+        return torch.empty(size, device=device, dtype=torch.bfloat16).normal_(std=std, generator=generator)
+
+    hidden, width, experts, _ = shape
+    inputs = Inputs(
+        normal(1, workload.tokens, hidden),
+        normal(hidden**-0.5, experts, 2 * width, hidden),
+        normal(width**-0.5, experts, hidden, width),
+        *random_routing(shape, workload.tokens, device),
+    )
+    for leaf in inputs.leaves:
+        leaf.requires_grad_(workload.training)
+    return inputs

@@ -1,0 +1,66 @@
+"""Times, memory and the card's own limits."""
+
+from collections.abc import Callable, Sequence
+from importlib import metadata
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from triton.testing import do_bench
+
+_T = TypeVar("_T")
+
+_BF16_TOLERANCE = 1.5e-2  # rounding alone gives a third of it
+
+
+class WrongResultError(RuntimeError):
+    pass
+
+
+def microseconds(call: Callable[[], Any]) -> float:
+    """The median by CUDA events, with L2 flushed before each call."""
+    return 1000 * do_bench(call, warmup=10, rep=60, return_mode="median")
+
+
+def graphed(call: Callable[[], _T]) -> Callable[[], _T]:
+    call()  # compiles
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = call()
+
+    def replay() -> _T:
+        graph.replay()
+        return result
+
+    return replay
+
+
+def saved_mib(forward: Callable[[], Tensor]) -> float:
+    """What stays allocated after `forward`, beside its output."""
+    before = torch.cuda.memory_allocated()
+    out = forward()
+    return (torch.cuda.memory_allocated() - before - out.nbytes) / 2**20
+
+
+def read_bytes_per_us() -> float:
+    data = torch.rand(2**29, device="cuda")
+    return data.nbytes / microseconds(data.sum)
+
+
+def copy_bytes_per_us() -> float:
+    """Bytes read plus bytes written."""
+    source, target = torch.rand(2, 2**28, device="cuda")
+    return 2 * source.nbytes / microseconds(lambda: target.copy_(source))
+
+
+def checked_error(who: str, results: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """The largest error relative to the expected norm. Raises if bf16 rounding cannot explain it."""
+    errors = [((got - want).norm() / want.norm()).item() for got, want in zip(results, expected, strict=True)]
+    if not all(error <= _BF16_TOLERANCE for error in errors):
+        raise WrongResultError(f"{who} has relative errors {errors}, expected at most {_BF16_TOLERANCE}")
+    return max(errors)
+
+
+def machine() -> dict[str, str]:
+    versions = {package: metadata.version(package) for package in ("torch", "triton", "transformers")}
+    return {"gpu": torch.cuda.get_device_name(), **versions}

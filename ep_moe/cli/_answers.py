@@ -1,0 +1,64 @@
+"""Runs transformers' `generate` on all ranks in step, each with its share of the prompts."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ep_moe.cli._job import Job
+
+# Prompts that a rank runs at once. It bounds the KV cache, however long the prompt file is.
+_BATCH = 16
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    token_ids: list[int]
+    finish_reason: str  # "stop" or "length"
+
+
+def answer_all(
+    model: Any, tokenizer: Any, prompts: list[list[int]], job: Job, *, max_new_tokens: int, temperature: float
+) -> Iterator[Answer]:
+    """Yield every prompt's answer, in order, on every rank."""
+    stops = model.generation_config.eos_token_id
+    stops = tokenizer.eos_token_id if stops is None else stops
+    stops = [stops] if isinstance(stops, int) else list(stops or [])
+    options = {
+        "do_sample": temperature > 0,
+        **({"temperature": temperature} if temperature > 0 else {}),
+        "eos_token_id": stops or None,
+        "pad_token_id": 0,  # masked before a prompt, and cut off after an answer
+        # A rank that has finished goes on running forward passes, since the others still need its experts.
+        "synced_gpus": job.world > 1,
+        # Whatever the checkpoint prefers: one sequence a prompt, and a cache that can take those further passes.
+        "num_beams": 1,
+        "num_return_sequences": 1,
+        "return_dict_in_generate": False,
+        "cache_implementation": None,
+    }
+    for start in range(0, len(prompts), _BATCH * job.world):
+        batch = prompts[start : start + _BATCH * job.world]
+        if mine := batch[job.rank :: job.world]:
+            rows = _continue(model, mine, max_new_tokens=max_new_tokens, **options)
+        else:  # Finish at once on a one-token prompt, and then serve the others.
+            rows = _continue(model, [batch[0][:1]], max_new_tokens=1, **options)
+        shares = job.gather(rows)
+        for index in range(len(batch)):
+            yield _answer(tokenizer, shares[index % job.world][index // job.world], stops)
+
+
+def _continue(model: Any, prompts: list[list[int]], **options: Any) -> list[list[int]]:
+    """The new tokens of each prompt, padded at the end."""
+    width = max(map(len, prompts))
+    ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
+    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=model.device)
+    return model.generate(input_ids=ids, attention_mask=mask, **options)[:, width:].tolist()
+
+
+def _answer(tokenizer: Any, row: list[int], stops: list[int]) -> Answer:
+    end = next((index for index, token in enumerate(row) if token in stops), len(row))
+    text = tokenizer.decode(row[:end], skip_special_tokens=True)
+    return Answer(text, row[: end + 1], "stop" if end < len(row) else "length")

@@ -1,0 +1,52 @@
+"""The facts and the check that `doctor` reports."""
+
+import platform
+from importlib import metadata
+
+import torch
+import torch.distributed as dist
+
+import ep_moe
+from ep_moe.cli._job import CommandError, Job
+from ep_moe.kernels import describe_path
+
+
+def versions() -> dict[str, str]:
+    found = {"ep-moe": ep_moe.__version__, "python": platform.python_version(), "torch": str(torch.__version__)}
+    found |= {package: _version(package) for package in ("triton", "transformers")}
+    found["CUDA"] = torch.version.cuda or "not in this build of torch"
+    if dist.is_nccl_available():
+        found["NCCL"] = ".".join(map(str, torch.cuda.nccl.version()))
+    return found | {"GPUs": str(torch.cuda.device_count())}
+
+
+def describe_rank(device: torch.device) -> str:
+    hardware = str(device)
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        hardware += f" ({card.name}, sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB)"
+    return f"{platform.node()}, {hardware}: {describe_path(device)}"
+
+
+def check_all_to_all(job: Job) -> str:
+    """Exchange messages of uneven length, some empty, and check every value that arrives."""
+
+    def message(source: int, target: int) -> torch.Tensor:
+        length = 256 * ((1 + source + 2 * target) % 4)
+        return torch.arange(length, device=job.device) + 1024 * (source * job.world + target)
+
+    outgoing = [message(job.rank, peer) for peer in range(job.world)]
+    expected = [message(peer, job.rank) for peer in range(job.world)]
+    received = torch.full_like(torch.cat(expected), -1)
+    dist.all_to_all_single(received, torch.cat(outgoing), list(map(len, expected)), list(map(len, outgoing)))
+    with job.together():
+        if wrong := int((received != torch.cat(expected)).sum()):
+            raise CommandError(f"the all-to-all over {dist.get_backend()} delivered {wrong} wrong values")
+    return f"ok ({dist.get_backend()}, world size {job.world})"
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"

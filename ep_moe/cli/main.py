@@ -1,0 +1,22 @@
+"""The entry point: one module for each command."""
+
+import typer
+
+from ep_moe.cli import bench
+from ep_moe.cli.doctor import doctor
+from ep_moe.cli.generate import generate
+
+app = typer.Typer(
+    help="Mixture-of-Experts models with their experts split across ranks. Run alone, or under torchrun.",
+    no_args_is_help=True,
+    add_completion=False,
+    # Boxed tracebacks from several ranks interleave beyond reading.
+    pretty_exceptions_enable=False,
+)
+app.command()(generate)
+app.command()(doctor)
+app.add_typer(bench.app, name="bench")
+
+
+def main() -> None:
+    app(prog_name="ep-moe")

@@ -1,0 +1,60 @@
+"""What `ep-moe bench` checks and reports. Without a GPU, a stand-in takes the place of the clock."""
+
+import json
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from ep_moe.benchmarks import experts, measure, permute
+from ep_moe.cli import bench
+from ep_moe.cli.main import app
+
+
+@pytest.fixture
+def run(device, monkeypatch):
+    if device.type == "cpu":
+        monkeypatch.setattr(bench, "_gpu", lambda: device)
+        monkeypatch.setattr(measure, "graphed", lambda call: call)
+        monkeypatch.setattr(measure, "machine", lambda: {"gpu": "none"})
+        for name in ("microseconds", "saved_mib", "read_bytes_per_us", "copy_bytes_per_us"):
+            monkeypatch.setattr(measure, name, lambda call=list: (call(), 1.0)[1])
+    return lambda *arguments: CliRunner().invoke(app, ["bench", *map(str, arguments)], catch_exceptions=False)
+
+
+def test_experts_are_checked_and_written_as_json(run, tmp_path):
+    workloads = ["--workload", "train-40", "--workload", "forward-3"]
+    assert run("experts", "--shape", "64,32,4,2", *workloads, "--json", tmp_path / "out.json").exit_code == 0
+    train, decode = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert (train["workload"], decode["workload"]) == ("train-40", "forward-3")
+    assert train["saved_mib"] > 0
+    assert decode["saved_mib"] is None
+    assert all(0 < result[key] < 1e-2 for result in (train, decode) for key in ("error", "transformers_error"))
+
+
+def test_permute_is_reported(run):
+    assert run("permute", "--shape", "64,32,4,2", "--tokens", 9).stdout.splitlines()[-1].startswith("permute-9")
+
+
+def test_a_wrong_result_is_not_timed(run, monkeypatch):
+    monkeypatch.setattr(experts, "fused_experts", lambda x, *rest: x * torch.nan)
+    monkeypatch.setattr(permute, "moe_unpermute", lambda out, *rest: out.zero_())
+    for arguments in (["experts", "--workload", "forward-3"], ["permute", "--tokens", 9]):
+        with pytest.raises(measure.WrongResultError):
+            run(*arguments, "--shape", "64,32,4,2")
+
+
+@pytest.mark.parametrize(
+    ("option", "value"), [("--shape", "llama"), ("--shape", "8,8,2,3"), ("--workload", "train"), ("--json", "no/a.json")]
+)
+def test_a_bad_option_is_named(run, option, value):
+    result = run("experts", option, value)
+    assert result.exit_code == 2
+    assert option in result.stderr
+
+
+def test_without_a_gpu_it_says_so(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    result = CliRunner().invoke(app, ["bench", "experts"])
+    assert result.exit_code == 1
+    assert "need a GPU" in result.stderr

@@ -1,0 +1,156 @@
+"""`ep-moe generate` in one process."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from typer.testing import CliRunner
+
+from ep_moe.cli.main import app
+from tests.cli.commands import CHAT_TEMPLATE, json_lines, stock_answers
+from tests.tiny_models import byte_tokenizer, save_tiny_checkpoint, tiny_config
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return save_tiny_checkpoint(tmp_path_factory.mktemp("model"))
+
+
+def generate(*arguments):
+    return CliRunner().invoke(app, ["generate", "--max-new-tokens", "12", *map(str, arguments)], catch_exceptions=False)
+
+
+def answers(*arguments):
+    result = generate("--json", *arguments)
+    assert result.exit_code == 0, result.stderr
+    return json_lines(result.stdout)
+
+
+def error(*arguments):
+    result = generate(*arguments)
+    assert (result.exit_code, result.stdout) == (1, "")
+    last = result.stderr.splitlines()[-1]
+    assert last.startswith("error: ")
+    return last
+
+
+@pytest.mark.parametrize("template", [None, CHAT_TEMPLATE], ids=["plain", "chat"])
+def test_tokens_equal_stock_transformers(tmp_path, template):
+    save_tiny_checkpoint(tmp_path, chat_template=template)
+    prompts = [f"{number} " + "word " * (number % 5) for number in range(18)]  # more than one batch
+    expected = stock_answers(tmp_path, prompts, 12)
+    found = answers(tmp_path, *prompts)
+    assert [answer["prompt"] for answer in found] == prompts
+    assert [answer["token_ids"] for answer in found] == expected
+
+    stops = transformers.GenerationConfig.from_pretrained(tmp_path).eos_token_id
+    assert {answer["finish_reason"] for answer in found} == {"stop", "length"}
+    for answer, ids in zip(found, expected, strict=True):
+        assert answer["finish_reason"] == ("stop" if ids[-1] in stops else "length")
+        assert answer["text"] == byte_tokenizer().decode([token for token in ids if token not in stops])
+
+
+def test_text_is_printed_as_it_is(checkpoint):
+    prompt = "[bold]a[/bold] [/oops] :smile: é\t" + "long " * 40
+    (answer,) = answers(checkpoint, prompt)
+    assert generate(checkpoint, prompt).stdout_bytes.decode() == f"> {prompt}\n{answer['text']}\n\n"
+
+
+def test_a_temperature_samples(checkpoint):
+    torch.manual_seed(0)
+    assert len({tuple(answer["token_ids"]) for answer in answers(checkpoint, *["same"] * 4)}) == 1
+    assert len({tuple(answer["token_ids"]) for answer in answers(checkpoint, *["same"] * 4, "--temperature", 1)}) > 1
+
+
+def test_the_checkpoint_cannot_turn_on_sampling_or_beams(checkpoint, tmp_path):
+    shutil.copytree(checkpoint, tmp_path, dirs_exist_ok=True)
+    edit(tmp_path / "generation_config.json", do_sample=True, num_beams=2, num_return_sequences=2)
+    assert answers(tmp_path, "a", "bc") == answers(checkpoint, "a", "bc")
+
+
+def test_the_file_follows_the_arguments(checkpoint, tmp_path):
+    (tmp_path / "prompts").write_bytes("\ufeffcafé\r\n\r\n  two\u2028parts \nlast".encode())
+    found = answers(checkpoint, "first", "--file", tmp_path / "prompts")
+    assert [answer["prompt"] for answer in found] == ["first", "café", "two\u2028parts", "last"]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "No such file"),
+        (b" \n\n", "is empty"),
+        ("fine\ncafé".encode("cp1252"), "not UTF-8 (line 2)"),
+        ("hello".encode("utf-16"), "not UTF-8"),
+        ("hello".encode("utf-16-le"), "not UTF-8"),
+    ],
+)
+def test_bad_prompt_files(checkpoint, tmp_path, content, cause):
+    file = tmp_path / "[red]prompts.txt"
+    if content is not None:
+        file.write_bytes(content)
+    message = error(checkpoint, "--file", file)
+    assert cause in message
+    assert str(file) in message
+
+
+def test_missing_prompts(checkpoint):
+    assert "no prompts" in error(checkpoint)
+    assert "prompt 2 is empty" in error(checkpoint, "a", "")
+
+
+def test_missing_model(checkpoint, tmp_path):
+    assert f"'{tmp_path / 'absent'}' is not a folder" in error(tmp_path / "absent", "hi")
+    assert "has no config.json" in error(tmp_path, "hi")
+    assert "is a file" in error(checkpoint / "model.safetensors", "hi")
+
+
+def test_a_dense_model_is_refused_before_its_weights_are_read(tmp_path):
+    tiny_config("llama").save_pretrained(tmp_path)
+    assert "has no experts" in error(tmp_path, "hi")
+
+
+def edit(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def _pickle_the_weights(folder):
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+
+
+def _drop_a_tensor(folder):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    del tensors["model.norm.weight"]
+    save_file(tensors, folder / "model.safetensors")
+
+
+def _ask_for_custom_code(folder):
+    (folder / "custom.py").write_text("raise SystemExit('the model ran its own code')")
+    edit(folder / "config.json", model_type="custom", auto_map={"AutoConfig": "custom.Config"})
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (_pickle_the_weights, "model.safetensors"),
+        (_drop_a_tensor, "model.norm.weight"),
+        (_ask_for_custom_code, "custom code"),
+        (lambda folder: (folder / "model.safetensors").write_bytes(b"cut off"), "cannot load the weights"),
+        (lambda folder: edit(folder / "config.json", vocab_size=300), "lm_head.weight"),
+        (lambda folder: edit(folder / "config.json", quantization_config={"quant_method": "fp8"}), "is quantised"),
+        (lambda folder: [file.unlink() for file in folder.glob("tokenizer*")], "tokenizer"),
+    ],
+    ids=["pickle", "missing tensor", "custom code", "truncated", "wrong shape", "quantised", "no tokenizer"],
+)
+def test_unusable_checkpoints(checkpoint, tmp_path, damage, cause):
+    folder = shutil.copytree(checkpoint, tmp_path / "m")
+    damage(folder)
+    assert cause in error(folder, "hi").replace(str(folder), "")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_asking_for_a_missing_gpu(checkpoint):
+    assert "cuda" in error(checkpoint, "hi", "--device", "cuda").lower()
