@@ -9,12 +9,14 @@ anything else, such as a learned parameter, fails on the stand-in and is not fus
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ep_moe.kernels.activations import ACTIVATIONS, Activation
 
@@ -23,6 +25,7 @@ _Settings = tuple[tuple[str, Any], ...]
 
 # Activations from these modules hold no state but their plain settings.
 _STOCK = ("transformers.activations", "torch.nn.modules.activation", "torch.nn.functional")
+_COMPILE_LISTS_ATTRIBUTES = torch.__version__ >= "2.13"  # older ones cannot trace a loop over `__dict__`
 _PROBE_VALUES = 1 << 14
 # Above fp32 rounding, and 40 times below the gap between exact and tanh GELU, the closest pair to tell apart.
 _TOLERANCE = 1e-5
@@ -48,8 +51,25 @@ def fusable_activation(module: nn.Module, width: int) -> Activation | None:
 
 
 def _settings(module: nn.Module) -> _Settings:
-    items = module.__dict__.items()
-    return tuple([(name, value) for name, value in items if value is None or isinstance(value, (int, float, str))])
+    if torch.compiler.is_compiling() and not _COMPILE_LISTS_ATTRIBUTES:
+        items: Any = [(name, getattr(module, name)) for name in _names_used_by(type(module)) if name in module.__dict__]
+    else:
+        items = module.__dict__.items()
+    # torch.compile makes a float symbolic once it has seen two values, and the probe needs the value itself.
+    plain = [(name, value) for name, value in items if value is None or isinstance(value, (int, float, str))]
+    return tuple([(name, guard_scalar(value) if isinstance(value, float) else value) for name, value in plain])
+
+
+@torch.compiler.assume_constant_result
+def _names_used_by(cls: Any) -> tuple[str, ...]:
+    """Every name that the class or its methods mention, and those that transformers sets from outside."""
+    names = {"training", "has_gate", "is_concatenated"}
+    for base in set(cls.__mro__) - set(nn.Module.__mro__):
+        for name, member in vars(base).items():
+            names.add(name)
+            if code := getattr(inspect.unwrap(member), "__code__", None):
+                names.update(code.co_names, code.co_consts)
+    return tuple(sorted(name for name in names if isinstance(name, str) and name.isidentifier()))
 
 
 @torch.compiler.assume_constant_result
