@@ -54,8 +54,17 @@ def load_model(name: str, config: Any, dtype: str, job: Job) -> Any:
         transformers.logging.disable_progress_bar()
     with _failing_as(f"cannot load the weights of '{name}'"):
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            name, config=config, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+            name,
+            config=config,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # refused below, by name
         )
+    if mismatched := sorted(report["mismatched_keys"]):
+        tensor, stored, expected = mismatched[0]
+        raise CommandError(f"{tensor} in '{name}' has shape {tuple(stored)}, but config.json gives {tuple(expected)}")
     if missing := sorted(report["missing_keys"]):  # transformers would fill them at random
         raise CommandError(f"the checkpoint of '{name}' lacks {len(missing)} tensors, such as {missing[0]}")
     with _failing_as(f"cannot split the experts of '{name}'"):
