@@ -7,6 +7,7 @@ Candidates first compile in parallel, which needs no GPU and prints their regist
 """
 
 import json
+import math
 import multiprocessing
 import os
 import sys
@@ -85,8 +86,14 @@ def time_candidates(key: str, candidates: list[dict]) -> list[list[float]]:
         expected = call()
         for row, fields in zip(times, candidates, strict=True):
             with using(fields):
-                measure.checked_error(f"{key} with {fields}", [call()], [expected])
-                row.append(round(measure.microseconds(measure.graphed(call)), 1))
+                try:
+                    measure.checked_error(f"{key} with {fields}", [call()], [expected])
+                except measure.WrongResultError as error:
+                    print(error)
+                    row.append(math.inf)
+                else:
+                    timed = measure.graphed(call) if WORKLOADS[workload].decoding else call
+                    row.append(round(measure.microseconds(timed, milliseconds=15), 1))
     return times
 
 

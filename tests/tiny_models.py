@@ -75,7 +75,9 @@ def byte_tokenizer(chat_template=None):
     backend = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, merges=[]))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", chat_template=chat_template)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<end>", chat_template=chat_template
+    )
 
 
 def save_tiny_checkpoint(folder, family="granitemoe", chat_template=None):

@@ -17,9 +17,9 @@ class WrongResultError(RuntimeError):
     pass
 
 
-def microseconds(call: Callable[[], Any]) -> float:
-    """The median by CUDA events, with L2 flushed before each call."""
-    return 1000 * do_bench(call, warmup=10, rep=60, return_mode="median")
+def microseconds(call: Callable[[], Any], milliseconds: int = 200) -> float:
+    """The median by CUDA events over about so many `milliseconds` of calls, with L2 flushed before each."""
+    return 1000 * do_bench(call, warmup=milliseconds // 4, rep=milliseconds, return_mode="median")
 
 
 def graphed(call: Callable[[], _T]) -> Callable[[], _T]:

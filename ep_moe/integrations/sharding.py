@@ -40,7 +40,9 @@ def shard_experts(
 
 def _split(model: nn.Module, dispatcher_for: Callable[[int], AllToAllDispatcher]) -> list[nn.Module]:
     """Give each experts module a dispatcher and its share of the tensors. Nothing changes unless all can be split."""
-    found = {name: module for name, module in model.named_modules() if isinstance(module, Experts) or is_experts(module)}
+    found = {
+        name: module for name, module in model.named_modules() if isinstance(module, Experts) or is_experts(module)
+    }
     if not found:
         raise ValueError(
             f"{type(model).__name__} has no experts: expected ep_moe.Experts, or a transformers model whose experts "
@@ -70,7 +72,9 @@ def _keep_slots(module: nn.Module, name: str, experts: list[int]) -> None:
     whole = getattr(owner, attribute)
     if experts != list(range(len(whole))):
         share = whole.detach()[experts]  # a copy, so that the other experts' memory is freed
-        setattr(owner, attribute, nn.Parameter(share, whole.requires_grad) if isinstance(whole, nn.Parameter) else share)
+        setattr(
+            owner, attribute, nn.Parameter(share, whole.requires_grad) if isinstance(whole, nn.Parameter) else share
+        )
 
 
 def _transformers_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

@@ -83,7 +83,9 @@ def _fused_backward(
     rows = x.new_empty(len(pre), x.shape[1])
     spread_into(rows, d_out, positions, offsets)
     activation = Activation(name, limit, interleaved)
-    d_pre, weighted, d_weights = linear_activation_grad(Product(rows, down.mT, offsets), pre, activation, weights, pairs)
+    d_pre, weighted, d_weights = linear_activation_grad(
+        Product(rows, down.mT, offsets), pre, activation, weights, pairs
+    )
     if want_down:
         d_down = weight_grad(rows, weighted, offsets, down)
     del weighted

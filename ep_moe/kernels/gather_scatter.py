@@ -10,7 +10,7 @@ from ep_moe.kernels._checks import check_float, check_ids, check_same_device, ch
 from ep_moe.kernels.rows import combine, spread
 from ep_moe.kernels.sort import sort_pairs
 
-_DIGIT_BITS = 11
+_DIGIT_BITS = 8
 
 
 def gather_scatter_inds(expert_assignments: Tensor) -> tuple[Tensor, Tensor]:

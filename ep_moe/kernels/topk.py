@@ -157,7 +157,9 @@ def _first_best(merit, index, AXIS: tl.constexpr):
 def _limit_to_groups(merit, group, member, NUM_GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, SIZE: tl.constexpr):
     group_merit = tl.max(merit, 2, keep_dims=True)
     if SIZE > 1:
-        group_merit += tl.max(tl.where(member == _first_best(merit, member, 2), -float("inf"), merit), 2, keep_dims=True)
+        group_merit += tl.max(
+            tl.where(member == _first_best(merit, member, 2), -float("inf"), merit), 2, keep_dims=True
+        )
     group_merit = tl.where(group < NUM_GROUPS, _finite(group_merit), -float("inf"))
     for _ in range(TOP_GROUPS):
         group_merit = tl.where(group == _first_best(group_merit, group, 1), -float("inf"), group_merit)

@@ -45,7 +45,8 @@ def test_a_wrong_result_is_not_timed(run, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("option", "value"), [("--shape", "llama"), ("--shape", "8,8,2,3"), ("--workload", "train"), ("--json", "no/a.json")]
+    ("option", "value"),
+    [("--shape", "llama"), ("--shape", "8,8,2,3"), ("--workload", "train"), ("--json", "no/a.json")],
 )
 def test_a_bad_option_is_named(run, option, value):
     result = run("experts", option, value)

@@ -67,7 +67,7 @@ def routed_tokens(tokens, device, seed=0):
 
 def output_and_gradients(module, hidden, ids, weights, forward=None):
     leaves = {"hidden": hidden.clone().requires_grad_(), "weights": weights.clone().requires_grad_()}
-    out = (forward or module)(leaves["hidden"], ids, leaves["weights"])
+    out = (module if forward is None else forward)(leaves["hidden"], ids, leaves["weights"])
     leaves |= dict(module.named_parameters())
     direction = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out)
     return {"out": out.detach(), **dict(zip(leaves, torch.autograd.grad(out, leaves.values(), direction), strict=True))}

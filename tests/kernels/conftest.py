@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from ep_moe.kernels import rows, sort
 from ep_moe.kernels._runtime import Gpu
 from ep_moe.kernels.gemm import tiles
 from tests.oracles import skip_interpreted_bf16
@@ -18,8 +19,15 @@ def half(triton_device):
     return torch.bfloat16 if triton_device.type == "cuda" else torch.float16
 
 
+@pytest.fixture
+def many_tokens(monkeypatch):
+    """Leaves only the GEMMs to the interpreter, where one program for each token would take most of the time."""
+    for module in (rows, sort):
+        monkeypatch.setattr(module, "use_kernel", lambda tensor: tensor.is_cuda)
+
+
 @pytest.fixture(params=["hopper", "portable"])
-def gpu_path(request, triton_device, monkeypatch):
+def gpu_path(request, triton_device, many_tokens, monkeypatch):
     """Runs the test on the tiles of each kind of GPU."""
     hopper = request.param == "hopper"
     if hopper and triton_device.type == "cuda" and not tiles.gpu_of(triton_device).is_hopper:

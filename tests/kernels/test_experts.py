@@ -48,7 +48,7 @@ def test_activations_on_large_tiles(triton_device, gpu_path, half, name):
 
 
 @pytest.mark.parametrize("rows_per_expert", [1, 6, 16, 36, 90])
-def test_each_decode_tile(triton_device, half, rows_per_expert):
+def test_each_decode_tile(triton_device, many_tokens, half, rows_per_expert):
     check_experts(experts_case(2 * rows_per_expert, 264, 136, 4, 2, triton_device, half))
 
 
@@ -94,7 +94,7 @@ def test_an_expert_named_twice_counts_twice(any_device):
 
 
 @pytest.mark.parametrize("tokens", [9, 300])
-def test_any_strides(triton_device, half, tokens):
+def test_any_strides(triton_device, many_tokens, half, tokens):
     case = experts_case(tokens, 40, 24, 3, 2, triton_device, half)
     for name, tensor in case.items():
         spaced = torch.stack([torch.zeros_like(tensor), tensor.detach()], -1)

@@ -31,7 +31,10 @@ def test_each_is_the_others_backward(any_device, tokens, largest):
 
 
 def test_a_round_trip_multiplies_by_the_number_of_assignments(any_device, dtype):
-    x, assignments = torch.randn(3, 7).to(any_device, dtype), torch.tensor([[0, 0], [5, 2], [2, 0]]).int().to(any_device)
+    x, assignments = (
+        torch.randn(3, 7).to(any_device, dtype),
+        torch.tensor([[0, 0], [5, 2], [2, 0]]).int().to(any_device),
+    )
     assert torch.equal(scatter_add(gather(x, assignments), assignments), 2 * x)
 
 

@@ -76,7 +76,9 @@ def store_block(matrix, row_stride, width, span, row, column, block, TMA: tl.con
         block = block.to(matrix.dtype).reshape(1, 1, block.shape[0], block.shape[1])
         matrix.store([outer, middle, inner, column], block)
     else:
-        addresses, inside = _addresses(matrix, (row_stride, 1), width, span, row, column, block.shape[0], block.shape[1])
+        addresses, inside = _addresses(
+            matrix, (row_stride, 1), width, span, row, column, block.shape[0], block.shape[1]
+        )
         tl.store(addresses, block, inside)
 
 

@@ -34,7 +34,7 @@ class Tiles:
 
 
 _FP32 = Tiles(64, 64, 32, 4, 3)
-_PORTABLE = Tiles(128, 128, 64, 8, 3)
+_PORTABLE = Tiles(128, 128, 64, 8, 3, parts=2)
 
 # Few rows per expert: the time goes to reading weights, so tiles are narrow and deep, to keep many bytes in flight.
 _DECODE = (

@@ -64,9 +64,7 @@ def _multiply_into(out: Tensor, left: Tensor, right: Tensor, offsets: Tensor) ->
 
 
 @triton.jit
-def _weight_grad_kernel(
-    left, left_strides, right, right_strides, out, offsets, experts, n, k, PLAN: tl.constexpr
-):
+def _weight_grad_kernel(left, left_strides, right, right_strides, out, offsets, experts, n, k, PLAN: tl.constexpr):
     COLUMNS: tl.constexpr = PLAN.n // PLAN.parts
     rows, columns = tl.cdiv(n, PLAN.m), tl.cdiv(k, PLAN.n)
     for index in tl.range(tl.program_id(0), experts * rows * columns, tl.num_programs(0), flatten=PLAN.flatten):
