@@ -22,6 +22,14 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
+@pytest.fixture(autouse=True)
+def _free_gpu_memory():
+    """Ranks and commands that later tests start share the card with this process."""
+    yield
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture
 def device():
     """Where a user would run: kernels on a GPU, or twins on the CPU."""

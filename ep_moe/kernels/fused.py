@@ -15,6 +15,7 @@ from ep_moe.kernels.gemm.activation import linear_activation
 from ep_moe.kernels.gemm.activation_grad import linear_activation_grad
 from ep_moe.kernels.gemm.linear import linear
 from ep_moe.kernels.gemm.product import Product
+from ep_moe.kernels.gemm.tiles import copy_beats_gather
 from ep_moe.kernels.gemm.weight_grad import bias_grad, empty_weight_grad, weight_grad
 from ep_moe.kernels.rows import combine_into, spread_into
 from ep_moe.kernels.sort import empty_order, sort_pairs
@@ -41,7 +42,11 @@ def fused_forward(
         check_values(offsets[-1] <= num_rows, "more ids are in range than max_pairs allows")
     pre = x.new_empty(num_rows if training else 0, gate_up.shape[1])
     first = Product(x, gate_up, offsets, pairs[:num_rows], ids.shape[1])
+    if copy_beats_gather(gate_up, num_rows):
+        first = Product(x.new_empty(num_rows, x.shape[1]), gate_up, offsets)
+        spread_into(first.x, x, positions, offsets)
     hidden = linear_activation(first, gate_up_bias, Activation(name, limit, interleaved), pre if training else None)
+    del first
     out = x.new_empty(x.shape)
     combine_into(out, linear(Product(hidden, down, offsets), down_bias), positions, offsets, weights)
     return out, pre, offsets, positions, pairs

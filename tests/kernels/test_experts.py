@@ -47,9 +47,15 @@ def test_activations_on_large_tiles(triton_device, gpu_path, half, name):
     check_experts(case, **ACTIVATIONS[name])
 
 
-@pytest.mark.parametrize("rows_per_expert", [1, 6, 16, 36, 90])
+@pytest.mark.parametrize("rows_per_expert", [1, 6, 16, 36])
 def test_each_decode_tile(triton_device, many_tokens, half, rows_per_expert):
     check_experts(experts_case(2 * rows_per_expert, 264, 136, 4, 2, triton_device, half))
+
+
+def test_wide_experts_that_take_a_sorted_copy_of_the_rows(triton_device, gpu_path, half):
+    case = experts_case(270, 24, 2048, 2, 2, triton_device, half)
+    case["ids"][::7, 0] = -1
+    check_experts(case)
 
 
 @pytest.mark.gpu

@@ -41,7 +41,7 @@ def linear_activation(product: Product, bias: Tensor | None, activation: Activat
         product.launch(
             _activation_kernel, tiles,
             None if bias is None else bias.contiguous(), activation.limit, out.shape[1],
-            *(row_blocks(output, tiles.tma_out, tiles.m, columns) for output in outputs),
+            *(row_blocks(output, tiles.tma, tiles.m, columns) for output in outputs),
             gated=gated, NAME=activation.name, INPUTS=activation.inputs,
         )  # fmt: skip
     return out
@@ -95,7 +95,7 @@ def _activation_kernel(
                 gate = tl.where(gate > limit, float("inf"), gate)
                 up = tl.where(up > limit, float("inf"), tl.where(up < -limit, -float("inf"), up))
             if saved_gate is not None:
-                store_block(saved_gate, INPUTS * width, width, span, row, first, gate, PLAN.tma_out)
+                store_block(saved_gate, INPUTS * width, width, span, row, first, gate, PLAN.tma)
             if saved_up is not None:
-                store_block(saved_up, INPUTS * width, width, span, row, first, up, PLAN.tma_out)
-            store_block(out, width, width, span, row, first, activate(gate, up, limit, NAME)[0], PLAN.tma_out)
+                store_block(saved_up, INPUTS * width, width, span, row, first, up, PLAN.tma)
+            store_block(out, width, width, span, row, first, activate(gate, up, limit, NAME)[0], PLAN.tma)

@@ -43,23 +43,12 @@ def linear_activation_grad(
     product.launch(
         _activation_grad_kernel, tiles,
         row_pairs, weights.contiguous(), activation.limit, partial_sums,
-        row_blocks(weighted, tiles.tma_out, tiles.m, columns),
-        *(row_blocks(matrix, tiles.saved == 0 and tiles.tma, tiles.m, columns) for matrix in saved),
-        *(row_blocks(grad, tiles.tma_out, tiles.m, columns * (1 + activation.interleaved)) for grad in grads),
+        row_blocks(weighted, tiles.tma, tiles.m, columns),
+        *(row_blocks(matrix, tiles.tma, tiles.m, columns) for matrix in saved),
+        *(row_blocks(grad, tiles.tma, tiles.m, columns * (1 + activation.interleaved)) for grad in grads),
         NAME=activation.name, INPUTS=activation.inputs,
     )  # fmt: skip
     return d_pre, weighted, partial_sums.sum(2)
-
-
-@triton.jit
-def _load_saved(saved_gate, saved_up, width, span, row, part, PLAN: tl.constexpr, INPUTS: tl.constexpr):
-    COLUMNS: tl.constexpr = PLAN.n // PLAN.parts
-    TMA: tl.constexpr = PLAN.saved == 0 and PLAN.tma
-    gate = load_block(saved_gate, (INPUTS * width, 1), width, span, row, part * COLUMNS, PLAN.m, COLUMNS, TMA)
-    up = gate
-    if INPUTS == 2:
-        up = load_block(saved_up, (INPUTS * width, 1), width, span, row, part * COLUMNS, PLAN.m, COLUMNS, TMA)
-    return gate, up
 
 
 @triton.jit
@@ -69,7 +58,6 @@ def _activation_grad_kernel(
     PLAN: tl.constexpr, NAME: tl.constexpr, INPUTS: tl.constexpr,
 ):  # fmt: skip
     COLUMNS: tl.constexpr = PLAN.n // PLAN.parts
-    TMA: tl.constexpr = PLAN.tma_out
     width = sizes.n
     stride = INPUTS * width
     tile_ends = count_tiles(offsets, sizes, PLAN)
@@ -78,29 +66,25 @@ def _activation_grad_kernel(
         rows = row + tl.arange(0, PLAN.m)
         pair = tl.load(row_pairs + span[0] + tl.minimum(rows, span[1] - 1))
         scale = tl.load(weights + pair).to(tl.float32)[:, None]
-        if PLAN.saved == 2:
-            early = ()
-            for part in tl.static_range(PLAN.parts):
-                early += _load_saved(saved_gate, saved_up, width, span, row, column * PLAN.parts + part, PLAN, INPUTS)
         grads = column_parts(multiply(d_out, weight, pairs, sizes, expert, span, row, column, PLAN), PLAN.parts)
         d_weight = tl.zeros((PLAN.m,), tl.float32)
         for part in tl.static_range(PLAN.parts):
             first = column * PLAN.n + part * COLUMNS
-            if PLAN.saved == 2:
-                gate, up = early[2 * part], early[2 * part + 1]
-            else:
-                gate, up = _load_saved(saved_gate, saved_up, width, span, row, column * PLAN.parts + part, PLAN, INPUTS)
+            gate = load_block(saved_gate, (stride, 1), width, span, row, first, PLAN.m, COLUMNS, PLAN.tma)
+            up = gate
+            if INPUTS == 2:
+                up = load_block(saved_up, (stride, 1), width, span, row, first, PLAN.m, COLUMNS, PLAN.tma)
             value, by_gate, by_up = activate(gate.to(tl.float32), up.to(tl.float32), limit, NAME)
             d_weight += tl.sum(grads[part] * value, 1)
             # Always `value`. Naming the accumulator stops Triton from computing it again in another layout.
             value = tl.where(row >= 0, value, grads[part])
-            store_block(weighted, width, width, span, row, first, value * scale, TMA)
+            store_block(weighted, width, width, span, row, first, value * scale, PLAN.tma)
             grad = grads[part] * scale
             if INPUTS == 2 and d_up is None:
                 both = tl.interleave(grad * by_gate, grad * by_up)
-                store_block(d_gate, stride, stride, span, row, 2 * first, both, TMA)
+                store_block(d_gate, stride, stride, span, row, 2 * first, both, PLAN.tma)
             else:
-                store_block(d_gate, stride, width, span, row, first, grad * by_gate, TMA)
+                store_block(d_gate, stride, width, span, row, first, grad * by_gate, PLAN.tma)
                 if INPUTS == 2:
-                    store_block(d_up, stride, width, span, row, first, grad * by_up, TMA)
+                    store_block(d_up, stride, width, span, row, first, grad * by_up, PLAN.tma)
         tl.store(partial_sums + pair.to(tl.int64) * tl.cdiv(width, PLAN.n) + column, d_weight, rows < span[1])

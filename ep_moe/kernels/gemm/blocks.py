@@ -22,7 +22,7 @@ def row_blocks(matrix: Tensor | None, tma: bool, rows: int, columns: int) -> Any
 
 
 def count_programs(tiles: Tiles, most_tiles: int, device: torch.device) -> int:
-    return min(most_tiles, tiles.resident * gpu_of(device).multiprocessors) if tiles.resident else most_tiles
+    return min(most_tiles, gpu_of(device).multiprocessors) if tiles.persistent else most_tiles
 
 
 def spans(offsets: Tensor) -> list[tuple[int, slice]]:

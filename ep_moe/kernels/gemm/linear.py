@@ -16,7 +16,7 @@ def linear(product: Product, bias: Tensor | None = None) -> Tensor:
             out[rows] = product.twin(expert, rows, bias)
     elif out.numel():
         tiles = product.tiles("linear", out)
-        blocks = row_blocks(out, tiles.tma_out, tiles.m, tiles.n // tiles.parts)
+        blocks = row_blocks(out, tiles.tma, tiles.m, tiles.n // tiles.parts)
         product.launch(_linear_kernel, tiles, None if bias is None else bias.contiguous(), blocks)
     return out
 
@@ -32,4 +32,4 @@ def _linear_kernel(x, weight, offsets, pairs, sizes, bias, out, PLAN: tl.constex
         parts = column_parts(total, PLAN.parts)
         for part in tl.static_range(PLAN.parts):
             first = column * PLAN.n + part * (PLAN.n // PLAN.parts)
-            store_block(out, sizes.n, sizes.n, span, row, first, parts[part], PLAN.tma_out)
+            store_block(out, sizes.n, sizes.n, span, row, first, parts[part], PLAN.tma)

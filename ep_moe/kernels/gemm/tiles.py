@@ -17,38 +17,28 @@ class Tiles:
     k: int  # the step along the summed axis
     warps: int
     stages: int
-    tma: bool = False  # operands move by the tensor memory accelerator
-    tma_out: bool = False
-    resident: int = 0  # persistent programs per multiprocessor; 0 starts one program per tile
+    tma: bool = False  # blocks move by the tensor memory accelerator
+    persistent: bool = False  # one program per multiprocessor walks the tiles
     flatten: bool = False  # the next tile's loads start before this tile's epilogue
     parts: int = 1  # the epilogue takes the columns in parts, to bound registers and shared memory
     group: int = 8  # row tiles that run together, sharing their operands in L2
-    saved: int = 0
 
     @property
     def launch_options(self) -> dict[str, int]:
-        options = {"num_warps": self.warps, "num_stages": self.stages}
-        if self.resident * self.warps > 8:  # or the programs' registers would not fit on one multiprocessor
-            options["maxnreg"] = 2048 // (self.resident * self.warps) // 8 * 8
-        return options
+        return {"num_warps": self.warps, "num_stages": self.stages}
 
 
 _FP32 = Tiles(64, 64, 32, 4, 3)
 _PORTABLE = Tiles(128, 128, 64, 8, 3, parts=2)
 
 # Few rows per expert: the time goes to reading weights, so tiles are narrow and deep, to keep many bytes in flight.
-_DECODE = (
-    (8, Tiles(16, 64, 128, 4, 4)),
-    (20, Tiles(32, 64, 128, 4, 4)),
-    (44, Tiles(64, 128, 64, 4, 4)),
-    (128, Tiles(128, 128, 64, 8, 3)),
-)
+_DECODE = ((8, Tiles(16, 64, 256, 4, 3)), (40, Tiles(32, 128, 128, 4, 3)))
 
 _HOPPER: dict[Stage, Tiles] = {
-    "linear": Tiles(128, 256, 64, 8, 3, tma=True, tma_out=True, resident=1, flatten=True),
-    "activation": Tiles(128, 256, 64, 8, 3, tma=True, tma_out=True, resident=1),
-    "activation_grad": Tiles(128, 128, 64, 8, 4, tma=True, tma_out=True, resident=1, parts=2),
-    "weight_grad": Tiles(128, 256, 64, 8, 3, tma=True, tma_out=True, resident=1),
+    "linear": Tiles(128, 256, 64, 8, 4, tma=True, persistent=True, flatten=True, parts=2),
+    "activation": Tiles(128, 256, 64, 8, 3, tma=True, persistent=True, flatten=True, parts=2),
+    "activation_grad": Tiles(128, 256, 64, 8, 3, tma=True, persistent=True, parts=4),
+    "weight_grad": Tiles(128, 256, 64, 8, 3, tma=True, persistent=True),
 }
 
 
@@ -64,6 +54,12 @@ def choose_tiles(stage: Stage, rows_per_expert: float, *matrices: Tensor | None)
     if gpu_of(first.device).is_hopper and all(map(_suits_tma, (first, *others))):
         return _HOPPER[stage]
     return _PORTABLE
+
+
+def copy_beats_gather(weight: Tensor, num_rows: int) -> bool:
+    """TMA cannot gather. With a wide weight and many rows, it gains more than a sorted copy of the rows costs."""
+    experts, n, _ = weight.shape
+    return n >= 4096 and num_rows >= 256 * experts and choose_tiles("activation", num_rows / experts, weight).tma
 
 
 def _suits_tma(matrix: Tensor) -> bool:

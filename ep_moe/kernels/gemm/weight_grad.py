@@ -58,7 +58,7 @@ def _multiply_into(out: Tensor, left: Tensor, right: Tensor, offsets: Tensor) ->
         _weight_grad_kernel, count_programs(tiles, experts * cdiv(n, tiles.m) * cdiv(k, tiles.n), out.device), out,
         row_blocks(left, tiles.tma, tiles.k, tiles.m), left.stride(),
         row_blocks(right, tiles.tma, tiles.k, tiles.n), right.stride(),
-        TensorDescriptor.from_tensor(out, [1, tiles.m, tiles.n // tiles.parts]) if tiles.tma_out else out,
+        TensorDescriptor.from_tensor(out, [1, tiles.m, tiles.n // tiles.parts]) if tiles.tma else out,
         offsets, experts, n, k, make_plan(tiles), **tiles.launch_options,
     )  # fmt: skip
 
@@ -67,7 +67,7 @@ def _multiply_into(out: Tensor, left: Tensor, right: Tensor, offsets: Tensor) ->
 def _weight_grad_kernel(left, left_strides, right, right_strides, out, offsets, experts, n, k, PLAN: tl.constexpr):
     COLUMNS: tl.constexpr = PLAN.n // PLAN.parts
     rows, columns = tl.cdiv(n, PLAN.m), tl.cdiv(k, PLAN.n)
-    for index in tl.range(tl.program_id(0), experts * rows * columns, tl.num_programs(0), flatten=PLAN.flatten):
+    for index in range(tl.program_id(0), experts * rows * columns, tl.num_programs(0)):
         expert = index // (rows * columns)
         row, column = grouped_order(index % (rows * columns), rows, columns, PLAN.group)
         row, column = row * PLAN.m, column * PLAN.n
@@ -80,7 +80,7 @@ def _weight_grad_kernel(left, left_strides, right, right_strides, out, offsets, 
         parts = column_parts(total, PLAN.parts)
         for part in tl.static_range(PLAN.parts):
             first = column + part * COLUMNS
-            if PLAN.tma_out:
+            if PLAN.tma:
                 out.store([expert, row, first], parts[part].to(out.dtype).reshape(1, PLAN.m, COLUMNS))
             else:
                 store_block(out + tl.cast(expert, tl.int64) * n * k, k, k, (0, n), row, first, parts[part], False)
