@@ -60,5 +60,5 @@ def _continue(model: Any, prompts: list[list[int]], **options: Any) -> list[list
 
 def _answer(tokenizer: Any, row: list[int], stops: list[int]) -> Answer:
     end = next((index for index, token in enumerate(row) if token in stops), len(row))
-    text = tokenizer.decode(row[:end], skip_special_tokens=True)
+    text = tokenizer.decode(row[:end], skip_special_tokens=True, clean_up_tokenization_spaces=False)
     return Answer(text, row[: end + 1], "stop" if end < len(row) else "length")
