@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ep_moe.integrations.transformers import experts_forward, is_experts, per_expert_tensors
-from ep_moe.kernels._checks import check_same_device, check_shape
+from ep_moe.kernels._checks import check_operands, check_shape
 from ep_moe.kernels._runtime import needs_grad
 from ep_moe.moe import Experts
 from ep_moe.parallel import AllToAllDispatcher
@@ -27,7 +27,7 @@ def shard_experts(
 ) -> _Model:
     """Keep only this rank's experts in `model`, for inference, and return it. Backward raises.
 
-    Every rank of `group` passes the same model, and later calls it equally often, each with its own tokens.
+    Every rank of `group` passes the same model, and later runs the same layers in order on its own tokens.
     `placement` lists the expert ids of each rank; counts may be uneven, and an expert may have copies.
     """
     for name, value in (("max_tokens", max_tokens), ("dispatch_dtype", dispatch_dtype)):
@@ -55,11 +55,15 @@ def _split(model: nn.Module, dispatcher_for: Callable[[int], AllToAllDispatcher]
             raise ValueError(f"the experts in {path or type(model).__name__} are already split")
         ours = isinstance(module, Experts)
         names = [name for name, _ in module.named_parameters()] if ours else per_expert_tensors(module)
-        plans.append((module, names, dispatcher_for(len(module.get_parameter("down_proj")))))
+        dispatcher = dispatcher_for(len(module.get_parameter("down_proj")))
+        plans.append((module, names, dispatcher.for_layer(f"{type(model).__name__}.{path}")))
 
     for module, names, dispatcher in plans:
-        for name in names:
-            _keep_slots(module, name, dispatcher.local_experts)
+        if dispatcher.local_experts != list(range(len(module.get_parameter("down_proj")))):
+            for name in names:
+                _keep_slots(module, name, dispatcher.local_experts)
+            module.register_state_dict_pre_hook(_forbid_state_dict)
+            module.register_load_state_dict_pre_hook(_forbid_state_dict)
         module.dispatcher = dispatcher  # type: ignore[assignment]
         if not isinstance(module, Experts):
             module.forward = functools.partial(_transformers_forward, module)
@@ -70,18 +74,22 @@ def _keep_slots(module: nn.Module, name: str, experts: list[int]) -> None:
     path, _, attribute = name.rpartition(".")
     owner = module.get_submodule(path)
     whole = getattr(owner, attribute)
-    if experts != list(range(len(whole))):
-        share = whole.detach()[experts]  # a copy, so that the other experts' memory is freed
-        setattr(
-            owner, attribute, nn.Parameter(share, whole.requires_grad) if isinstance(whole, nn.Parameter) else share
-        )
+    share = whole.detach()[experts]  # a copy, so that the other experts' memory is freed
+    setattr(owner, attribute, nn.Parameter(share, whole.requires_grad) if isinstance(whole, nn.Parameter) else share)
+
+
+def _forbid_state_dict(module: nn.Module, *unused: object) -> None:
+    raise RuntimeError(
+        f"this {type(module).__name__} holds one rank's experts, which a state dict could not tell from another's: "
+        "save and load before shard_experts"
+    )
 
 
 def _transformers_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     down = module.down_proj
     with module.dispatcher.checking_input(down.device):
         check_shape("hidden_states", hidden_states, "tokens", down.shape[2 if module.is_transposed else 1])
-        check_same_device(down_proj=down, hidden_states=hidden_states)
+        check_operands(down_proj=down, hidden_states=hidden_states)
     return module.dispatcher.run(functools.partial(experts_forward, module), hidden_states, top_k_index, top_k_weights)
 
 

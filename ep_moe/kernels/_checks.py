@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 MAX_EXPERTS = 8192  # a program holds one value per expert in registers
 MAX_PAIRS = 2**30  # positions are int32, and TMA addresses this many rows
@@ -43,8 +44,12 @@ def check_same_dtype(**tensors: Tensor | None) -> None:
     _check_same("dtype", tensors)
 
 
-def check_same_device(**tensors: Tensor | None) -> None:
+def check_operands(**tensors: Tensor | None) -> None:
+    """One device, and no forward-mode tangent, which torch would silently drop at a custom operator."""
     _check_same("device", tensors)
+    for name, tensor in tensors.items():
+        if tensor is not None and unpack_dual(tensor).tangent is not None:
+            raise ValueError(f"{name} has a forward-mode tangent, but ep_moe differentiates in reverse mode only")
 
 
 def _check_same(attribute: str, tensors: dict[str, Tensor | None]) -> None:
@@ -85,12 +90,12 @@ def check_routed(x: Tensor, ids: Tensor, weights: Tensor) -> None:
     check_ids("ids", ids, x.shape[0])
     check_shape("weights", weights, *ids.shape)
     check_float("weights", weights)
-    check_same_device(x=x, ids=ids, weights=weights)
+    check_operands(x=x, ids=ids, weights=weights)
 
 
 def check_values(holds: Tensor, message: str) -> None:
     """Check data without waiting for the GPU, where a failure is a device-side assertion."""
-    if holds.is_cuda:
+    if holds.is_cuda or torch.compiler.is_compiling():
         torch._assert_async(holds, message)
     elif not holds:
         raise ValueError(message)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, ParamSpec
 import torch
 import triton
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 _P = ParamSpec("_P")
 
@@ -48,14 +49,19 @@ def launch(kernel: Any, programs: int, on: Tensor, *args: Any, **options: Any) -
 
 
 def writes_into(*buffers: str) -> Callable[[Callable[_P, None]], Callable[_P, None]]:
-    """Hide a function that fills `buffers` from torch.compile. Eager calls skip the dispatcher's overhead."""
+    """Hide a function that fills `buffers`, its first arguments, from torch.compile. Eager calls stay direct."""
 
     def decorate(function: Callable[_P, None]) -> Callable[_P, None]:
         operator = torch.library.custom_op(f"ep_moe::{function.__name__}", function, mutates_args=buffers)
 
         @functools.wraps(function)
         def call(*args: _P.args, **kwargs: _P.kwargs) -> None:
-            (operator if torch.compiler.is_compiling() else function)(*args, **kwargs)
+            if torch.compiler.is_compiling():
+                operator(*args, **kwargs)
+                return
+            function(*args, **kwargs)
+            # Autograd cannot see a kernel's writes, and would use a saved tensor that has since been overwritten.
+            increment_version([buffer for buffer in args[: len(buffers)] if isinstance(buffer, Tensor)])
 
         return call
 

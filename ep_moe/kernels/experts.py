@@ -96,7 +96,7 @@ def _check(
         checks.check_shape("down_bias", down_bias, *down_proj.shape[:2])
     operands = dict(x=x, gate_up_proj=gate_up_proj, down_proj=down_proj, gate_up_bias=gate_up_bias, down_bias=down_bias)
     checks.check_same_dtype(**operands)
-    checks.check_same_device(**operands)
+    checks.check_operands(**operands)
     if max_pairs is None:
         return ids.numel()
     checks.check_range("max_pairs", max_pairs, 0)

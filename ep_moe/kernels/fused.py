@@ -124,14 +124,17 @@ def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, ...]) -> None:
     ctx.set_materialize_grads(False)  # or autograd would fill a gradient of zeros for the pre-activations
     ctx.mark_non_differentiable(*output[1:])
     ctx.save_for_backward(*inputs[:7], *output[1:])
-    ctx.activation = inputs[7:10]
+    ctx.activation, ctx.num_rows, ctx.training = inputs[7:10], *inputs[10:]
 
 
 def _backward(ctx: Any, d_out: Tensor | None, *unused: None) -> tuple:
     if d_out is None:
         return (None,) * 12
     wanted = ctx.needs_input_grad
-    grads = iter(_fused_backward(d_out, *ctx.saved_tensors, *ctx.activation, wanted[:6]))
+    *inputs, pre, offsets, positions, pairs = ctx.saved_tensors
+    if not ctx.training:  # vmap and torch.export can hide from forward that a backward pass will follow
+        pre = fused_forward(*inputs, *ctx.activation, ctx.num_rows, True)[1]
+    grads = iter(_fused_backward(d_out, *inputs, pre, offsets, positions, pairs, *ctx.activation, wanted[:6]))
     return tuple(next(grads) if want else None for want in wanted)
 
 

@@ -6,7 +6,7 @@ Assignments [m, n] are non-negative integers. No expert count is given, so the c
 import torch
 from torch import Tensor
 
-from ep_moe.kernels._checks import check_float, check_ids, check_same_device, check_shape
+from ep_moe.kernels._checks import check_float, check_ids, check_operands, check_shape, check_values
 from ep_moe.kernels.rows import combine, spread
 from ep_moe.kernels.sort import sort_pairs
 
@@ -24,7 +24,7 @@ def gather(x: Tensor, expert_assignments: Tensor) -> Tensor:
     """[m, d] -> [m·n, d]: one copy of a token per assignment, sorted by expert."""
     check_shape("x", x, "tokens", "width")
     check_ids("expert_assignments", expert_assignments, x.shape[0])
-    check_same_device(x=x, expert_assignments=expert_assignments)
+    check_operands(x=x, expert_assignments=expert_assignments)
     return spread(x, _sort(expert_assignments)[1], None, expert_assignments.numel())
 
 
@@ -33,13 +33,14 @@ def scatter_add(x: Tensor, expert_assignments: Tensor) -> Tensor:
     check_ids("expert_assignments", expert_assignments)
     check_shape("x", x, expert_assignments.numel(), "width")
     check_float("x", x)
-    check_same_device(x=x, expert_assignments=expert_assignments)
+    check_operands(x=x, expert_assignments=expert_assignments)
     return combine(x, _sort(expert_assignments)[1], None, None)
 
 
 def _sort(assignments: Tensor) -> tuple[Tensor, Tensor]:
     """The pair at each position [m·n], and each pair's position [m, n]."""
     keys = assignments.flatten()
+    check_values((keys >= 0).all(), "expert_assignments must not be negative")
     identity = pairs = torch.arange(keys.shape[0], dtype=torch.int32, device=keys.device)
     for shift in range(0, 8 * keys.element_size(), _DIGIT_BITS):
         digits = (keys[pairs] >> shift) & (2**_DIGIT_BITS - 1)

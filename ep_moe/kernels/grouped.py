@@ -29,7 +29,7 @@ def grouped_gemm(x: Tensor, weight: Tensor, offsets: Tensor, *, bias: Tensor | N
     if bias is not None:
         checks.check_shape("bias", bias, *weight.shape[:2])
     checks.check_same_dtype(x=x, weight=weight, bias=bias)
-    checks.check_same_device(x=x, weight=weight, offsets=offsets, bias=bias)
+    checks.check_operands(x=x, weight=weight, offsets=offsets, bias=bias)
     # A copy, because a scratch overwrites its offsets before backward reads them.
     return _grouped_gemm(x, weight, offsets.clone(memory_format=torch.contiguous_format), bias)
 

@@ -43,13 +43,13 @@ def moe_permute(
     checks.check_range("n_local_expert", num_local, 0, n_expert, "n_expert")
     _check_map(expert_map, topk_ids, n_expert)
     rows, num_rows = permuted_hidden_states, topk_ids.numel()
-    checks.check_same_device(hidden_states=hidden_states, topk_ids=topk_ids, permuted_hidden_states=rows)
+    checks.check_operands(hidden_states=hidden_states, topk_ids=topk_ids, permuted_hidden_states=rows)
     if rows is not None:
         checks.check_shape("permuted_hidden_states", rows, num_rows, hidden)
         checks.check_same_dtype(hidden_states=hidden_states, permuted_hidden_states=rows)
     if a1q_scale is not None and a1q_scale.ndim > 1:
         checks.check_shape("a1q_scale", a1q_scale, tokens, "groups")
-        checks.check_same_device(hidden_states=hidden_states, a1q_scale=a1q_scale)
+        checks.check_operands(hidden_states=hidden_states, a1q_scale=a1q_scale)
 
     if scratch is None:
         offsets, positions, pairs = sort_pairs(topk_ids, n_expert, num_local, expert_map)
@@ -101,7 +101,7 @@ def moe_unpermute(
     checks.check_same_dtype(out=out, permuted_hidden_states=rows)
     checks.check_shape("inv_permuted_idx", inv_permuted_idx.flatten(), num_pairs)
     checks.check_dtype("inv_permuted_idx", inv_permuted_idx, checks.INDEX_DTYPES)
-    checks.check_same_device(
+    checks.check_operands(
         out=out,
         permuted_hidden_states=rows,
         topk_weights=topk_weights,
@@ -129,4 +129,4 @@ def _check_map(expert_map: Tensor | None, ids: Tensor, num_experts: int) -> None
         checks.check_shape("expert_map", expert_map, "experts")
         checks.check_range("the length of expert_map", expert_map.shape[0], num_experts)
         checks.check_dtype("expert_map", expert_map, (torch.int32, torch.int64))
-        checks.check_same_device(topk_ids=ids, expert_map=expert_map)
+        checks.check_operands(topk_ids=ids, expert_map=expert_map)

@@ -34,7 +34,7 @@ def fused_topk(
     tokens = hidden_states.shape[0]
     checks.check_shape("gating_output", gating_output, tokens, "experts")
     checks.check_float("gating_output", gating_output)
-    checks.check_same_device(hidden_states=hidden_states, gating_output=gating_output)
+    checks.check_operands(hidden_states=hidden_states, gating_output=gating_output)
     checks.check_expert_count("the number of experts in gating_output", gating_output.shape[1])
     checks.check_range("topk", topk, 1, gating_output.shape[1], "the number of experts")
     checks.check_choice("scoring_func", scoring_func, SCORES)

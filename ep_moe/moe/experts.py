@@ -68,7 +68,7 @@ class Experts(nn.Module):
         x = autocast(x)  # before it travels
         with self._checking_input():
             checks.check_shape("x", x, "tokens", self.hidden_size)
-            checks.check_same_device(gate_up_proj=self.gate_up_proj, x=x)
+            checks.check_operands(gate_up_proj=self.gate_up_proj, x=x)
             checks.check_dtype("x", x, [autocast_dtype(self.gate_up_proj)])
         return self.dispatcher.run(self._local, x, ids, weights)
 

@@ -39,7 +39,7 @@ class MoE(nn.Module):
 
 def _padding(mask: Tensor, x: Tensor) -> Tensor:
     checks.check_shape("mask", mask, *x.shape[:-1])
-    checks.check_same_device(x=x, mask=mask)
+    checks.check_operands(x=x, mask=mask)
     if mask.is_floating_point():  # an additive attention mask has 0 for real tokens, and would be read inside out
         checks.check_values(((mask == 0) | (mask == 1)).all(), "mask must be 1 for real tokens and 0 for padding")
     return torch.logical_not(mask).reshape(-1, 1)

@@ -72,7 +72,7 @@ class Router(nn.Module):
         """Route x [..., H]."""
         checks.check_last_size("x", x, self.hidden_size)
         checks.check_float("x", x)
-        checks.check_same_device(**{"the router's weight": self.weight}, x=x)
+        checks.check_operands(**{"the router's weight": self.weight}, x=x)
         logits = _logits(x.reshape(-1, self.hidden_size), self.weight)
         options = (self.score, self.normalize, self.scale, self.num_groups, self.top_groups, torch.int64)
         weights, ids = choose_experts(logits, self.bias, self.top_k, *options)
@@ -89,6 +89,11 @@ class Router(nn.Module):
         if before is not None and self.bias is not None and self.bias.dtype != before.dtype:
             self.bias = before.to(self.bias.device)
         return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        if self.bias is not None:  # `assign=True` brings the checkpoint's dtype
+            self.bias = self.bias.float()
 
 
 def _logits(x: Tensor, weight: Tensor) -> Tensor:

@@ -4,16 +4,17 @@ A token travels once per destination rank, with the slots of its experts there (
 Shapes: T tokens here, N rows that arrive, K experts a token, H hidden size.
 """
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ep_moe.kernels._checks import check_routed
+from ep_moe.kernels._checks import check_routed, check_shape
 from ep_moe.kernels.rows import combine, spread
 from ep_moe.kernels.sort import Order, sort_pairs
 from ep_moe.parallel.exchange import Pending, Route, exchange
@@ -57,6 +58,13 @@ class AllToAllDispatcher:
         if self.rank < 0:
             raise ValueError(f"rank {dist.get_rank()} is not a member of the group that it passed")
         self._placement = Placement(num_experts, self.world, placement)
+        self._layer = ""
+
+    def for_layer(self, name: str) -> Self:
+        """A copy whose dispatch raises if another rank's has a different name, instead of using its experts."""
+        named = copy.copy(self)
+        named._layer = name
+        return named
 
     @property
     def local_experts(self) -> list[int]:
@@ -65,7 +73,7 @@ class AllToAllDispatcher:
 
     def dispatch(self, x: Tensor, ids: Tensor, weights: Tensor) -> Pending[Dispatched]:
         """Start sending x [T, H] to the experts in ids [T, K]. Ids that are out of range go nowhere."""
-        with self.checking_input(x.device):
+        with self.checking_input((x if isinstance(x, Tensor) else ids).device):
             check_routed(x, ids, weights)
         if self.world > 1:
             return self._send(x, ids, weights)
@@ -103,7 +111,7 @@ class AllToAllDispatcher:
         repeated = (ranks[:, :, None] == ranks[:, None, :]).tril(-1).any(2)
         order = sort_pairs(ranks.masked_fill(repeated, -1), self.world)
         pairs = sort_pairs(ranks, self.world).offsets.diff()
-        terms = Terms.of(x, weights, self._placement.fingerprint)
+        terms = Terms.of(x, weights, self._placement.fingerprint, self._layer)
         route, max_pairs = shake_hands(self.group, order.offsets.diff(), pairs, terms)
 
         num_rows = sum(route.sent)
@@ -125,4 +133,7 @@ class AllToAllDispatcher:
 @torch.compiler.disable
 def _send_back(out: Tensor, handle: _Handle) -> Pending[Tensor]:
     route, order, dtype = handle
-    return exchange(route.reversed(), [out.to(dtype)], lambda rows: combine(rows, order.positions, order.offsets, None))
+    check_shape("out", out, sum(route.received), "hidden")
+    # Another rank's experts may need a gradient although no token does, and this rank must then send it one.
+    back = replace(route.reversed(), differentiable=torch.is_grad_enabled())
+    return exchange(back, [out.to(dtype)], lambda rows: combine(rows, order.positions, order.offsets, None))

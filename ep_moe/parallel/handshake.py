@@ -3,6 +3,7 @@
 It is the dispatch's only wait for the GPU. Every rank sees every rank's terms, so all reach the same verdict.
 """
 
+import zlib
 from typing import NamedTuple
 
 import torch
@@ -22,13 +23,15 @@ class Terms(NamedTuple):
     hidden_size: int = 0
     top_k: int = 0
     dtype: int = 0
-    placement: int = 0
+    placement: int = 0  # checksums
+    layer: int = 0
 
     @classmethod
-    def of(cls, x: Tensor, weights: Tensor, placement: int) -> "Terms":
+    def of(cls, x: Tensor, weights: Tensor, placement: int, layer: str) -> "Terms":
         enabled = torch.is_grad_enabled()
         needed = enabled and (x.requires_grad or weights.requires_grad)
-        return cls(0, needed, enabled, x.shape[1], weights.shape[1], _DTYPES.index(x.dtype), placement)
+        dtype = _DTYPES.index(x.dtype)
+        return cls(0, needed, enabled, x.shape[1], weights.shape[1], dtype, placement, zlib.crc32(layer.encode()))
 
 
 def shake_hands(group: dist.ProcessGroup | None, rows: Tensor, pairs: Tensor, terms: Terms) -> tuple[Route, int]:
@@ -58,6 +61,8 @@ def _check_agreement(everyone: list[Terms]) -> None:
         raise RuntimeError(f"rank {refused[0]} of the expert group refused its input: its own error names the cause")
     first = everyone[0]
     for rank, terms in enumerate(everyone):
+        if terms.layer != first.layer:
+            raise ValueError(f"ranks 0 and {rank} are in different layers: all must run the same ones in one order")
         if terms.placement != first.placement:
             raise ValueError(f"ranks 0 and {rank} disagree on the number of experts or on their placement")
         for name, ours, theirs in (

@@ -21,6 +21,13 @@ def test_backward_raises_in_a_transformers_model():
         shard_experts(tiny_model("granitemoe"))(ids, labels=ids).loss.backward()
 
 
+def test_a_state_dict_of_moved_experts_is_refused():
+    whole, moved = small_moe("cpu"), shard_experts(small_moe("cpu"), placement=[range(7, -1, -1)])
+    for call in (moved.state_dict, lambda: moved.load_state_dict(whole.state_dict())):
+        with pytest.raises(RuntimeError, match="save and load before shard_experts"):
+            call()
+
+
 def test_a_head_can_train_on_a_frozen_model():
     head = nn.Linear(32, 1)
     head(shard_experts(small_moe("cpu").requires_grad_(False))(torch.randn(5, 32))).sum().backward()

@@ -44,3 +44,8 @@ def test_bad_shapes_are_named():
         gather(torch.zeros(4, 5), assignments)
     with pytest.raises(ValueError, match=r"x has shape \[3, 5\], expected \[6, width\]"):
         scatter_add(torch.zeros(3, 5), assignments)
+
+
+def test_negative_assignments_are_refused():
+    with pytest.raises(ValueError, match="must not be negative"):
+        gather_scatter_inds(torch.tensor([[0, -1]]))

@@ -11,6 +11,7 @@ from ep_moe.kernels import (
     init_workspace_manager,
     moe_permute,
     moe_prepare_scatter,
+    moe_unpermute,
     reset_workspace_manager,
     use_workspace_lane,
 )
@@ -92,3 +93,16 @@ def test_a_locked_manager_allocates_nothing():
             get_moe_permute_scratch(**SIZES)
     finally:
         reset_workspace_manager()
+
+
+def test_backward_refuses_rows_that_a_later_call_overwrote(any_device):
+    scratch = MoEPermuteScratch(3, 2, 4, 4, any_device, 5, torch.float32)
+    x, ids = torch.ones(3, 5, device=any_device), torch.zeros(3, 2, dtype=torch.int32, device=any_device)
+    scale = torch.ones(5, device=any_device, requires_grad=True)
+    rows, _, offsets, positions, _ = moe_permute(x, None, ids, 4, scratch=scratch)
+    from_rows, from_x = (rows * scale).sum(), (x * scale).sum()
+    moe_permute(2 * x, None, ids, 4, scratch=scratch)
+    moe_unpermute(x, rows, ids.float(), positions, offsets)
+    for loss in (from_rows, from_x):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()

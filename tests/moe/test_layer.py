@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ep_moe import Experts, MoE, Router
 from tests.moe.layers import HIDDEN, expected_of, random_tokens, results_of, small_moe
-from tests.oracles import assert_all_near, assert_near, experts_loop, in_fp64
+from tests.oracles import assert_all_near, assert_near, experts_loop, in_fp64, with_gradients
 
 
 @pytest.mark.parametrize("tokens", [0, 13])
@@ -73,6 +73,34 @@ def test_it_compiles_into_one_graph_for_all_token_counts(device, dtype):
         x = random_tokens(tokens, device, dtype)
         with torch.compiler.set_stance("default" if turn < 2 else "fail_on_recompile"):
             assert_all_near(results_of(layer, x, compiled), expected_of(layer, x), dtype)
+
+
+def test_it_compiles_with_a_float_mask(device):
+    torch.compiler.reset()
+    layer, x, mask = small_moe(device), random_tokens(3, device), torch.tensor([1.0, 0, 1], device=device)
+    out = torch.compile(layer, fullgraph=True, backend="aot_eager")(x, mask)
+    assert_near(out, expected_of(layer, x)["out"] * mask[:, None])
+
+
+@pytest.mark.parametrize("transform", ["export", "vmap"])
+def test_a_backward_that_forward_could_not_foresee(any_device, transform):
+    layer, x = small_moe(any_device), random_tokens(6, any_device)
+    expected = expected_of(layer, x)
+    layer.requires_grad_(False)
+    if transform == "export":
+        out = torch.export.export(layer, (x.detach(),)).module()(x)
+    else:
+        out = torch.vmap(layer.experts)(*(part.unflatten(0, (2, 3)) for part in (x, *layer.router(x)[:2])))
+        out = out.flatten(0, 1) + layer.shared(x)
+    assert_all_near(with_gradients(out, {"x": x}), expected, torch.float32)
+
+
+def test_forward_mode_is_refused():
+    layer, x = small_moe("cpu"), torch.ones(3, HIDDEN)
+    ids, weights, _ = layer.router(x)
+    for call in (layer, layer.router, lambda x: layer.experts(x, ids, weights)):
+        with pytest.raises(ValueError, match="reverse mode only"):
+            torch.func.jvp(call, (x,), (x,))
 
 
 def test_it_can_be_built_on_the_meta_device():

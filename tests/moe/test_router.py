@@ -77,3 +77,9 @@ def test_the_bias_is_a_buffer_that_stays_fp32(device):
 def test_bad_settings_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         Router(**{"hidden_size": 4, "num_experts": 8, "top_k": 2} | options)
+
+
+def test_the_bias_stays_fp32_when_a_checkpoint_is_assigned():
+    router = Router(8, 4, 2, selection_bias=True)
+    router.load_state_dict({"weight": torch.ones(4, 8).bfloat16(), "bias": torch.ones(4).bfloat16()}, assign=True)
+    assert (router.bias.dtype, router.bias.tolist()) == (torch.float32, [1] * 4)

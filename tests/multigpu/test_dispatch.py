@@ -117,6 +117,27 @@ def test_a_rank_that_would_miss_backward_is_refused(run_ranks):
     run_ranks(2, _no_grad_on_rank_1)
 
 
+def _in_different_layers(device):
+    layers = shard_experts(torch.nn.ModuleList([small_moe(device), small_moe(device)]))
+    with pytest.raises(ValueError, match="ranks 0 and 1 are in different layers"):
+        layers[dist.get_rank()](random_tokens(5, device))
+
+
+def test_ranks_in_different_layers_are_refused(run_ranks):
+    run_ranks(2, _in_different_layers)
+
+
+def _only_rank_0_trains(device):
+    scale = torch.ones((), device=device, requires_grad=dist.get_rank() == 0)
+    x, ids = torch.full((3, 1), 1.0 + dist.get_rank(), device=device), torch.zeros(3, 1, device=device).int()
+    AllToAllDispatcher(1, placement=[[0], []]).run(lambda x, *_, **__: scale * x, x, ids, x).sum().backward()
+    return None if scale.grad is None else scale.grad.item()
+
+
+def test_a_rank_with_nothing_to_train_still_sends_its_gradients(run_ranks):
+    assert run_ranks(2, _only_rank_0_trains) == [3 * 1 + 3 * 2, None]
+
+
 def _hang(device):
     time.sleep(600)
 
