@@ -1,4 +1,4 @@
-#!/bin/sh
+#!/usr/bin/env bash
 # Runs an ep-moe command on several machines. Start it on each of them, changing only NODE_RANK.
 # Node 0 is the one at MASTER_ADDR, and prints the results. PYTHON names the interpreter.
 set -eu
@@ -9,6 +9,7 @@ if [ $# -lt 2 ]; then
 fi
 ranks=$1
 shift
+set -- "${@//\$/\$\$}" # torchrun reads $$ as $
 
 exec "${PYTHON:-python3}" -m torch.distributed.run \
     --nnodes "${NNODES:?set it to the number of machines}" \

@@ -1,4 +1,4 @@
-#!/bin/sh
+#!/usr/bin/env bash
 # Runs an ep-moe command on several ranks of this machine. PYTHON names the interpreter.
 set -eu
 
@@ -8,6 +8,7 @@ if [ $# -lt 2 ]; then
 fi
 ranks=$1
 shift
+set -- "${@//\$/\$\$}" # torchrun reads $$ as $
 
 # The loopback address works also where the machine's own name does not resolve.
 exec "${PYTHON:-python3}" -m torch.distributed.run --standalone --local-addr 127.0.0.1 \

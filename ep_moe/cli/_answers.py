@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from transformers import GenerationConfig
 
 from ep_moe.cli._job import Job
 
@@ -26,19 +27,12 @@ def answer_all(
     stops = model.generation_config.eos_token_id
     stops = tokenizer.eos_token_id if stops is None else stops
     stops = [stops] if isinstance(stops, int) else list(stops or [])
-    options = {
-        "do_sample": temperature > 0,
-        **({"temperature": temperature} if temperature > 0 else {}),
-        "eos_token_id": stops or None,
-        "pad_token_id": 0,  # masked before a prompt, and cut off after an answer
-        # A rank that has finished goes on running forward passes, since the others still need its experts.
-        "synced_gpus": job.world > 1,
-        # Whatever the checkpoint prefers: one sequence a prompt, and a cache that can take those further passes.
-        "num_beams": 1,
-        "num_return_sequences": 1,
-        "return_dict_in_generate": False,
-        "cache_implementation": None,
-    }
+    # Only the end tokens come from the checkpoint: its other settings change the answers, or put ranks out of step.
+    sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature > 0 else {}
+    # Padding is masked before a prompt, and cut off after an answer.
+    model.generation_config = GenerationConfig(eos_token_id=stops or None, pad_token_id=0, **sampling)
+    # A rank that has finished goes on running forward passes, since the others still need its experts.
+    options = {"synced_gpus": job.world > 1}
     for start in range(0, len(prompts), _BATCH * job.world):
         batch = prompts[start : start + _BATCH * job.world]
         if mine := batch[job.rank :: job.world]:

@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 
 import ep_moe
-from ep_moe.cli._job import CommandError, Job
+from ep_moe.cli._errors import CommandError
+from ep_moe.cli._job import Job
 from ep_moe.kernels import describe_path
 
 

@@ -10,14 +10,11 @@ import torch
 import torch.distributed as dist
 import typer
 
+from ep_moe.cli._errors import CommandError
 from ep_moe.cli._options import Device
 from ep_moe.parallel import init_distributed
 
 _T = TypeVar("_T")
-
-
-class CommandError(Exception):
-    """A failure that the user can put right. Its message is shown without a traceback."""
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ def generate(
         Path | None, typer.Option(readable=False, help="A UTF-8 file with one more prompt on each line.")
     ] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer, in tokens.")] = 256,
-    temperature: Annotated[float, typer.Option(min=0.0, help="0 takes the likeliest token; above 0 samples.")] = 0.0,
+    temperature: Annotated[float, typer.Option(help="0 takes the likeliest token; above 0 samples.")] = 0.0,
     dtype: Annotated[DType, typer.Option(help="Precision of the weights. auto is the checkpoint's own.")] = DType.auto,
     device: DeviceOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each prompt.")] = False,
@@ -34,8 +34,10 @@ def generate(
     from ep_moe.cli._answers import answer_all
     from ep_moe.cli._job import start_job
     from ep_moe.cli._loading import load_model, load_tokenizer, read_config
-    from ep_moe.cli._prompts import collect_prompts, encode_prompts
+    from ep_moe.cli._prompts import check_lengths, collect_prompts, encode_prompts
 
+    if temperature != 0 and not 1e-4 <= temperature <= 1e4:  # logits over it must stay finite
+        raise typer.BadParameter(f"{temperature}, expected 0, or 0.0001 to 10000", param_hint="--temperature")
     with start_job(device) as job:
         with job.together():
             # Only rank 0 reads, so the file may be a pipe, or exist on the first machine alone.
@@ -46,6 +48,7 @@ def generate(
             config = read_config(model)
             tokenizer = load_tokenizer(model)
             encoded = encode_prompts(tokenizer, texts)
+            check_lengths(config, encoded, max_new_tokens)
         with job.together():
             network = load_model(model, config, dtype.value, job)
 

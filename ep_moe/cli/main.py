@@ -1,5 +1,7 @@
 """The entry point: one module for each command."""
 
+import sys
+
 import typer
 
 from ep_moe.cli import bench
@@ -19,4 +21,5 @@ app.add_typer(bench.app, name="bench")
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # a narrow locale loses no answer
     app(prog_name="ep-moe")

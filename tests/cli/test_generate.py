@@ -65,9 +65,10 @@ def test_a_temperature_samples(checkpoint):
     assert len({tuple(answer["token_ids"]) for answer in answers(checkpoint, *["same"] * 4, "--temperature", 1)}) > 1
 
 
-def test_the_checkpoint_cannot_turn_on_sampling_or_beams(checkpoint, tmp_path):
+def test_only_the_end_tokens_come_from_the_checkpoints_settings(checkpoint, tmp_path):
     shutil.copytree(checkpoint, tmp_path, dirs_exist_ok=True)
     edit(tmp_path / "generation_config.json", do_sample=True, num_beams=2, num_return_sequences=2)
+    edit(tmp_path / "generation_config.json", repetition_penalty=9.0, prefill_chunk_size=1, stop_strings=["a"])
     assert answers(tmp_path, "a", "bc") == answers(checkpoint, "a", "bc")
 
 
@@ -99,6 +100,19 @@ def test_bad_prompt_files(checkpoint, tmp_path, content, cause):
 def test_missing_prompts(checkpoint):
     assert "no prompts" in error(checkpoint)
     assert "prompt 2 is empty" in error(checkpoint, "a", "")
+
+
+def test_prompts_that_the_model_cannot_take(checkpoint):
+    assert "prompt 2 is not UTF-8" in error(checkpoint, "a", "caf\udce9")
+    limit = transformers.AutoConfig.from_pretrained(checkpoint).max_position_embeddings
+    assert f"prompt 2 has {limit - 11} tokens" in error(checkpoint, "a", "b" * (limit - 11))
+
+
+@pytest.mark.parametrize("temperature", ["-1", "1e-40", "nan", "inf"])
+def test_bad_temperatures(checkpoint, temperature):
+    result = generate(checkpoint, "a", "--temperature", temperature)
+    assert result.exit_code == 2
+    assert "expected 0, or" in result.stderr
 
 
 def test_missing_model(checkpoint, tmp_path):
@@ -142,8 +156,11 @@ def _ask_for_custom_code(folder):
         (lambda folder: edit(folder / "config.json", vocab_size=300), "lm_head.weight"),
         (lambda folder: edit(folder / "config.json", quantization_config={"quant_method": "fp8"}), "is quantised"),
         (lambda folder: [file.unlink() for file in folder.glob("tokenizer*")], "tokenizer"),
+        (lambda folder: (folder / "tokenizer.json").write_text("{}"), "cannot load the tokenizer"),
+        (lambda folder: (folder / "chat_template.jinja").write_text("{{ raise_exception('no') }}"), "chat template"),
+        (lambda folder: edit(folder / "config.json", hidden_size="wide"), "hidden_size"),
+        (lambda folder: edit(folder / "config.json", num_experts_per_tok=9), "9, but only 8 experts"),
     ],
-    ids=["pickle", "missing tensor", "custom code", "truncated", "wrong shape", "quantised", "no tokenizer"],
 )
 def test_unusable_checkpoints(checkpoint, tmp_path, damage, cause):
     folder = shutil.copytree(checkpoint, tmp_path / "m")

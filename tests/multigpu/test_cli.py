@@ -35,6 +35,7 @@ def on_two_nodes(first, second):
 def test_answers_come_once_in_order_and_equal_stock_transformers(checkpoint):
     # Two full batches, then one prompt: the second rank ends with nothing to do but serve its experts.
     prompts = [f"{number} " + "word " * (number % 5) for number in range(33)]
+    prompts[1] = "$$x$$ costs $5 on ${local_rank}"  # torchrun would substitute these
     result = on_one_node(2, "generate", checkpoint, *prompts, "--max-new-tokens", 12, "--json")
     assert result.returncode == 0, result.stderr
     answers = json_lines(result.stdout)

@@ -1,0 +1,22 @@
+"""Failures that the user can put right. Their messages are shown without a traceback."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class CommandError(Exception):
+    pass
+
+
+@contextmanager
+def failing_as(what: str) -> Iterator[None]:
+    """For library calls on the user's files, where a damaged file may raise any kind of error."""
+    try:
+        yield
+    except Exception as error:
+        raise CommandError(f"{what}: {describe(error)}") from error
+
+
+def describe(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return first_line if isinstance(error, (OSError, ValueError)) else f"{type(error).__name__}: {first_line}"
