@@ -1,0 +1,29 @@
+"""The Python examples in the README and the manual run as they are printed."""
+
+import re
+import sys
+
+import pytest
+
+from tests.cli.commands import ROOT, finish, start
+
+TWO_RANKS = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
+
+
+@pytest.mark.parametrize(
+    ("page", "launcher", "printed"),
+    [
+        ("README.md", [], ""),
+        ("docs/layers.md", [], ""),
+        ("docs/kernels.md", [], ""),
+        ("docs/distributed.md", TWO_RANKS, "[4, 5, 6, 7]"),
+        pytest.param("docs/transformers.md", [], "Paris", marks=pytest.mark.slow),
+    ],
+)
+def test_examples(tmp_path, page, launcher, printed):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+    assert examples
+    (tmp_path / "example.py").write_text("\n".join(examples), encoding="utf-8")
+    result = finish(start([sys.executable, *launcher, tmp_path / "example.py"], PYTHONPATH=str(ROOT)))
+    assert result.returncode == 0, result.stderr
+    assert printed in result.stdout
