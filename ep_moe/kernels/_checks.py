@@ -72,8 +72,8 @@ def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
         raise ValueError(f"{name} is {value!r}, expected one of {', '.join(map(repr, choices))}")
 
 
-def check_expert_count(name: str, count: int, least: int = 1) -> None:
-    check_range(name, count, least, MAX_EXPERTS, "the limit on experts")
+def check_expert_count(name: str, count: int) -> None:
+    check_range(name, count, 1, MAX_EXPERTS, "the limit on experts")
 
 
 def check_ids(name: str, ids: Tensor, tokens: int | str = "tokens") -> None:

@@ -56,14 +56,13 @@ def unfused_experts(
     weights: Tensor,
     *,
     gate: Callable[[Tensor], Tensor],
-    finish: Callable[[Tensor], Tensor] | None = None,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     max_pairs: int | None = None,
 ) -> Tensor:
-    """`fused_experts` with any `gate` between the two GEMMs, and `finish` after the second.
+    """`fused_experts` with any `gate` between the two GEMMs.
 
-    Both must treat each row alone: they see the rows sorted by expert, followed by rows of zeros.
+    It must treat each row alone: it sees the rows sorted by expert, followed by rows of zeros.
     """
     x, gate_up_proj, down_proj, gate_up_bias, down_bias = (
         autocast(tensor) for tensor in (x, gate_up_proj, down_proj, gate_up_bias, down_bias)
@@ -72,7 +71,7 @@ def unfused_experts(
     offsets, positions, _ = sort_pairs(ids, down_proj.shape[0])
     rows = grouped_gemm(spread(x, positions, offsets, num_rows), gate_up_proj, offsets, bias=gate_up_bias)
     rows = grouped_gemm(gate(rows).to(x.dtype), down_proj, offsets, bias=down_bias)
-    return combine(rows if finish is None else finish(rows), positions, offsets, weights).to(x.dtype)
+    return combine(rows, positions, offsets, weights).to(x.dtype)
 
 
 def _check(

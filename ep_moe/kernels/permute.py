@@ -3,7 +3,6 @@
 T tokens, K experts per token, H hidden width, R = T·K pairs, L local experts, V pairs whose expert is local.
 """
 
-import torch
 from torch import Tensor
 
 from ep_moe.kernels import _checks as checks
@@ -128,5 +127,5 @@ def _check_map(expert_map: Tensor | None, ids: Tensor, num_experts: int) -> None
     if expert_map is not None:
         checks.check_shape("expert_map", expert_map, "experts")
         checks.check_range("the length of expert_map", expert_map.shape[0], num_experts)
-        checks.check_dtype("expert_map", expert_map, (torch.int32, torch.int64))
+        checks.check_dtype("expert_map", expert_map, checks.INDEX_DTYPES)
         checks.check_operands(topk_ids=ids, expert_map=expert_map)
