@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from tests.cli.commands import ROOT, finish, start
+from tests.cli.commands import ROOT, TORCHRUN, finish, start
 
-TWO_RANKS = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
+TWO_RANKS = [*TORCHRUN, "--nproc-per-node", 2]
 
 
 @pytest.mark.parametrize(

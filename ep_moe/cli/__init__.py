@@ -1,1 +1,1 @@
-"""The `ep-moe` command. Commands import torch and transformers only when they run, to keep `--help` quick."""
+"""The `ep-moe` command. Commands import transformers only when they run, which `--help` need not wait for."""

@@ -31,25 +31,25 @@ def answer_all(
     sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature > 0 else {}
     # Padding is masked before a prompt, and cut off after an answer.
     model.generation_config = GenerationConfig(eos_token_id=stops or None, pad_token_id=0, **sampling)
-    # A rank that has finished goes on running forward passes, since the others still need its experts.
-    options = {"synced_gpus": job.world > 1}
     for start in range(0, len(prompts), _BATCH * job.world):
         batch = prompts[start : start + _BATCH * job.world]
         if mine := batch[job.rank :: job.world]:
-            rows = _continue(model, mine, max_new_tokens=max_new_tokens, **options)
+            rows = _continue(model, mine, max_new_tokens, job)
         else:  # Finish at once on a one-token prompt, and then serve the others.
-            rows = _continue(model, [batch[0][:1]], max_new_tokens=1, **options)
+            rows = _continue(model, [batch[0][:1]], 1, job)
         shares = job.gather(rows)
         for index in range(len(batch)):
             yield _answer(tokenizer, shares[index % job.world][index // job.world], stops)
 
 
-def _continue(model: Any, prompts: list[list[int]], **options: Any) -> list[list[int]]:
+def _continue(model: Any, prompts: list[list[int]], max_new_tokens: int, job: Job) -> list[list[int]]:
     """The new tokens of each prompt, padded at the end."""
     width = max(map(len, prompts))
     ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=model.device)
-    return model.generate(input_ids=ids, attention_mask=mask, **options)[:, width:].tolist()
+    # With synced_gpus, a rank that has finished goes on running forward passes: the others still need its experts.
+    out = model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=max_new_tokens, synced_gpus=job.world > 1)
+    return out[:, width:].tolist()
 
 
 def _answer(tokenizer: Any, row: list[int], stops: list[int]) -> Answer:

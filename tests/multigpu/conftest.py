@@ -19,6 +19,12 @@ from ep_moe.parallel import init_distributed
 TIMEOUT = 150  # seconds, start-up and kernel compilation included
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 def _serve(rank, world, port, pipe):
     names = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world, "LOCAL_WORLD_SIZE": world, "MASTER_PORT": port}
     os.environ.update({name: str(value) for name, value in names.items()}, MASTER_ADDR="127.0.0.1")
@@ -34,9 +40,7 @@ def _serve(rank, world, port, pipe):
 
 class _Ranks:
     def __init__(self, world):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
+        port = free_port()
         context = multiprocessing.get_context("spawn")
         self.pipes, self.processes = [], []
         for rank in range(world):

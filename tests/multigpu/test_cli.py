@@ -1,11 +1,11 @@
 """The command line under torchrun, started through the scripts in launch/."""
 
-import socket
 import sys
 
 import pytest
 
-from tests.cli.commands import CHAT_TEMPLATE, ROOT, finish, json_lines, on_one_node, start, stock_answers
+from tests.cli.commands import CHAT_TEMPLATE, ROOT, TORCHRUN, finish, json_lines, on_one_node, start, stock_answers
+from tests.multigpu.conftest import free_port
 from tests.tiny_models import save_tiny_checkpoint
 
 
@@ -16,10 +16,7 @@ def checkpoint(tmp_path_factory):
 
 def on_two_nodes(first, second):
     """Two launchers on the loopback address, each with one rank and its own arguments."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    shared = {"NNODES": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    shared = {"NNODES": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     # On the CPU, because each launcher would take the first GPU for its own.
     nodes = [
         start([ROOT / "launch/multi_node.sh", 1, *arguments, "--device", "cpu"], NODE_RANK=str(rank), **shared)
@@ -74,9 +71,8 @@ main()
 
 
 def test_a_crash_on_one_rank_ends_the_job(checkpoint):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     rank = [sys.executable, "-c", _CRASH_ON_RANK_1, "generate", checkpoint, "a", "b"]
-    result = finish(start([*torchrun, "--nproc-per-node", 2, "--no-python", *rank]))
+    result = finish(start([sys.executable, *TORCHRUN, "--nproc-per-node", 2, "--no-python", *rank]))
     assert result.returncode == 1
     assert "RuntimeError: rank 1 broke" in result.stderr
 
