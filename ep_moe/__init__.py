@@ -3,7 +3,54 @@
 from ep_moe import integrations, kernels, parallel
 from ep_moe.integrations.sharding import shard_experts
 from ep_moe.moe import Experts, MoE, Router, Routing
+from ep_moe.training.adapters import add_lora, load_adapters, save_adapters
+from ep_moe.training.balance import (
+    aux_loss,
+    dropped_tokens,
+    expert_load,
+    reset_load,
+    router_z_loss,
+    set_capacity,
+    track_routing,
+    update_balance,
+)
+from ep_moe.training.checkpoint import load_checkpoint, save_checkpoint
+from ep_moe.training.clipping import clip_grad_norm_
+from ep_moe.training.export import export_pretrained
+from ep_moe.training.fsdp import parallelize
+from ep_moe.training.pretrained import from_config, from_pretrained
+from ep_moe.training.replay import RoutingRecord, record_routing, replay_routing
 
 __version__ = "0.1.0"
 
-__all__ = ["Experts", "MoE", "Router", "Routing", "integrations", "kernels", "parallel", "shard_experts"]
+__all__ = [
+    "Experts",
+    "MoE",
+    "Router",
+    "Routing",
+    "RoutingRecord",
+    "add_lora",
+    "aux_loss",
+    "clip_grad_norm_",
+    "dropped_tokens",
+    "expert_load",
+    "export_pretrained",
+    "from_config",
+    "from_pretrained",
+    "integrations",
+    "kernels",
+    "load_adapters",
+    "load_checkpoint",
+    "parallel",
+    "parallelize",
+    "record_routing",
+    "replay_routing",
+    "reset_load",
+    "router_z_loss",
+    "save_adapters",
+    "save_checkpoint",
+    "set_capacity",
+    "shard_experts",
+    "track_routing",
+    "update_balance",
+]

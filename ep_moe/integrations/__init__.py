@@ -1,5 +1,5 @@
 """Adapters to other libraries. Importing this package imports none of them."""
 
-from ep_moe.integrations import transformers
+from ep_moe.integrations import deepspeed, transformers
 
-__all__ = ["transformers"]
+__all__ = ["deepspeed", "transformers"]

@@ -1,4 +1,4 @@
-"""Splits the experts of a model over ranks, whether they are ours or transformers'."""
+"""Splits the experts of a model over ranks, for inference."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -8,10 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ep_moe.integrations.transformers import experts_forward, is_experts, per_expert_tensors
-from ep_moe.kernels._checks import check_operands, check_shape
+from ep_moe.integrations.experts import attach_dispatcher, owner_of, plan_splits
 from ep_moe.kernels._runtime import needs_grad
-from ep_moe.moe import Experts
 from ep_moe.parallel import AllToAllDispatcher
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -39,40 +37,20 @@ def shard_experts(
 
 
 def _split(model: nn.Module, dispatcher_for: Callable[[int], AllToAllDispatcher]) -> list[nn.Module]:
-    """Give each experts module a dispatcher and its share of the tensors. Nothing changes unless all can be split."""
-    found = {
-        name: module for name, module in model.named_modules() if isinstance(module, Experts) or is_experts(module)
-    }
-    if not found:
-        raise ValueError(
-            f"{type(model).__name__} has no experts: expected ep_moe.Experts, or a transformers model whose experts "
-            "support `experts_implementation`"
-        )
-    dispatcher_for = functools.cache(dispatcher_for)
-    plans = []
-    for path, module in found.items():
-        if getattr(module, "dispatcher", None) is not None:
-            raise ValueError(f"the experts in {path or type(model).__name__} are already split")
-        ours = isinstance(module, Experts)
-        names = [name for name, _ in module.named_parameters()] if ours else per_expert_tensors(module)
-        dispatcher = dispatcher_for(len(module.get_parameter("down_proj")))
-        plans.append((module, names, dispatcher.for_layer(f"{type(model).__name__}.{path}")))
-
-    for module, names, dispatcher in plans:
-        if dispatcher.local_experts != list(range(len(module.get_parameter("down_proj")))):
+    """Give each experts module a dispatcher and its share of the tensors."""
+    splits = plan_splits(model, dispatcher_for)
+    for module, names, dispatcher in splits:
+        if dispatcher.local_experts != list(range(len(module.down_proj))):
             for name in names:
                 _keep_slots(module, name, dispatcher.local_experts)
             module.register_state_dict_pre_hook(_forbid_state_dict)
             module.register_load_state_dict_pre_hook(_forbid_state_dict)
-        module.dispatcher = dispatcher  # type: ignore[assignment]
-        if not isinstance(module, Experts):
-            module.forward = functools.partial(_transformers_forward, module)
-    return list(found.values())
+        attach_dispatcher(module, dispatcher)
+    return [split.module for split in splits]
 
 
 def _keep_slots(module: nn.Module, name: str, experts: list[int]) -> None:
-    path, _, attribute = name.rpartition(".")
-    owner = module.get_submodule(path)
+    owner, attribute = owner_of(module, name)
     whole = getattr(owner, attribute)
     share = whole.detach()[experts]  # a copy, so that the other experts' memory is freed
     setattr(owner, attribute, nn.Parameter(share, whole.requires_grad) if isinstance(whole, nn.Parameter) else share)
@@ -83,14 +61,6 @@ def _forbid_state_dict(module: nn.Module, *unused: object) -> None:
         f"this {type(module).__name__} holds one rank's experts, which a state dict could not tell from another's: "
         "save and load before shard_experts"
     )
-
-
-def _transformers_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    down = module.down_proj
-    with module.dispatcher.checking_input(down.device):
-        check_shape("hidden_states", hidden_states, "tokens", down.shape[2 if module.is_transposed else 1])
-        check_operands(down_proj=down, hidden_states=hidden_states)
-    return module.dispatcher.run(functools.partial(experts_forward, module), hidden_states, top_k_index, top_k_weights)
 
 
 class _InferenceDispatcher(AllToAllDispatcher):
@@ -111,6 +81,4 @@ class _NoBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple:
-        raise RuntimeError(
-            "shard_experts is for inference and has no backward: nothing would average the ranks' gradients"
-        )
+        raise RuntimeError("shard_experts is for inference and has no backward: use ep_moe.parallelize to train")

@@ -58,7 +58,7 @@ def per_expert_tensors(module: nn.Module) -> list[str]:
         if name in names or name.startswith("act_fn."):
             continue
         in_norm = name.startswith("post_expert_norm.")
-        if in_norm and tensor.shape == (experts, hidden):
+        if name.startswith("lora.") or (in_norm and tensor.shape == (experts, hidden)):
             names.append(name)
         elif experts in tensor.shape and not (in_norm and tensor.shape == (hidden,)):
             raise ValueError(
@@ -103,8 +103,9 @@ def _weighted_experts(module: nn.Module, hidden: Tensor, ids: Tensor, weights: T
 
     # Some families keep their experts in another precision than the residual stream. Autocast picks its own.
     x = hidden if torch.is_autocast_enabled(hidden.device.type) else hidden.to(first.dtype)
-    activation = fusable_activation(module, width=first.shape[1])
-    if activation is None:
+    if (lora := getattr(module, "lora", None)) is not None:
+        out = lora(x, first, down, ids, weights, gate_of(module), first_bias, down_bias, max_pairs)
+    elif (activation := fusable_activation(module, width=first.shape[1])) is None:
         out = unfused_experts(
             x,
             first,

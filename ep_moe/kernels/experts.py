@@ -15,6 +15,8 @@ from ep_moe.kernels.grouped import grouped_gemm
 from ep_moe.kernels.rows import combine, spread
 from ep_moe.kernels.sort import sort_pairs
 
+_Branch = Callable[[Tensor, Tensor], Tensor]
+
 
 def fused_experts(
     x: Tensor,
@@ -59,18 +61,25 @@ def unfused_experts(
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     max_pairs: int | None = None,
+    beside: tuple[_Branch, _Branch] | None = None,
 ) -> Tensor:
     """`fused_experts` with any `gate` between the two GEMMs.
 
-    It must treat each row alone: it sees the rows sorted by expert, followed by rows of zeros.
+    It must treat each row alone: it sees the rows sorted by expert, followed by rows of zeros. `beside` holds a
+    function for each GEMM, which takes its sorted input and the experts' offsets, and returns what to add to it.
     """
     x, gate_up_proj, down_proj, gate_up_bias, down_bias = (
         autocast(tensor) for tensor in (x, gate_up_proj, down_proj, gate_up_bias, down_bias)
     )
     num_rows = _check(x, gate_up_proj, down_proj, gate_up_bias, down_bias, ids, weights, max_pairs)
     offsets, positions, _ = sort_pairs(ids, down_proj.shape[0])
-    rows = grouped_gemm(spread(x, positions, offsets, num_rows), gate_up_proj, offsets, bias=gate_up_bias)
-    rows = grouped_gemm(gate(rows).to(x.dtype), down_proj, offsets, bias=down_bias)
+
+    def project(stage: int, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        out = grouped_gemm(rows, weight, offsets, bias=bias)
+        return out if beside is None else out + beside[stage](rows, offsets)
+
+    rows = project(0, spread(x, positions, offsets, num_rows), gate_up_proj, gate_up_bias)
+    rows = project(1, gate(rows).to(x.dtype), down_proj, down_bias)
     return combine(rows, positions, offsets, weights).to(x.dtype)
 
 

@@ -40,7 +40,8 @@ def fused_topk(
     checks.check_choice("scoring_func", scoring_func, SCORES)
     checks.check_choice("indices_type", indices_type, (None, torch.int32, torch.int64, torch.uint32))
     id_dtype = indices_type or torch.int32
-    weights, ids = choose_experts(gating_output, None, topk, scoring_func, bool(renormalize), 1.0, 1, 1, id_dtype)
+    options = (scoring_func, bool(renormalize), 1.0, 1, 1, id_dtype)
+    weights, ids = choose_experts(gating_output, None, None, topk, *options)
     indices = torch.arange(topk * tokens, dtype=torch.int32, device=ids.device).view(topk, tokens)
     return weights.float(), ids, indices.T.contiguous()
 
@@ -49,6 +50,7 @@ def fused_topk(
 def choose_experts(
     logits: Tensor,
     bias: Tensor | None,
+    forced: Tensor | None,
     top_k: int,
     score: str,
     normalize: bool,
@@ -57,26 +59,39 @@ def choose_experts(
     top_groups: int,
     id_dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
-    """Choose by score + bias, inside the `top_groups` groups whose two best sum highest; weight by score alone."""
-    if not use_kernel(logits):
-        weights, ids = _choose_twin(logits, bias, top_k, score, normalize, scale, num_groups, top_groups)
-        return weights, ids.to(id_dtype, memory_format=torch.contiguous_format, copy=True)
-    weights, ids = _empty_choice(logits, bias, top_k, id_dtype)
-    tokens, experts = logits.shape
-    groups, members = next_power_of_2(num_groups), next_power_of_2(experts // num_groups)
-    rows = max(1, 512 // (groups * members))
-    launch(
-        _choose_kernel, cdiv(tokens, rows), logits,
-        logits.contiguous(), None if bias is None else bias.contiguous(), weights, ids, tokens, scale,
-        EXPERTS=experts, TOP_K=top_k, SIGMOID=score == "sigmoid", NORMALIZE=normalize,
-        NUM_GROUPS=num_groups, TOP_GROUPS=top_groups,
-        ROWS=rows, GROUPS=groups, MEMBERS=members, SLOTS=next_power_of_2(top_k),
-    )  # fmt: skip
-    return weights, ids
+    """Choose by score + bias, inside the `top_groups` groups whose two best sum highest; weight by score alone.
+
+    A token takes its row of `forced` [T, K] instead, unless that holds -1.
+    """
+    if use_kernel(logits):
+        weights, ids = _empty_choice(logits, bias, forced, top_k, id_dtype)
+        tokens, experts = logits.shape
+        groups, members = next_power_of_2(num_groups), next_power_of_2(experts // num_groups)
+        rows = max(1, 512 // (groups * members))
+        launch(
+            _choose_kernel, cdiv(tokens, rows), logits,
+            logits.contiguous(), None if bias is None else bias.contiguous(), weights, ids, tokens, scale,
+            EXPERTS=experts, TOP_K=top_k, SIGMOID=score == "sigmoid", NORMALIZE=normalize,
+            NUM_GROUPS=num_groups, TOP_GROUPS=top_groups,
+            ROWS=rows, GROUPS=groups, MEMBERS=members, SLOTS=next_power_of_2(top_k),
+        )  # fmt: skip
+    else:
+        scores = _scores(logits, score)
+        ids = _choose_twin(scores, bias, top_k, num_groups, top_groups)
+        weights = _weigh(scores, ids, normalize, scale)
+        ids = ids.to(id_dtype, memory_format=torch.contiguous_format, copy=True)
+    if forced is None:
+        return weights, ids
+    # Tokens that would have chosen the same keep the kernel's bits.
+    changed = (forced >= 0).all(1, keepdim=True) & (forced != ids).any(1, keepdim=True)
+    ids = torch.where(changed, forced.to(id_dtype), ids).contiguous()
+    return torch.where(changed, _weigh(_scores(logits, score), ids.long(), normalize, scale), weights), ids
 
 
 @choose_experts.register_fake
-def _empty_choice(logits: Tensor, bias: Tensor | None, top_k: int, *options: Any) -> tuple[Tensor, Tensor]:
+def _empty_choice(
+    logits: Tensor, bias: Tensor | None, forced: Tensor | None, top_k: int, *options: Any
+) -> tuple[Tensor, Tensor]:
     shape, dtype = (logits.shape[0], top_k), torch.promote_types(logits.dtype, torch.float32)
     return logits.new_empty(shape, dtype=dtype), logits.new_empty(shape, dtype=options[-1])
 
@@ -90,33 +105,26 @@ def _divisor(chosen: Tensor) -> Tensor:
     return total.where(total != 0, 1.0)  # every sigmoid may underflow
 
 
-def _choose_twin(
-    logits: Tensor,
-    bias: Tensor | None,
-    top_k: int,
-    score: str,
-    normalize: bool,
-    scale: float,
-    num_groups: int,
-    top_groups: int,
-) -> tuple[Tensor, Tensor]:
+def _weigh(scores: Tensor, ids: Tensor, normalize: bool, scale: float) -> Tensor:
+    chosen = scores.gather(1, ids)
+    return (chosen / _divisor(chosen) if normalize else chosen) * scale
+
+
+def _choose_twin(scores: Tensor, bias: Tensor | None, top_k: int, num_groups: int, top_groups: int) -> Tensor:
     def best(values: Tensor, count: int) -> Tensor:
         return values.argsort(dim=-1, descending=True, stable=True)[..., :count]
 
-    scores = _scores(logits, score)
     merit = (scores if bias is None else scores + bias).nan_to_num(_FLOAT_MAX.value)
     if top_groups < num_groups:
         merit = merit.unflatten(1, (num_groups, -1))
         group_merit = merit.gather(2, best(merit, 2)).sum(2).nan_to_num()
         kept = torch.zeros_like(group_merit, dtype=torch.bool).scatter_(1, best(group_merit, top_groups), True)
         merit = merit.where(kept[..., None], -torch.inf).flatten(1)
-    ids = best(merit, top_k)
-    chosen = scores.gather(1, ids)
-    return (chosen / _divisor(chosen) if normalize else chosen) * scale, ids
+    return best(merit, top_k)
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
-    ctx.score, ctx.normalize, ctx.scale = inputs[3:6]
+    ctx.score, ctx.normalize, ctx.scale = inputs[4:7]
     ctx.save_for_backward(inputs[0], output[1])
 
 
@@ -135,7 +143,7 @@ def _backward(ctx: Any, d_weights: Tensor, d_ids: Tensor | None) -> tuple:
         d_logits = d_logits * (1 - scores)
     elif not ctx.normalize:  # normalising cancels the softmax's denominator
         d_logits = d_logits - scores * d_log.sum(-1, keepdim=True)
-    return d_logits.to(logits.dtype), *[None] * 8
+    return d_logits.to(logits.dtype), *[None] * 9
 
 
 choose_experts.register_autograd(_backward, setup_context=_save)

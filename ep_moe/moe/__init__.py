@@ -2,6 +2,7 @@
 
 from ep_moe.moe.experts import Experts
 from ep_moe.moe.layer import MoE
-from ep_moe.moe.router import Router, Routing
+from ep_moe.moe.router import Router
+from ep_moe.moe.tracker import Routing
 
 __all__ = ["Experts", "MoE", "Router", "Routing"]

@@ -9,7 +9,9 @@ from ep_moe.kernels import _checks as checks
 from ep_moe.kernels import fused_experts
 from ep_moe.kernels._runtime import autocast, autocast_dtype
 from ep_moe.kernels.activations import Activation
+from ep_moe.moe.lora import LoRA
 from ep_moe.parallel import AllToAllDispatcher
+from ep_moe.parallel.shards import uniform_
 
 
 class Experts(nn.Module):
@@ -43,6 +45,7 @@ class Experts(nn.Module):
         self.hidden_size, self.intermediate_size, self.num_experts = hidden_size, intermediate_size, num_experts
         self.activation, self.limit = activation, limit
         self.dispatcher: AllToAllDispatcher | None = None
+        self.lora: LoRA | None = None
 
         def per_expert(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(num_experts, *shape, device=device, dtype=dtype))
@@ -56,7 +59,7 @@ class Experts(nn.Module):
     def reset_parameters(self) -> None:
         """Each matrix starts as an `nn.Linear` of its shape would, and each bias at zero."""
         for weight in (self.gate_up_proj, self.down_proj):
-            nn.init.uniform_(weight, -(weight.shape[2] ** -0.5), weight.shape[2] ** -0.5)
+            uniform_(weight, weight.shape[2] ** -0.5)
         for bias in (self.gate_up_proj_bias, self.down_proj_bias):
             if bias is not None:
                 nn.init.zeros_(bias)
@@ -74,13 +77,16 @@ class Experts(nn.Module):
 
     def extra_repr(self) -> str:
         sizes = f"{self.hidden_size}, {self.intermediate_size}, num_experts={self.num_experts}"
-        here = "" if self.dispatcher is None else f", on this rank: {len(self.down_proj)}"
+        here = "" if self.dispatcher is None else f", on this rank: {len(self.dispatcher.local_experts)}"
         return f"{sizes}, activation={self.activation!r}{here}"
 
     def _checking_input(self) -> AbstractContextManager:
         return nullcontext() if self.dispatcher is None else self.dispatcher.checking_input(self.down_proj.device)
 
     def _local(self, x: Tensor, ids: Tensor, weights: Tensor, *, max_pairs: int | None = None) -> Tensor:
+        if self.lora is not None:
+            matrices, biases = (self.gate_up_proj, self.down_proj), (self.gate_up_proj_bias, self.down_proj_bias)
+            return self.lora(x, *matrices, ids, weights, Activation(self.activation, self.limit), *biases, max_pairs)
         return fused_experts(
             x,
             self.gate_up_proj,

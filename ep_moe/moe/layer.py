@@ -28,13 +28,16 @@ class MoE(nn.Module):
             padding = None if mask is None else _padding(mask, x)
             if padding is not None:  # it may hold NaN, which would reach the weights' gradients
                 tokens = tokens.masked_fill(padding, 0)
+            if isinstance(self.router, Router):
+                self.router._tracker.expect(x.shape[:-1], padding)
             ids, weights, _ = self.router(tokens)
         out = self.experts(tokens, ids if padding is None else ids.masked_fill(padding, -1), weights)
         if self.shared is not None:
             shared = self.shared(tokens)
             checks.check_shape("the shared expert's output", shared, *out.shape)
             out = out + (shared if padding is None else shared.masked_fill(padding, 0))
-        return out.view(x.shape)
+        # Not a view: writing to one in place would drop the hook that FSDP puts on a module's output.
+        return torch.ops.aten._unsafe_view(out, x.shape)
 
 
 def _padding(mask: Tensor, x: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -10,12 +10,8 @@ from torch import Tensor, nn
 from ep_moe.kernels import _checks as checks
 from ep_moe.kernels._runtime import widen
 from ep_moe.kernels.topk import SCORES, choose_experts
-
-
-class Routing(NamedTuple):
-    ids: Tensor  # int64 [..., K], best first
-    weights: Tensor  # fp32 [..., K]
-    logits: Tensor  # fp32 [..., E]
+from ep_moe.moe.tracker import Routing, Tracker
+from ep_moe.parallel.shards import uniform_
 
 
 class Router(nn.Module):
@@ -61,10 +57,11 @@ class Router(nn.Module):
         self.weight = nn.Parameter(torch.empty(num_experts, hidden_size, device=device, dtype=dtype))
         bias = torch.empty(num_experts, device=device, dtype=torch.float32) if selection_bias else None
         self.register_buffer("bias", bias)
+        self._tracker = Tracker(num_experts, self.weight.device, score)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        nn.init.uniform_(self.weight, -(self.hidden_size**-0.5), self.hidden_size**-0.5)
+        uniform_(self.weight, self.hidden_size**-0.5)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
@@ -75,8 +72,15 @@ class Router(nn.Module):
         checks.check_operands(**{"the router's weight": self.weight}, x=x)
         logits = _logits(x.reshape(-1, self.hidden_size), self.weight)
         options = (self.score, self.normalize, self.scale, self.num_groups, self.top_groups, torch.int64)
-        weights, ids = choose_experts(logits, self.bias, self.top_k, *options)
-        return Routing(*(part.view(*x.shape[:-1], part.shape[1]) for part in (ids, weights, logits)))
+
+        def choose(forced: Tensor | None) -> Routing:
+            if forced is not None:
+                checks.check_shape("the replayed routing", forced, len(logits), self.top_k)
+            weights, ids = choose_experts(logits, self.bias, forced, self.top_k, *options)
+            return Routing(ids, weights, logits)
+
+        routing = self._tracker.route(choose, x, self.training)
+        return Routing(*(part.view(*x.shape[:-1], part.shape[1]) for part in routing))
 
     def extra_repr(self) -> str:
         groups = f", num_groups={self.num_groups}, top_groups={self.top_groups}" if self.num_groups > 1 else ""
@@ -88,6 +92,7 @@ class Router(nn.Module):
         super()._apply(fn, recurse)
         if before is not None and self.bias is not None and self.bias.dtype != before.dtype:
             self.bias = before.to(self.bias.device)
+        self._tracker.move_to(self.weight.device)
         return self
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:

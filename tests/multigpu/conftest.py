@@ -41,7 +41,11 @@ def _serve(rank, world, port, pipe):
 class _Ranks:
     def __init__(self, world):
         port = free_port()
-        context = multiprocessing.get_context("spawn")
+        # Without a GPU, ranks fork from one process that has done the slow imports. CUDA does not survive a fork.
+        context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+        multiprocessing.set_forkserver_preload(
+            ["ep_moe", "transformers.modeling_utils", "transformers.generation.utils"]
+        )
         self.pipes, self.processes = [], []
         for rank in range(world):
             ours, theirs = context.Pipe()

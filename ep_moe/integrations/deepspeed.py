@@ -1,0 +1,183 @@
+"""Trains a model with split experts under DeepSpeed's ZeRO 0, 1 or 2.
+
+DeepSpeed finds MoE layers by `isinstance`, their parameters by two tags, and each expert's state by its key. Given all
+three, it averages gradients, clips and saves correctly by itself. Missing any, it silently mixes up the ranks' experts.
+"""
+
+import functools
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ep_moe.integrations.experts import Split, attach_dispatcher, check_even, forbid_save_pretrained, plan_splits
+from ep_moe.integrations.routers import selection_biases, watch_routers
+from ep_moe.parallel import AllToAllDispatcher, init_distributed
+from ep_moe.parallel.agreement import check_same, everyone, together
+from ep_moe.parallel.meshes import check_ep_size
+from ep_moe.parallel.shards import copy_from_first
+
+__all__ = ["initialize"]
+
+LOCAL_EXPERTS = "deepspeed_moe.experts.deepspeed_experts."
+
+
+def initialize(model: nn.Module, *, ep_size: int, config: dict | str | os.PathLike, **kwargs: Any) -> tuple:
+    """Split the experts over groups of `ep_size` ranks, and return what `deepspeed.initialize` returns.
+
+    Every rank passes the same whole model. `kwargs` go to DeepSpeed. Parameter groups, in `model_parameters` or in a
+    fresh `optimizer`, are divided as it requires.
+    """
+    deepspeed = _start()
+    from deepspeed.runtime.config import DeepSpeedConfig
+    from deepspeed.utils import groups
+
+    check_same("ep_size", ep_size, everyone())
+    config = config if isinstance(config, dict) else os.fspath(config)
+    with together(everyone()):
+        check_ep_size(ep_size, dist.get_world_size())
+        settings = DeepSpeedConfig(config)
+        _check_supported(settings, kwargs)
+    group_name = f"ep_size_{ep_size}"
+    data_first = settings.use_data_before_expert_parallel_
+    groups._create_expert_and_data_parallel(ep_size, use_data_before_expert_parallel_=data_first)
+
+    def dispatcher_for(num_experts: int) -> AllToAllDispatcher:
+        check_even(num_experts, ep_size)
+        return AllToAllDispatcher(num_experts, groups._get_expert_parallel_group(group_name))
+
+    with together(everyone()):
+        splits = plan_splits(model, dispatcher_for)
+        _check_trainable(model, splits, settings)
+    for split in splits:
+        _pose_as_moe(split, group_name)
+    trackers = watch_routers(model)
+    forbid_save_pretrained(model)
+    _divide_parameter_groups(model, kwargs)
+
+    result = deepspeed.initialize(model=model, config=config, **kwargs)
+    engine = result[0]
+    for tracker in trackers:
+        tracker.group, tracker.eager = everyone(), True
+        tracker.move_to(engine.device)
+    copy_from_first(selection_biases(model).values(), engine.device, everyone())
+    engine.load_module_state_dict = functools.partial(_load_without_frozen_copies, engine.load_module_state_dict)
+    if type(engine.optimizer).__name__ == "FP16_UnfusedOptimizer":
+        clip = engine.optimizer.unscale_and_clip_grads
+        engine.optimizer.unscale_and_clip_grads = functools.partial(_clip_with_experts, engine.optimizer, clip, splits)
+    return result
+
+
+def _start() -> Any:
+    try:
+        import deepspeed
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(f"{error}: install ep-moe with its `deepspeed` extra") from error
+    if deepspeed.get_accelerator().device_name() == "cpu":
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would compile for minutes
+    if not dist.is_initialized():
+        init_distributed()
+    for name, value in (("RANK", dist.get_rank()), ("WORLD_SIZE", dist.get_world_size()), ("LOCAL_RANK", 0)):
+        os.environ.setdefault(name, str(value))
+    if torch.cuda.is_available() and int(os.environ["LOCAL_RANK"]) >= torch.cuda.device_count():
+        os.environ["LOCAL_RANK"] = str(torch.cuda.current_device())  # DeepSpeed takes it for the card's number
+    deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False)
+    return deepspeed
+
+
+def _check_supported(settings: Any, kwargs: dict[str, Any]) -> None:
+    zero = settings.zero_config
+    if zero.stage == 3:
+        raise ValueError("ZeRO-3 cannot hold split experts: use ep_moe.parallelize, which shards the weights as well")
+    if zero.stage > 0 and not (zero.contiguous_gradients and zero.reduce_scatter):
+        raise ValueError("contiguous_gradients and reduce_scatter must stay on, or ZeRO averages different experts")
+    if kwargs.get("mpu") is not None or kwargs.get("mesh_param") is not None:
+        raise ValueError("mpu and mesh_param are not supported: experts combine only with data parallelism")
+    optimizer = kwargs.get("optimizer")
+    if isinstance(optimizer, Optimizer) and (optimizer.state or not callable(kwargs.get("lr_scheduler") or len)):
+        raise ValueError(
+            "the optimizer already has state or a scheduler, which would not fit its divided groups: pass a fresh "
+            "one, and lr_scheduler as a function of the optimizer"
+        )
+
+
+def _check_trainable(model: nn.Module, splits: list[Split], settings: Any) -> None:
+    if meta := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
+        raise ValueError(f"{meta[0]} is on the meta device: DeepSpeed starts from a model with its weights")
+    if splits[0].module is model:
+        raise ValueError("DeepSpeed cannot save experts that are the whole model: put them inside an MoE")
+    if settings.zero_config.stage > 0 and not any(p.requires_grad for s in splits for p in s.module.parameters()):
+        raise ValueError("ZeRO 1 and 2 fail when all experts are frozen: use stage 0, add_lora, or ep_moe.parallelize")
+
+
+def _pose_as_moe(split: Split, group_name: str) -> None:
+    module, names, dispatcher = split
+    held, num_experts = dispatcher.local_experts, len(module.down_proj)
+    for name in names:
+        parameter = module.get_parameter(name)
+        if len(held) < num_experts:  # in the same object, which the caller's optimizer may hold
+            parameter.data, parameter.grad = parameter.data[held], None
+        parameter.allreduce, parameter.group_name = False, group_name
+    attach_dispatcher(module, dispatcher)
+    module.__class__ = _moe_class(type(module))
+    module.num_experts, module.num_local_experts, module.expert_group_name = num_experts, len(held), group_name
+    module.register_state_dict_post_hook(functools.partial(_separate_experts, names))
+    module.register_load_state_dict_pre_hook(functools.partial(_stack_experts, names))
+
+
+@functools.cache
+def _moe_class(cls: type) -> type:
+    from deepspeed.moe.layer import MoE
+
+    return type(cls.__name__, (cls, MoE), {"set_deepspeed_parallelism": lambda self, *args, **kwargs: None})
+
+
+def _separate_experts(names: list[str], module: Any, state: dict[str, Tensor], prefix: str, *unused: object) -> None:
+    for key in [key for key in state if key.startswith(prefix)]:
+        name, tensor = key.removeprefix(prefix), state.pop(key)
+        for slot in range(module.num_local_experts):  # what all experts share is saved with each
+            state[f"{prefix}{LOCAL_EXPERTS}{slot}.{name}"] = tensor[slot] if name in names else tensor
+
+
+def _stack_experts(names: list[str], module: Any, state: dict[str, Tensor], prefix: str, *unused: object) -> None:
+    first = f"{prefix}{LOCAL_EXPERTS}0."
+    for name in [key.removeprefix(first) for key in state if key.startswith(first)]:
+        parts = [state.pop(f"{prefix}{LOCAL_EXPERTS}{slot}.{name}") for slot in range(module.num_local_experts)]
+        state[prefix + name] = torch.stack(parts) if name in names else parts[0]
+
+
+def _divide_parameter_groups(model: nn.Module, kwargs: dict[str, Any]) -> None:
+    if isinstance(optimizer := kwargs.get("optimizer"), Optimizer):
+        optimizer.param_groups[:] = _divided(optimizer.param_groups)
+    else:
+        given = list(model.parameters() if kwargs.get("model_parameters") is None else kwargs["model_parameters"])
+        kwargs["model_parameters"] = _divided(given if given and isinstance(given[0], dict) else [{"params": given}])
+
+
+def _divided(groups: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer as divide
+
+    trained = ({"name": "dense"} | g | {"params": [p for p in g["params"] if p.requires_grad]} for g in groups)
+    # One at a time, because groups of the same name would be merged.
+    return [part for group in trained for part in divide(group) if part["params"]]
+
+
+def _load_without_frozen_copies(load: Any, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+    """ZeRO-2 saves rank 0's frozen parameters a second time, and would put its experts on every rank."""
+    load(checkpoint | {"frozen_param_fragments": None}, *args, **kwargs)
+
+
+def _clip_with_experts(optimizer: Any, clip: Any, splits: list[Split], _norm: float, *args: Any) -> Any:
+    """In 16 bits without ZeRO, DeepSpeed's own norm leaves the experts out."""
+    trained = [p for group in optimizer.fp16_groups for p in group if p.grad is not None]
+    squares = torch.zeros(2, device=trained[0].device)  # of what every rank has, and of this rank's experts
+    for parameter in trained:
+        norm = torch.linalg.vector_norm(parameter.grad, dtype=torch.float32)
+        squares[0 if getattr(parameter, "allreduce", True) else 1] += norm.square()
+    dist.all_reduce(squares[1:], group=splits[0].dispatcher.group)
+    optimizer._global_grad_norm = squares.sum().sqrt().item()
+    return clip(optimizer._global_grad_norm, *args)

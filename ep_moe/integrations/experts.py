@@ -1,0 +1,97 @@
+"""Finds and splits the experts of a model, whether they are ours or transformers'."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from ep_moe.integrations.transformers import experts_forward, is_experts, per_expert_tensors
+from ep_moe.kernels._checks import check_operands, check_shape
+from ep_moe.moe import Experts
+from ep_moe.parallel import AllToAllDispatcher
+
+
+class Split(NamedTuple):
+    module: Any
+    names: list[str]  # of its tensors whose first axis is the expert
+    dispatcher: AllToAllDispatcher
+
+
+def find_experts(model: nn.Module) -> dict[str, Any]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}, expected an nn.Module")
+    found = {
+        name: module for name, module in model.named_modules() if isinstance(module, Experts) or is_experts(module)
+    }
+    if not found:
+        raise ValueError(
+            f"{type(model).__name__} has no experts: expected ep_moe.Experts, or a transformers model whose experts "
+            "support `experts_implementation`"
+        )
+    return found
+
+
+def matrices_of(module: Any) -> tuple[str, str, bool]:
+    """The names of the two matrices, and whether they are stored as [E, in, out]."""
+    if isinstance(module, Experts):
+        return "gate_up_proj", "down_proj", False
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj", module.is_transposed
+
+
+def plan_splits(model: nn.Module, dispatcher_for: Callable[[int], AllToAllDispatcher]) -> list[Split]:
+    """Changes nothing, so a model that cannot be split stays whole."""
+    dispatcher_for = functools.cache(dispatcher_for)
+    splits = []
+    for path, module in find_experts(model).items():
+        if getattr(module, "dispatcher", None) is not None:
+            raise ValueError(f"the experts in {path or type(model).__name__} are already split")
+        ours = isinstance(module, Experts)
+        names = [name for name, _ in module.named_parameters()] if ours else per_expert_tensors(module)
+        dispatcher = dispatcher_for(len(module.get_parameter("down_proj")))
+        splits.append(Split(module, names, dispatcher.for_layer(f"{type(model).__name__}.{path}")))
+    return splits
+
+
+def check_even(num_experts: int, ep_size: int) -> None:
+    if num_experts % ep_size:
+        raise ValueError(f"ep_size is {ep_size}, expected a divisor of num_experts ({num_experts})")
+
+
+def use_our_kernels(module: Any) -> None:
+    """From now on the module follows its `dispatcher` and `lora`, whatever `experts_implementation` says."""
+    if not isinstance(module, Experts) and not hasattr(module, "dispatcher"):
+        module.dispatcher = None
+        module.forward = functools.partial(_transformers_forward, module)
+
+
+def attach_dispatcher(module: Any, dispatcher: AllToAllDispatcher) -> None:
+    use_our_kernels(module)
+    module.dispatcher = dispatcher
+
+
+def forbid_save_pretrained(model: nn.Module) -> None:
+    """transformers would write one rank's experts, or adapters that it later ignores."""
+    for module in model.modules():
+        if hasattr(type(module), "save_pretrained"):
+            vars(module)["save_pretrained"] = _refuse_to_save
+
+
+def _refuse_to_save(*args: object, **kwargs: object) -> None:
+    raise RuntimeError("save_pretrained would lose experts or adapters: call ep_moe.export_pretrained on every rank")
+
+
+def owner_of(module: nn.Module, name: str) -> tuple[nn.Module, str]:
+    """The module that holds the tensor with the dotted `name`, and its name there."""
+    path, _, attribute = name.rpartition(".")
+    return module.get_submodule(path), attribute
+
+
+def _transformers_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    if module.dispatcher is None:
+        return experts_forward(module, hidden_states, top_k_index, top_k_weights)
+    down = module.down_proj
+    with module.dispatcher.checking_input(down.device):
+        check_shape("hidden_states", hidden_states, "tokens", down.shape[2 if module.is_transposed else 1])
+        check_operands(down_proj=down, hidden_states=hidden_states)
+    return module.dispatcher.run(functools.partial(experts_forward, module), hidden_states, top_k_index, top_k_weights)

@@ -1,0 +1,139 @@
+"""Puts transformers' routers behind a `Tracker`, as ours are.
+
+Each family keeps its own routing code. All of them return logits, weights and ids with the weights in the middle, and
+choose with `topk`, so one wrapper can both read their choice and steer it.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ep_moe.integrations.transformers import is_experts
+from ep_moe.moe import Router, Routing
+from ep_moe.moe.tracker import Tracker
+
+_BIAS_NAMES = ("e_score_correction_bias", "expert_bias")
+_INPUTS = ("input_ids", "inputs_embeds", "attention_mask")
+
+
+def watch_routers(model: nn.Module) -> list[Tracker]:
+    """The trackers of all routers in `model`, in order. transformers' routers get one if they have none."""
+    batch = _Batch()
+    unwatched = [(router, experts) for _, router, experts in _blocks(model) if not hasattr(router, "_tracker")]
+    for router, experts in unwatched:
+        router._tracker = Tracker(len(experts.down_proj), experts.down_proj.device)
+        router.forward = functools.partial(_tracked_forward, router, router.forward, batch)
+    if unwatched:
+        for module in _language_models(model):
+            names = list(inspect.signature(module.forward).parameters)
+            module.register_forward_pre_hook(functools.partial(batch.begin, names), with_kwargs=True)
+            module.register_forward_hook(batch.end, always_call=True)
+    return trackers_of(model)
+
+
+def trackers_of(model: nn.Module) -> list[Tracker]:
+    return [module.__dict__["_tracker"] for module in model.modules() if "_tracker" in module.__dict__]
+
+
+def selection_biases(model: nn.Module) -> dict[Tracker, Tensor]:
+    """The tensors that routers add to their scores for choosing, but not for weighting."""
+    biases = {m._tracker: m.bias for m in model.modules() if isinstance(m, Router) and m.bias is not None}
+    for block, router, _ in _blocks(model):
+        for owner in (block, *router.modules()):
+            for name in _BIAS_NAMES:
+                if isinstance(bias := getattr(owner, name, None), Tensor):
+                    biases[router._tracker] = bias
+    return biases
+
+
+def _blocks(model: nn.Module) -> Iterator[tuple[nn.Module, Any, Any]]:
+    for block in model.modules():
+        children = dict(block.named_children())
+        router = children.get("router", children.get("gate"))
+        experts = [child for child in children.values() if is_experts(child)]
+        if experts and router is not None and type(router) is not nn.Linear:  # that leaves the choice to the block
+            yield block, router, experts[0]
+
+
+def _language_models(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost modules that take token ids and a mask."""
+    if {"input_ids", "attention_mask"} <= inspect.signature(module.forward).parameters.keys():
+        yield module
+    else:
+        for child in module.children():
+            yield from _language_models(child)
+
+
+@dataclass
+class _Batch:
+    """The input of the running model, which its routers see only flattened."""
+
+    size: int = 0
+    mask: Tensor | None = None
+
+    def begin(self, names: list[str], module: nn.Module, args: tuple, kwargs: dict) -> None:
+        given = dict(zip(names, args, strict=False)) | kwargs
+        ids, embeddings, mask = (given.get(name) for name in _INPUTS)
+        first = embeddings if ids is None else ids
+        self.size = 0 if first is None else first.shape[0]
+        self.mask = mask if isinstance(mask, Tensor) and mask.ndim == 2 else None
+
+    def end(self, *unused: object) -> None:
+        self.size, self.mask = 0, None
+
+    def describe(self, tracker: Tracker, x: Tensor) -> None:
+        tokens = x.numel() // x.shape[-1]
+        if self.size and tokens and tokens % self.size == 0:
+            length, padding = tokens // self.size, None
+            if self.mask is not None and length <= self.mask.shape[1]:  # with a cache, it covers the past too
+                padding = (self.mask[:, -length:] == 0).reshape(-1, 1).to(x.device)
+            tracker.expect((self.size, length), padding)
+
+
+@torch.compiler.disable
+def _tracked_forward(router: Any, forward: Callable, batch: _Batch, x: Tensor, *args: Any, **kwargs: Any) -> tuple:
+    tracker: Tracker = router._tracker
+    outputs: list[Tensor] = []
+
+    def choose(forced: Tensor | None) -> Routing:
+        if forced is None:
+            outputs.extend(forward(x, *args, **kwargs))
+        else:
+            with _Steering(forced, tracker.num_experts):
+                outputs.extend(forward(x, *args, **kwargs))
+        ids, weights, logits = outputs[2::-1] if outputs[0].is_floating_point() else outputs[:3]
+        return Routing(ids.flatten(0, -2), weights, logits.flatten(0, -2))
+
+    batch.describe(tracker, x)
+    ids = tracker.route(choose, x, router.training).ids
+    place = 2 if outputs[0].is_floating_point() else 0
+    outputs[place] = ids.view_as(outputs[place])
+    return tuple(outputs)
+
+
+class _Steering(TorchFunctionMode):
+    """Hides from `topk` all experts, and groups of experts, but those in `forced` [T, K].
+
+    Adding -inf keeps the scores that remain exact, and saves nothing for backward, so a steered recomputation fits a
+    forward pass that was not steered.
+    """
+
+    def __init__(self, forced: Tensor, num_experts: int) -> None:
+        super().__init__()
+        self.forced, self.num_experts = forced, num_experts
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func in (torch.topk, Tensor.topk):
+            scores, forced = args[0], self.forced
+            width = scores.shape[-1]
+            if scores.numel() == len(forced) * width:
+                columns = forced.clamp(min=0) // max(self.num_experts // width, 1)
+                hidden = scores.new_full((len(forced), width), -torch.inf).scatter_(1, columns, 0.0)
+                args = (scores + hidden.masked_fill(forced[:, :1] < 0, 0).view_as(scores), *args[1:])
+        return func(*args, **(kwargs or {}))

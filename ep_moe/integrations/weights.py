@@ -1,0 +1,110 @@
+"""Reads a transformers checkpoint into a split model, each rank taking only its own parts from the files.
+
+Names and layouts on disk differ from those in memory. transformers' own conversion rules are followed, but applied to
+just the experts that this rank holds.
+"""
+
+import copy
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ep_moe.parallel.shards import fill_from, local, own_slices
+
+INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+_QUANTISED = ("F8", "F4", "F6")
+
+
+def weight_files(name_or_path: str, **hub_options: Any) -> list[Path]:
+    """The safetensors files of a folder, or of a model on the Hub, which are downloaded if need be."""
+    from transformers.utils import cached_file
+
+    def fetch(filename: str) -> Path | None:
+        found = cached_file(name_or_path, filename, _raise_exceptions_for_missing_entries=False, **hub_options)
+        return None if found is None else Path(found)
+
+    if single := fetch(SINGLE_FILE):
+        return [single]
+    if not (index := fetch(INDEX)):
+        raise FileNotFoundError(f"'{name_or_path}' has neither {SINGLE_FILE} nor {INDEX}: pickled weights are not read")
+    try:
+        filenames = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    except (ValueError, KeyError) as error:
+        raise ValueError(f"'{index}' is truncated or damaged: {error!r}") from error
+    files = {filename: fetch(filename) for filename in filenames}
+    if missing := [filename for filename, path in files.items() if path is None]:
+        raise FileNotFoundError(f"'{name_or_path}' lacks {missing[0]}, which its {INDEX} lists")
+    return [path for path in files.values() if path is not None]
+
+
+@dataclass
+class Source:
+    """The stored tensors that make one tensor of the model, or a few."""
+
+    target: str
+    converter: Any  # None if one stored tensor is the target as it stands
+    parts: dict[str, list[tuple[str, Any]]] = field(default_factory=dict)  # by pattern: (key, lazy slice)
+
+    def shapes(self, model: Any) -> dict[str, torch.Size]:
+        converted = self._convert(model, lambda part: torch.empty(part.get_shape(), device="meta"))
+        return {name: tensor.shape for name, tensor in converted.items()}
+
+    def read_into(self, model: Any, state: dict[str, Tensor]) -> None:
+        tensor = state[self.target]
+        if self.converter is None:
+            fill_from(tensor, next(iter(self.parts.values()))[0][1])
+        elif not self._stacks_experts():
+            for name, converted in self._convert(model, lambda part: part[...]).items():
+                fill_from(state[name], converted)
+        elif local(tensor).numel():
+            experts, *within = own_slices(tensor)
+            local(tensor).copy_(self._convert(model, lambda part: part[...], experts)[self.target][:, *within])
+
+    def _stacks_experts(self) -> bool:
+        stack, *others = [(type(step).__name__, getattr(step, "dim", None)) for step in self.converter.operations]
+        return stack == ("MergeModulelist", 0) and others in ([], [("Concatenate", 1)])
+
+    def _convert(self, model: Any, read: Callable[[Any], Tensor], chosen: slice = slice(None)) -> dict[str, Tensor]:
+        if self.converter is None:
+            return {self.target: read(next(iter(self.parts.values()))[0][1])}
+        converter = copy.deepcopy(self.converter)
+        for pattern, parts in self.parts.items():
+            for key, part in parts[chosen]:
+                converter.add_tensor(self.target, key, pattern, read(part))
+        try:
+            converted = converter.convert(self.target, model=model, config=model.config)
+        except RuntimeError as error:
+            raise ValueError(f"the stored parts of {self.target} do not fit together: {error}") from error
+        return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in converted.items()}
+
+
+def match_sources(model: Any, stored: dict[str, Any]) -> tuple[list[Source], list[str]]:
+    """Group the `stored` lazy slices by what they make in `model`. Also return the keys that it has no use for."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
+
+    rules, state = get_model_conversion_mapping(model), model.state_dict()
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    ignored = [r"rotary_emb\.inv_freq", *(model._keys_to_ignore_on_load_unexpected or ())]
+    sources: dict[str, Source] = {}
+    unused = []
+    for key in sorted(stored, key=dot_natural_key):
+        if stored[key].get_dtype().startswith(_QUANTISED):
+            raise ValueError(f"{key} has dtype {stored[key].get_dtype()}: quantised weights cannot be trained")
+        target, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
+        if target not in state and key in state:
+            target, pattern = key, None
+        if target in state:
+            source = sources.setdefault(target, Source(target, by_pattern.get(pattern)))
+            source.parts.setdefault(pattern or key, []).append((key, stored[key]))
+        elif not any(re.search(expression, target) for expression in ignored):
+            unused.append(key)
+    return list(sources.values()), unused

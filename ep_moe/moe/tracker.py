@@ -1,0 +1,130 @@
+"""What stands between a router's choice and the experts: load counts, capacity, record and replay.
+
+Shapes: T tokens, K experts a token, E experts.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ep_moe.kernels._runtime import writes_into
+from ep_moe.kernels.sort import sort_pairs
+from ep_moe.moe.recompute import Choices, in_backward, in_reentrant_checkpoint
+
+
+class Routing(NamedTuple):
+    ids: Tensor  # int64 [..., K], best first
+    weights: Tensor  # fp32 [..., K]
+    logits: Tensor  # fp32 [..., E]
+
+
+class Forward(NamedTuple):
+    """What the balancing losses need of a forward pass."""
+
+    ids: Tensor  # [T, K], before any drop
+    logits: Tensor  # [T, E]
+    padding: Tensor | None  # [T, 1]
+    cut_off: bool  # training goes on, but the logits have no graph
+
+
+# A router's decision for [T, H] tokens. Given ids [T, K], it takes those, except for the tokens where they are -1.
+Choose = Callable[[Tensor | None], Routing]
+
+
+class Tracker:
+    def __init__(self, num_experts: int, device: torch.device, score: str = "softmax") -> None:
+        self.num_experts, self.score = num_experts, score
+        # Pairs routed to each expert, then pairs dropped. Not a buffer, which DDP would overwrite with rank 0's.
+        self.counts = torch.zeros(num_experts + 1, dtype=torch.int64, device=device)
+        self.capacity_factor: float | None = None
+        self.group: dist.ProcessGroup | None = None  # the ranks that train this layer
+        self.eager = False  # the layer breaks torch.compile's graph in any case
+        self.last: Forward | None = None
+        self.record: list[Tensor] | None = None
+        self.replay: Callable[[Sequence[int]], Tensor] | None = None
+        self._batch: tuple[Sequence[int], Tensor | None] | None = None
+        self._choices = Choices()
+
+    def expect(self, shape: Sequence[int], padding: Tensor | None) -> None:
+        """Say how the next call's flattened tokens were laid out, and which of them [T, 1] are padding."""
+        self._batch = shape, padding
+
+    def route(self, choose: Choose, x: Tensor, training: bool) -> Routing:
+        """Call `choose` for the router's input x [..., H]. Pairs past an expert's capacity come back with id -1."""
+        shape, padding = self._batch or (x.shape[:-1], None)
+        self._batch = None
+        if not torch.compiler.is_compiling() or self.eager or self.record is not None or self.replay is not None:
+            return self._route_eagerly(choose, x, shape, padding, training)
+        if torch.compiler.is_exporting():
+            return choose(None)
+        return self._observe(choose(None), padding, training, training and not torch.is_grad_enabled())
+
+    def move_to(self, device: torch.device) -> None:
+        if self.counts.device != device:
+            with torch.inference_mode(False):
+                self.counts = (torch.zeros_like if self.counts.is_meta else Tensor.to)(self.counts, device=device)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"last": None, "record": None, "replay": None, "group": None}
+
+    @torch.compiler.disable
+    def _route_eagerly(
+        self, choose: Choose, x: Tensor, shape: Sequence[int], padding: Tensor | None, training: bool
+    ) -> Routing:
+        if torch._C._are_functorch_transforms_active():  # their tensors must not outlive the call
+            return choose(None)
+        tokens = x.reshape(-1, x.shape[-1])
+        if in_backward():
+            forced, known_padding = self._choices.recall(tokens)
+            return self._drop(choose(forced), known_padding if padding is None else padding, training)
+
+        forced = None if self.replay is None else self.replay(shape).to(x.device, torch.int64)
+        routing = choose(forced)
+        if forced is not None and not _follows(routing.ids, forced):
+            raise ValueError("the router cannot take the replayed experts: its groups forbid them, or it has no top-k")
+        if self.record is not None:
+            self.record.append(routing.ids.to(torch.int16).view(*shape, routing.ids.shape[1]))
+        self._choices.remember(tokens, routing.ids, routing.weights, padding)
+        self.move_to(x.device)
+        return self._observe(routing, padding, training, in_reentrant_checkpoint())
+
+    def _observe(self, routing: Routing, padding: Tensor | None, training: bool, cut_off: bool) -> Routing:
+        self.last = Forward(routing.ids, routing.logits, padding, cut_off)
+        served = self._drop(routing, padding, training)
+        if training:
+            _count_pairs(self.counts, routing.ids, None if served is routing else served.ids, padding)
+        return served
+
+    def _drop(self, routing: Routing, padding: Tensor | None, training: bool) -> Routing:
+        """Each expert takes the first pairs in token order, so that no token displaces an earlier one."""
+        if self.capacity_factor is None or not training:
+            return routing
+        ids = routing.ids if padding is None else routing.ids.masked_fill(padding, -1)
+        offsets, positions, _ = sort_pairs(ids, self.num_experts)
+        capacity = (offsets[-1].double() * self.capacity_factor / self.num_experts - 1e-9).ceil()
+        place = positions - offsets[ids.clamp(0, self.num_experts)]
+        return routing._replace(ids=ids.masked_fill((place >= capacity) & (ids < self.num_experts), -1))
+
+
+def _follows(ids: Tensor, forced: Tensor) -> bool:
+    return ids.shape == forced.shape and torch.equal(ids.where(forced >= 0, -1).sort().values, forced.sort().values)
+
+
+def count_pairs(ids: Tensor, padding: Tensor | None, num_experts: int) -> Tensor:
+    """How many of the real tokens chose each expert [E]. Unlike `bincount`, it does not wait for the GPU."""
+    real = (ids >= 0) & (ids < num_experts)
+    real = real if padding is None else real & ~padding
+    counts = ids.new_zeros(num_experts, dtype=torch.int64)
+    return counts.index_add_(0, ids.clamp(0, num_experts - 1).flatten(), real.flatten().long())
+
+
+@writes_into("counts")
+def _count_pairs(counts: Tensor, ids: Tensor, served: Tensor | None, padding: Tensor | None) -> None:
+    if in_backward():  # a compiled graph that is being recomputed
+        return
+    counts[:-1] += count_pairs(ids, padding, len(counts) - 1)
+    if served is not None:
+        counts[-1] += (served < 0 if padding is None else (served < 0) & ~padding).sum()

@@ -1,0 +1,1 @@
+"""Training across ranks. docs/training.md describes it."""

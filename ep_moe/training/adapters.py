@@ -1,0 +1,113 @@
+"""Adds LoRA to a model's experts, and saves and loads the adapters without the model."""
+
+import math
+import os
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from ep_moe.integrations.experts import find_experts, forbid_save_pretrained, matrices_of, use_our_kernels
+from ep_moe.kernels._checks import check_range
+from ep_moe.moe.lora import LoRA
+from ep_moe.parallel.agreement import is_first, together
+from ep_moe.parallel.shards import fill_from, whole
+from ep_moe.training.expert_shards import as_dtensor
+from ep_moe.training.files import read_tensors, write_tensors
+from ep_moe.training.state import check_can_load, check_shapes, group_of, logical_state, plain_name
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_FORMAT, _VERSION = "ep_moe adapter file", 1
+
+
+def add_lora(model: _Model, rank: int, *, alpha: float | None = None) -> _Model:
+    """Freeze `model`, give both matrices of every expert an adapter scaled by `alpha / rank`, and return the model.
+
+    `alpha` defaults to `rank`. Call it before or after `parallelize`, but before the first forward pass.
+    """
+    check_range("rank", rank, 1)
+    alpha = float(rank if alpha is None else alpha)
+    if not 0 < alpha < math.inf:
+        raise ValueError(f"alpha is {alpha}, expected a positive number")
+    found = find_experts(model)
+    if adapter_settings(model):
+        raise ValueError(f"{type(model).__name__} already has adapters")
+    if any(getattr(m, "dispatcher", None) is not None and not hasattr(m, "_expert_mesh") for m in found.values()):
+        raise ValueError("the experts are already split: add adapters before shard_experts or deepspeed.initialize")
+    model.requires_grad_(False)
+    for module in found.values():
+        use_our_kernels(module)
+        module.lora = _adapter_for(module, rank, alpha)
+    forbid_save_pretrained(model)
+    return model
+
+
+def save_adapters(path: str | os.PathLike, model: nn.Module) -> None:
+    """Write the adapters of all experts to one safetensors file. Every rank calls it."""
+    if not (settings := adapter_settings(model)):
+        raise ValueError(f"{type(model).__name__} has no adapters: call add_lora first")
+    group, tensors = group_of(model), {}
+    for name, tensor in _adapter_tensors(model).items():
+        gathered = whole(tensor)
+        if is_first(group):
+            tensors[name] = gathered.cpu()
+    with together(group):
+        if is_first(group):
+            write_tensors(path, tensors, _FORMAT, _VERSION, **{key: str(value) for key, value in settings.items()})
+
+
+def load_adapters(path: str | os.PathLike, model: _Model) -> _Model:
+    """Fill the model's adapters from `save_adapters`' file, adding them if it has none. Returns the model."""
+    with together(group_of(model)):
+        check_can_load(model)
+        tensors, notes = read_tensors(path, _FORMAT, _VERSION)
+        rank, alpha = int(notes["rank"]), float(notes["alpha"])
+        settings = adapter_settings(model)
+        if settings not in (None, {"rank": rank, "alpha": alpha}):
+            raise ValueError(f"'{path}' has rank {rank} and alpha {alpha}, but the model's adapters have {settings}")
+        wanted = {
+            plain_name(name): parameter.shape
+            for prefix, module in find_experts(model).items()
+            for name, parameter in LoRA(*_sizes(module), rank, alpha, "meta").named_parameters(_lora_path(prefix))
+        }
+        check_shapes(f"'{path}'", {name: tensor.shape for name, tensor in tensors.items()}, wanted)
+    if settings is None:
+        add_lora(model, rank, alpha=alpha)
+    for name, tensor in _adapter_tensors(model).items():
+        fill_from(tensor, tensors[name])
+    return model
+
+
+def adapter_settings(model: nn.Module) -> dict[str, float] | None:
+    return next(({"rank": m.rank, "alpha": m.alpha} for m in model.modules() if isinstance(m, LoRA)), None)
+
+
+def adapter_names(model: nn.Module) -> list[str]:
+    adapters = [(path, module) for path, module in model.named_modules() if isinstance(module, LoRA)]
+    return [plain_name(name) for path, module in adapters for name, _ in module.named_parameters(path)]
+
+
+def _adapter_tensors(model: nn.Module) -> dict[str, Tensor]:
+    state = logical_state(model)
+    return {name: state[name] for name in adapter_names(model)}
+
+
+def _lora_path(experts_path: str) -> str:
+    return f"{experts_path}.lora".lstrip(".")
+
+
+def _sizes(module: Any) -> tuple[int, int, int, int]:
+    *names, transposed = matrices_of(module)
+    first, down = (getattr(module, name).shape for name in names)
+    inputs, outputs = (1, 2) if transposed else (2, 1)
+    return down[0], first[inputs], first[outputs], down[inputs]
+
+
+def _adapter_for(module: Any, rank: int, alpha: float) -> LoRA:
+    device = module.down_proj.device
+    # Drawn whole on the CPU, so that one seed gives the same adapters on any device and at any world size.
+    lora = LoRA(*_sizes(module), rank, alpha, "meta" if device.type == "meta" else "cpu")
+    if (mesh := getattr(module, "_expert_mesh", None)) is None:
+        return lora.to(device)
+    for name, parameter in list(lora.named_parameters()):
+        setattr(lora, name, as_dtensor(parameter, mesh, device, by_expert=True))
+    return lora

@@ -1,0 +1,137 @@
+"""`parallelize`: experts split over ranks, and everything else under FSDP2."""
+
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from ep_moe.integrations.experts import check_even, forbid_save_pretrained, plan_splits
+from ep_moe.integrations.routers import selection_biases, watch_routers
+from ep_moe.parallel import AllToAllDispatcher, init_distributed
+from ep_moe.parallel.agreement import check_same, together
+from ep_moe.parallel.meshes import Meshes, build_meshes
+from ep_moe.parallel.shards import copy_from_first
+from ep_moe.training.balance import tie_losses_to_output
+from ep_moe.training.expert_shards import distribute_experts
+from ep_moe.training.stale import refuse_optimizers_of
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+def parallelize(
+    model: _Model,
+    *,
+    ep_size: int | None = None,
+    mesh: DeviceMesh | None = None,
+    mp_policy: MixedPrecisionPolicy | None = None,
+) -> _Model:
+    """Split `model` over the ranks for training, in place, and return it. Build the optimizer afterwards.
+
+    Every rank passes the same model, and then its own tokens. After backward, each gradient is that of the mean of
+    the ranks' losses. `ep_size` ranks share one set of experts; the default is all of them. In a `mesh` of two or
+    three dimensions they are those along "ep", or along the last one.
+    """
+    with torch.device("cpu"):  # the caller may be building on the meta device, where ranks cannot talk
+        _parallelize(model, build_meshes(_device_type(model), ep_size, mesh), mp_policy)
+    return model
+
+
+def _parallelize(model: nn.Module, meshes: Meshes, mp_policy: MixedPrecisionPolicy | None) -> None:
+    ep_group = meshes.experts.get_group("ep")
+
+    def dispatcher_for(num_experts: int) -> AllToAllDispatcher:
+        check_even(num_experts, ep_group.size())
+        return AllToAllDispatcher(num_experts, ep_group)
+
+    with together(meshes.group):
+        splits = plan_splits(model, dispatcher_for)
+        _check(model, mp_policy)
+    layout = [(name, list(p.shape), p.dtype, p.requires_grad) for name, p in model.named_parameters()]
+    check_same("the checksum of the model's parameter list", zlib.crc32(repr(layout).encode()), meshes.group)
+
+    policy = mp_policy or MixedPrecisionPolicy()
+    originals = list(model.parameters())
+    for tracker in watch_routers(model):
+        tracker.group, tracker.eager = meshes.group, True
+        tracker.move_to(meshes.device)
+    biases = list(selection_biases(model).values())
+    copy_from_first(dict.fromkeys([*model.buffers(), *biases]), meshes.device, meshes.group)
+    blocks = list(_blocks(model, {split.module for split in splits}))
+    for split in splits:
+        distribute_experts(split, meshes, policy)
+    apart = {parameter for split in splits for parameter in split.module.parameters()}.union(biases)
+    for block in blocks:
+        _shard_dense(block, meshes, replace(policy, output_dtype=None), apart)
+    if not isinstance(model, FSDPModule):
+        _shard_dense(model, meshes, policy, apart)
+    kept = set(model.parameters())
+    refuse_optimizers_of([parameter for parameter in originals if parameter not in kept])
+    tie_losses_to_output(model)
+    forbid_save_pretrained(model)
+    vars(model).update(_training_group=meshes.group, _training_device=meshes.device)
+
+
+def _device_type(model: nn.Module) -> str:
+    """The model's if it is on a GPU, else that of the process group, which is started if there is none."""
+    on_gpu = isinstance(model, nn.Module) and any(parameter.is_cuda for parameter in model.parameters())
+    if not dist.is_initialized():
+        init_distributed()
+    return "cuda" if on_gpu or (torch.cuda.is_available() and dist.get_backend() != "gloo") else "cpu"
+
+
+def _check(model: nn.Module, mp_policy: object) -> None:
+    if mp_policy is not None and not isinstance(mp_policy, MixedPrecisionPolicy):
+        raise TypeError(f"mp_policy is a {type(mp_policy).__name__}, expected torch's MixedPrecisionPolicy")
+    if type(model).forward is nn.Module.forward:
+        raise ValueError(f"{type(model).__name__} has no forward: pass the module that you call")
+    for name, parameter in model.named_parameters():
+        if isinstance(parameter, DTensor):
+            raise ValueError(f"{name} is already distributed: parallelize applies FSDP2 itself, to a whole model")
+        if parameter.ndim == 0:
+            raise ValueError(f"{name} is a scalar, which FSDP2 cannot shard: give it the shape [1]")
+
+
+def _blocks(model: nn.Module, experts: set[nn.Module]) -> Iterator[nn.Module]:
+    """The repeated layers, which are gathered one at a time: the members of the outermost lists that hold experts."""
+    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+
+    def search(module: nn.Module) -> Iterator[nn.Module]:
+        if module in experts or experts.isdisjoint(module.modules()):
+            return
+        for child in module.children():
+            own = Counter(parameter for _, parameter in child.named_parameters(remove_duplicate=False))
+            self_contained = own and all(uses[parameter] == count for parameter, count in own.items())
+            callable_ = type(child).forward is not nn.Module.forward
+            if isinstance(module, _CONTAINERS) and callable_ and self_contained and child not in experts:
+                yield child
+            else:
+                yield from search(child)
+
+    return search(model)
+
+
+def _shard_dense(module: nn.Module, meshes: Meshes, policy: MixedPrecisionPolicy, apart: set[Any]) -> None:
+    def trained(module: nn.Module, recurse: bool = True) -> list[Tensor]:
+        return [p for p in module.parameters(recurse) if p.requires_grad and not isinstance(p, DTensor)]
+
+    def set_apart(parent: nn.Module, dtype: torch.dtype) -> None:
+        for child in parent.children():
+            if any(p.dtype != dtype for p in trained(child, recurse=False)):
+                _shard_dense(child, meshes, replace(policy, output_dtype=None, cast_forward_inputs=False), apart)
+            else:
+                set_apart(child, dtype)
+
+    # FSDP2 reduces one dtype in a unit, and some families keep their routers in fp32.
+    if parameters := trained(module, recurse=False) or trained(module):
+        set_apart(module, max(parameters, key=Tensor.numel).dtype)
+    # The root too gives up its gathered weights, which would go stale if an evaluation came before the optimizer step.
+    fully_shard(module, mesh=meshes.dense, mp_policy=policy, reshard_after_forward=True, ignored_params=apart)
