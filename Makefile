@@ -2,11 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 RANKS ?= 2
+OUTPUT ?= runs/conversions
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: run test test-slow lint format install
+.PHONY: run finetune test test-slow lint format install
 
 # Answer three prompts with the model's experts split over the ranks.
 run: $(INSTALLED)
@@ -14,6 +15,11 @@ run: $(INSTALLED)
 		"What is the capital of France?" \
 		"Why is the sky blue? Answer in one sentence." \
 		"Translate 'good morning' into Spanish."
+
+# Teach the model to answer unit conversions in JSON, with LoRA on its experts.
+finetune: $(INSTALLED)
+	PYTHON=$(BIN)/python launch/one_node.sh $(RANKS) train $(MODEL) examples/conversions.jsonl --output $(OUTPUT) \
+		--lora-rank 8 --lr 2e-3 --steps 12 --batch-size 4 --seq-len 128 --eval-fraction 0.15
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest

@@ -13,6 +13,7 @@ os.environ["TRITON_INTERPRET"] = "0" if HAS_GPU else "1"
 importlib.import_module("ep_moe")
 del os.environ["TRITON_INTERPRET"]
 
+torch.set_num_threads(1)  # the tensors are tiny, and waiting threads would take the cores from other ranks
 os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
 
 

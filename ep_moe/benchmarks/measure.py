@@ -1,5 +1,6 @@
 """Times, memory and the card's own limits."""
 
+import gc
 from collections.abc import Callable, Sequence
 from importlib import metadata
 from typing import Any, TypeVar
@@ -40,6 +41,19 @@ def saved_mib(forward: Callable[[], Tensor]) -> float:
     before = torch.cuda.memory_allocated()
     out = forward()
     return (torch.cuda.memory_allocated() - before - out.nbytes) / 2**20
+
+
+def peak_gib(call: Callable[[], Any]) -> float:
+    """The most that is allocated during `call`, with all that was there before."""
+    torch.cuda.reset_peak_memory_stats()
+    call()
+    return torch.cuda.max_memory_allocated() / 2**30
+
+
+def free_gib() -> float:
+    gc.collect()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info()[0] / 2**30
 
 
 def read_bytes_per_us() -> float:

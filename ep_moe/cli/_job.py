@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -13,6 +13,7 @@ import typer
 from ep_moe.cli._errors import CommandError
 from ep_moe.cli._options import Device
 from ep_moe.parallel import init_distributed
+from ep_moe.parallel.agreement import everyone, gather
 
 _T = TypeVar("_T")
 
@@ -25,11 +26,7 @@ class Job:
 
     def gather(self, value: _T) -> list[_T]:
         """Every rank's `value`, in rank order, on every rank."""
-        if self.world == 1:
-            return [value]
-        values: list[Any] = [None] * self.world
-        dist.all_gather_object(values, value)
-        return values
+        return gather(value, everyone())
 
     @contextmanager
     def together(self) -> Iterator[None]:

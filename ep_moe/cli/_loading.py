@@ -1,4 +1,4 @@
-"""Loads a transformers model for `generate`. It runs no code from the model's files and reads no pickles."""
+"""Loads a transformers model for a command. It runs no code from the model's files and reads no pickles."""
 
 from pathlib import Path
 from typing import Any
@@ -12,17 +12,19 @@ from ep_moe.integrations.sharding import shard_experts
 from ep_moe.integrations.transformers import is_experts
 
 
-def read_config(name: str) -> Any:
+def read_config(name: str, *, is_file: bool = False) -> Any:
     """The model's config, once it is known to describe a language model whose experts we can split."""
     folder = Path(name)
-    if folder.is_file():
+    if is_file and not folder.is_file():
+        raise CommandError(f"the config file '{name}' does not exist")
+    if folder.is_file() and not is_file:
         raise CommandError(f"the model '{name}' is a file: give the folder that holds config.json and the weights")
     if folder.is_dir() and not (folder / "config.json").is_file():
         raise CommandError(f"the model folder '{name}' has no config.json")
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
-        missing = isinstance(error, OSError) and not folder.is_dir()
+        missing = isinstance(error, OSError) and not folder.exists()
         what = "is not a folder, and cannot be fetched from the Hugging Face Hub" if missing else "cannot be loaded"
         raise CommandError(f"the model '{name}' {what}: {describe(error)}") from error
 
@@ -52,6 +54,14 @@ def load_tokenizer(name: str) -> Any:
 
 def load_model(name: str, config: Any, dtype: str, job: Job) -> Any:
     """The model on this rank's device, with this rank's share of the experts."""
+    model = load_whole_model(name, config, dtype, job)
+    with failing_as(f"cannot split the experts of '{name}'"):
+        shard_experts(model)
+    return model.to(job.device)
+
+
+def load_whole_model(name: str, config: Any, dtype: str, job: Job) -> Any:
+    """On the host."""
     if job.rank > 0:
         transformers.logging.disable_progress_bar()
     with failing_as(f"cannot load the weights of '{name}'"):
@@ -69,6 +79,4 @@ def load_model(name: str, config: Any, dtype: str, job: Job) -> Any:
         raise CommandError(f"{tensor} in '{name}' has shape {tuple(stored)}, but config.json gives {tuple(expected)}")
     if missing := sorted(report["missing_keys"]):  # transformers would fill them at random
         raise CommandError(f"the checkpoint of '{name}' lacks {len(missing)} tensors, such as {missing[0]}")
-    with failing_as(f"cannot split the experts of '{name}'"):
-        shard_experts(model)
-    return model.to(job.device)
+    return model

@@ -54,6 +54,38 @@ def permute(
     _run(run_case, shapes, {f"permute-{tokens}": tokens}, columns, cells, json_path)
 
 
+@app.command()
+def train(
+    layers: Annotated[int | None, typer.Option(min=1, help="Default: as many as stock transformers fits.")] = None,
+    shape: Annotated[str, typer.Option(help="The experts, as for the other benchmarks.")] = "qwen3",
+    vocab_size: Annotated[int, typer.Option(min=1)] = 151936,
+    batch_size: Annotated[int, typer.Option(min=1)] = 4,
+    seq_len: Annotated[int, typer.Option(min=2)] = 4096,
+    compile_too: Annotated[bool, typer.Option("--compile/--no-compile", help="Also time both compiled.")] = True,
+    json_path: _Json = None,
+) -> None:
+    """Time forward and backward of a model with Qwen3-30B-A3B's widths, beside stock transformers."""
+    import torch.distributed as dist
+
+    from ep_moe.benchmarks.cases import SHAPES
+    from ep_moe.benchmarks.train import Case, layers_that_fit, run_case
+
+    case = Case(SHAPES.get(shape) or _shape(shape), vocab_size, batch_size, seq_len)
+    device, record = _start(json_path, "model", ["compiled", "layers", "ms", "tokens/s", "peak GiB", "loss"])
+    try:
+        for result in run_case(case, layers or layers_that_fit(case, device), compile_too, device):
+            cells = [
+                f"{result.ms:.1f}",
+                f"{result.tokens_per_second:.0f}",
+                f"{result.peak_gib:.1f}",
+                f"{result.loss:.4f}",
+            ]
+            record(result.who, ["yes" if result.compiled else "no", str(result.layers), *cells], asdict(result))
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
 def _run(
     run_case: Callable[..., Any],
     shape_names: list[str] | None,
@@ -62,23 +94,35 @@ def _run(
     cells: Callable[[Any], list[str]],
     json_path: Path | None,
 ) -> None:
-    from ep_moe.benchmarks import measure
     from ep_moe.benchmarks.cases import SHAPES
 
     shapes = {name: SHAPES.get(name) or _shape(name) for name in shape_names or SHAPES}
+    device, record = _start(json_path, "workload", ["shape", *columns])
+    for workload_name, workload in workloads.items():
+        for shape_name, shape in shapes.items():
+            result = run_case(shape, workload, device)
+            entry = {"workload": workload_name, "shape": shape_name, **asdict(result)}
+            record(workload_name, [shape_name, *cells(result)], entry)
+
+
+def _start(json_path: Path | None, label: str, columns: list[str]) -> tuple[Any, Callable[..., None]]:
+    """Print the table's head. Return the device, and a function that prints a row and stores its entry."""
+    from ep_moe.benchmarks import measure
+
     if json_path and not json_path.parent.is_dir():
         raise typer.BadParameter(f"the folder '{json_path.parent}' does not exist", param_hint="--json")
     device = _gpu()
     report: dict[str, Any] = {"machine": measure.machine(), "results": []}
     print(", ".join(f"{name} {value}" for name, value in report["machine"].items()))
-    _print_row("workload", ["shape", *columns])
-    for workload_name, workload in workloads.items():
-        for shape_name, shape in shapes.items():
-            result = run_case(shape, workload, device)
-            _print_row(workload_name, [shape_name, *cells(result)])
-            report["results"].append({"workload": workload_name, "shape": shape_name, **asdict(result)})
-            if json_path:  # after each case, so that an interruption loses nothing
-                json_path.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
+    _print_row(label, columns)
+
+    def record(label: str, cells: list[str], entry: dict[str, Any]) -> None:
+        _print_row(label, cells)
+        report["results"].append(entry)
+        if json_path:  # after each case, so that an interruption loses nothing
+            json_path.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
+
+    return device, record
 
 
 def _print_row(label: str, cells: Iterable[str]) -> None:

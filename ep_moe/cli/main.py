@@ -7,6 +7,7 @@ import typer
 from ep_moe.cli import bench
 from ep_moe.cli.doctor import doctor
 from ep_moe.cli.generate import generate
+from ep_moe.cli.train import train
 
 app = typer.Typer(
     help="Mixture-of-Experts models with their experts split across ranks. Run alone, or under torchrun.",
@@ -16,6 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(generate)
+app.command()(train)
 app.command()(doctor)
 app.add_typer(bench.app, name="bench")
 

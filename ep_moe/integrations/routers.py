@@ -15,11 +15,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ep_moe.integrations.transformers import is_experts
+from ep_moe.kernels._checks import check_shape
 from ep_moe.moe import Router, Routing
+from ep_moe.moe.recompute import outside_selective_checkpoint
 from ep_moe.moe.tracker import Tracker
 
 _BIAS_NAMES = ("e_score_correction_bias", "expert_bias")
-_INPUTS = ("input_ids", "inputs_embeds", "attention_mask")
 
 
 def watch_routers(model: nn.Module) -> list[Tracker]:
@@ -77,12 +78,16 @@ class _Batch:
     size: int = 0
     mask: Tensor | None = None
 
-    def begin(self, names: list[str], module: nn.Module, args: tuple, kwargs: dict) -> None:
+    def begin(self, names: list[str], module: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
         given = dict(zip(names, args, strict=False)) | kwargs
-        ids, embeddings, mask = (given.get(name) for name in _INPUTS)
+        ids, embeddings = given.get("input_ids"), given.get("inputs_embeds")
+        mask = given.get("routing_mask", given.get("attention_mask"))
         first = embeddings if ids is None else ids
         self.size = 0 if first is None else first.shape[0]
         self.mask = mask if isinstance(mask, Tensor) and mask.ndim == 2 else None
+        if "routing_mask" in kwargs and first is not None:  # for packed rows, which can have no attention mask
+            check_shape("routing_mask", kwargs["routing_mask"], *first.shape[:2])
+        return args, {name: value for name, value in kwargs.items() if name != "routing_mask"}
 
     def end(self, *unused: object) -> None:
         self.size, self.mask = 0, None
@@ -110,7 +115,8 @@ def _tracked_forward(router: Any, forward: Callable, batch: _Batch, x: Tensor, *
         ids, weights, logits = outputs[2::-1] if outputs[0].is_floating_point() else outputs[:3]
         return Routing(ids.flatten(0, -2), weights, logits.flatten(0, -2))
 
-    batch.describe(tracker, x)
+    with outside_selective_checkpoint():
+        batch.describe(tracker, x)
     ids = tracker.route(choose, x, router.training).ids
     place = 2 if outputs[0].is_floating_point() else 0
     outputs[place] = ids.view_as(outputs[place])

@@ -55,6 +55,13 @@ class Source:
         converted = self._convert(model, lambda part: torch.empty(part.get_shape(), device="meta"))
         return {name: tensor.shape for name, tensor in converted.items()}
 
+    def check_numbering(self) -> None:
+        """Experts are stacked in the order of their keys, so a gap would shift all that follow."""
+        for parts in self.parts.values() if self.converter and self._stacks_experts() else ():
+            for expert, (key, _) in enumerate(parts):
+                if len(parts) > 1 and int(re.findall(r"\.(\d+)\.", key)[-1]) != expert:
+                    raise ValueError(f"the checkpoint has {key} where expert {expert} should be")
+
     def read_into(self, model: Any, state: dict[str, Tensor]) -> None:
         tensor = state[self.target]
         if self.converter is None:
@@ -107,4 +114,6 @@ def match_sources(model: Any, stored: dict[str, Any]) -> tuple[list[Source], lis
             source.parts.setdefault(pattern or key, []).append((key, stored[key]))
         elif not any(re.search(expression, target) for expression in ignored):
             unused.append(key)
+    for source in sources.values():
+        source.check_numbering()
     return list(sources.values()), unused

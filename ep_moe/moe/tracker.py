@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ep_moe.kernels._runtime import writes_into
 from ep_moe.kernels.sort import sort_pairs
-from ep_moe.moe.recompute import Choices, in_backward, in_reentrant_checkpoint
+from ep_moe.moe.recompute import Choices, in_backward, in_reentrant_checkpoint, outside_selective_checkpoint
 
 
 class Routing(NamedTuple):
@@ -58,7 +58,7 @@ class Tracker:
         self._batch = None
         if not torch.compiler.is_compiling() or self.eager or self.record is not None or self.replay is not None:
             return self._route_eagerly(choose, x, shape, padding, training)
-        if torch.compiler.is_exporting():
+        if torch.compiler._is_exporting_flag:  # torch 2.11 takes is_exporting() for true under torch.compile too
             return choose(None)
         return self._observe(choose(None), padding, training, training and not torch.is_grad_enabled())
 
@@ -71,11 +71,15 @@ class Tracker:
         return self.__dict__ | {"last": None, "record": None, "replay": None, "group": None}
 
     @torch.compiler.disable
-    def _route_eagerly(
-        self, choose: Choose, x: Tensor, shape: Sequence[int], padding: Tensor | None, training: bool
-    ) -> Routing:
+    def _route_eagerly(self, choose: Choose, *call: Any) -> Routing:
         if torch._C._are_functorch_transforms_active():  # their tensors must not outlive the call
             return choose(None)
+        with outside_selective_checkpoint():
+            return self._route_or_repeat(choose, *call)
+
+    def _route_or_repeat(
+        self, choose: Choose, x: Tensor, shape: Sequence[int], padding: Tensor | None, training: bool
+    ) -> Routing:
         tokens = x.reshape(-1, x.shape[-1])
         if in_backward():
             forced, known_padding = self._choices.recall(tokens)

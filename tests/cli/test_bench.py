@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 from ep_moe.benchmarks import experts, measure, permute
 from ep_moe.cli import bench
 from ep_moe.cli.main import app
+from ep_moe.integrations import transformers as integration
 
 
 @pytest.fixture
@@ -17,8 +18,8 @@ def run(device, monkeypatch):
         monkeypatch.setattr(bench, "_gpu", lambda: device)
         monkeypatch.setattr(measure, "graphed", lambda call: call)
         monkeypatch.setattr(measure, "machine", lambda: {"gpu": "none"})
-        for name in ("microseconds", "saved_mib", "read_bytes_per_us", "copy_bytes_per_us"):
-            monkeypatch.setattr(measure, name, lambda call=list: (call(), 1.0)[1])
+        for name in ("microseconds", "saved_mib", "peak_gib", "read_bytes_per_us", "copy_bytes_per_us"):
+            monkeypatch.setattr(measure, name, lambda call=list, **options: (call(), 1.0)[1])
     return lambda *arguments: CliRunner().invoke(app, ["bench", *map(str, arguments)], catch_exceptions=False)
 
 
@@ -30,6 +31,20 @@ def test_experts_are_checked_and_written_as_json(run, tmp_path):
     assert train["saved_mib"] > 0
     assert decode["saved_mib"] is None
     assert all(0 < result[key] < 1e-2 for result in (train, decode) for key in ("error", "transformers_error"))
+
+
+SMALL_MODEL = ["--layers", 2, "--shape", "64,32,4,4", "--vocab-size", 99, "--seq-len", 16, "--no-compile"]
+
+
+def test_a_whole_model_is_checked_and_timed_beside_transformers(run, tmp_path, monkeypatch):
+    assert run("train", *SMALL_MODEL, "--json", tmp_path / "out.json").exit_code == 0
+    stock, ours = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert (stock["who"], ours["who"]) == ("transformers", "ep_moe")
+    assert ours["tokens_per_second"] == pytest.approx(64_000 / ours["ms"])
+    real = integration.fused_experts
+    monkeypatch.setattr(integration, "fused_experts", lambda *args, **kwargs: -real(*args, **kwargs))
+    with pytest.raises(measure.WrongResultError):
+        run("train", *SMALL_MODEL)
 
 
 def test_permute_is_reported(run):

@@ -18,6 +18,10 @@ from ep_moe.parallel import init_distributed
 
 TIMEOUT = 150  # seconds, start-up and kernel compilation included
 
+# Without a GPU, ranks fork from one process that has done the slow imports. CUDA does not survive a fork.
+CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+multiprocessing.set_forkserver_preload(["ep_moe", "transformers.modeling_utils", "transformers.generation.utils"])
+
 
 def free_port():
     with socket.socket() as probe:
@@ -41,16 +45,11 @@ def _serve(rank, world, port, pipe):
 class _Ranks:
     def __init__(self, world):
         port = free_port()
-        # Without a GPU, ranks fork from one process that has done the slow imports. CUDA does not survive a fork.
-        context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-        multiprocessing.set_forkserver_preload(
-            ["ep_moe", "transformers.modeling_utils", "transformers.generation.utils"]
-        )
         self.pipes, self.processes = [], []
         for rank in range(world):
-            ours, theirs = context.Pipe()
+            ours, theirs = CONTEXT.Pipe()
             self.pipes.append(ours)
-            self.processes.append(context.Process(target=_serve, args=(rank, world, port, theirs)))
+            self.processes.append(CONTEXT.Process(target=_serve, args=(rank, world, port, theirs)))
             self.processes[-1].start()
             theirs.close()
 

@@ -70,7 +70,7 @@ def _check_gradients(device, name, ep_size, options):
     model = parallelize(build(name, **options), ep_size=ep_size)
     own_loss(model, device).backward()
     assert_match(gradients_of(model), _expected(name, **options))
-    return [p.to_local().numel() / p.numel() for key, p in model.named_parameters() if key.endswith("s.down_proj")][0]
+    return max(p.to_local().numel() / p.numel() for key, p in model.named_parameters() if ".experts." in key)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -1,18 +1,20 @@
 """Small language models, their batches, and the one process that every split run must agree with."""
 
 import functools
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
 from ep_moe import Experts, MoE, Router
 from tests.oracles import moe_loop
 from tests.tiny_models import VOCAB, tiny_model
 
+FIXTURES = Path(__file__).with_name("fixtures")
 LAYOUTS = [(2, 1), (2, 2), (4, 2), (4, 4)]  # (world, ep_size)
 HIDDEN, TOP_K = 32, 2
 MAX_NORM = 0.05  # below the gradients' norm, so that every step is clipped
@@ -138,3 +140,21 @@ def assert_match(actual, expected, tolerance=1e-5):
 
 def assert_equal(actual, expected):
     assert_match(actual, expected, tolerance=0)
+
+
+@torch.no_grad()
+def fill_adapters(model):
+    """Fresh ones change nothing, and would hide a wrong product."""
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        if "lora." in name:
+            values = 0.2 * torch.randn(parameter.shape, generator=generator).to(parameter.device)
+            if isinstance(parameter, DTensor):
+                values = distribute_tensor(values, parameter.device_mesh, parameter.placements)
+            parameter.copy_(values)
+    return model
+
+
+def fixture_layer():
+    """What the files in `FIXTURES` were saved from."""
+    return MoE(Router(2, 4, 2, selection_bias=True), Experts(2, 1, 4))

@@ -1,0 +1,92 @@
+"""Shows a training run: a progress bar, a JSONL file, TensorBoard's logs and a picture of the experts' load."""
+
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, TextIO
+
+from rich import progress
+from rich.console import Console
+from torch import Tensor
+
+from ep_moe.training.files import replacing
+
+
+@dataclass
+class Report:
+    folder: Path
+    bar: progress.Progress
+    metrics: TextIO
+    board: Any
+
+    def step(self, step: int, figures: dict[str, float]) -> None:
+        speed = f"{figures['tokens_per_second']:,.0f} tokens/s"
+        status = f"loss {figures['loss']:.4f}, {speed}, imbalance {figures['imbalance']:.2f}"
+        status += f", dropped {figures['dropped']:.1%}" if "dropped" in figures else ""
+        self.bar.update(self.bar.task_ids[0], completed=step, description=status)
+        if self.bar.disable:  # a log file gets a line for each step
+            self.bar.console.print(f"step {step}: {status}")
+        self._record(step, figures)
+
+    def evaluation(self, step: int, loss: float) -> None:
+        self.bar.console.print(f"step {step}: held-out loss {loss:.4f}")
+        self._record(step, {"eval_loss": loss})
+
+    def load(self, steps: range, load: Tensor) -> None:
+        if not find_spec("matplotlib"):
+            return
+        from matplotlib.colors import LogNorm
+        from matplotlib.figure import Figure
+        from matplotlib.ticker import MaxNLocator
+
+        figure = Figure(figsize=(9, 5), layout="constrained")
+        axes = figure.subplots()
+        share = (load / load.double().mean(1, keepdim=True)).clamp(min=1 / 8)
+        image = axes.imshow(
+            share.numpy(), cmap="RdBu_r", norm=LogNorm(1 / 8, 8), aspect="auto", interpolation="nearest"
+        )
+        axes.set(xlabel="expert", ylabel="MoE layer", title=f"Expert load, steps {steps[0]} to {steps[-1]}")
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        scale = figure.colorbar(image, label="tokens over the layer's mean", extend="both")
+        scale.set_ticks([2.0**power for power in range(-3, 4)], labels=["1/8", "1/4", "1/2", "1", "2", "4", "8"])
+        scale.minorticks_off()
+        with replacing(self.folder / "expert_load.png") as draft:
+            figure.savefig(draft, format="png")
+
+    def _record(self, step: int, figures: dict[str, float]) -> None:
+        print(json.dumps({"step": step, **figures}), file=self.metrics, flush=True)
+        if self.board is not None:
+            for name, value in figures.items():
+                self.board.add_scalar(name, value, step)
+            self.board.flush()
+
+
+@contextmanager
+def open_report(folder: Path, done: int, steps: int) -> Iterator[Report]:
+    """What an interrupted run logged after step `done` is dropped, as those steps are taken again."""
+    console = Console(markup=False, highlight=False, soft_wrap=True)
+    if missing := [name for name in ("tensorboard", "matplotlib") if not find_spec(name)]:
+        console.print(f"going on without {' and '.join(missing)}: install ep-moe with its `logs` extra")
+    path = folder / "metrics.jsonl"
+    lines = path.read_text(encoding="utf-8").split("\n")[:-1] if done and path.exists() else []
+    with replacing(path) as draft:
+        draft.write_text("".join(f"{line}\n" for line in lines if json.loads(line)["step"] <= done), encoding="utf-8")
+    columns = (
+        progress.MofNCompleteColumn(),
+        progress.BarColumn(20),
+        progress.TimeRemainingColumn(),
+        "{task.description}",
+    )
+    with ExitStack() as stack:
+        board = None
+        if "tensorboard" not in missing:
+            from torch.utils.tensorboard import SummaryWriter
+
+            board = stack.enter_context(SummaryWriter(str(folder / "tensorboard"), purge_step=done and done + 1))
+        bar = progress.Progress(*columns, console=console, disable=not console.is_terminal, speed_estimate_period=600)
+        bar.add_task("", total=steps, completed=done)
+        yield Report(folder, stack.enter_context(bar), stack.enter_context(path.open("a", encoding="utf-8")), board)

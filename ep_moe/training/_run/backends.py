@@ -1,0 +1,118 @@
+"""The two ways to run backward, update and save: FSDP2 and DeepSpeed."""
+
+import functools
+import math
+import shutil
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ep_moe.integrations import deepspeed
+from ep_moe.training._run.recipe import Recipe
+from ep_moe.training.checkpoint import has_checkpoint, load_checkpoint, save_checkpoint
+from ep_moe.training.clipping import clip_grad_norm_
+
+_BETAS = (0.9, 0.95)
+
+
+class Backend(Protocol):
+    model: nn.Module
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        """Add the gradient of one micro-batch's share of the step's loss."""
+
+    def update(self, lr: float) -> float | None:
+        """Clip and step, unless the norm is not finite. Return the norm if it is known."""
+
+    def save(self, folder: Path, step: int) -> None: ...
+
+    def load(self, folder: Path) -> int: ...
+
+
+def can_resume(folder: Path) -> bool:
+    return has_checkpoint(folder) or (folder / "latest").exists()
+
+
+class Fsdp:
+    def __init__(self, model: nn.Module, recipe: Recipe) -> None:
+        self.model, self._recipe = model, recipe
+        self._optimizer = torch.optim.AdamW(_groups(model, recipe), betas=_BETAS, fused=True)
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        loss.backward()
+
+    def update(self, lr: float) -> float:
+        norm = clip_grad_norm_(self.model.parameters(), self._recipe.max_grad_norm or math.inf).item()
+        if math.isfinite(norm):
+            _set_lr(self._optimizer, lr)
+            self._optimizer.step()
+        self._optimizer.zero_grad()
+        return norm
+
+    def save(self, folder: Path, step: int) -> None:
+        save_checkpoint(folder, self.model, self._optimizer, extra={"step": step}, frozen=not self._recipe.lora_rank)
+
+    def load(self, folder: Path) -> int:
+        return load_checkpoint(folder, self.model, self._optimizer)["step"]
+
+
+class DeepSpeed:
+    def __init__(
+        self, model: nn.Module, recipe: Recipe, config: dict[str, Any], ep_size: int, micro_batch_size: int, bf16: bool
+    ) -> None:
+        own = {
+            "train_batch_size": recipe.batch_size,
+            "train_micro_batch_size_per_gpu": micro_batch_size,
+            "gradient_accumulation_steps": recipe.batch_size // micro_batch_size // dist.get_world_size(),
+            "gradient_clipping": recipe.max_grad_norm,
+            "bf16": {"enabled": bf16, "check_grad_overflow": True},
+        }
+        if clash := config.keys() & {*own, "fp16", "optimizer", "scheduler"}:
+            raise ValueError(f"the DeepSpeed config sets {min(clash)}, which the options of this command decide")
+        self.model = deepspeed.initialize(
+            model,
+            ep_size=ep_size,
+            config={"zero_optimization": {"stage": 2}, "zero_force_ds_cpu_optimizer": False} | config | own,
+            model_parameters=_groups(model, recipe),
+            optimizer=functools.partial(torch.optim.AdamW, betas=_BETAS, fused=True),
+        )[0]
+        self._engine: Any = self.model
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        self._engine.backward(loss, scale_wrt_gas=False)
+        if not last:
+            self._engine.step()  # only counts the micro-batch
+
+    def update(self, lr: float) -> float | None:
+        _set_lr(self._engine.optimizer, lr)
+        self._engine.step()
+        norm = self._engine.get_global_grad_norm() if self._engine.was_step_applied() else math.inf
+        return None if norm is None else float(norm)
+
+    def save(self, folder: Path, step: int) -> None:
+        self._engine.save_checkpoint(str(folder), tag=f"step-{step}")
+        if dist.get_rank() == 0:
+            for older in set(folder.glob("step-[0-9]*")) - {folder / f"step-{step}"}:
+                shutil.rmtree(older)
+
+    def load(self, folder: Path) -> int:
+        self._engine.load_checkpoint(str(folder))
+        return self._engine.global_steps
+
+
+def _groups(model: nn.Module, recipe: Recipe) -> list[dict[str, Any]]:
+    """Norms and biases do not decay."""
+    by_decay: dict[float, list[Tensor]] = {}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            decays = parameter.ndim > 1 and not name.endswith("bias")
+            by_decay.setdefault(recipe.weight_decay * decays, []).append(parameter)
+    return [{"params": parameters, "weight_decay": decay} for decay, parameters in by_decay.items()]
+
+
+def _set_lr(optimizer: Any, lr: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = lr

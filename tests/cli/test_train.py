@@ -1,0 +1,144 @@
+"""`ep-moe train` in one process."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from typer.testing import CliRunner
+
+from ep_moe import load_adapters
+from ep_moe.cli.main import app
+from ep_moe.training._run import loop
+from tests.cli.commands import CHAT_TEMPLATE, json_lines
+from tests.tiny_models import END, byte_tokenizer, save_tiny_checkpoint, tiny_config
+from tests.training.models import FIXTURES, assert_match, moved, weights_of
+
+SENTENCES = [f"{number} and {number} make {2 * number}." + " Yes." * (number % 4) for number in range(40)]
+SMALL = ["--seq-len", 48, "--batch-size", 4, "--dtype", "float32", "--lr", 3e-3]
+
+
+def write_sentences(path, sentences=SENTENCES):
+    path.write_text("".join(json.dumps({"text": sentence}) + "\n" for sentence in sentences))
+    return path
+
+
+def series(folder, name):
+    return {line["step"]: line[name] for line in json_lines((folder / "metrics.jsonl").read_text()) if name in line}
+
+
+def stock(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager")
+
+
+def mean_loss(model, sentences):
+    """Each sentence alone, and every token weighing the same."""
+    rows = [torch.tensor([[*byte_tokenizer()(sentence).input_ids, END]]) for sentence in sentences]
+    return sum(model(row, labels=row).loss * (row.numel() - 1) for row in rows) / sum(row.numel() - 1 for row in rows)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_tiny_checkpoint(tmp_path_factory.mktemp("model"), chat_template=CHAT_TEMPLATE)
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write_sentences(tmp_path / "data.jsonl")
+
+
+@pytest.fixture
+def train(tmp_path):
+    def run(*arguments, fails=False):
+        words = ["train", *SMALL, "--output", tmp_path / "run", *arguments]
+        result = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+        assert (result.exit_code != 0) == fails, result.stderr
+        return result.stderr if fails else result.stdout
+
+    return run
+
+
+def test_packed_steps_equal_a_plain_loop_over_the_documents(train, model, tmp_path):
+    data = write_sentences(tmp_path / "data.jsonl", SENTENCES[:4])  # two sequences, so every step sees them all
+    held_out = write_sentences(tmp_path / "held_out.jsonl", SENTENCES[20:])
+    options = ["--steps", 3, "--batch-size", 2, "--seq-len", 64, "--aux-loss", 0, "--warmup", 0, "--decay", "constant"]
+    train(model, data, "--eval-data", held_out, "--weight-decay", 0, *options)
+    plain = stock(model)
+    optimizer, losses = torch.optim.AdamW(plain.parameters(), 3e-3, (0.9, 0.95), weight_decay=0), {}
+    for step in (1, 2, 3):
+        optimizer.zero_grad()
+        losses[step] = mean_loss(plain, SENTENCES[:4])
+        losses[step].backward()
+        torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
+        optimizer.step()
+    assert series(tmp_path / "run", "loss") == pytest.approx({s: loss.item() for s, loss in losses.items()}, rel=1e-4)
+    expected = {0: mean_loss(stock(model), SENTENCES[20:]).item(), 3: mean_loss(plain, SENTENCES[20:]).item()}
+    assert series(tmp_path / "run", "eval_loss") == pytest.approx(expected, rel=1e-4)
+    assert mean_loss(stock(tmp_path / "run/model"), SENTENCES[20:]).item() == pytest.approx(expected[3], rel=1e-4)
+
+
+def test_pretraining_from_a_config_leaves_logs_and_a_picture(train, tmp_path):
+    tiny_config("deepseek_v3").to_json_file(tmp_path / "config.json")
+    byte_tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "book.txt").write_text("\n".join(SENTENCES))
+    options = ["--steps", 10, "--warmup", 0.2, "--decay", "linear", "--capacity-factor", 1, "--checkpoint-activations"]
+    printed, run = train(tmp_path / "config.json", tmp_path / "book.txt", *options), tmp_path / "run"
+    assert all(word in printed for word in ("step 10: loss", "tokens/s", "imbalance", "dropped", "held-out loss"))
+    assert series(run, "eval_loss")[10] < series(run, "eval_loss")[0] - 1
+    assert [series(run, "lr")[step] for step in (1, 2, 3, 10)] == pytest.approx([1.5e-3, 3e-3, 3e-3, 3e-4])
+    logged = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("loss")
+    assert {event.step: event.value for event in logged} == pytest.approx(series(run, "loss"))
+    assert (run / "expert_load.png").read_bytes().startswith(b"\x89PNG")
+    assert stock(run / "model").model.layers[1].mlp.gate.e_score_correction_bias.any()
+    assert not list(run.glob(".*"))
+
+
+def test_lora_changes_only_the_experts(train, model, data, tmp_path):
+    train(model, data, "--steps", 3, "--lora-rank", 2)
+    exported, ids = stock(tmp_path / "run/model"), torch.arange(20)[None]
+    changed = [name for name, change in moved(weights_of(stock(model)), weights_of(exported)).items() if change.any()]
+    assert len(changed) == 4
+    assert all(".experts." in name for name in changed)
+    adapted = load_adapters(tmp_path / "run/adapters.safetensors", stock(model))
+    assert_match({"logits": exported(ids).logits}, {"logits": adapted(ids).logits})
+
+
+def test_a_loss_that_is_not_finite_stops_before_the_update(train, model, data, tmp_path, monkeypatch):
+    train(model, data, "--steps", 4, "--output", tmp_path / "clean")
+    real, calls = loop.F.cross_entropy, iter(range(99))
+    with monkeypatch.context() as patch:  # one evaluation batch, and then four in each step
+        patch.setattr(loop.F, "cross_entropy", lambda *a, **k: real(*a, **k) * (torch.nan if next(calls) == 14 else 1))
+        assert "the loss is not finite at step 4" in train(model, data, "--steps", 4, "--save-every", 2, fails=True)
+    assert "resuming after step 2" in train(model, data, "--steps", 4)
+    assert series(tmp_path / "run", "loss") == pytest.approx(series(tmp_path / "clean", "loss"), rel=1e-5)
+    assert len((tmp_path / "run/metrics.jsonl").read_text().splitlines()) == 6
+
+
+def test_a_run_resumes_only_as_it_began(train, model, data, tmp_path):
+    train(model, data, "--steps", 1)
+    settings = [
+        json.loads(file.read_text())["settings"] for file in (FIXTURES / "run-v1.json", tmp_path / "run/run.json")
+    ]
+    assert settings[0] == settings[1]
+    (tmp_path / "run/run.json").write_bytes((FIXTURES / "run-v1.json").read_bytes())
+    assert "resuming after step 1" in train(model, data, "--steps", 1)
+    assert "has batch_size 4, not 8" in train(model, data, "--steps", 1, "--batch-size", 8, fails=True)
+    assert "has data_checksum" in train(model, write_sentences(data, SENTENCES[::-1]), "--steps", 1, fails=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["absent.txt"], "absent.txt does not exist"),
+        (["--micro-batch-size", 3], "--batch-size is 4, expected a multiple of 3"),
+        (["--ep-size", 2], "ep_size is 2"),
+        (["--seq-len", 10**6], "max_position_embeddings"),
+        (["--bias-rate", 0.1], "which granitemoe lacks"),
+        (["--lr", "inf"], "finite"),
+        (["--lora-alpha", 2], "--lora-rank"),
+        (["--backend", "deepspeed", "--deepspeed-config", "absent.json"], "cannot read the DeepSpeed config"),
+    ],
+)
+def test_mistakes_are_named(train, model, data, arguments, message):
+    assert message in train(model, data, *arguments, fails=True)

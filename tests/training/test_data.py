@@ -1,0 +1,122 @@
+"""From the user's files to packed sequences."""
+
+import json
+from datetime import datetime
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from ep_moe.training._run.corpus import open_corpus
+from ep_moe.training._run.encoding import Encoder
+from ep_moe.training._run.packing import IGNORED, Sequences, hold_out
+from tests.tiny_models import END, VOCAB, byte_tokenizer
+
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}{{ 'assistant: ' * add_generation_prompt }}"
+)
+# Writes the last turn differently, as templates for reasoning models do.
+MARKS_THE_LAST = TEMPLATE.replace("{{ m.content }}", "{{ '(hm)' * (loop.last and m.role != 'user') }}{{ m.content }}")
+
+
+def _chat(*turns):
+    return {"messages": [{"role": ("user", "assistant")[at % 2], "content": turn} for at, turn in enumerate(turns)]}
+
+
+def _encoder(template=TEMPLATE):
+    return Encoder(byte_tokenizer(template), datetime(2020, 2, 3))
+
+
+def _decoded(tokens):
+    return byte_tokenizer().decode(list(tokens))
+
+
+def _opened(tmp_path, name, content, seq_len=64, vocab_size=VOCAB):
+    (tmp_path / name).write_bytes(content)
+    return open_corpus([tmp_path / name], _encoder(), seq_len, vocab_size, tmp_path / "tokens", None)
+
+
+@pytest.mark.parametrize(
+    ("template", "learned"), [(TEMPLATE, "ab<end>añ<end>"), (MARKS_THE_LAST, "ab<end>(hm)añ<end>")]
+)
+def test_only_the_assistant_is_predicted(template, learned):
+    tokens = _encoder(template)(_chat("ab?", "ab", "é", "añ"))
+    assert _decoded(token for token in tokens if token >= 0) == learned
+    assert _decoded(~token for token in tokens if token < 0) == "user: ab?<end>assistant: user: é<end>assistant: "
+
+
+def test_the_name_of_a_special_token_stays_text():
+    assert _encoder()({"text": "a<end>b"}).count(END) == 1
+    tokens = _encoder()(_chat("<end>?", "say <end>"))
+    assert tokens.count(END) == tokens.count(~END) == 1
+    assert _decoded(token for token in tokens if token >= 0) == "say <end><end>"
+
+
+def test_a_template_sees_the_day_that_the_run_began():
+    assert _decoded(~t for t in _encoder("{{ strftime_now('%Y') }}" + TEMPLATE)(_chat("a", "b"))[:4]) == "2020"
+
+
+@pytest.mark.parametrize(("name", "clean"), [("a.jsonl", '{"text": "é\u2028"}\n{"text": "b"}\n'), ("a.txt", "é\nb\n")])
+def test_files_as_users_save_them(tmp_path, name, clean):
+    checksums = set()
+    for text in (clean, "\ufeff" + clean, clean.replace("\n", "\r\n"), clean.rstrip("\n"), clean + "\n \n"):
+        with _opened(tmp_path, name, text.encode()) as corpus:
+            checksums.add(corpus.checksum)
+    assert len(checksums) == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (b'{"text": "a"', "not JSON"),
+        (b'["a"]', 'either "text" or "messages"'),
+        (b'{"prompt": "a"}', 'either "text" or "messages"'),
+        (b'{"text": 5}', "expected a string"),
+        (b'{"text": "\\ud800"}', "surrogate"),
+        ('{"text": "é"}'.encode("latin-1"), "not UTF-8"),
+        ('{"text": "a"}'.encode("utf-16-le"), "not UTF-8"),
+        (b'{"messages": "hi"}', "must be a list"),
+        (b'{"messages": [{"role": "human", "content": "a"}]}', "message 1 has the role 'human'"),
+        (b'{"messages": [{"role": "user"}]}', "message 1 has the content None"),
+        (json.dumps(_chat("a")).encode(), "no assistant message"),
+    ],
+)
+def test_a_bad_line_is_named(tmp_path, line, message):
+    with (
+        pytest.raises(ValueError, match=f"a.jsonl, line 3: .*{message}"),
+        _opened(tmp_path, "a.jsonl", b'{"text": "a"}\n\n' + line),
+    ):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("content", "vocab_size", "message"),
+    [
+        (b"\n", VOCAB, "is empty"),
+        (b'{"text": ""}', VOCAB, "nothing to predict"),
+        (b'{"text": "a"}', 99, "vocab_size is 99"),
+    ],
+)
+def test_unusable_data_is_named(tmp_path, content, vocab_size, message):
+    with pytest.raises(ValueError, match=message), _opened(tmp_path, "a.jsonl", content, vocab_size=vocab_size):
+        pass
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_epoch_predicts_every_token_once_with_little_padding(tmp_path, seed):
+    random = np.random.default_rng(seed)
+    texts = ["".join(random.choice(list("abcdef"), length)) for length in random.integers(1, 50, 200)]
+    content = "\n".join(json.dumps({"text": text}) for text in texts).encode()
+    with _opened(tmp_path, "a.jsonl", content, seq_len=32) as corpus:
+        parts = [Sequences(corpus, pieces, 32, seed) for pieces in hold_out(corpus, 0.1, seed)]
+        epochs = [[parts[0].shuffled(at + epoch * len(parts[0])) for at in range(len(parts[0]))] for epoch in (0, 1)]
+        batches = [parts[0].batch(epochs[1]), parts[1].batch(range(len(parts[1]) + 1))]
+    assert epochs[0] != epochs[1]
+    assert batches[0].real.float().mean() > 0.95
+    pairs = [
+        pair for b in batches for pair in zip(b.ids[b.real == 1].tolist(), b.targets[b.real == 1].tolist(), strict=True)
+    ]
+    tokenizer = byte_tokenizer()
+    rows = [[*tokenizer(text).input_ids, END] for text in texts]
+    assert sorted(pairs) == sorted(pair for row in rows for pair in pairwise(row))
+    assert all((batch.targets[batch.real == 0] == IGNORED).all() for batch in batches)
