@@ -163,7 +163,7 @@ def _read_data(options: Options, encode: Encoder, config: Any, stack: ExitStack)
 def _recipe(options: Options, config: Any, has_biases: bool, sequences: int) -> Recipe:
     """LoRA freezes the routers, so by default it leaves their balance alone."""
     lora, family_weight = options.lora_rank is not None, getattr(config.get_text_config(), "router_aux_loss_coef", 0.01)
-    defaults = {
+    defaults: Any = {
         "steps": math.ceil(options.epochs * sequences / options.batch_size),
         "lr": 3e-4 if lora or options.pretrains else 2e-5,
         "aux_loss": 0.0 if lora or has_biases else family_weight,

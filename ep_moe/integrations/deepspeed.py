@@ -123,7 +123,7 @@ def _pose_as_moe(split: Split, group_name: str) -> None:
             parameter.data, parameter.grad = parameter.data[held], None
         parameter.allreduce, parameter.group_name = False, group_name
     attach_dispatcher(module, dispatcher)
-    module.__class__ = _moe_class(type(module))
+    module.__class__ = _moe_class(module.__class__)
     module.num_experts, module.num_local_experts, module.expert_group_name = num_experts, len(held), group_name
     module.register_state_dict_post_hook(functools.partial(_separate_experts, names))
     module.register_load_state_dict_pre_hook(functools.partial(_stack_experts, names))
@@ -158,7 +158,7 @@ def _divide_parameter_groups(model: nn.Module, kwargs: dict[str, Any]) -> None:
         kwargs["model_parameters"] = _divided(given if given and isinstance(given[0], dict) else [{"params": given}])
 
 
-def _divided(groups: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+def _divided(groups: Iterable[Any]) -> list[dict[str, Any]]:
     from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer as divide
 
     trained = ({"name": "dense"} | g | {"params": [p for p in g["params"] if p.requires_grad]} for g in groups)

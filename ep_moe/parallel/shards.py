@@ -11,12 +11,14 @@ from torch.distributed.tensor import DTensor
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's part, sharing its memory, outside autograd."""
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def whole(tensor: Tensor) -> Tensor:
     """All ranks' parts, gathered on each."""
-    return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()
+    tensor = tensor.detach()
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def own_slices(tensor: Tensor) -> tuple[slice, ...]:

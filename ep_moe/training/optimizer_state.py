@@ -17,7 +17,8 @@ PREFIX = "optimizer/"
 def describe_optimizer(model: nn.Module, optimizer: Optimizer) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Its tensors, under `optimizer/<parameter>/<entry>`, and everything else."""
     groups = _named_groups(model, optimizer)
-    tensors, values = {}, {}
+    tensors: dict[str, Tensor] = {}
+    values: dict[str, Any] = {}
     for group in groups:
         for name, parameter in group.items():
             for entry, value in optimizer.state.get(parameter, {}).items():

@@ -92,7 +92,7 @@ def from_config(
     # Each rank draws every layer whole, one at a time, and keeps its own part.
     with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.no_grad():
         torch.manual_seed(seed)
-        layers = set()
+        layers: set[nn.Module] = set()
         for owner in [m for m in source.modules() if isinstance(m, transformers.PreTrainedModel)]:
             for layer in chain.from_iterable(m for m in owner.children() if isinstance(m, nn.ModuleList)):
                 layers.update(layer.modules())

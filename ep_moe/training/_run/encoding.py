@@ -52,7 +52,8 @@ class Encoder:
 
     def _tokens(self, text: str) -> list[tuple[int, int]]:
         """Each token with the place of its last character."""
-        tokens, start = [], 0
+        tokens: list[tuple[int, int]] = []
+        start = 0
         for index, part in enumerate(_HIDDEN.split(text)):
             hidden = index % 2 == 1
             encoded = self._tokenizer(

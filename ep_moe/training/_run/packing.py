@@ -73,8 +73,8 @@ def _pack(pieces: np.ndarray, lengths: np.ndarray, seq_len: int) -> list[list[in
     order = np.argsort(-lengths, kind="stable")
     for piece, length in zip(pieces[order].tolist(), lengths[order].tolist(), strict=True):
         if (at := bisect.bisect_left(rooms, length)) == len(rooms):
-            row, room = [], seq_len
-            rows.append(row)
+            rows.append([])
+            row, room = rows[-1], seq_len
         else:
             row, room = by_room[rooms[at]].pop(), rooms[at]
             if not by_room[room]:
