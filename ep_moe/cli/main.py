@@ -5,6 +5,7 @@ import sys
 import typer
 
 from ep_moe.cli import bench
+from ep_moe.cli.bench_sampling import sampling
 from ep_moe.cli.doctor import doctor
 from ep_moe.cli.generate import generate
 from ep_moe.cli.train import train
@@ -19,6 +20,7 @@ app = typer.Typer(
 app.command()(generate)
 app.command()(train)
 app.command()(doctor)
+bench.app.command()(sampling)
 app.add_typer(bench.app, name="bench")
 
 

@@ -6,6 +6,7 @@ from ep_moe.kernels.experts import fused_experts, unfused_experts
 from ep_moe.kernels.gather_scatter import gather, gather_scatter_inds, scatter_add
 from ep_moe.kernels.grouped import grouped_gemm
 from ep_moe.kernels.permute import moe_permute, moe_permute_unpermute_supported, moe_prepare_scatter, moe_unpermute
+from ep_moe.kernels.sampling.operators import sample, sample_logits
 from ep_moe.kernels.scratch import MoEPermuteScratch, get_moe_permute_scratch
 from ep_moe.kernels.topk import fused_topk
 from ep_moe.kernels.workspace import (
@@ -34,6 +35,8 @@ __all__ = [
     "moe_prepare_scatter",
     "moe_unpermute",
     "reset_workspace_manager",
+    "sample",
+    "sample_logits",
     "scatter_add",
     "unfused_experts",
     "use_workspace_lane",

@@ -1,0 +1,47 @@
+"""`ep-moe bench sampling`."""
+
+import json
+from dataclasses import asdict
+from itertools import product
+from typing import Annotated, Any
+
+import typer
+
+from ep_moe.cli import bench
+
+
+def sampling(
+    filters: Annotated[
+        list[str] | None, typer.Option("--filter", help="TOP_K,TOP_P. Default: 50,0.9 and 0,0.9.")
+    ] = None,
+    batches: Annotated[list[int] | None, typer.Option("--batch", min=1, help="Default: 1, 64 and 256.")] = None,
+    vocab: int = 151936,
+    json_path: bench._Json = None,
+) -> None:
+    """Time the top-k and top-p sampler beside plain PyTorch and the memory floor."""
+    from ep_moe.benchmarks import measure
+    from ep_moe.benchmarks.sampling import run_case
+    from ep_moe.kernels.sampling.plan import MAX_VOCAB
+
+    settings = [_filter(text) for text in filters or ["50,0.9", "0,0.9"]]
+    if not 1 <= vocab <= MAX_VOCAB:
+        raise typer.BadParameter(f"{vocab}, expected 1 to {MAX_VOCAB}", param_hint="--vocab")
+    if json_path and not json_path.parent.is_dir():
+        raise typer.BadParameter(f"the folder '{json_path.parent}' does not exist", param_hint="--json")
+    device = bench._gpu()
+    report: dict[str, Any] = {"machine": measure.machine(), "results": []}
+    print(", ".join(f"{name} {value}" for name, value in report["machine"].items()))
+    bench._print_row("k,p", ["batch", "sample µs", "slowest µs", "eager µs", "logits µs", "PyTorch µs", "floor µs"])
+    for (k, p), batch in product(settings, batches or [1, 64, 256]):
+        times = asdict(run_case(batch, vocab, k, p, device))
+        bench._print_row(f"{k},{p}", [str(batch), *(f"{us:.1f}" for us in times.values())])
+        report["results"].append({"top_k": k, "top_p": p, "batch": batch, "vocab": vocab, **times})
+        if json_path:
+            json_path.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
+
+
+def _filter(text: str) -> tuple[int, float]:
+    k, _, p = text.partition(",")
+    if not (k.isdecimal() and len(k) < 10 and p.replace(".", "", 1).isdecimal() and float(p) <= 1):
+        raise typer.BadParameter(f"'{text}', expected TOP_K,TOP_P with TOP_P from 0 to 1", param_hint="--filter")
+    return int(k), float(p)

@@ -1,0 +1,129 @@
+"""`sample` and `sample_logits`: their checks, and the launches."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ep_moe.kernels import _checks as checks
+from ep_moe.kernels._runtime import cdiv, gpu_of, launch, use_kernel, writes_into
+from ep_moe.kernels.sampling import twin
+from ep_moe.kernels.sampling.finish import finish_kernel
+from ep_moe.kernels.sampling.plan import MAX_VOCAB, new_scratch, plan_for
+from ep_moe.kernels.sampling.propose import propose_kernel
+from ep_moe.kernels.sampling.summarize import summarize_kernel
+
+_ROWS_AT_ONCE = 8192  # bounds the scratch and the grids
+_PROGRAMS_PER_SM = 4
+_ROW_DTYPES = {
+    "top_k": checks.INDEX_DTYPES,
+    "top_p": (torch.float32,),
+    "temperature": (torch.float32,),
+    "min_p": (torch.float32,),
+    "seeds": (torch.int64,),
+    "positions": checks.INDEX_DTYPES,
+    "bad_rows": (torch.bool,),
+}
+
+
+def sample(
+    probs: Tensor,
+    top_k: Tensor,
+    top_p: Tensor,
+    *,
+    seeds: Tensor | None = None,
+    positions: Tensor | None = None,
+    bad_rows: Tensor | None = None,
+) -> Tensor:
+    """Draw an id (int64 [B]) from each row of `probs` (fp32 [B, V]), after top-k and then top-p. The others are [B].
+
+    Ties rank by lower id. `top_k <= 0` and `top_p >= 1` keep everything, and `top_p <= 0` gives the argmax.
+    A draw depends only on its row, seed and position. Without `seeds`, torch's generator supplies them.
+    A row with NaN, inf, a negative value or no mass gives id 0, and True in `bad_rows` if that is passed.
+    """
+    _check("probs", probs, (torch.float32,), top_k, top_p, seeds=seeds, positions=positions, bad_rows=bad_rows)
+    if bad_rows is not None and not bad_rows.is_contiguous():
+        raise ValueError(f"bad_rows has stride {bad_rows.stride(0)}, expected a contiguous tensor")
+    ids = probs.new_empty(probs.shape[0], dtype=torch.int64)
+    draw_tokens(ids, None, bad_rows, probs.detach(), top_k, top_p.detach(), None, None, _seeds(seeds, ids), positions)
+    return ids
+
+
+@torch.no_grad()
+def sample_logits(
+    logits: Tensor,
+    top_k: Tensor,
+    top_p: Tensor,
+    *,
+    temperature: Tensor | None = None,
+    min_p: Tensor | None = None,
+    seeds: Tensor | None = None,
+    positions: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`sample` on softmax(logits / temperature), which is never stored. Return `(ids, logprobs)`, each [B].
+
+    Temperature 0 gives the argmax. After top-p, min-p drops what is less likely than `min_p` times the top token.
+    `logprobs` (fp32, no gradient) is log_softmax(logits) at the ids: before temperature and the filters.
+    A row with NaN, +inf, only -inf or a setting out of range gives id 0 and a log-probability of NaN.
+    """
+    optional = {"temperature": temperature, "min_p": min_p, "seeds": seeds, "positions": positions}
+    _check("logits", logits, checks.FLOAT_DTYPES, top_k, top_p, **optional)
+    ids = logits.new_empty(logits.shape[0], dtype=torch.int64)
+    logprobs = logits.new_empty(logits.shape[0], dtype=torch.float32)
+    draw_tokens(ids, logprobs, None, logits.detach(), top_k, top_p, temperature, min_p, _seeds(seeds, ids), positions)
+    return ids, logprobs
+
+
+def _check(
+    name: str, scores: Tensor, dtypes: tuple[torch.dtype, ...], top_k: Tensor, top_p: Tensor, **optional: Tensor | None
+) -> None:
+    checks.check_shape(name, scores, "rows", "vocabulary")
+    checks.check_dtype(name, scores, dtypes)
+    checks.check_range(f"the vocabulary of {name}", scores.shape[1], 1, MAX_VOCAB)
+    given = {"top_k": top_k, "top_p": top_p} | {key: values for key, values in optional.items() if values is not None}
+    for key, values in given.items():
+        checks.check_shape(key, values, scores.shape[0])
+        checks.check_dtype(key, values, _ROW_DTYPES[key])
+    checks.check_operands(**{name: scores}, **given)
+
+
+def _seeds(seeds: Tensor | None, ids: Tensor) -> Tensor:
+    return torch.randint(2**63 - 1, ids.shape, device=ids.device) if seeds is None else seeds
+
+
+@writes_into("ids", "logprobs", "bad_rows")
+def draw_tokens(
+    ids: Tensor,
+    logprobs: Tensor | None,
+    bad_rows: Tensor | None,
+    scores: Tensor,
+    top_k: Tensor,
+    top_p: Tensor,
+    temperature: Tensor | None,
+    min_p: Tensor | None,
+    seeds: Tensor,
+    positions: Tensor | None,
+) -> None:
+    """The scores are logits if `logprobs` is given."""
+    run: Any = _run_kernels if use_kernel(scores) else twin.draw_tokens
+    tensors = (ids, logprobs, bad_rows, scores, top_k, top_p, temperature, min_p, seeds, positions)
+    if len(ids) <= _ROWS_AT_ONCE:
+        run(*tensors)
+        return
+    for start in range(0, len(ids), _ROWS_AT_ONCE):
+        run(*(None if tensor is None else tensor[start : start + _ROWS_AT_ONCE] for tensor in tensors))
+
+
+def _run_kernels(ids: Tensor, logprobs: Tensor | None, bad_rows: Tensor | None, scores: Tensor, *settings: Any) -> None:
+    rows, vocab = scores.shape
+    gpu = gpu_of(scores.device)
+    plan = plan_for(vocab, logprobs is not None, gpu.is_hopper)
+    shared = (scores, *scores.stride(), vocab, new_scratch(scores, plan))
+    settings = tuple(None if values is None else values.contiguous() for values in settings)
+    tiles = cdiv(vocab, plan.summarize_tile * plan.width)
+    launch(summarize_kernel, rows * tiles, scores, *shared, *settings, plan, num_warps=4)
+    # A small batch splits each row over enough programs to fill the card.
+    parts = min(cdiv(vocab, plan.propose_tile * plan.width), cdiv(_PROGRAMS_PER_SM * gpu.multiprocessors, max(rows, 1)))
+    early = {"launch_pdl": True} if plan.overlap else {}
+    launch(propose_kernel, rows * parts, scores, *shared, parts, plan, num_warps=8, **early)
+    launch(finish_kernel, rows, scores, *shared, ids, logprobs, bad_rows, plan, num_warps=16, **early)
