@@ -3,11 +3,11 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import torch
 
 from ep_moe.kernels import sample, sample_logits
-from tests.cli.commands import ROOT
 from tests.kernels.sampling_cases import random_logits
 
 
@@ -24,6 +24,7 @@ def test_both_forms_compile_into_one_graph(device):
 
 def test_the_kernels_build_for_an_h100_once_whatever_the_batch():
     # In a process of its own, where the kernels are not interpreted.
-    report = json.loads(subprocess.check_output([sys.executable, "-m", "tests.kernels.build_sampler"], cwd=ROOT))
+    command = [sys.executable, "-m", "tests.kernels.build_sampler"]
+    report = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
     assert [name for name, _ in report] == ["summarize_kernel", "propose_kernel", "finish_kernel"]
     assert all(shared_bytes <= 64 * 1024 for _, shared_bytes in report)
