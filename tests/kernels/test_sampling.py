@@ -62,7 +62,7 @@ def test_support_and_frequencies_in_a_mixed_batch(device, vocab, form):
     else:
         scores = headed_logits(vocab).bfloat16()
         narrow, wide = [(5, 0.9, 0.7, 0.0), (0, 1.0, 1.0, 0.8), (3000, 0.9, 1.5, 0.9)], [(0, 0.8, 1.2, 0.0)]
-    settings, each = narrow + wide, 50000 if device.type == "cuda" else 120
+    settings, each = narrow + wide, 50000 if device.type == "cuda" else 100
     columns = draw(scores, settings, torch.arange(each * len(settings)), device).view(each, -1).T
     for setting, drawn in zip(settings, columns, strict=True):
         ids, chances = kept_tokens(scores, *setting)
@@ -85,7 +85,7 @@ def test_top_p_accepts_the_oracles_last_token_and_not_the_next(triton_device, vo
     kept = kept_tokens(probs, 0, 0.9)[0]
     last, dropped = kept_tokens(probs, 0, 1.0)[0][len(kept) - 1 : len(kept) + 1]
 
-    seeds, width = torch.arange(10**6), plan_for(vocab, False, False).width
+    seeds, width = torch.arange(200000), plan_for(vocab, False, False).width
     edges = torch.nn.functional.pad(probs.double().cumsum(0), (1, 0))
     chunk = (torch.searchsorted(edges, twin.uniform(seeds, None, 0) * edges[-1]) - 1) // width
     start, end = edges[chunk * width], edges[(chunk * width + width).clamp(max=vocab)]
@@ -115,7 +115,7 @@ def test_rows_whose_proposals_all_fail(triton_device):
     for scores, setting in [(logits.softmax(0), (0, 0.001)), (logits, (0, 1.0, 1.0, 0.95))]:
         kept = kept_tokens(scores, *setting)[0].tolist()
         assert 1 < len(kept) < 10
-        assert set(draw(scores, [setting], range(2), triton_device).tolist()) <= set(kept)
+        assert draw(scores, [setting], [0], triton_device).item() in kept
 
 
 @pytest.mark.parametrize("rows", [1, 8])

@@ -14,7 +14,7 @@ from ep_moe.kernels.sampling.propose import propose_kernel
 from ep_moe.kernels.sampling.summarize import summarize_kernel
 
 _ROWS_AT_ONCE = 8192  # bounds the scratch and the grids
-_PROGRAMS_PER_SM = 4
+_PROGRAMS_PER_SM = 3  # of `propose_kernel`; each repeats its row's draws, so more are slower
 _ROW_DTYPES = {
     "top_k": checks.INDEX_DTYPES,
     "top_p": (torch.float32,),
