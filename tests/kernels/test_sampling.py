@@ -161,9 +161,7 @@ def test_extreme_random_bits_never_reach_a_masked_token(any_device):
     assert extremes == [2**-53] * 2 + [1 - 2**-53] * 2
     logits = torch.tensor([0, -torch.inf, -100])
     assert draw(logits, [(0, 1.0, 1.0, 0.0)], seeds, any_device).tolist() == [0] * 4
-    assert (
-        draw(logits.flip(0), [(0, 1.0, 1.0, 0.0), (2, 1.0, 1.0, 0.0)], seeds[1:3] * 2, any_device).tolist() == [2] * 4
-    )
+    assert draw(logits.flip(0), [(0, 1.0, 1.0, 0.0), (2, 1.0, 1.0, 0.0)], seeds[1:3], any_device).tolist() == [2, 2]
 
 
 def test_a_seeded_row_ignores_its_batch(device):
