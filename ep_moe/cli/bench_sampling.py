@@ -1,9 +1,8 @@
 """`ep-moe bench sampling`."""
 
-import json
 from dataclasses import asdict
 from itertools import product
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -19,25 +18,18 @@ def sampling(
     json_path: bench._Json = None,
 ) -> None:
     """Time the top-k and top-p sampler beside plain PyTorch and the memory floor."""
-    from ep_moe.benchmarks import measure
     from ep_moe.benchmarks.sampling import run_case
     from ep_moe.kernels.sampling.plan import MAX_VOCAB
 
     settings = [_filter(text) for text in filters or ["50,0.9", "0,0.9"]]
     if not 1 <= vocab <= MAX_VOCAB:
         raise typer.BadParameter(f"{vocab}, expected 1 to {MAX_VOCAB}", param_hint="--vocab")
-    if json_path and not json_path.parent.is_dir():
-        raise typer.BadParameter(f"the folder '{json_path.parent}' does not exist", param_hint="--json")
-    device = bench._gpu()
-    report: dict[str, Any] = {"machine": measure.machine(), "results": []}
-    print(", ".join(f"{name} {value}" for name, value in report["machine"].items()))
-    bench._print_row("k,p", ["batch", "sample µs", "slowest µs", "eager µs", "logits µs", "PyTorch µs", "floor µs"])
+    columns = ["batch", "sample µs", "slowest µs", "eager µs", "logits µs", "PyTorch µs", "floor µs"]
+    device, record = bench._start(json_path, "k,p", columns)
     for (k, p), batch in product(settings, batches or [1, 64, 256]):
         times = asdict(run_case(batch, vocab, k, p, device))
-        bench._print_row(f"{k},{p}", [str(batch), *(f"{us:.1f}" for us in times.values())])
-        report["results"].append({"top_k": k, "top_p": p, "batch": batch, "vocab": vocab, **times})
-        if json_path:
-            json_path.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
+        entry = {"top_k": k, "top_p": p, "batch": batch, "vocab": vocab, **times}
+        record(f"{k},{p}", [str(batch), *(f"{us:.1f}" for us in times.values())], entry)
 
 
 def _filter(text: str) -> tuple[int, float]:

@@ -15,12 +15,14 @@ import pytest
 import torch
 
 from ep_moe.parallel import init_distributed
+from tests.tiny_models import FAMILIES
 
 TIMEOUT = 150  # seconds, start-up and kernel compilation included
 
 # Without a GPU, ranks fork from one process that has done the slow imports. CUDA does not survive a fork.
 CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-multiprocessing.set_forkserver_preload(["ep_moe", "transformers.modeling_utils", "transformers.generation.utils"])
+_MODELS = [f"transformers.models.{family}.modeling_{family}" for family in FAMILIES]
+multiprocessing.set_forkserver_preload(["ep_moe", *_MODELS, "deepspeed"])
 
 
 def free_port():

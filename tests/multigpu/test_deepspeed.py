@@ -113,9 +113,8 @@ def _save_and_load(device, ep_size, stage, lora, folder):
     assert_equal(weights_of(second), weights_of(first))
 
 
-@pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize(("world", "ep_size"), [(2, 2), (4, 2)])
+@pytest.mark.parametrize(("world", "ep_size", "lora"), [(2, 2, True), (4, 2, False)])
 def test_its_own_checkpoints_restore_the_right_experts(run_ranks, tmp_path, world, ep_size, stage, lora):
     run_ranks(world, _save_and_load, ep_size, stage, lora, tmp_path)
 

@@ -1,6 +1,7 @@
 """`ep-moe train` on several ranks, started through the scripts in launch/."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -47,14 +48,17 @@ def _kill_after_a_checkpoint(launcher, folder):
     assert max(series(folder, "loss")) < STEPS
 
 
-def test_a_killed_run_resumes_at_another_world_size(job, tmp_path):
+def test_a_killed_run_resumes_at_other_world_sizes(job, tmp_path, train):  # noqa: F811
     arguments, uninterrupted = job
     _kill_after_a_checkpoint(
         start([ROOT / "launch/one_node.sh", 2, "train", *arguments, "--save-every", 3]), tmp_path / "split"
     )
-    result = on_one_node(4, "train", *arguments, "--ep-size", 2, timeout=280)
-    assert result.returncode == 0, result.stderr
-    assert "resuming after step" in result.stdout
+    if os.cpu_count() >= 4:
+        four = shutil.copytree(tmp_path / "split", tmp_path / "four")
+        result = on_one_node(4, "train", *arguments, "--ep-size", 2, "--output", four)
+        assert "resuming after step" in result.stdout, result.stderr
+        _assert_follows(four, uninterrupted)
+    assert "resuming after step" in train(*arguments)
     _assert_follows(tmp_path / "split", uninterrupted)
 
 

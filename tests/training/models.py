@@ -110,6 +110,7 @@ def adamw(parameters, **options):
     return torch.optim.AdamW(parameters, lr=1e-2, eps=1e-4, **options)
 
 
+@functools.cache
 def one_process(name, world, optimizer_for, steps=5, micro_batches=1):
     """The first raw gradients, each step's norm, and how far the weights moved."""
     model = build_oracle(name)
