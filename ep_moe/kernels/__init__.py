@@ -5,6 +5,7 @@ from ep_moe.kernels.expert_map import determine_expert_map
 from ep_moe.kernels.experts import fused_experts, unfused_experts
 from ep_moe.kernels.gather_scatter import gather, gather_scatter_inds, scatter_add
 from ep_moe.kernels.grouped import grouped_gemm
+from ep_moe.kernels.mla import merge_attention, mla_decode
 from ep_moe.kernels.permute import moe_permute, moe_permute_unpermute_supported, moe_prepare_scatter, moe_unpermute
 from ep_moe.kernels.sampling.operators import sample, sample_logits
 from ep_moe.kernels.scratch import MoEPermuteScratch, get_moe_permute_scratch
@@ -30,6 +31,8 @@ __all__ = [
     "get_moe_permute_scratch",
     "grouped_gemm",
     "init_workspace_manager",
+    "merge_attention",
+    "mla_decode",
     "moe_permute",
     "moe_permute_unpermute_supported",
     "moe_prepare_scatter",

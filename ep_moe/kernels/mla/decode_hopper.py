@@ -1,0 +1,188 @@
+"""The decode kernel for Hopper, in Gluon: 16-bit latents of 512, RoPE of 64 or none, blocks that are multiples of 64.
+
+Shared memory holds 64 rows of queries and two tiles of 64 keys, which one warp refills by TMA. The output is too wide
+for one warpgroup's registers, so two take half of its columns each. The first also computes the softmax weights, and
+hands them to the second through shared memory.
+"""
+
+from typing import Any
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from ep_moe.kernels._runtime import cdiv, gpu_of, launch
+from ep_moe.kernels.mla import hopper, shares, softmax
+from ep_moe.kernels.mla.decode_loader import RANK, ROPE, TILE, load_tiles, new_ring, overhang
+from ep_moe.kernels.mla.operands import Pages, with_strides
+
+_HALF = gl.constexpr(RANK.value // 2)
+
+
+def suits(q_latent: Tensor, q_rope: Tensor | None, pages: Pages) -> bool:
+    widths = q_latent.shape[2] == RANK.value and (q_rope is None or q_rope.shape[2] == ROPE.value)
+    return widths and hopper.can_load(q_latent, q_rope, pages.latent, pages.rope)
+
+
+def attend(
+    out: Tensor, lse: Tensor, q_latent: Tensor, q_rope: Tensor | None, pages: Pages, heads: int, scale: float
+) -> None:
+    def describe(tensor: Tensor | None) -> Any:
+        return None if tensor is None else hopper.describe(tensor, [1, TILE.value, tensor.shape[2]])
+
+    batch, rows, _ = out.shape
+    row_tiles = cdiv(rows, TILE.value)
+    workers = shares.count_workers(max(1, gpu_of(out.device).multiprocessors // row_tiles), batch)
+    results = shares.allocate(out, lse, workers)
+    tma = pages.scales is None and pages.block_size % TILE.value == 0
+    launch(
+        _hopper_decode_kernel, workers * row_tiles, out,
+        results, describe(q_latent), describe(q_rope), *map(describe if tma else with_strides, pages[:3]),
+        pages.table, pages.seq_lens, pages.table_width,
+        batch, rows, heads, len(pages.latent), pages.capacity, scale * softmax.LOG2_E,
+        BLOCK_SIZE=pages.block_size, TMA=tma, num_warps=4,
+    )  # fmt: skip
+    shares.join_pieces(results, workers)
+
+
+@gluon.jit
+def _blocks_exist(table, table_width, request, first_key, end_key, blocks, BLOCK_SIZE: gl.constexpr):
+    """The loader reads zeros from a block that does not, which would pass for a result."""
+    strays = gl.zeros([128], gl.int32, gl.BlockedLayout([1], [32], [4], [0]))
+    end = gl.cdiv(end_key, BLOCK_SIZE)
+    for base in range(first_key // BLOCK_SIZE, end, 128):
+        entry = base + gl.arange(0, 128, strays.type.layout)
+        block = shares.block_of(table, table_width, request, entry, entry < end, 1)
+        strays += ((block < 0) | (block >= blocks)).to(gl.int32)
+    return gl.sum(strays, 0) == 0
+
+
+@gluon.jit
+def _score(queries, keys, stage, HAS_ROPE: gl.constexpr, LAYOUT: gl.constexpr):
+    products, latents = gl.zeros([TILE, TILE], gl.float32, LAYOUT), hopper.matrix(keys[0], stage).permute((1, 0))
+    products = warpgroup_mma(hopper.matrix(queries[0], 0), latents, products, use_acc=False, is_async=True)
+    if HAS_ROPE:
+        rope_keys = hopper.matrix(keys[1], stage).permute((1, 0))
+        products = warpgroup_mma(hopper.matrix(queries[1], 0), rope_keys, products, is_async=True)
+    return warpgroup_mma_wait(0, [products])
+
+
+@gluon.jit
+def _sum_half(
+    results, table, queries, keys, mail, work, rows, heads, scale,
+    BLOCK_SIZE: gl.constexpr, HAS_ROPE: gl.constexpr, SECOND: gl.constexpr,
+):  # fmt: skip
+    SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TILE, 16])
+    OUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, _HALF, 16])
+    SCORE_ROWS: gl.constexpr = gl.SliceLayout(1, SCORES)
+    OUT_ROWS: gl.constexpr = gl.SliceLayout(1, OUT)
+    share, request, start, first_row, seq_lens, capacity, table_width, blocks = work
+    mailed_weights, mailed_rows, sent, read = mail
+    pieces_done, tiles_done, letters = 0, 0, 0  # they give the barriers' phases
+    while start < share[2]:
+        length, possible = shares.read_length(seq_lens, request, True, capacity)
+        first, end, has_result = shares.find_piece(share, start, length, TILE)
+        if has_result:
+            end_key = gl.minimum(end * TILE, length)
+            possible &= _blocks_exist(table, table_width, request, first * TILE, end_key, blocks, BLOCK_SIZE)
+            summed = gl.zeros([TILE, _HALF], gl.float32, OUT)
+            if SECOND:
+                for _ in range(first, end):
+                    mbarrier.wait(keys[2].index(tiles_done % 2), tiles_done // 2 % 2)
+                    mbarrier.wait(sent.index(0), letters % 2)
+                    summed *= mailed_rows.index(0).load(OUT_ROWS)[:, None]
+                    values = hopper.matrix(keys[0], tiles_done % 2).slice(_HALF, _HALF, 1)
+                    summed = warpgroup_mma_wait(0, [warpgroup_mma(mailed_weights, values, summed, is_async=True)])
+                    mbarrier.arrive(keys[3].index(tiles_done % 2))
+                    mbarrier.arrive(read.index(0))
+                    tiles_done, letters = tiles_done + 1, letters + 1
+                mbarrier.wait(sent.index(0), letters % 2)
+                total, peak = mailed_rows.index(0).load(OUT_ROWS), mailed_rows.index(1).load(OUT_ROWS)
+                hopper.sync_warps()
+                mbarrier.arrive(read.index(0))
+            else:
+                seen = length - gl.maximum(rows - 1 - first_row - gl.arange(0, TILE, SCORE_ROWS), 0) // heads
+                seen_by_all = length - (rows - 1) // heads
+                peak = gl.full([TILE], softmax.LOWEST, gl.float32, SCORE_ROWS)
+                total = gl.zeros([TILE], gl.float32, SCORE_ROWS)
+                mbarrier.wait(queries[2].index(0), pieces_done % 2, first < end)
+                for tile in range(first, end):
+                    mbarrier.wait(keys[2].index(tiles_done % 2), tiles_done // 2 % 2)
+                    products = _score(queries, keys, tiles_done % 2, HAS_ROPE, SCORES)
+                    if (tile + 1) * TILE > seen_by_all:
+                        key = gl.arange(0, TILE, gl.SliceLayout(0, SCORES))[None, :] - overhang(tile, length)
+                        products = gl.where((key >= 0) & (key < seen[:, None] - tile * TILE), products, -float("inf"))
+                    weights, decay, peak = softmax.advance(products, peak, scale)
+                    rounded = weights.to(mailed_weights.dtype)
+                    mbarrier.wait(read.index(0), letters % 2 ^ 1)
+                    mailed_weights.store(rounded)
+                    mailed_rows.index(0).store(decay)
+                    fence_async_shared()
+                    hopper.sync_warps()
+                    mbarrier.arrive(sent.index(0))
+                    summed *= gl.convert_layout(decay, OUT_ROWS)[:, None]
+                    operand = gl.convert_layout(rounded, gl.DotOperandLayout(0, OUT, 2))
+                    values = hopper.matrix(keys[0], tiles_done % 2).slice(0, _HALF, 1)
+                    summing = warpgroup_mma(operand, values, summed, is_async=True)
+                    total = total * decay + gl.sum(weights, 1)
+                    summed, operand = warpgroup_mma_wait(0, [summing, operand])
+                    mbarrier.arrive(keys[3].index(tiles_done % 2))
+                    tiles_done, letters = tiles_done + 1, letters + 1
+                mbarrier.arrive(queries[3].index(0), pred=first < end)
+                pieces_done += (first < end).to(gl.int32)
+                mbarrier.wait(read.index(0), letters % 2 ^ 1)
+                mailed_rows.index(0).store(total)
+                mailed_rows.index(1).store(peak)
+                hopper.sync_warps()
+                mbarrier.arrive(sent.index(0))
+            letters += 1
+            checked = gl.where(possible, gl.convert_layout(total, OUT_ROWS), float("nan"))
+            out, lse = softmax.finish(summed, checked, gl.convert_layout(peak, OUT_ROWS))
+            row = first_row + gl.arange(0, TILE, OUT_ROWS)
+            column = gl.arange(SECOND * _HALF, (SECOND + 1) * _HALF, gl.SliceLayout(0, OUT))
+            shares.store_piece(results, share, request, start, length, out, lse, row, column, rows, RANK, TILE)
+        start += shares.cost_of(length, TILE)
+        request += 1
+
+
+@gluon.jit(do_not_specialize=["table_width", "batch", "rows", "heads", "blocks", "capacity"])
+def _hopper_decode_kernel(
+    results, q_latent, q_rope, latent, rope, scales, table, seq_lens, table_width,
+    batch, rows, heads, blocks, capacity, scale, BLOCK_SIZE: gl.constexpr, TMA: gl.constexpr,
+):  # fmt: skip
+    queries, keys = new_ring(q_latent, q_rope, 1, 1), new_ring(q_latent, q_rope, 2, 2)
+    mail = (
+        gl.allocate_shared_memory(q_latent.dtype, [TILE, TILE], gl.NVMMASharedLayout(128, 16)),
+        gl.allocate_shared_memory(gl.float32, [2, TILE], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        hopper.new_barriers(1, 1),
+        hopper.new_barriers(1, 1),
+    )
+    fence_async_shared()
+    # The row tiles of one worker run side by side, and find each other's keys in L2.
+    row_tiles = gl.cdiv(rows, TILE)
+    worker, workers = gl.program_id(0) // row_tiles, gl.num_programs(0) // row_tiles
+    lane = gl.arange(0, shares.LANES, gl.BlockedLayout([2], [32], [4], [0]))
+    share, request, start = shares.find_share(seq_lens, batch, capacity, worker, workers, lane, TILE)
+    work = share, request, start, gl.program_id(0) % row_tiles * TILE, seq_lens, capacity, table_width, blocks
+    HAS_ROPE: gl.constexpr = rope is not None
+    gl.warp_specialize(
+        [
+            (
+                _sum_half,
+                (results, table, queries, keys, mail, work, rows, heads, scale, BLOCK_SIZE, HAS_ROPE, 0),
+            ),
+            (
+                _sum_half,
+                (results, table, queries, keys, mail, work, rows, heads, scale, BLOCK_SIZE, HAS_ROPE, 1),
+            ),
+            (load_tiles, (q_latent, q_rope, latent, rope, scales, table, queries, keys, work, BLOCK_SIZE, TMA)),
+        ],
+        [4, 1 if TMA else 4],
+        [200, 48] if TMA else [168, 104],
+    )

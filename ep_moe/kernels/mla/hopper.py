@@ -1,0 +1,59 @@
+"""What the Gluon kernels share: descriptors for the tensor memory accelerator (TMA), and its barriers."""
+
+import functools
+from collections.abc import Sequence
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from ep_moe.kernels._runtime import gpu_of
+from ep_moe.kernels.gemm.tiles import _suits_tma
+
+# Triton renamed both after 3.6.
+start_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
+
+
+def can_load(first: Tensor, *others: Tensor | None) -> bool:
+    """True on a Hopper GPU, if the first tensor has 16 bits and TMA can address the rows of all."""
+    tensors = [first, *(tensor for tensor in others if tensor is not None)]
+    return gpu_of(first.device).is_hopper and first.itemsize == 2 and all(map(_suits_tma, tensors))
+
+
+@functools.cache
+def _layout(rank: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(128, 16, rank)
+
+
+def describe(
+    tensor: Tensor, box: list[int], shape: Sequence[int] = (), strides: Sequence[int] = ()
+) -> TensorDescriptor:
+    return TensorDescriptor(tensor, [*(shape or tensor.shape)], [*(strides or tensor.stride())], box, _layout(len(box)))
+
+
+@gluon.jit
+def new_buffers(descriptor, COUNT: gl.constexpr):
+    """Shared memory for so many of the descriptor's boxes."""
+    return gl.allocate_shared_memory(descriptor.dtype, _stacked(COUNT, descriptor.block_type.shape), descriptor.layout)
+
+
+@gluon.constexpr_function
+def _stacked(count, shape):
+    return [count, *shape]
+
+
+@gluon.jit
+def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(index), ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def matrix(buffers, index):
+    """One buffer, without its leading axes of size 1."""
+    return buffers.index(index).reshape([buffers.shape[buffers.rank - 2], buffers.shape[buffers.rank - 1]])

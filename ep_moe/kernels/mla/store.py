@@ -1,0 +1,125 @@
+"""Normalises the latents, rotates the RoPE parts and writes both to their cache slots, in one kernel.
+
+kv [T, r + dr] -> latent [slots, r], rope [slots, dr], and for FP8 latents scales [slots]. The queries' RoPE parts
+[T, N, dr] turn in place in the same launch, by the sines and cosines that a token's program already holds.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ep_moe.kernels._runtime import launch, next_power_of_2, use_kernel, widen, writes_into
+from ep_moe.kernels.mla.operands import FP8, with_strides
+
+_FP8_MAX = tl.constexpr(torch.finfo(FP8).max)
+_SMALLEST_SCALE = tl.constexpr(1e-30)  # a row of zeros is not divided by zero
+_TURN = tl.constexpr(2 * math.pi)
+
+
+def rotate(x: Tensor, positions: Tensor, turns: Tensor, magnitude: float, interleaved: bool) -> Tensor:
+    """RoPE for x [..., dr] at `positions` [...]. `turns` fp64 [dr / 2] is each pair's turns per position."""
+    angles = (positions[..., None] * turns).frac() * _TURN.value  # in fp32 an angle at position 10⁵ is off by 0.004
+    wide = widen(x)
+    cos, sin = ((magnitude * part).to(wide.dtype) for part in (angles.cos(), angles.sin()))
+    a, b = (wide[..., 0::2], wide[..., 1::2]) if interleaved else wide.chunk(2, -1)
+    return torch.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2).flatten(-2).to(x.dtype)
+
+
+@writes_into("latent", "rope", "scales", "q_rope")
+def store_latents(
+    latent: Tensor,
+    rope: Tensor | None,
+    scales: Tensor | None,
+    q_rope: Tensor | None,
+    kv: Tensor,
+    slots: Tensor,
+    norm_weight: Tensor,
+    eps: float,
+    positions: Tensor,
+    turns: Tensor | None,
+    magnitude: float,
+    interleaved: bool,
+) -> None:
+    """The caches are contiguous. A negative slot is not written. Without `turns` nothing rotates."""
+    rank = latent.shape[-1]
+    rope_dim, capacity = kv.shape[1] - rank, latent.numel() // rank
+    if turns is None:
+        q_rope = None
+    # The interpreter rounds to FP8 wrongly.
+    if use_kernel(kv) and use_kernel(latent) and (kv.is_cuda or scales is None):
+        launch(
+            _store_kernel, len(kv), kv,
+            latent, rope, scales, with_strides(q_rope), with_strides(kv),
+            slots.contiguous(), norm_weight.contiguous(), positions.contiguous(), turns, capacity, eps, magnitude,
+            RANK=rank, ROPE=rope_dim, HEADS=0 if q_rope is None else q_rope.shape[1], INTERLEAVED=interleaved,
+            RANK_TILE=next_power_of_2(rank), ROPE_TILE=max(2, next_power_of_2(rope_dim)),
+        )  # fmt: skip
+        return
+    raw, k_rope = widen(kv).split([rank, rope_dim], 1)
+    normed = raw * (raw.square().mean(1, keepdim=True) + eps).rsqrt() * norm_weight
+    if turns is not None:
+        k_rope = rotate(k_rope, positions, turns, magnitude, interleaved)
+        if q_rope is not None:
+            q_rope.copy_(rotate(q_rope, positions[:, None], turns, magnitude, interleaved))
+    kept = slots >= 0
+    if scales is not None:
+        factors = (normed.abs().amax(1) / _FP8_MAX.value).clamp(min=_SMALLEST_SCALE.value).float()
+        scales.view(-1)[slots[kept]] = factors[kept]
+        normed = normed / factors[:, None]
+    latent.view(-1, rank)[slots[kept]] = normed[kept].to(latent.dtype)
+    if rope is not None:
+        rope.view(-1, rope_dim)[slots[kept]] = k_rope[kept].to(rope.dtype)
+
+
+@triton.jit
+def _turned(rows, stride, exists, rotation):
+    """A value times the cosine, plus its partner times the signed sine."""
+    column, partner, cos, sin = rotation
+    own = tl.load(rows + column * stride, exists, other=0.0).to(tl.float32)
+    return own * cos + tl.load(rows + partner * stride, exists, other=0.0).to(tl.float32) * sin
+
+
+@triton.jit(do_not_specialize=["capacity"], do_not_specialize_on_alignment=["slots", "positions"])
+def _store_kernel(
+    latent, rope, scales, q_rope, kv, slots, norm_weight, positions, turns, capacity, eps, magnitude,
+    RANK: tl.constexpr, ROPE: tl.constexpr, HEADS: tl.constexpr, INTERLEAVED: tl.constexpr,
+    RANK_TILE: tl.constexpr, ROPE_TILE: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots + token).to(tl.int64)
+    kept = (slot >= 0) & (slot < capacity)
+    source, column = kv[0] + token * kv[1], tl.arange(0, RANK_TILE).to(tl.int64)
+    raw = tl.load(source + column * kv[2], column < RANK, other=0.0).to(tl.float32)
+    weight = tl.load(norm_weight + column, column < RANK, other=0.0).to(tl.float32)
+    normed = raw * tl.rsqrt(tl.sum(raw * raw) / RANK + eps) * weight
+    if scales is not None:
+        factor = tl.maximum(tl.max(tl.abs(normed)) / _FP8_MAX, _SMALLEST_SCALE)
+        tl.store(scales + slot, factor, kept)
+        normed /= factor
+    tl.store(latent + slot * RANK + column, normed, kept & (column < RANK))
+
+    if ROPE:
+        lane = tl.arange(0, ROPE_TILE)[None, :].to(tl.int64)
+        source += tl.cast(kv[2], tl.int64) * RANK
+        if turns is None:
+            key = tl.load(source + lane * kv[2], lane < ROPE)
+        else:
+            if INTERLEAVED:
+                pair, partner = lane // 2, lane ^ 1
+            else:
+                pair, partner = lane % (ROPE // 2), (lane + ROPE // 2) % ROPE
+            turned = tl.load(positions + token).to(tl.float64) * tl.load(turns + pair, lane < ROPE, other=0.0)
+            angle = (turned - tl.floor(turned + 0.5)).to(tl.float32) * _TURN
+            sin = tl.where(partner > lane, -magnitude, magnitude) * tl.sin(angle)
+            rotation = lane, partner, magnitude * tl.cos(angle), sin
+            key = _turned(source, kv[2], lane < ROPE, rotation)
+            for first in range(0, HEADS, 32):
+                head = first + tl.arange(0, 32)[:, None].to(tl.int64)
+                rows, exists = q_rope[0] + token * q_rope[1] + head * q_rope[2], (head < HEADS) & (lane < ROPE)
+                queries = _turned(rows, q_rope[3], exists, rotation)
+                tl.debug_barrier()  # another thread may not yet have read this value as its partner
+                tl.store(rows + lane * q_rope[3], queries, exists)
+        tl.store(rope + slot * ROPE + lane, key, kept & (lane < ROPE))
