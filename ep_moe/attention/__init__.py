@@ -1,0 +1,10 @@
+"""Multi-head latent attention, its paged cache and the metadata of a batch. docs/attention.md describes them."""
+
+from ep_moe.attention.builder import MetadataBuilder
+from ep_moe.attention.cache import LatentCache
+from ep_moe.attention.metadata import BatchMetadata
+from ep_moe.attention.mla import MLA
+from ep_moe.attention.reorder import reorder_batch
+from ep_moe.attention.rope import Rope, Yarn
+
+__all__ = ["MLA", "BatchMetadata", "LatentCache", "MetadataBuilder", "Rope", "Yarn", "reorder_batch"]

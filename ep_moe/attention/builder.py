@@ -1,0 +1,178 @@
+"""Builds a step's metadata on the host, once for all layers, and sends it to the device in one copy."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ep_moe.attention.metadata import BatchMetadata, ChunkedContext, DecodeMetadata, PrefillMetadata, upload
+from ep_moe.attention.requests import Integers, Requests, Tables, checked_requests, prefix_sums
+from ep_moe.kernels._checks import check_range
+from ep_moe.kernels._runtime import cdiv
+from ep_moe.kernels.mla.operands import MAX_KEYS
+
+_LARGEST_DEFAULT_WORKSPACE = 131072
+
+
+class MetadataBuilder:
+    """For caches of `num_blocks` blocks. At most `workspace_tokens` cached tokens are expanded at a time."""
+
+    def __init__(
+        self,
+        num_blocks: int,
+        block_size: int,
+        *,
+        max_num_seqs: int,
+        max_model_len: int,
+        num_speculative_tokens: int = 0,
+        workspace_tokens: int | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        check_range("block_size", block_size, 1)
+        check_range("num_blocks", num_blocks, 1, (2**31 - 1) // block_size, "slots are int32")
+        check_range("max_num_seqs", max_num_seqs, 1)
+        check_range("max_model_len", max_model_len, 1, MAX_KEYS)
+        check_range("num_speculative_tokens", num_speculative_tokens, 0)
+        if workspace_tokens is None:
+            workspace_tokens = min(max(8 * max_model_len, 4 * max_num_seqs * block_size), _LARGEST_DEFAULT_WORKSPACE)
+        check_range("workspace_tokens", workspace_tokens, block_size, high_is="one block")
+        self.decode_threshold = 1 + num_speculative_tokens
+        self.workspace_tokens = workspace_tokens
+        self._cache_shape = num_blocks, block_size
+        self._max_num_seqs, self._max_model_len = max_num_seqs, max_model_len
+        self._like = torch.zeros(0, dtype=torch.int32, device=device)
+        self._static_buffers: dict[int, Tensor] = {}
+
+    def build(
+        self, query_lens: Integers, seq_lens: Integers, block_tables: Tables, *, num_input_tokens: int | None = None
+    ) -> BatchMetadata:
+        """Describe a batch whose decodes come first. Padding may follow its tokens, up to `num_input_tokens`."""
+        requests = self._checked(query_lens, seq_lens, block_tables)
+        is_decode, tokens = requests.query_lens <= self.decode_threshold, int(requests.query_lens.sum())
+        decodes = int(is_decode.sum())
+        if not is_decode[:decodes].all():
+            raise ValueError(f"request {is_decode.argmin()} is a prefill before a decode: call reorder_batch first")
+        if num_input_tokens is None:
+            num_input_tokens = tokens
+        check_range("num_input_tokens", num_input_tokens, tokens, high_is="the sum of query_lens")
+        return upload(self._describe(requests, decodes, num_input_tokens, static=False), self._like.new_empty)
+
+    def build_static(
+        self, query_lens: Integers, seq_lens: Integers, block_tables: Tables, *, batch_size: int
+    ) -> BatchMetadata:
+        """Describe decodes alone, padded to `batch_size` requests and `batch_size · decode_threshold` tokens.
+
+        Every call with one `batch_size` fills the same memory, so a CUDA graph captured with one result replays with
+        the latest.
+        """
+        requests = self._checked(query_lens, seq_lens, block_tables)
+        batch, width = requests.tables.shape
+        check_range("batch_size", batch_size, max(batch, 1), self._max_num_seqs, "the requests to max_num_seqs")
+        if (most := requests.query_lens.max(initial=0)) > self.decode_threshold:
+            raise ValueError(f"a request has {most} new tokens, expected decodes of at most {self.decode_threshold}")
+        tables = np.zeros((batch_size, cdiv(self._max_model_len, requests.block_size)), np.int32)
+        tables[:batch, :width] = requests.tables
+        query_lens, seq_lens = (_padded(lens, batch_size, 0) for lens in requests[:2])
+        padded = Requests(query_lens, seq_lens, tables, requests.block_size)
+
+        def buffer_of(size: int) -> Tensor:
+            if batch_size not in self._static_buffers:
+                with torch.inference_mode(False):  # or it could be refilled in that mode only
+                    self._static_buffers[batch_size] = self._like.new_empty(size)
+            return self._static_buffers[batch_size]
+
+        return upload(self._describe(padded, batch_size, batch_size * self.decode_threshold, static=True), buffer_of)
+
+    def _checked(self, query_lens: Integers, seq_lens: Integers, block_tables: Tables) -> Requests:
+        requests = checked_requests(query_lens, seq_lens, block_tables, *self._cache_shape, self._max_model_len)
+        check_range("the number of requests", len(requests.seq_lens), 0, self._max_num_seqs, "max_num_seqs")
+        return requests
+
+    def _describe(self, requests: Requests, decodes: int, input_tokens: int, static: bool) -> BatchMetadata:
+        query_lens, seq_lens, tables, _ = requests
+        positions, slots = requests.locate(seq_lens - query_lens, query_lens)
+        ordered = np.sort(slots)
+        if len(repeated := ordered[1:][ordered[1:] == ordered[:-1]]):
+            raise ValueError(
+                f"block_tables puts two new tokens in one slot of block {repeated[0] // requests.block_size}"
+            )
+        starts, prefills = prefix_sums(query_lens), len(query_lens) - decodes
+        decode_tokens = input_tokens if static else int(starts[decodes])
+        positions = _padded(positions, input_tokens, 0)
+        decode = prefill = None
+        if decodes:
+            places = self.decode_threshold if static else int(query_lens[:decodes].max())
+            ragged = places > 1 if static else decode_tokens < decodes * places
+            decode = _describe_decodes(requests.cut(slice(decodes)), positions[:decode_tokens], places, ragged)
+        if prefills:
+            prefill_positions = positions[decode_tokens : len(slots)]
+            prefill = _describe_prefills(requests.cut(slice(decodes, None)), prefill_positions, self.workspace_tokens)
+        return BatchMetadata(
+            num_actual_tokens=len(slots),
+            num_input_tokens=input_tokens,
+            num_decodes=decodes,
+            num_decode_tokens=decode_tokens,
+            num_prefills=prefills,
+            input_positions=torch.from_numpy(positions),
+            slot_mapping=torch.from_numpy(_padded(slots, input_tokens, -1)),
+            query_start_loc=torch.from_numpy(starts),
+            query_lens=torch.from_numpy(query_lens),
+            seq_lens=torch.from_numpy(seq_lens),
+            block_tables=torch.from_numpy(tables),
+            decode=decode,
+            prefill=prefill,
+            _cache_shape=self._cache_shape,
+        )
+
+
+def _padded(values: np.ndarray, size: int, filler: int) -> np.ndarray:
+    return np.concatenate([values, np.full(size - len(values), filler)])
+
+
+def _describe_decodes(requests: Requests, positions: np.ndarray, places: int, ragged: bool) -> DecodeMetadata:
+    token_of_place = place_of_token = None
+    if ragged:
+        taken = np.arange(places) >= places - requests.query_lens[:, None]
+        token_of_place = torch.from_numpy((taken.cumsum().reshape(taken.shape) - 1) * taken)
+        place_of_token = torch.from_numpy(_padded(np.flatnonzero(taken), len(positions), 0))
+    return DecodeMetadata(
+        input_positions=torch.from_numpy(positions),
+        block_table=torch.from_numpy(requests.tables),
+        seq_lens=torch.from_numpy(requests.seq_lens),
+        max_seq_lens=int(requests.seq_lens.max()),
+        _token_of_place=token_of_place,
+        _place_of_token=place_of_token,
+    )
+
+
+def _describe_prefills(requests: Requests, positions: np.ndarray, workspace_tokens: int) -> PrefillMetadata:
+    contexts = requests.seq_lens - requests.query_lens
+    return PrefillMetadata(
+        input_positions=torch.from_numpy(positions),
+        block_table=torch.from_numpy(requests.tables),
+        seq_lens=torch.from_numpy(requests.seq_lens),
+        max_seq_lens=int(requests.seq_lens.max()),
+        query_lens=torch.from_numpy(requests.query_lens),
+        query_start_loc=torch.from_numpy(prefix_sums(requests.query_lens)),
+        max_query_len=int(requests.query_lens.max()),
+        context_lens=torch.from_numpy(contexts),
+        chunked_context=_chunk(requests, contexts, workspace_tokens) if contexts.any() else None,
+    )
+
+
+def _chunk(requests: Requests, contexts: np.ndarray, workspace_tokens: int) -> ChunkedContext:
+    sharers, block_size = np.count_nonzero(contexts), requests.block_size
+    length = workspace_tokens // sharers // block_size * block_size
+    if length == 0:
+        expected = f"at least {sharers * block_size}: one block for each of the {sharers} prefills with context"
+        raise ValueError(f"workspace_tokens is {workspace_tokens}, expected {expected}")
+    starts = np.arange(0, contexts.max(), length)[:, None].repeat(len(contexts), 1)
+    counts = (contexts - starts).clip(0, length)
+    slots = [requests.locate(*chunk)[1] for chunk in zip(starts, counts, strict=True)]
+    return ChunkedContext(
+        starts=torch.from_numpy(starts),
+        chunk_seq_lens=torch.from_numpy(counts),
+        cu_seq_lens=torch.from_numpy(prefix_sums(counts)),
+        seq_tot=counts.sum(1).tolist(),
+        max_seq_lens=counts.max(1).tolist(),
+        _slots=torch.from_numpy(np.concatenate(slots)),
+    )

@@ -1,0 +1,180 @@
+"""Multi-head latent attention, with the parameter names of transformers' DeepSeek-V3.
+
+N heads, H hidden size, r = kv_lora_rank, dn = qk_nope_head_dim, dr = qk_rope_head_dim, dv = v_head_dim.
+"""
+
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ep_moe.attention.cache import LatentCache
+from ep_moe.attention.metadata import BatchMetadata
+from ep_moe.attention.paged import attend_decodes, attend_prefills
+from ep_moe.attention.rope import Rope, check_rope, magnitude, score_gain, turns_per_position
+from ep_moe.kernels import _checks as checks
+from ep_moe.kernels._runtime import needs_grad
+from ep_moe.kernels.mla.operands import MAX_HEAD_DIM, MAX_RANK
+from ep_moe.kernels.mla.store import rotate
+
+
+class MLA(nn.Module):
+    """`mla(x)` trains on whole sequences, and `mla.step(x, cache, metadata)` serves a batch from a paged cache."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_heads: int,
+        *,
+        kv_lora_rank: int,
+        qk_nope_head_dim: int,
+        qk_rope_head_dim: int,
+        v_head_dim: int,
+        rope: Rope | None,
+        q_lora_rank: int | None = None,
+        eps: float = 1e-6,
+        bias: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        checks.check_range("hidden_size", hidden_size, 1)
+        checks.check_range("num_heads", num_heads, 1)
+        checks.check_range("kv_lora_rank", kv_lora_rank, 1, MAX_RANK)
+        checks.check_range("qk_nope_head_dim", qk_nope_head_dim, 1, MAX_HEAD_DIM)
+        checks.check_range("qk_rope_head_dim", qk_rope_head_dim, 0, MAX_HEAD_DIM)
+        checks.check_range("v_head_dim", v_head_dim, 1, MAX_HEAD_DIM)
+        check_rope(rope, qk_rope_head_dim)
+        self.hidden_size, self.num_heads, self.rope, self.eps = hidden_size, num_heads, rope, eps
+        self.kv_lora_rank, self.q_lora_rank = kv_lora_rank, q_lora_rank
+        self.qk_nope_head_dim, self.qk_rope_head_dim, self.v_head_dim = qk_nope_head_dim, qk_rope_head_dim, v_head_dim
+        self.scale = (qk_nope_head_dim + qk_rope_head_dim) ** -0.5 * score_gain(rope)
+        self._group: dist.ProcessGroup | None = None
+
+        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        query_size = num_heads * (qk_nope_head_dim + qk_rope_head_dim)
+        if q_lora_rank is None:
+            self.q_proj = nn.Linear(hidden_size, query_size, False, **factory)
+        else:
+            checks.check_range("q_lora_rank", q_lora_rank, 1)
+            self.q_a_proj = nn.Linear(hidden_size, q_lora_rank, bias, **factory)
+            self.q_a_layernorm = nn.RMSNorm(q_lora_rank, eps, **factory)
+            self.q_b_proj = nn.Linear(q_lora_rank, query_size, False, **factory)
+        self.kv_a_proj_with_mqa = nn.Linear(hidden_size, kv_lora_rank + qk_rope_head_dim, bias, **factory)
+        self.kv_a_layernorm = nn.RMSNorm(kv_lora_rank, eps, **factory)
+        self.kv_b_proj = nn.Linear(kv_lora_rank, num_heads * (qk_nope_head_dim + v_head_dim), False, **factory)
+        self.o_proj = nn.Linear(num_heads * v_head_dim, hidden_size, bias, **factory)
+
+    def forward(self, x: Tensor, positions: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
+        """Causal attention in expanded form over x [B, T, H], at `positions` [B, T], by default 0 to T - 1.
+
+        Where the boolean `mask[b, i, j]` is False, token i does not see the earlier token j.
+        """
+        checks.check_shape("x", x, "batch", "tokens", self.hidden_size)
+        batch, tokens, _ = x.shape
+        if positions is None:
+            positions = torch.arange(tokens, device=x.device).expand(batch, -1)
+        checks.check_shape("positions", positions, batch, tokens)
+        checks.check_dtype("positions", positions, checks.INDEX_DTYPES)
+        if mask is not None:
+            checks.check_shape("mask", mask, batch, tokens, tokens)
+            checks.check_dtype("mask", mask, (torch.bool,))
+            mask = (mask.tril() | torch.eye(tokens, dtype=torch.bool, device=mask.device))[:, None]
+        checks.check_operands(x=x, positions=positions, mask=mask)
+        if self._group is not None and needs_grad(x, *self.parameters()):
+            raise RuntimeError("shard_heads is for inference and has no backward: call the layer under no_grad()")
+
+        q = self._queries(x)
+        latents, k_rope = self.kv_a_proj_with_mqa(x).tensor_split([self.kv_lora_rank], 2)
+        k_nope, values = self._expand(_norm(self.kv_a_layernorm, latents)).tensor_split([self.qk_nope_head_dim], 3)
+        k_rope = k_rope[:, :, None]
+        if self.rope is not None and self.qk_rope_head_dim:
+            turns = turns_per_position(self.rope, self.qk_rope_head_dim, x.device)
+            rotation = positions[..., None], turns, magnitude(self.rope), self.rope.interleaved
+            q_nope, q_rope = q.tensor_split([self.qk_nope_head_dim], 3)
+            q, k_rope = torch.cat([q_nope, rotate(q_rope, *rotation)], 3), rotate(k_rope, *rotation)
+        keys = torch.cat([k_nope, k_rope.expand(-1, -1, self.num_heads, -1)], 3)
+        q, keys, values = q.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2)
+        out = F.scaled_dot_product_attention(q, keys, values, mask, is_causal=mask is None, scale=self.scale)
+        return self._project(out.transpose(1, 2))
+
+    def step(self, x: Tensor, cache: LatentCache, metadata: BatchMetadata) -> Tensor:
+        """Store the packed tokens x [T, H] in the cache, and attend over each request's tokens. No backward."""
+        checks.check_shape("x", x, metadata.num_input_tokens, self.hidden_size)
+        checks.check_shape("cache.latent", cache.latent, *metadata._cache_shape, 1, self.kv_lora_rank)
+        if cache._widths[1] != self.qk_rope_head_dim:
+            raise ValueError(f"cache has RoPE keys of width {cache._widths[1]}, expected {self.qk_rope_head_dim}")
+        checks.check_operands(x=x, cache=cache.latent, metadata=metadata.slot_mapping)
+        if needs_grad(x, *self.parameters()):
+            raise RuntimeError("step has no backward: call it under torch.no_grad() or torch.inference_mode()")
+        absorbed = self.absorbed_weights()
+
+        q, kv, slots = self._queries(x), self.kv_a_proj_with_mqa(x), metadata.slot_mapping
+        if cache.dtype != q.dtype:
+            raise ValueError(f"cache has dtype {cache.dtype}, expected {q.dtype}, in which the layer computes")
+        q_rope = q[..., self.qk_nope_head_dim :]
+        cache._store(kv, slots, metadata.input_positions, self.kv_a_layernorm.weight, self.rope, self.eps, q_rope)
+        parts = []
+        if metadata.decode is not None:
+            part = slice(metadata.num_decode_tokens)
+            parts.append(attend_decodes(q[part], slots[part], cache, metadata.decode, absorbed, self.scale))
+        if metadata.prefill is not None:
+            part = slice(metadata.num_decode_tokens, metadata.num_actual_tokens)
+            parts.append(attend_prefills(q[part], slots[part], cache, metadata.prefill, self._expand, self.scale))
+        if (padding := len(x) - sum(len(out) for out in parts)) or not parts:
+            parts.append(q.new_zeros(padding, self.num_heads, self.v_head_dim))
+        return self._project(torch.cat(parts) if len(parts) > 1 else parts[0])
+
+    def absorbed_weights(self) -> tuple[Tensor, Tensor]:
+        """`W_UK_T` [N, dn, r] and `W_UV` [N, r, dv]. They are views of `kv_b_proj.weight`, and so never stale."""
+        projection = _plain_linear(self, "kv_b_proj")
+        w_uk_t, w_uv_t = projection.weight.unflatten(0, (self.num_heads, -1)).tensor_split([self.qk_nope_head_dim], 1)
+        return w_uk_t, w_uv_t.mT
+
+    def shard_heads(self, group: dist.ProcessGroup | None = None) -> Self:
+        """Keep this rank's run of heads, in place, for inference. All ranks then pass the same tokens."""
+        if self._group is not None:
+            raise ValueError("the heads are already split over a group")
+        rank, world = (dist.get_rank(group), dist.get_world_size(group)) if dist.is_initialized() else (0, 1)
+        if rank < 0:
+            raise ValueError(f"rank {dist.get_rank()} is not a member of the group that it passed")
+        if self.num_heads % world:
+            raise ValueError(f"num_heads is {self.num_heads}, expected a multiple of the group's {world} ranks")
+        if world > 1:
+            axes = {"q_proj" if self.q_lora_rank is None else "q_b_proj": 0, "kv_b_proj": 0, "o_proj": 1}
+            for linear, axis in [(_plain_linear(self, name), axis) for name, axis in axes.items()]:
+                share = linear.weight.detach().chunk(world, axis)[rank].clone(memory_format=torch.contiguous_format)
+                linear.weight = nn.Parameter(share, linear.weight.requires_grad)
+                linear.out_features, linear.in_features = share.shape
+            self.num_heads //= world
+            self._group = dist.group.WORLD if group is None else group
+        return self
+
+    def _queries(self, x: Tensor) -> Tensor:
+        q = self.q_proj(x) if self.q_lora_rank is None else self.q_b_proj(_norm(self.q_a_layernorm, self.q_a_proj(x)))
+        return q.unflatten(-1, (self.num_heads, self.qk_nope_head_dim + self.qk_rope_head_dim))
+
+    def _expand(self, latents: Tensor) -> Tensor:
+        return self.kv_b_proj(latents).unflatten(-1, (self.num_heads, self.qk_nope_head_dim + self.v_head_dim))
+
+    def _project(self, heads: Tensor) -> Tensor:
+        if self._group is None:
+            return self.o_proj(heads.flatten(-2))
+        projection = _plain_linear(self, "o_proj")
+        out = F.linear(heads.flatten(-2), projection.weight)
+        dist.all_reduce(out, group=self._group)
+        return out if projection.bias is None else out.add_(projection.bias)  # once, and not on each rank
+
+
+def _norm(norm: nn.RMSNorm, x: Tensor) -> Tensor:
+    return norm(x.to(norm.weight.dtype))  # they differ under autocast
+
+
+def _plain_linear(mla: MLA, name: str) -> nn.Linear:
+    """Its weight is about to be used directly, which would skip whatever a wrapper or a quantised layer adds."""
+    linear = getattr(mla, name)
+    if type(linear).forward is not nn.Linear.forward:
+        raise TypeError(f"{name} is a {type(linear).__name__}, expected an nn.Linear: merge or dequantise it first")
+    return linear
