@@ -6,6 +6,7 @@ import typer
 
 from ep_moe.cli import bench
 from ep_moe.cli.bench_sampling import sampling
+from ep_moe.cli.bench_mla import mla
 from ep_moe.cli.doctor import doctor
 from ep_moe.cli.generate import generate
 from ep_moe.cli.train import train
@@ -21,6 +22,7 @@ app.command()(generate)
 app.command()(train)
 app.command()(doctor)
 bench.app.command()(sampling)
+bench.app.command()(mla)
 app.add_typer(bench.app, name="bench")
 
 

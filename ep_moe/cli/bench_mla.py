@@ -1,0 +1,52 @@
+"""`ep-moe bench mla`."""
+
+import json
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from ep_moe.cli import bench
+
+_DECODES = ["16,64,4096", "128,64,4096", "16,1,32768", "128,1,32768"]
+_PREFILLS = ["128,4096"]
+
+
+def mla(
+    decodes: Annotated[
+        list[str] | None, typer.Option("--decode", help=f"HEADS,BATCH,LENGTH. Default: {' '.join(_DECODES)}.")
+    ] = None,
+    prefills: Annotated[
+        list[str] | None, typer.Option("--prefill", help=f"HEADS,TOKENS. Default: {' '.join(_PREFILLS)}.")
+    ] = None,
+    json_path: bench._Json = None,
+) -> None:
+    """Time MLA decode and prefill beside plain PyTorch and the floor. With a case given, the defaults do not run."""
+    from ep_moe.benchmarks import measure
+    from ep_moe.benchmarks.mla import run_decode, run_prefill
+
+    if not (decodes or prefills):
+        decodes, prefills = _DECODES, _PREFILLS
+    cases: list[tuple[str, Any, list[int]]] = [
+        *(("decode", run_decode, _sizes(text, "--decode", "HEADS,BATCH,LENGTH")) for text in decodes or ()),
+        *(("prefill", run_prefill, _sizes(text, "--prefill", "HEADS,TOKENS")) for text in prefills or ()),
+    ]
+    if json_path and not json_path.parent.is_dir():
+        raise typer.BadParameter(f"the folder '{json_path.parent}' does not exist", param_hint="--json")
+    device, machine, results = bench._gpu(), measure.machine(), []
+    print(", ".join(f"{name} {value}" for name, value in machine.items()))
+    bench._print_row("workload", ["case", "ep_moe µs", "PyTorch µs", "floor µs", "error"])
+    for workload, run, sizes in cases:
+        result, case = run(*sizes, device), ",".join(map(str, sizes))
+        times = [f"{us:.0f}" for us in (result.us, result.torch_us, result.floor_us)]
+        bench._print_row(workload, [case, *times, f"{result.error:.1e}"])
+        results.append({"workload": workload, "case": case, **asdict(result)})
+        if json_path:
+            json_path.write_text(json.dumps({"machine": machine, "results": results}, indent=1) + "\n", "utf-8")
+
+
+def _sizes(text: str, option: str, form: str) -> list[int]:
+    sizes = text.split(",")
+    if len(sizes) != len(form.split(",")) or not all(size.strip().isdecimal() and int(size) for size in sizes):
+        raise typer.BadParameter(f"'{text}', expected {form}, all positive", param_hint=option)
+    return [int(size) for size in sizes]
