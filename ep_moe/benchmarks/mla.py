@@ -60,7 +60,8 @@ def run_prefill(heads: int, tokens: int, device: torch.device) -> Result:
     expected = [sdpa(*(tensor.float() for tensor in by_head))]
     error = measure.checked_error("ep_moe", [ours()], expected)
     measure.checked_error("SDPA", [theirs()], expected)
-    us, torch_us = measure.microseconds(ours), measure.microseconds(theirs)
+    times = [measure.microseconds(call) for call in (theirs, ours, ours, theirs)]  # the card slows as it heats
+    us, torch_us = (times[1] + times[2]) / 2, (times[0] + times[3]) / 2
     return Result(us, torch_us, heads * tokens * tokens * (2 * _HEAD + _ROPE) / flops_per_us(), error)
 
 

@@ -28,6 +28,7 @@ def sweep(lengths):
             q, slots, turns = empty(length, 2, 192), integers(length), empty(32, dtype=torch.float64)
             inputs = empty(length, 576), slots, empty(512), 1e-6, slots, turns, 1.0, True
             mla.store_latents(latent, rope, None, q[..., 128:], *inputs)
+            mla.store_latents(latent, rope, None, None, *inputs)
             part = mla.mla_prefill(q, empty(length, 2, 256), empty(length, 64), integers(batch + 1), None, 0.1)
             mla.merge_attention(*part, *part)
     return {kernel.hash: kernel for kernel in compiled}

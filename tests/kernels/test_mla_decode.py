@@ -138,7 +138,7 @@ def test_the_mla_kernels_build_for_an_h100_in_few_variants_whatever_the_lengths(
     assert report["variants"] == {
         "_hopper_decode_kernel": 2,
         "_hopper_prefill_kernel": 1,
-        "_store_kernel": 1,
+        "_store_kernel": 2,
         "_merge_kernel": 1,
     }
     assert report["new_in_second_sweep"] == 0

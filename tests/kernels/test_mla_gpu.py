@@ -6,13 +6,22 @@ import pytest
 import torch
 
 from ep_moe.kernels import mla_decode
-from ep_moe.kernels.mla.prefill import mla_prefill
+from ep_moe.kernels._runtime import gpu_of
+from ep_moe.kernels.mla import decode_hopper, mla_prefill
 from tests.attention.oracles import FP8, assert_attention, attention, decode, decode_case
 from tests.kernels.test_gpu import BF16, capture, no_host_sync
 
 pytestmark = pytest.mark.gpu
-both_paths = pytest.mark.parametrize("block_size", [64, 16], ids=["hopper", "portable"])
 RAGGED = [5000, 0, 1, 2, 63, 64, 65, 127, 128, 129, 0, 0, 700]
+
+
+@pytest.fixture(params=["tma", "gathered", "portable"])
+def block_size(request, monkeypatch):
+    """Runs the test on each way of loading keys."""
+    if request.param != "portable" and not gpu_of(torch.device("cuda")).is_hopper:
+        pytest.skip("needs a Hopper GPU")
+    monkeypatch.setattr(decode_hopper, "suits", lambda *operands: request.param != "portable")
+    return 64 if request.param == "tma" else 16
 
 
 @pytest.mark.usefixtures("poisoned")
@@ -26,6 +35,8 @@ RAGGED = [5000, 0, 1, 2, 63, 64, 65, 127, 128, 129, 0, 0, 700]
         (3, (70,), 512, 64, 64),
         (128, (), 512, 64, 16),
         (16, (2,), 512, 64, 1),
+        (16, (), 512, 64, 16),
+        (40, (), 256, 32, 16),
         (5, (), 1024, 256, 32),
     ],
 )
@@ -46,7 +57,21 @@ def test_fp8_decode_at_full_widths(heads, rope_dim, block_size):
     assert_attention(mla_decode(**case | {"latent_cache": latents}, latent_scales=scales), expected)
 
 
-@both_paths
+def test_int64_indices(block_size):
+    case = decode_case(RAGGED, 16, 512, 64, block_size, **BF16)
+    case |= {name: case[name].long() for name in ("block_table", "seq_lens")}
+    assert_attention(mla_decode(**case), decode(**case))
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_a_compact_cache_of_any_capacity(fp8):
+    latents, q = torch.randn(1000, 512, **BF16).to(FP8), torch.randn(1, 5, 64, 512, **BF16)
+    values = latents.bfloat16() / 2
+    cache, scales = (latents, torch.full((1000,), 0.5, device="cuda")) if fp8 else (values, None)
+    out, lse = mla_decode(q, None, cache, None, None, torch.tensor([999], device="cuda"), 0.1, latent_scales=scales)
+    assert_attention((out[0], lse[0]), attention(q[0], values[:999, None], values[:999, None], 0.1))
+
+
 def test_a_graph_follows_new_lengths_and_survives_larger_calls(block_size):
     def case_of(lengths, seed):
         return decode_case(lengths, 16, 512, 64, block_size, **BF16, tokens=(2,), longest=9000, seed=seed)
@@ -64,7 +89,6 @@ def test_a_graph_follows_new_lengths_and_survives_larger_calls(block_size):
     assert all((sentinel == 7).all() for sentinel in sentinels)
 
 
-@both_paths
 def test_decode_repeats_bit_for_bit_and_never_waits(block_size):
     case = decode_case([3000, 9000, 70] * 20, 128, 512, 64, block_size, **BF16)
     with no_host_sync():
@@ -72,7 +96,6 @@ def test_decode_repeats_bit_for_bit_and_never_waits(block_size):
     assert all(torch.equal(out, first[0]) and torch.equal(lse, first[1]) for out, lse in others)
 
 
-@both_paths
 def test_decode_reads_past_offset_2_to_the_31(block_size):
     case = decode_case([200], 16, 512, 64, block_size, **BF16)
     expected, skipped = decode(**case), 2**31 // (512 * block_size)
@@ -82,9 +105,8 @@ def test_decode_reads_past_offset_2_to_the_31(block_size):
     assert_attention(mla_decode(**case), expected)
 
 
-@both_paths
 def test_more_requests_than_a_grid_axis_holds(block_size):
-    case = decode_case([3, 64], 64, 512, 64, block_size, **BF16)
+    case = decode_case([3, 32], 64, 512, 64, block_size, **BF16)
     expected, copies = decode(**case), 32770  # the output too passes 2³¹ elements
     for name in ("q_latent", "q_rope", "block_table", "seq_lens"):
         case[name] = case[name].repeat(copies, *[1] * (case[name].ndim - 1))

@@ -1,6 +1,6 @@
-"""The decode kernel for Hopper, in Gluon: 16-bit latents of 512, RoPE of 64 or none, blocks that are multiples of 64.
+"""The decode kernel for Hopper, in Gluon, for 16-bit queries, latents of 512, and a RoPE part of 64 or none.
 
-Shared memory holds 64 rows of queries and two tiles of 64 keys, which one warp refills by TMA. The output is too wide
+Shared memory holds 64 rows of queries and two tiles of 64 keys, which other warps keep filled. The output is too wide
 for one warpgroup's registers, so two take half of its columns each. The first also computes the softmax weights, and
 hands them to the second through shared memory.
 """
@@ -27,7 +27,13 @@ _HALF = gl.constexpr(RANK.value // 2)
 
 def suits(q_latent: Tensor, q_rope: Tensor | None, pages: Pages) -> bool:
     widths = q_latent.shape[2] == RANK.value and (q_rope is None or q_rope.shape[2] == ROPE.value)
-    return widths and hopper.can_load(q_latent, q_rope, pages.latent, pages.rope)
+    # With few rows and small 16-bit blocks, the portable kernel keeps more loads in flight.
+    faster = _by_tma(pages) or pages.scales is not None or q_latent.shape[1] > 16
+    return widths and faster and hopper.can_load(q_latent, q_rope, pages.latent, pages.rope)
+
+
+def _by_tma(pages: Pages) -> bool:
+    return pages.scales is None and pages.block_size % TILE.value == 0
 
 
 def attend(
@@ -40,7 +46,7 @@ def attend(
     row_tiles = cdiv(rows, TILE.value)
     workers = shares.count_workers(max(1, gpu_of(out.device).multiprocessors // row_tiles), batch)
     results = shares.allocate(out, lse, workers)
-    tma = pages.scales is None and pages.block_size % TILE.value == 0
+    tma = _by_tma(pages)
     launch(
         _hopper_decode_kernel, workers * row_tiles, out,
         results, describe(q_latent), describe(q_rope), *map(describe if tma else with_strides, pages[:3]),
@@ -75,7 +81,7 @@ def _score(queries, keys, stage, HAS_ROPE: gl.constexpr, LAYOUT: gl.constexpr):
 
 @gluon.jit
 def _sum_half(
-    results, table, queries, keys, mail, work, rows, heads, scale,
+    results, table, queries, keys, mail, work, sizes,
     BLOCK_SIZE: gl.constexpr, HAS_ROPE: gl.constexpr, SECOND: gl.constexpr,
 ):  # fmt: skip
     SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TILE, 16])
@@ -83,6 +89,10 @@ def _sum_half(
     SCORE_ROWS: gl.constexpr = gl.SliceLayout(1, SCORES)
     OUT_ROWS: gl.constexpr = gl.SliceLayout(1, OUT)
     share, request, start, first_row, seq_lens, capacity, table_width, blocks = work
+    rows, heads, scale = sizes
+    queries_filled, queries_freed = queries[2], queries[3]
+    latents, keys_filled, keys_freed = keys[0], keys[2], keys[3]
+    # A letter holds a tile's weights and decay, or at the end of a piece its totals and peaks.
     mailed_weights, mailed_rows, sent, read = mail
     pieces_done, tiles_done, letters = 0, 0, 0  # they give the barriers' phases
     while start < share[2]:
@@ -94,26 +104,25 @@ def _sum_half(
             summed = gl.zeros([TILE, _HALF], gl.float32, OUT)
             if SECOND:
                 for _ in range(first, end):
-                    mbarrier.wait(keys[2].index(tiles_done % 2), tiles_done // 2 % 2)
+                    mbarrier.wait(keys_filled.index(tiles_done % 2), tiles_done // 2 % 2)
                     mbarrier.wait(sent.index(0), letters % 2)
                     summed *= mailed_rows.index(0).load(OUT_ROWS)[:, None]
-                    values = hopper.matrix(keys[0], tiles_done % 2).slice(_HALF, _HALF, 1)
+                    values = hopper.matrix(latents, tiles_done % 2).slice(_HALF, _HALF, 1)
                     summed = warpgroup_mma_wait(0, [warpgroup_mma(mailed_weights, values, summed, is_async=True)])
-                    mbarrier.arrive(keys[3].index(tiles_done % 2))
-                    mbarrier.arrive(read.index(0))
+                    hopper.signal(keys_freed.index(tiles_done % 2))
+                    hopper.signal(read.index(0))
                     tiles_done, letters = tiles_done + 1, letters + 1
                 mbarrier.wait(sent.index(0), letters % 2)
                 total, peak = mailed_rows.index(0).load(OUT_ROWS), mailed_rows.index(1).load(OUT_ROWS)
-                hopper.sync_warps()
-                mbarrier.arrive(read.index(0))
+                hopper.signal(read.index(0))
             else:
                 seen = length - gl.maximum(rows - 1 - first_row - gl.arange(0, TILE, SCORE_ROWS), 0) // heads
                 seen_by_all = length - (rows - 1) // heads
                 peak = gl.full([TILE], softmax.LOWEST, gl.float32, SCORE_ROWS)
                 total = gl.zeros([TILE], gl.float32, SCORE_ROWS)
-                mbarrier.wait(queries[2].index(0), pieces_done % 2, first < end)
+                mbarrier.wait(queries_filled.index(0), pieces_done % 2, first < end)
                 for tile in range(first, end):
-                    mbarrier.wait(keys[2].index(tiles_done % 2), tiles_done // 2 % 2)
+                    mbarrier.wait(keys_filled.index(tiles_done % 2), tiles_done // 2 % 2)
                     products = _score(queries, keys, tiles_done % 2, HAS_ROPE, SCORES)
                     if (tile + 1) * TILE > seen_by_all:
                         key = gl.arange(0, TILE, gl.SliceLayout(0, SCORES))[None, :] - overhang(tile, length)
@@ -124,23 +133,22 @@ def _sum_half(
                     mailed_weights.store(rounded)
                     mailed_rows.index(0).store(decay)
                     fence_async_shared()
-                    hopper.sync_warps()
-                    mbarrier.arrive(sent.index(0))
+                    hopper.signal(sent.index(0))
                     summed *= gl.convert_layout(decay, OUT_ROWS)[:, None]
                     operand = gl.convert_layout(rounded, gl.DotOperandLayout(0, OUT, 2))
-                    values = hopper.matrix(keys[0], tiles_done % 2).slice(0, _HALF, 1)
+                    values = hopper.matrix(latents, tiles_done % 2).slice(0, _HALF, 1)
                     summing = warpgroup_mma(operand, values, summed, is_async=True)
                     total = total * decay + gl.sum(weights, 1)
                     summed, operand = warpgroup_mma_wait(0, [summing, operand])
-                    mbarrier.arrive(keys[3].index(tiles_done % 2))
+                    hopper.signal(keys_freed.index(tiles_done % 2))
                     tiles_done, letters = tiles_done + 1, letters + 1
-                mbarrier.arrive(queries[3].index(0), pred=first < end)
-                pieces_done += (first < end).to(gl.int32)
+                if first < end:
+                    hopper.signal(queries_freed.index(0))
+                    pieces_done += 1
                 mbarrier.wait(read.index(0), letters % 2 ^ 1)
                 mailed_rows.index(0).store(total)
                 mailed_rows.index(1).store(peak)
-                hopper.sync_warps()
-                mbarrier.arrive(sent.index(0))
+                hopper.signal(sent.index(0))
             letters += 1
             checked = gl.where(possible, gl.convert_layout(total, OUT_ROWS), float("nan"))
             out, lse = softmax.finish(summed, checked, gl.convert_layout(peak, OUT_ROWS))
@@ -170,19 +178,14 @@ def _hopper_decode_kernel(
     lane = gl.arange(0, shares.LANES, gl.BlockedLayout([2], [32], [4], [0]))
     share, request, start = shares.find_share(seq_lens, batch, capacity, worker, workers, lane, TILE)
     work = share, request, start, gl.program_id(0) % row_tiles * TILE, seq_lens, capacity, table_width, blocks
+    sizes = rows, heads, scale
     HAS_ROPE: gl.constexpr = rope is not None
     gl.warp_specialize(
         [
-            (
-                _sum_half,
-                (results, table, queries, keys, mail, work, rows, heads, scale, BLOCK_SIZE, HAS_ROPE, 0),
-            ),
-            (
-                _sum_half,
-                (results, table, queries, keys, mail, work, rows, heads, scale, BLOCK_SIZE, HAS_ROPE, 1),
-            ),
+            (_sum_half, (results, table, queries, keys, mail, work, sizes, BLOCK_SIZE, HAS_ROPE, 0)),
+            (_sum_half, (results, table, queries, keys, mail, work, sizes, BLOCK_SIZE, HAS_ROPE, 1)),
             (load_tiles, (q_latent, q_rope, latent, rope, scales, table, queries, keys, work, BLOCK_SIZE, TMA)),
         ],
         [4, 1 if TMA else 4],
-        [200, 48] if TMA else [168, 104],
+        [200, 48] if TMA else [168, 104],  # registers of the last two; the first gets the rest
     )

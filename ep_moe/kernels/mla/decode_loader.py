@@ -63,8 +63,7 @@ def _gather(ring, latent, rope, scales, turn, block, offset, exists, LAYOUT: gl.
             values = (values.to(gl.float32) * factors).to(latent_buffers.dtype)
         hopper.matrix(latent_buffers, turn % 2).slice(first, COLUMNS, 1).store(values)
     fence_async_shared()
-    hopper.sync_warps()
-    mbarrier.arrive(filled.index(turn % 2))
+    hopper.signal(filled.index(turn % 2))
 
 
 @gluon.jit

@@ -25,7 +25,7 @@ def _choose_tiles(q_latent: Tensor, rope_dim: int) -> _Tiles:
         return _Tiles(16, 16, 8, 1, 1)
     if rows > 32 and gpu_of(q_latent.device).is_hopper:
         return _Tiles(64, 64, 8, 2, 1)
-    return _Tiles(16, 32, 4, 3, 2)
+    return _Tiles(16, 32, 4, 5, 2)
 
 
 def attend(

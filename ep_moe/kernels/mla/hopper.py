@@ -1,6 +1,5 @@
 """What the Gluon kernels share: descriptors for the tensor memory accelerator (TMA), and its barriers."""
 
-import functools
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -14,7 +13,7 @@ from ep_moe.kernels.gemm.tiles import _suits_tma
 
 # Triton renamed both after 3.6.
 start_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
+_sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
 
 
 def can_load(first: Tensor, *others: Tensor | None) -> bool:
@@ -23,15 +22,11 @@ def can_load(first: Tensor, *others: Tensor | None) -> bool:
     return gpu_of(first.device).is_hopper and first.itemsize == 2 and all(map(_suits_tma, tensors))
 
 
-@functools.cache
-def _layout(rank: int) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout(128, 16, rank)
-
-
 def describe(
     tensor: Tensor, box: list[int], shape: Sequence[int] = (), strides: Sequence[int] = ()
 ) -> TensorDescriptor:
-    return TensorDescriptor(tensor, [*(shape or tensor.shape)], [*(strides or tensor.stride())], box, _layout(len(box)))
+    layout = gl.NVMMASharedLayout(128, 16, len(box))
+    return TensorDescriptor(tensor, [*(shape or tensor.shape)], [*(strides or tensor.stride())], box, layout)
 
 
 @gluon.jit
@@ -51,6 +46,13 @@ def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
     for index in gl.static_range(COUNT):
         mbarrier.init(barriers.index(index), ARRIVALS)
     return barriers
+
+
+@gluon.jit
+def signal(barrier):
+    """Arrive once for the whole partition, when all its warps have come this far."""
+    _sync_warps()
+    mbarrier.arrive(barrier)
 
 
 @gluon.jit

@@ -96,22 +96,22 @@ def _attend_rows(out, lse, heads, scale, buffers, barriers, work, CAUSAL: gl.con
     if tiles > 0:
         mbarrier.wait(q_ready.index(HALF), 0)
         products = warpgroup_mma_wait(0, [_start_scores(buffers, keys_ready, 0, HALF, MMA)])
-        mbarrier.arrive(keys_used.index(0))
+        hopper.signal(keys_used.index(0))
         key = (tiles - 1) * _TILE + gl.arange(0, _TILE, gl.SliceLayout(0, MMA))[None, :]
         visible = key <= row[:, None] if CAUSAL else key < keys[1]
         weights, decay, peak = softmax.advance(gl.where(visible, products, -float("inf")), peak, scale)
         total = gl.sum(weights, 1)
         operand = gl.convert_layout(weights.to(out.dtype.element_ty), OPERAND)
         for step in range(1, tiles):
-            # The last tile's values are summed while this tile's softmax runs.
-            scoring = _start_scores(buffers, keys_ready, step, HALF, MMA)
+            # The two products are queued together, so that the tensor cores do not pause between them.
             summing = _start_sum(operand, buffers[4], values_ready, step - 1, summed)
-            products = warpgroup_mma_wait(1, [scoring])
-            mbarrier.arrive(keys_used.index(step % 2))
+            scoring = _start_scores(buffers, keys_ready, step, HALF, MMA)
+            summed, operand = warpgroup_mma_wait(1, [summing, operand])
+            hopper.signal(values_used.index((step - 1) % 2))
+            products = warpgroup_mma_wait(0, [scoring])
+            hopper.signal(keys_used.index(step % 2))
             weights, decay, peak = softmax.advance(products, peak, scale)
             total = total * decay + gl.sum(weights, 1)
-            summed, operand = warpgroup_mma_wait(0, [summing, operand])
-            mbarrier.arrive(values_used.index((step - 1) % 2))
             summed *= decay[:, None]
             operand = gl.convert_layout(weights.to(out.dtype.element_ty), OPERAND)
         summed, operand = warpgroup_mma_wait(

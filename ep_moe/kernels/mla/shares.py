@@ -42,10 +42,10 @@ def count_workers(available: int, batch: int) -> int:
 
 def join_pieces(results: Results, workers: int) -> None:
     batch, rows, rank = results.out.shape
-    if workers >= 16 * batch:  # many pieces of few requests
-        pieces, block_rows, columns = 128, 1, 64 if batch * rows <= 32 else 128
+    if workers < 16 * batch:  # few pieces of many requests
+        pieces, block_rows, columns = 1, 4, 512
     else:
-        pieces, block_rows, columns = 4, 4, 512
+        pieces, block_rows, columns = (256, 1, 32) if batch * rows <= 32 else (128, 1, 128)
     columns = min(columns, next_power_of_2(rank))
     launch(
         _join_kernel, batch * cdiv(rows, block_rows) * cdiv(rank, columns), results.out, results, rows,

@@ -116,10 +116,11 @@ def _store_kernel(
             sin = tl.where(partner > lane, -magnitude, magnitude) * tl.sin(angle)
             rotation = lane, partner, magnitude * tl.cos(angle), sin
             key = _turned(source, kv[2], lane < ROPE, rotation)
-            for first in range(0, HEADS, 32):
-                head = first + tl.arange(0, 32)[:, None].to(tl.int64)
-                rows, exists = q_rope[0] + token * q_rope[1] + head * q_rope[2], (head < HEADS) & (lane < ROPE)
-                queries = _turned(rows, q_rope[3], exists, rotation)
-                tl.debug_barrier()  # another thread may not yet have read this value as its partner
-                tl.store(rows + lane * q_rope[3], queries, exists)
+            if q_rope is not None:
+                for first in range(0, HEADS, 32):
+                    head = first + tl.arange(0, 32)[:, None].to(tl.int64)
+                    rows, exists = q_rope[0] + token * q_rope[1] + head * q_rope[2], (head < HEADS) & (lane < ROPE)
+                    queries = _turned(rows, q_rope[3], exists, rotation)
+                    tl.debug_barrier()  # another thread may not yet have read this value as its partner
+                    tl.store(rows + lane * q_rope[3], queries, exists)
         tl.store(rope + slot * ROPE + lane, key, kept & (lane < ROPE))
