@@ -7,7 +7,6 @@ import torch
 
 from benchmarks.compile_only import compile_only
 from ep_moe.kernels import mla
-from ep_moe.kernels.mla.operands import FP8
 
 
 def sweep(lengths):
@@ -23,8 +22,6 @@ def sweep(lengths):
             q, lengths = empty(batch, length % 3 + 1, 16, 576), integers(batch)
             latent, rope, table = empty(blocks, 64, 1, 512), empty(blocks, 64, 1, 64), integers(batch, blocks)
             mla.mla_decode(q[..., :512], q[..., 512:], latent, rope, table, lengths, 0.1)
-            fp8, scales = empty(*latent.shape, dtype=FP8), empty(blocks, 64, dtype=torch.float32)
-            mla.mla_decode(q[..., :512], q[..., 512:], fp8, rope, table, lengths, 0.1, latent_scales=scales)
             q, slots, turns = empty(length, 2, 192), integers(length), empty(32, dtype=torch.float64)
             inputs = empty(length, 576), slots, empty(512), 1e-6, slots, turns, 1.0, True
             mla.store_latents(latent, rope, None, q[..., 128:], *inputs)

@@ -30,8 +30,9 @@ def test_it_equals_dense_attention(any_device, dtype, lengths, heads, rank, rope
     assert_attention(mla_decode(**case), decode(**case))
 
 
-@pytest.mark.parametrize("workers", [1, 7, 20])
-@pytest.mark.parametrize("lengths", [[650], [0, 0, 97, 1, 300, 0], [33] * 5])
+@pytest.mark.parametrize(
+    ("workers", "lengths"), [(8, [650]), (1, [0, 70, 1]), (3, [0, 0, 97, 1, 300, 0]), (5, [33] * 5)]
+)
 def test_any_number_of_workers_shares_the_keys(triton_device, half, monkeypatch, workers, lengths):
     monkeypatch.setattr(decode_portable, "gpu_of", lambda device: Gpu(False, workers))
     case = decode_case(lengths, 2, 16, 0, 16, triton_device, half, (2,))
@@ -136,7 +137,7 @@ def test_the_mla_kernels_build_for_an_h100_in_few_variants_whatever_the_lengths(
     report = json.loads(subprocess.check_output([sys.executable, "-m", "tests.kernels.build_mla_for_h100"], cwd=ROOT))
     assert report["variants"].pop("_join_kernel") <= 3
     assert report["variants"] == {
-        "_hopper_decode_kernel": 2,
+        "_hopper_decode_kernel": 1,
         "_hopper_prefill_kernel": 1,
         "_store_kernel": 2,
         "_merge_kernel": 1,

@@ -90,7 +90,8 @@ def _store_kernel(
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token).to(tl.int64)
-    kept = (slot >= 0) & (slot < capacity)
+    # Without `where`, Triton 3.9's interpreter broadcasts a scalar comparison as an integer.
+    kept = tl.where((slot >= 0) & (slot < capacity), True, False)
     source, column = kv[0] + token * kv[1], tl.arange(0, RANK_TILE).to(tl.int64)
     raw = tl.load(source + column * kv[2], column < RANK, other=0.0).to(tl.float32)
     weight = tl.load(norm_weight + column, column < RANK, other=0.0).to(tl.float32)
