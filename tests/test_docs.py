@@ -17,6 +17,7 @@ TWO_RANKS = [*TORCHRUN, "--nproc-per-node", 2]
         ("docs/layers.md", [], ""),
         ("docs/kernels.md", [], ""),
         ("docs/sampling.md", [], ""),
+        ("docs/attention.md", [], ""),
         ("docs/distributed.md", TWO_RANKS, "[4, 5, 6, 7]"),
         ("docs/training.md", TWO_RANKS, "{'step': 3}"),
         pytest.param("docs/transformers.md", [], "Paris", marks=pytest.mark.slow),
