@@ -1,6 +1,6 @@
 """Expert-parallel Mixture-of-Experts layers on Triton kernels."""
 
-from ep_moe import integrations, kernels, parallel
+from ep_moe import attention, integrations, kernels, parallel
 from ep_moe.integrations.sharding import shard_experts
 from ep_moe.moe import Experts, MoE, Router, Routing
 from ep_moe.training.adapters import add_lora, load_adapters, save_adapters
@@ -30,6 +30,7 @@ __all__ = [
     "Routing",
     "RoutingRecord",
     "add_lora",
+    "attention",
     "aux_loss",
     "clip_grad_norm_",
     "dropped_tokens",

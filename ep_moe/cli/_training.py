@@ -59,7 +59,10 @@ def run(options: Options) -> None:
 
         resumed = f", resuming after step {done}" if done else ""
         _say(job, f"{recipe.steps} steps on {len(data)} sequences, with {len(held_out)} held out{resumed}")
-        _train(Trainer(backend, recipe, options.micro_batch_size, job.device), options, data, held_out, done, job)
+        trainer = Trainer(backend, recipe, options.micro_batch_size, job.device)
+        if recipe.isolate_documents and not trainer.isolates_documents():
+            _say(job, f"warning: {config.model_type} lets a packed document see those before it in its sequence")
+        _train(trainer, options, data, held_out, done, job)
         with _together(job):
             ep_moe.export_pretrained(backend.model, options.output / "model", dtype=getattr(torch, dtype))
             if recipe.lora_rank:

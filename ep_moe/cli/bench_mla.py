@@ -1,6 +1,5 @@
 """`ep-moe bench mla`."""
 
-import json
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -22,7 +21,6 @@ def mla(
     json_path: bench._Json = None,
 ) -> None:
     """Time MLA decode and prefill beside plain PyTorch and the floor. With a case given, the defaults do not run."""
-    from ep_moe.benchmarks import measure
     from ep_moe.benchmarks.mla import run_decode, run_prefill
 
     if not (decodes or prefills):
@@ -31,18 +29,11 @@ def mla(
         *(("decode", run_decode, _sizes(text, "--decode", "HEADS,BATCH,LENGTH")) for text in decodes or ()),
         *(("prefill", run_prefill, _sizes(text, "--prefill", "HEADS,TOKENS")) for text in prefills or ()),
     ]
-    if json_path and not json_path.parent.is_dir():
-        raise typer.BadParameter(f"the folder '{json_path.parent}' does not exist", param_hint="--json")
-    device, machine, results = bench._gpu(), measure.machine(), []
-    print(", ".join(f"{name} {value}" for name, value in machine.items()))
-    bench._print_row("workload", ["case", "ep_moe µs", "PyTorch µs", "floor µs", "error"])
+    device, record = bench._start(json_path, "workload", ["case", "ep_moe µs", "PyTorch µs", "floor µs", "error"])
     for workload, run, sizes in cases:
         result, case = run(*sizes, device), ",".join(map(str, sizes))
         times = [f"{us:.0f}" for us in (result.us, result.torch_us, result.floor_us)]
-        bench._print_row(workload, [case, *times, f"{result.error:.1e}"])
-        results.append({"workload": workload, "case": case, **asdict(result)})
-        if json_path:
-            json_path.write_text(json.dumps({"machine": machine, "results": results}, indent=1) + "\n", "utf-8")
+        record(workload, [case, *times, f"{result.error:.1e}"], {"workload": workload, "case": case, **asdict(result)})
 
 
 def _sizes(text: str, option: str, form: str) -> list[int]:

@@ -5,8 +5,8 @@ import sys
 import typer
 
 from ep_moe.cli import bench
-from ep_moe.cli.bench_sampling import sampling
 from ep_moe.cli.bench_mla import mla
+from ep_moe.cli.bench_sampling import sampling
 from ep_moe.cli.doctor import doctor
 from ep_moe.cli.generate import generate
 from ep_moe.cli.train import train

@@ -1,6 +1,7 @@
 """Finds and splits the experts of a model, whether they are ours or transformers'."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -56,6 +57,15 @@ def plan_splits(model: nn.Module, dispatcher_for: Callable[[int], AllToAllDispat
 def check_even(num_experts: int, ep_size: int) -> None:
     if num_experts % ep_size:
         raise ValueError(f"ep_size is {ep_size}, expected a divisor of num_experts ({num_experts})")
+
+
+def check_untied(model: nn.Module, splits: list[Split]) -> None:
+    """Each experts module is split on its own, which would untie what it shares with another."""
+    owners = Counter(parameter for module in model.modules() for parameter in module.parameters(recurse=False))
+    of_experts = {parameter for split in splits for parameter in split.module.parameters()}
+    for name, parameter in model.named_parameters():
+        if parameter in of_experts and owners[parameter] > 1:
+            raise ValueError(f"{name} is tied to another module's: share the whole experts module instead")
 
 
 def use_our_kernels(module: Any) -> None:

@@ -7,8 +7,7 @@ choose with `topk`, so one wrapper can both read their choice and steer it.
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -28,13 +27,14 @@ def watch_routers(model: nn.Module) -> list[Tracker]:
     batch = _Batch()
     unwatched = [(router, experts) for _, router, experts in _blocks(model) if not hasattr(router, "_tracker")]
     for router, experts in unwatched:
-        router._tracker = Tracker(len(experts.down_proj), experts.down_proj.device)
+        router._tracker = Tracker(len(experts.down_proj), experts.down_proj.device, _score_of(router))
         router.forward = functools.partial(_tracked_forward, router, router.forward, batch)
     if unwatched:
-        for module in _language_models(model):
+        for module in model.modules():
             names = list(inspect.signature(module.forward).parameters)
-            module.register_forward_pre_hook(functools.partial(batch.begin, names), with_kwargs=True)
-            module.register_forward_hook(batch.end, always_call=True)
+            if {"input_ids", "attention_mask"} <= {*names}:
+                module.register_forward_pre_hook(functools.partial(batch.begin, names), with_kwargs=True)
+                module.register_forward_hook(batch.end, always_call=True)
     return trackers_of(model)
 
 
@@ -42,14 +42,19 @@ def trackers_of(model: nn.Module) -> list[Tracker]:
     return [module.__dict__["_tracker"] for module in model.modules() if "_tracker" in module.__dict__]
 
 
-def selection_biases(model: nn.Module) -> dict[Tracker, Tensor]:
-    """The tensors that routers add to their scores for choosing, but not for weighting."""
-    biases = {m._tracker: m.bias for m in model.modules() if isinstance(m, Router) and m.bias is not None}
+def selection_biases(model: nn.Module) -> dict[nn.Module, Tensor]:
+    """What each router adds to its scores for choosing only. 16-bit ones become fp32: balancing takes small steps."""
+    biases: dict[nn.Module, Tensor] = {
+        m: m.bias for m in model.modules() if isinstance(m, Router) and m.bias is not None
+    }
     for block, router, _ in _blocks(model):
         for owner in (block, *router.modules()):
             for name in _BIAS_NAMES:
                 if isinstance(bias := getattr(owner, name, None), Tensor):
-                    biases[router._tracker] = bias
+                    biases[router] = bias
+    for bias in biases.values():
+        if bias.itemsize < 4:
+            bias.data = bias.data.float()
     return biases
 
 
@@ -62,43 +67,50 @@ def _blocks(model: nn.Module) -> Iterator[tuple[nn.Module, Any, Any]]:
             yield block, router, experts[0]
 
 
-def _language_models(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost modules that take token ids and a mask."""
-    if {"input_ids", "attention_mask"} <= inspect.signature(module.forward).parameters.keys():
-        yield module
-    else:
-        for child in module.children():
-            yield from _language_models(child)
+def _score_of(router: nn.Module) -> str:
+    """Configs do not say, but the router's code does."""
+    names = inspect.unwrap(type(router).forward).__code__.co_names
+    return "sigmoid" if "sigmoid" in names and "softmax" not in names else "softmax"
 
 
-@dataclass
-class _Batch:
-    """The input of the running model, which its routers see only flattened."""
-
+class _Input(NamedTuple):
     size: int = 0
     mask: Tensor | None = None
+    overrides: bool = False  # the attention masks further in
+
+
+class _Batch:
+    """The input of the running model, which its routers see only flattened. A nested model may know more of it."""
+
+    def __init__(self) -> None:
+        self._inputs = [_Input()]
 
     def begin(self, names: list[str], module: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
+        outer = self._inputs[-1]
+        self._inputs.append(outer)
         given = dict(zip(names, args, strict=False)) | kwargs
-        ids, embeddings = given.get("input_ids"), given.get("inputs_embeds")
-        mask = given.get("routing_mask", given.get("attention_mask"))
-        first = embeddings if ids is None else ids
-        self.size = 0 if first is None else first.shape[0]
-        self.mask = mask if isinstance(mask, Tensor) and mask.ndim == 2 else None
-        if "routing_mask" in kwargs and first is not None:  # for packed rows, which can have no attention mask
-            check_shape("routing_mask", kwargs["routing_mask"], *first.shape[:2])
+        first = next((given[name] for name in ("input_ids", "inputs_embeds") if given.get(name) is not None), None)
+        own, mask = kwargs.get("routing_mask"), given.get("attention_mask")
+        if own is not None and first is not None:  # for packed rows, which can have no attention mask
+            check_shape("routing_mask", own, *first.shape[:2])
+            self._inputs[-1] = _Input(first.shape[0], own, overrides=True)
+        elif first is not None and not outer.overrides:
+            usable = isinstance(mask, Tensor) and mask.ndim == 2
+            self._inputs[-1] = _Input(first.shape[0], mask if usable else outer.mask)
         return args, {name: value for name, value in kwargs.items() if name != "routing_mask"}
 
     def end(self, *unused: object) -> None:
-        self.size, self.mask = 0, None
+        if len(self._inputs) > 1:  # an earlier hook may have raised before `begin`
+            self._inputs.pop()
 
     def describe(self, tracker: Tracker, x: Tensor) -> None:
         tokens = x.numel() // x.shape[-1]
-        if self.size and tokens and tokens % self.size == 0:
-            length, padding = tokens // self.size, None
-            if self.mask is not None and length <= self.mask.shape[1]:  # with a cache, it covers the past too
-                padding = (self.mask[:, -length:] == 0).reshape(-1, 1).to(x.device)
-            tracker.expect((self.size, length), padding)
+        size, mask, _ = self._inputs[-1]
+        if size and tokens and tokens % size == 0:
+            length, padding = tokens // size, None
+            if mask is not None and len(mask) == size and length <= mask.shape[1]:  # with a cache, it covers the past
+                padding = (mask[:, -length:] == 0).reshape(-1, 1).to(x.device)
+            tracker.expect((size, length), padding)
 
 
 @torch.compiler.disable

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ep_moe.parallel.shards import fill_from, local, own_slices
 
@@ -41,6 +41,16 @@ def weight_files(name_or_path: str, **hub_options: Any) -> list[Path]:
     if missing := [filename for filename, path in files.items() if path is None]:
         raise FileNotFoundError(f"'{name_or_path}' lacks {missing[0]}, which its {INDEX} lists")
     return [path for path in files.values() if path is not None]
+
+
+def pin_disk_names(model: nn.Module) -> None:
+    """Note a model's names on disk before FSDP2 changes its class: transformers would take it for an unknown one."""
+    for module in model.modules():
+        if hasattr(module, "_get_dtype_plan") and getattr(module, "_weight_conversions", None) is None:
+            from transformers.conversion_mapping import get_model_conversion_mapping
+
+            rules = get_model_conversion_mapping(module, add_legacy=False)
+            vars(module)["_weight_conversions"] = [rule for rule in rules if type(rule).__name__ != "PrefixChange"]
 
 
 @dataclass

@@ -1,18 +1,21 @@
 """Keeps the experts evenly loaded: two losses, bias balancing, a capacity, and the counts to watch them by."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import fields, is_dataclass
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
 from ep_moe.integrations.experts import find_experts, use_our_kernels
 from ep_moe.integrations.routers import selection_biases, trackers_of, watch_routers
 from ep_moe.kernels._runtime import widen
+from ep_moe.moe.recompute import in_backward
 from ep_moe.moe.tracker import Forward, Tracker, count_pairs
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -47,16 +50,16 @@ def router_z_loss(model: nn.Module) -> Tensor:
 
 def expert_load(model: nn.Module) -> Tensor:
     """int64 [layers, E]: the training tokens that chose each expert since the last reset. Every rank calls it."""
-    return _counts(watched(model))[:, :-1]
+    return _counts(model)[:, :-1]
 
 
 def dropped_tokens(model: nn.Module) -> Tensor:
     """int64 [layers]: the choices in `expert_load` that found their expert full. Every rank calls it."""
-    return _counts(watched(model))[:, -1]
+    return _counts(model)[:, -1]
 
 
 def reset_load(model: nn.Module) -> None:
-    for tracker in watched(model):
+    for tracker in trackers_of(model):
         tracker.counts.zero_()
 
 
@@ -68,15 +71,14 @@ def update_balance(model: nn.Module, rate: float = 1e-3) -> None:
     """
     if not 0 <= rate < math.inf:
         raise ValueError(f"rate is {rate}, expected a finite number of at least 0")
-    trackers, biases = watched(model), selection_biases(model)
+    trackers = watched(model)
+    biases: dict[Any, Tensor] = {router._tracker: bias for router, bias in selection_biases(model).items()}
     if not biases:
         raise ValueError(
             f"no router in {type(model).__name__} has a selection bias: use Router(selection_bias=True), or aux_loss"
         )
-    for tracker, counts in zip(trackers, _counts(trackers), strict=True):
+    for tracker, counts in zip(trackers, _counts(model), strict=True):
         if (bias := biases.get(tracker)) is not None:
-            if bias.itemsize < 4:  # the steps would be rounded away
-                bias.data = bias.data.float()
             load = counts[: tracker.num_experts].to(bias.device)
             bias.view(-1)[: len(load)] += rate * (load.sum() - len(load) * load).sign()
     reset_load(model)
@@ -105,12 +107,30 @@ def watched(model: nn.Module) -> list[Tracker]:
 def tie_losses_to_output(model: nn.Module) -> None:
     """FSDP2 starts its backward pass at the model's outputs, so the losses here must pass them even when used alone."""
 
+    trackers = trackers_of(model)
+
+    @torch.compiler.disable
+    def forget(module: Any, args: tuple) -> None:
+        if not in_backward():  # a layer may be skipped in this pass, and the model may ask for its own losses
+            module._zero_of_output = None
+            for tracker in trackers:
+                tracker.last = None
+
     @torch.compiler.disable
     def remember(module: Any, args: tuple, output: Any) -> None:
-        leaves = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.requires_grad]
-        module._zero_of_output = _Zero.apply(*leaves) if leaves else None
+        if outputs := [tensor for tensor in _tensors(output) if tensor.requires_grad]:
+            module._zero_of_output = _Zero.apply(*outputs)
 
+    model.register_forward_pre_hook(forget)
     model.register_forward_hook(remember)
+
+
+def _tensors(output: Any) -> Iterator[Tensor]:
+    for leaf in tree_leaves(output):
+        if isinstance(leaf, Tensor):
+            yield leaf
+        elif is_dataclass(leaf):
+            yield from _tensors([getattr(leaf, field.name) for field in fields(leaf)])
 
 
 class _Zero(torch.autograd.Function):
@@ -146,11 +166,13 @@ def _mean_over_tokens(model: nn.Module, by_token: Callable[[Tracker, Forward, Te
     return sum((tie for tie in ties if tie is not None), mean)
 
 
-def _counts(trackers: list[Tracker]) -> Tensor:
+def _counts(model: nn.Module) -> Tensor:
     """[layers, E + 1] over all ranks. Layers with fewer experts are filled with zeros before the last column."""
+    trackers = watched(model)
     most = max(tracker.num_experts for tracker in trackers)
     rows = [(tracker.counts.to(trackers[0].counts.device), most - tracker.num_experts) for tracker in trackers]
     counts = torch.stack([torch.cat([F.pad(row[:-1], (0, gap)), row[-1:]]) if gap else row for row, gap in rows])
-    if (group := trackers[0].group) is not None and group.size() > 1:
+    group = model.process_group if isinstance(model, DistributedDataParallel) else trackers[0].group
+    if group is not None and group.size() > 1:
         dist.all_reduce(counts, group=group)
     return counts

@@ -18,8 +18,10 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ep_moe.integrations.routers import selection_biases
 from ep_moe.parallel.agreement import check_same, gather, is_first, together
 from ep_moe.training.adapters import adapter_settings
+from ep_moe.training.balance import reset_load
 from ep_moe.training.files import check_format, flush, replacing
 from ep_moe.training.optimizer_state import PREFIX, describe_optimizer, empty_state, restore_optimizer
 from ep_moe.training.state import check_can_load, check_shapes, group_of, logical_state, plain_name
@@ -86,6 +88,7 @@ def load_checkpoint(path: str | os.PathLike, model: nn.Module, optimizer: Optimi
             raise ValueError(
                 f"{source} has the adapters {objects['adapters']}, but the model has {adapter_settings(model)}"
             )
+        selection_biases(model)  # widens them, or the stored ones would be rounded
         state = model.state_dict()
         tensors = {plain_name(key): value for key, value in state.items() if isinstance(value, Tensor)}
         tensors = {key: tensor for key, tensor in tensors.items() if key not in objects["left_out"]}
@@ -100,6 +103,7 @@ def load_checkpoint(path: str | os.PathLike, model: nn.Module, optimizer: Optimi
     model.load_state_dict({key: objects["model"].get(plain_name(key), value) for key, value in state.items()})
     if optimizer is not None:
         restore_optimizer(model, optimizer, objects["optimizer"], moments)
+    reset_load(model)
     return objects["extra"]
 
 

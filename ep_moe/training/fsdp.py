@@ -13,12 +13,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from ep_moe.integrations.experts import check_even, forbid_save_pretrained, plan_splits
+from ep_moe.integrations.experts import check_even, check_untied, forbid_save_pretrained, plan_splits
 from ep_moe.integrations.routers import selection_biases, watch_routers
+from ep_moe.integrations.weights import pin_disk_names
 from ep_moe.parallel import AllToAllDispatcher, init_distributed
 from ep_moe.parallel.agreement import check_same, together
 from ep_moe.parallel.meshes import Meshes, build_meshes
-from ep_moe.parallel.shards import copy_from_first
+from ep_moe.parallel.shards import copy_from_first, local
 from ep_moe.training.balance import tie_losses_to_output
 from ep_moe.training.expert_shards import distribute_experts
 from ep_moe.training.stale import refuse_optimizers_of
@@ -54,6 +55,7 @@ def _parallelize(model: nn.Module, meshes: Meshes, mp_policy: MixedPrecisionPoli
 
     with together(meshes.group):
         splits = plan_splits(model, dispatcher_for)
+        check_untied(model, splits)
         _check(model, mp_policy)
     layout = [(name, list(p.shape), p.dtype, p.requires_grad) for name, p in model.named_parameters()]
     check_same("the checksum of the model's parameter list", zlib.crc32(repr(layout).encode()), meshes.group)
@@ -65,17 +67,21 @@ def _parallelize(model: nn.Module, meshes: Meshes, mp_policy: MixedPrecisionPoli
         tracker.move_to(meshes.device)
     biases = list(selection_biases(model).values())
     copy_from_first(dict.fromkeys([*model.buffers(), *biases]), meshes.device, meshes.group)
-    blocks = list(_blocks(model, {split.module for split in splits}))
+    pin_disk_names(model)
     for split in splits:
         distribute_experts(split, meshes, policy)
     apart = {parameter for split in splits for parameter in split.module.parameters()}.union(biases)
-    for block in blocks:
-        _shard_dense(block, meshes, replace(policy, output_dtype=None), apart)
-    if not isinstance(model, FSDPModule):
-        _shard_dense(model, meshes, policy, apart)
+    for root in _roots(model):
+        for block in _blocks(root, {split.module for split in splits}):
+            _shard_dense(block, meshes, replace(policy, output_dtype=None), apart)
+        if not isinstance(root, FSDPModule):
+            _shard_dense(root, meshes, policy, apart)
+        tie_losses_to_output(root)
+    if meshes.dense.ndim > 1:
+        shards = [local(parameter) for parameter in model.parameters()]
+        copy_from_first(shards, meshes.device, meshes.dense.get_group("replicate"))
     kept = set(model.parameters())
     refuse_optimizers_of([parameter for parameter in originals if parameter not in kept])
-    tie_losses_to_output(model)
     forbid_save_pretrained(model)
     vars(model).update(_training_group=meshes.group, _training_device=meshes.device)
 
@@ -91,16 +97,24 @@ def _device_type(model: nn.Module) -> str:
 def _check(model: nn.Module, mp_policy: object) -> None:
     if mp_policy is not None and not isinstance(mp_policy, MixedPrecisionPolicy):
         raise TypeError(f"mp_policy is a {type(mp_policy).__name__}, expected torch's MixedPrecisionPolicy")
-    if type(model).forward is nn.Module.forward:
-        raise ValueError(f"{type(model).__name__} has no forward: pass the module that you call")
+    in_roots = Counter(parameter for root in _roots(model) for parameter in root.parameters())
     for name, parameter in model.named_parameters():
         if isinstance(parameter, DTensor):
             raise ValueError(f"{name} is already distributed: parallelize applies FSDP2 itself, to a whole model")
+        if in_roots[parameter] != 1:
+            raise ValueError(f"{name} must belong to one module with a forward: pass the module that you call")
         if parameter.ndim == 0:
             raise ValueError(f"{name} is a scalar, which FSDP2 cannot shard: give it the shape [1]")
 
 
-def _blocks(model: nn.Module, experts: set[nn.Module]) -> Iterator[nn.Module]:
+def _roots(module: nn.Module) -> list[nn.Module]:
+    """What the user calls: the module, or if it has no forward, the outermost ones inside it that have."""
+    if type(module).forward is not nn.Module.forward:
+        return [module]
+    return [root for child in module.children() for root in _roots(child)]
+
+
+def _blocks(model: nn.Module, experts: set[nn.Module]) -> list[nn.Module]:
     """The repeated layers, which are gathered one at a time: the members of the outermost lists that hold experts."""
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
 
@@ -110,13 +124,13 @@ def _blocks(model: nn.Module, experts: set[nn.Module]) -> Iterator[nn.Module]:
         for child in module.children():
             own = Counter(parameter for _, parameter in child.named_parameters(remove_duplicate=False))
             self_contained = own and all(uses[parameter] == count for parameter, count in own.items())
-            callable_ = type(child).forward is not nn.Module.forward
+            callable_ = _roots(child) == [child]
             if isinstance(module, _CONTAINERS) and callable_ and self_contained and child not in experts:
                 yield child
             else:
                 yield from search(child)
 
-    return search(model)
+    return list(search(model))
 
 
 def _shard_dense(module: nn.Module, meshes: Meshes, policy: MixedPrecisionPolicy, apart: set[Any]) -> None:

@@ -94,6 +94,14 @@ def test_pretraining_from_a_config_leaves_logs_and_a_picture(train, tmp_path):
     assert not list(run.glob(".*"))
 
 
+def test_documents_that_are_not_isolated_get_a_warning(train, model, data, tmp_path, monkeypatch):
+    assert "warning" not in train(model, data, "--steps", 1)
+    family = transformers.models.granitemoe.modeling_granitemoe
+    real = family.create_causal_mask
+    monkeypatch.setattr(family, "create_causal_mask", lambda **given: real(**given | {"position_ids": None}))
+    assert "warning: granitemoe lets a packed document see" in train(model, data, "--steps", 1)
+
+
 def test_lora_changes_only_the_experts(train, model, data, tmp_path):
     train(model, data, "--steps", 3, "--lora-rank", 2)
     exported, ids = stock(tmp_path / "run/model"), torch.arange(20)[None]

@@ -1,12 +1,15 @@
 """Balancing and recomputation when the experts are split."""
 
+from dataclasses import dataclass
+
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from ep_moe import aux_loss, expert_load, parallelize, router_z_loss, track_routing, update_balance
-from tests.training.models import assert_match, batch, build, gradients_of, loss_of
+from tests.training.models import Net, assert_match, batch, build, gradients_of, loss_of
 from tests.training.test_balance import logit_layer
 
 
@@ -37,6 +40,42 @@ def _losses_and_biases(device, name, ep_size, with_main_loss):
 @pytest.mark.parametrize(("world", "ep_size"), [(2, 2), (4, 2)])
 def test_losses_counts_and_biases_match_one_process(run_ranks, world, ep_size, name, with_main_loss):
     run_ranks(world, _losses_and_biases, name, ep_size, with_main_loss)
+
+
+@dataclass
+class _Output:
+    logits: torch.Tensor
+    balance: torch.Tensor
+
+
+class _Skipping(Net):
+    def forward(self, ids, depth):
+        x = self.embed(ids)
+        for block in self.blocks[:depth]:
+            x = block(x)
+        return _Output(self.head(x), aux_loss(self))
+
+
+def _own_losses(device):
+    model = parallelize(_Skipping())
+    for depth in (2, 1, 2):
+        out = model(batch(dist.get_rank(), device=device), depth)
+        assert aux_loss(model) == out.balance
+        (aux_loss(model) if depth == 1 else out.logits.mean() + out.balance).backward()
+
+
+def test_a_model_that_skips_layers_and_asks_for_its_own_loss(run_ranks):
+    run_ranks(2, _own_losses)
+
+
+def _under_ddp(device):
+    model = DistributedDataParallel(logit_layer(device, top_k=1))
+    model(torch.eye(4, device=device)[[dist.get_rank()] * 3])
+    return expert_load(model).tolist()
+
+
+def test_the_load_under_ddp_covers_all_ranks(run_ranks):
+    assert run_ranks(2, _under_ddp) == [[[3, 3, 0, 0]]] * 2
 
 
 def _near_tie(device, reentrant):

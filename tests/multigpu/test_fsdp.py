@@ -145,6 +145,26 @@ def test_the_users_own_mesh(run_ranks, shape, names, ep_size, first_experts):
     assert [held[0] for held in run_ranks(4, _on_mesh, shape, names, ep_size)] == first_experts
 
 
+def _replicas(device):
+    model = parallelize(Net(seed=dist.get_rank()), mesh=init_device_mesh(device.type, (2, 1, 1)))
+    assert_equal(weights_of(model), weights_of(Net(seed=0)))
+
+
+def test_replicas_start_as_the_first(run_ranks):
+    run_ranks(2, _replicas)
+
+
+def _root_without_forward(device):
+    model = Net()
+    parallelize(nn.ModuleDict(model.named_children()))
+    own_loss(model, device).backward()
+    assert_match(gradients_of(model), _expected("ours"))
+
+
+def test_a_tree_whose_parts_are_called_one_by_one(run_ranks):
+    run_ranks(2, _root_without_forward)
+
+
 def _on_half_of_the_ranks(device):
     model = parallelize(Net(), mesh=init_device_mesh(device.type, (2, 2), mesh_dim_names=("stage", "ep"))["ep"])
     loss_of(model, batch(dist.get_rank() % 2, 0, 0, device=device)).backward()
@@ -245,7 +265,8 @@ def test_under_torch_compile(run_ranks):
 
 
 def _refusals(device):
-    rank, stale = dist.get_rank(), Net()
+    rank, stale, tied = dist.get_rank(), Net(), Net()
+    tied.blocks[1].moe.experts.down_proj = tied.blocks[0].moe.experts.down_proj
     optimizer = sgd(stale.parameters())
     for call, error, message in [
         (lambda: parallelize(Net(), ep_size=3), ValueError, r"ep_size is 3, expected a divisor of .* ranks \(2\)"),
@@ -254,7 +275,7 @@ def _refusals(device):
         (lambda: parallelize(Net(experts=4 + 2 * rank)), ValueError, "parameter list"),
         (lambda: parallelize(nn.Linear(2, 2) if rank else Net()), ValueError, "Linear has no experts"),
         (lambda: parallelize(Net(), mp_policy=torch.bfloat16), TypeError, "MixedPrecisionPolicy"),
-        (lambda: parallelize(Net().blocks), ValueError, "ModuleList has no forward"),
+        (lambda: parallelize(tied), ValueError, r"blocks\.0\.moe\.experts\.down_proj is tied"),
         (functools.partial(parallelize, parallelize(stale)), ValueError, "already split"),
         (optimizer.step, RuntimeError, "build it after parallelize"),
         (lambda: parallelize(build("mixtral")).save_pretrained("unused"), RuntimeError, "export_pretrained"),

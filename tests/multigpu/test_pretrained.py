@@ -23,6 +23,15 @@ from tests.training.models import (
     weights_of,
 )
 
+V4 = {
+    "n_routed_experts": 8,
+    "moe_intermediate_size": 8,
+    "head_dim": 64,
+    "q_lora_rank": 8,
+    "o_lora_rank": 8,
+    "o_groups": 2,
+}
+
 
 def _stored(folder):
     return {key: tensor for file in folder.glob("*.safetensors") for key, tensor in load_file(file).items()}
@@ -50,6 +59,16 @@ def test_load_train_and_export(run_ranks, tmp_path, family, world, ep_size, tied
     assert json.loads((tmp_path / "out/config.json").read_text()) == json.loads(
         (tmp_path / "in/config.json").read_text()
     )
+
+
+def _export_fresh(device, folder):
+    ep_moe.export_pretrained(ep_moe.parallelize(tiny_model("deepseek_v4", **V4)), folder)
+
+
+def test_a_family_that_renames_tensors_outside_its_layers(run_ranks, tmp_path):
+    tiny_model("deepseek_v4", **V4).save_pretrained(tmp_path / "stock")
+    run_ranks(2, _export_fresh, tmp_path / "ours")
+    assert_equal(_stored(tmp_path / "ours"), _stored(tmp_path / "stock"))
 
 
 def _values_read(device, folder):

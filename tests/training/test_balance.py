@@ -78,10 +78,13 @@ def test_transformers_models_with_padding(family):
             )
             module.register_forward_pre_hook(lambda _, args, router=router: seen.append((router, *args[:2])))
     mask = torch.tensor([[1, 1, 1, 1, 1], [1, 1, 0, 0, 0]])
-    model(ids, mask)
+    score = "sigmoid" if family == "deepseek_v3" else "softmax"
+    (model.model if family == "mixtral" else model)(ids, mask)  # an inner model's mask counts too
     real = mask.flatten().bool()
     layers = [(nn.functional.linear(x, r.weight, getattr(r, "bias", None))[real], k[real]) for r, x, k in seen]
-    assert aux_loss(model).item() == pytest.approx(sum(balance_oracle(*pair) for pair in layers).item() / 2, rel=1e-6)
+    assert aux_loss(model).item() == pytest.approx(
+        sum(balance_oracle(*pair, score) for pair in layers).item() / 2, rel=1e-6
+    )
     assert expert_load(model).tolist() == [ids.flatten().bincount(minlength=8).tolist() for _, ids in layers]
 
 
@@ -141,11 +144,13 @@ def test_a_bias_moves_against_its_load_and_evaluation_is_not_counted(device):
     assert not expert_load(moe).any()
 
 
-def test_the_bias_of_a_transformers_model():
+def test_the_bias_of_a_transformers_model(tmp_path):
     model = ep_moe.track_routing(tiny_model("deepseek_v3").bfloat16().train())
     model(batch(0))
     load = expert_load(model).double()
     update_balance(model)
+    ep_moe.save_checkpoint(tmp_path, model)
+    ep_moe.load_checkpoint(tmp_path, model := tiny_model("deepseek_v3").bfloat16())
     biases = torch.stack([layer.mlp.gate.e_score_correction_bias for layer in model.model.layers[1:]])
     assert torch.equal(biases, 1e-3 * (load.mean(1, keepdim=True) - load).sign().float())
 

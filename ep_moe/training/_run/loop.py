@@ -72,6 +72,16 @@ class Trainer:
         loss, targets = self._total(sums)
         return loss / targets
 
+    @torch.no_grad()
+    def isolates_documents(self) -> bool:
+        """Some families ignore the positions that mark a packed document, so try it: change the one before."""
+        ids = torch.tensor([[[1, 2, 3, 4, 5, 6]], [[9, 8, 7, 4, 5, 6]]], device=self.device)
+        positions = torch.arange(6, device=self.device)[None] % 3
+        model = self.backend.model.eval()
+        first, second = (model(input_ids=row, position_ids=positions, use_cache=False).logits[:, 3:] for row in ids)
+        model.train()
+        return bool((first - second).abs().max() <= 1e-3 * first.abs().max())
+
     def _own_shares(self, places: range) -> list[range]:
         size = self.micro_batch_size
         starts = range(dist.get_rank() * size, len(places), dist.get_world_size() * size)
