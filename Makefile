@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 RANKS ?= 2
+WORKERS ?= 2
 OUTPUT ?= runs/conversions
 
 BIN := $(VENV)/bin
@@ -22,7 +23,7 @@ finetune: $(INSTALLED)
 		--lora-rank 8 --lr 2e-3 --steps 12 --batch-size 4 --seq-len 128 --eval-fraction 0.15
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile
 
 # The tests that download a trained model.
 test-slow: $(INSTALLED)

@@ -43,7 +43,7 @@ def trackers_of(model: nn.Module) -> list[Tracker]:
 
 
 def selection_biases(model: nn.Module) -> dict[nn.Module, Tensor]:
-    """What each router adds to its scores for choosing only. 16-bit ones become fp32: balancing takes small steps."""
+    """What each router adds to its scores for choosing only. They become fp32: balancing takes small steps."""
     biases: dict[nn.Module, Tensor] = {
         m: m.bias for m in model.modules() if isinstance(m, Router) and m.bias is not None
     }
