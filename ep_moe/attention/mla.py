@@ -109,13 +109,14 @@ class MLA(nn.Module):
         checks.check_operands(x=x, cache=cache.latent, metadata=metadata.slot_mapping)
         if needs_grad(x, *self.parameters()):
             raise RuntimeError("step has no backward: call it under torch.no_grad() or torch.inference_mode()")
-        absorbed = self.absorbed_weights()
+        absorbed, norm = self.absorbed_weights(), _plain(self, "kv_a_layernorm", nn.RMSNorm)
+        eps = torch.finfo(norm.weight.dtype).eps if norm.eps is None else norm.eps
 
         q, kv, slots = self._queries(x), self.kv_a_proj_with_mqa(x), metadata.slot_mapping
         if cache.dtype != q.dtype:
             raise ValueError(f"cache has dtype {cache.dtype}, expected {q.dtype}, in which the layer computes")
         q_rope = q[..., self.qk_nope_head_dim :]
-        cache._store(kv, slots, metadata.input_positions, self.kv_a_layernorm.weight, self.rope, self.eps, q_rope)
+        cache._store(kv, slots, metadata.input_positions, norm.weight, self.rope, eps, q_rope)
         parts = []
         if metadata.decode is not None:
             part = slice(metadata.num_decode_tokens)
@@ -129,7 +130,9 @@ class MLA(nn.Module):
 
     def absorbed_weights(self) -> tuple[Tensor, Tensor]:
         """`W_UK_T` [N, dn, r] and `W_UV` [N, r, dv]. They are views of `kv_b_proj.weight`, and so never stale."""
-        projection = _plain_linear(self, "kv_b_proj")
+        projection = _plain(self, "kv_b_proj", nn.Linear)
+        if projection.bias is not None:
+            raise TypeError("kv_b_proj has a bias, expected an nn.Linear without one")
         w_uk_t, w_uv_t = projection.weight.unflatten(0, (self.num_heads, -1)).tensor_split([self.qk_nope_head_dim], 1)
         return w_uk_t, w_uv_t.mT
 
@@ -144,7 +147,7 @@ class MLA(nn.Module):
             raise ValueError(f"num_heads is {self.num_heads}, expected a multiple of the group's {world} ranks")
         if world > 1:
             axes = {"q_proj" if self.q_lora_rank is None else "q_b_proj": 0, "kv_b_proj": 0, "o_proj": 1}
-            for linear, axis in [(_plain_linear(self, name), axis) for name, axis in axes.items()]:
+            for linear, axis in [(_plain(self, name, nn.Linear), axis) for name, axis in axes.items()]:
                 share = linear.weight.detach().chunk(world, axis)[rank].clone(memory_format=torch.contiguous_format)
                 linear.weight = nn.Parameter(share, linear.weight.requires_grad)
                 linear.out_features, linear.in_features = share.shape
@@ -162,7 +165,7 @@ class MLA(nn.Module):
     def _project(self, heads: Tensor) -> Tensor:
         if self._group is None:
             return self.o_proj(heads.flatten(-2))
-        projection = _plain_linear(self, "o_proj")
+        projection = _plain(self, "o_proj", nn.Linear)
         out = F.linear(heads.flatten(-2), projection.weight)
         dist.all_reduce(out, group=self._group)
         return out if projection.bias is None else out.add_(projection.bias)  # once, and not on each rank
@@ -172,9 +175,13 @@ def _norm(norm: nn.RMSNorm, x: Tensor) -> Tensor:
     return norm(x.to(norm.weight.dtype))  # they differ under autocast
 
 
-def _plain_linear(mla: MLA, name: str) -> nn.Linear:
-    """Its weight is about to be used directly, which would skip whatever a wrapper or a quantised layer adds."""
-    linear = getattr(mla, name)
-    if type(linear).forward is not nn.Linear.forward:
-        raise TypeError(f"{name} is a {type(linear).__name__}, expected an nn.Linear: merge or dequantise it first")
-    return linear
+def _plain(mla: MLA, name: str, kind: type[nn.Module]) -> Any:
+    """Its weight is about to be used directly, which would skip what a wrapper, a hook or quantisation adds."""
+    module = getattr(mla, name)
+    if type(module).forward is not kind.forward:
+        raise TypeError(
+            f"{name} is a {type(module).__name__}, expected an nn.{kind.__name__}: merge or dequantise it first"
+        )
+    if module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__:
+        raise TypeError(f"{name} has a hook or a forward of its own, which would be skipped: remove it")
+    return module

@@ -60,6 +60,10 @@ def checked_requests(
     if (b := _first((used & ((tables < 0) | (tables >= num_blocks))).any(1))) is not None:
         expected = f"{needed[b]} blocks, with ids 0 to {num_blocks - 1}, for {lengths[b]} tokens"
         raise ValueError(f"block_tables[{b}] is too short or holds an id out of range: expected {expected}")
+    # A table that is padded with zeros and too short names block 0 twice, and a new token would land on an old one.
+    last = tables[np.arange(len(tables)), needed - 1]
+    if (b := _first((used & (tables == last[:, None])).sum(1) > 1)) is not None:
+        raise ValueError(f"block_tables[{b}] holds block {last[b]} twice, which puts two tokens in one slot")
     return Requests(queries, lengths, tables * used, block_size)
 
 

@@ -7,7 +7,7 @@ from torch import nn
 from ep_moe.attention import MLA, LatentCache, MetadataBuilder, Rope, Yarn
 from tests.attention import layers
 from tests.attention.layers import HIDDEN, SMALL, YARN, cache_for, expected_of, sequences, serve, small_mla
-from tests.oracles import assert_all_near, assert_near, in_fp64, with_gradients
+from tests.oracles import assert_all_near, assert_near, in_fp64, skip_interpreted_bf16, with_gradients
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 VARIANTS = {
@@ -71,9 +71,13 @@ def test_dense_and_paged_equal_transformers(device, options):
     assert_near(serve(layer, inputs), expected)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "widths"), [(torch.float32, SMALL), (torch.bfloat16, layers.DEEPSEEK)], ids=["fp32", "bf16"]
+)
 @torch.no_grad()
-def test_a_prefill_without_context_beside_one_with_three_chunks(any_device):
-    layer, inputs = small_mla(any_device, heads=1), sequences([3, 133], any_device)
+def test_a_prefill_without_context_beside_one_with_three_chunks(any_device, dtype, widths, request):
+    skip_interpreted_bf16(any_device, dtype, request)
+    layer, inputs = small_mla(any_device, dtype, heads=1, **widths), sequences([3, 133], any_device, dtype)
     cache, tables = cache_for(layer, 4, 64), [[2], [3, 0, 1]]
     builder = MetadataBuilder(4, 64, max_num_seqs=2, max_model_len=192, workspace_tokens=64, device=any_device)
     with pytest.MonkeyPatch.context() as patch:
@@ -130,6 +134,35 @@ def test_both_forms_compile_into_one_graph(device):
     metadata = builder.build([1, 4], [1, 9], [[0], [1, 2, 3]])
     out = torch.compile(layer.step, **options)(torch.cat([inputs[0], inputs[1][5:]]), cache, metadata)
     assert_near(out, _all_expected(layer, inputs)[[0, 6, 7, 8, 9]])
+
+
+def test_step_follows_the_norms_own_eps(device):
+    layer, inputs = small_mla(device), sequences([9], device)
+    layer.kv_a_layernorm.eps = 0.5
+    assert_near(serve(layer, inputs), layer(inputs[0][None])[0])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda layer, cache: layer.kv_b_proj.register_forward_hook(lambda *_: None), "kv_b_proj has a hook"),
+        (lambda layer, cache: setattr(layer, "kv_b_proj", nn.Linear(24, 88)), "kv_b_proj has a bias"),
+        (lambda layer, cache: setattr(layer, "kv_a_layernorm", nn.LayerNorm(24)), "expected an nn.RMSNorm"),
+        (lambda layer, cache: setattr(cache, "latent", torch.zeros(2, 4, 1, 32)[..., :24]), "expected a contiguous"),
+    ],
+)
+@torch.no_grad()
+def test_step_refuses_what_it_would_misread(change, message):
+    layer = small_mla("cpu")
+    change(layer, cache := cache_for(layer, 2, 4))
+    metadata = MetadataBuilder(2, 4, max_num_seqs=1, max_model_len=8).build([1], [1], [[0]])
+    with pytest.raises((TypeError, ValueError), match=message):
+        layer.step(torch.zeros(1, HIDDEN), cache, metadata)
+
+
+def test_a_short_table_that_is_padded_with_zeros_is_refused():
+    with pytest.raises(ValueError, match=r"block_tables\[0\] holds block 0 twice"):
+        MetadataBuilder(4, 4, max_num_seqs=1, max_model_len=12).build([1], [9], [[2, 0, 0]])
 
 
 def test_step_names_what_does_not_fit():

@@ -65,9 +65,10 @@ def test_two_causal_zero_queries_average_a_compact_cache(any_device, dtype):
     torch.testing.assert_close(out, torch.stack([q[:, 0] + 1, q[:, 0] + 2], 1), rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("query_dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("query_dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_a_chunk_of_256_queries_over_a_compact_cache(device, query_dtype):
-    cache = (0.004 * (torch.arange(384 * 512, device=device) % 101 - 50)).half().view(384, 512)
+    cache = (0.004 * (torch.arange(384 * 512, device=device) % 101 - 50)).view(384, 512)
+    cache = cache.bfloat16() if query_dtype == torch.bfloat16 else cache.half()
     q = (0.003 * (torch.arange(256 * 8 * 512, device=device) % 127 - 63)).to(query_dtype).view(1, 256, 8, 512)
     out = mla_decode(q, None, cache, None, None, torch.tensor([128 + 256], device=device), 512**-0.5)[0]
     assert out.flatten()[[0, -1]].tolist() == pytest.approx([-0.0023765, -0.0017533], abs=5e-4)

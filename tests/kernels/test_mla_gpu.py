@@ -7,7 +7,8 @@ import torch
 
 from ep_moe.kernels import mla_decode
 from ep_moe.kernels._runtime import gpu_of
-from ep_moe.kernels.mla import decode_hopper, mla_prefill
+from ep_moe.kernels.mla import decode_hopper
+from ep_moe.kernels.mla.prefill import mla_prefill
 from tests.attention.oracles import FP8, assert_attention, attention, decode, decode_case
 from tests.kernels.test_gpu import BF16, capture, no_host_sync
 

@@ -2,7 +2,5 @@
 
 from ep_moe.kernels.mla.decode import mla_decode
 from ep_moe.kernels.mla.merge import merge_attention
-from ep_moe.kernels.mla.prefill import mla_prefill
-from ep_moe.kernels.mla.store import store_latents
 
-__all__ = ["merge_attention", "mla_decode", "mla_prefill", "store_latents"]
+__all__ = ["merge_attention", "mla_decode"]

@@ -36,7 +36,8 @@ def mla_prefill(
         attend = prefill_hopper.attend
     else:
         attend = _attend_portable
-    attend(out, lse, *operands, starts, causal, scale)
+    with torch.autocast(q.device.type, enabled=False):
+        attend(out, lse, *operands, tuple(each.contiguous() for each in starts), causal, scale)
     return out, lse
 
 

@@ -43,7 +43,10 @@ def store_latents(
     magnitude: float,
     interleaved: bool,
 ) -> None:
-    """The caches are contiguous. A negative slot is not written. Without `turns` nothing rotates."""
+    """A negative slot is not written. Without `turns` nothing rotates."""
+    for name, cache in (("latent", latent), ("rope", rope), ("scales", scales)):
+        if cache is not None and not cache.is_contiguous():
+            raise ValueError(f"the cache's {name} has strides {cache.stride()}, expected a contiguous tensor")
     rank = latent.shape[-1]
     rope_dim, capacity = kv.shape[1] - rank, latent.numel() // rank
     if turns is None:
