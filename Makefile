@@ -25,7 +25,7 @@ finetune: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile
 
-# The tests that download a trained model.
+# The tests that download a trained model, or start DeepSpeed's launcher.
 test-slow: $(INSTALLED)
 	$(BIN)/python -m pytest -m slow
 
@@ -42,5 +42,5 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev,deepspeed,logs]"
 	touch $@

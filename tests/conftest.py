@@ -13,7 +13,9 @@ os.environ["TRITON_INTERPRET"] = "0" if HAS_GPU else "1"
 importlib.import_module("ep_moe")
 del os.environ["TRITON_INTERPRET"]
 
-torch.set_num_threads(1)  # the tensors are tiny, and waiting threads would take the cores from other ranks
+# The tensors are tiny, and waiting threads would take the cores from other processes.
+torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
 
 

@@ -120,6 +120,8 @@ def tie_losses_to_output(model: nn.Module) -> None:
     def remember(module: Any, args: tuple, output: Any) -> None:
         if outputs := [tensor for tensor in _tensors(output) if tensor.requires_grad]:
             module._zero_of_output = _Zero.apply(*outputs)
+            if torch.__version__ < "2.13":  # its FSDP2 misses tensors in dataclasses
+                module._get_fsdp_state()._register_pre_backward_hook(outputs)
 
     model.register_forward_pre_hook(forget)
     model.register_forward_hook(remember)

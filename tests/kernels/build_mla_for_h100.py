@@ -7,6 +7,8 @@ import torch
 
 from benchmarks.compile_only import compile_only
 from ep_moe.kernels import mla
+from ep_moe.kernels.mla.prefill import mla_prefill
+from ep_moe.kernels.mla.store import store_latents
 
 
 def sweep(lengths):
@@ -24,9 +26,9 @@ def sweep(lengths):
             mla.mla_decode(q[..., :512], q[..., 512:], latent, rope, table, lengths, 0.1)
             q, slots, turns = empty(length, 2, 192), integers(length), empty(32, dtype=torch.float64)
             inputs = empty(length, 576), slots, empty(512), 1e-6, slots, turns, 1.0, True
-            mla.store_latents(latent, rope, None, q[..., 128:], *inputs)
-            mla.store_latents(latent, rope, None, None, *inputs)
-            part = mla.mla_prefill(q, empty(length, 2, 256), empty(length, 64), integers(batch + 1), None, 0.1)
+            store_latents(latent, rope, None, q[..., 128:], *inputs)
+            store_latents(latent, rope, None, None, *inputs)
+            part = mla_prefill(q, empty(length, 2, 256), empty(length, 64), integers(batch + 1), None, 0.1)
             mla.merge_attention(*part, *part)
     return {kernel.hash: kernel for kernel in compiled}
 

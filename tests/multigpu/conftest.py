@@ -31,10 +31,14 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _serve(rank, world, port, pipe):
+def become_rank(rank, world, port):
     names = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world, "LOCAL_WORLD_SIZE": world, "MASTER_PORT": port}
     os.environ.update({name: str(value) for name, value in names.items()}, MASTER_ADDR="127.0.0.1")
     torch.set_num_threads(1)
+
+
+def _serve(rank, world, port, pipe):
+    become_rank(rank, world, port)
     device = init_distributed(timeout=TIMEOUT)
     while True:
         function, args = pipe.recv()

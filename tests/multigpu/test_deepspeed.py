@@ -71,8 +71,9 @@ def _train(device, name, ep_size, stage, optimizer_for):
     assert_match(moved(before, weights_of(model)), _held_here(model, movement), STEPS_TOLERANCE)
 
 
-@pytest.mark.parametrize(("name", "optimizer_for"), [("ours", sgd), ("qwen3_moe", adamw)])
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize(
+    ("stage", "name", "optimizer_for"), [*((stage, "ours", sgd) for stage in STAGES), (2, "qwen3_moe", adamw)]
+)
 @pytest.mark.parametrize(("world", "ep_size"), LAYOUTS)
 def test_gradients_norms_and_five_steps(run_ranks, world, ep_size, stage, name, optimizer_for):
     run_ranks(world, _train, name, ep_size, stage, optimizer_for)

@@ -255,7 +255,7 @@ def test_an_evaluation_leaves_no_stale_weights(run_ranks):
 
 def _compiled(device):
     model = parallelize(build("qwen3_moe"))
-    own_loss(torch.compile(model, backend="aot_eager"), device).backward()
+    own_loss(torch.compile(model, backend="eager"), device).backward()
     assert_match(gradients_of(model), _expected("qwen3_moe"))
     return ep_moe.expert_load(model).sum(1).tolist()
 

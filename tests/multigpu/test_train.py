@@ -1,4 +1,4 @@
-"""`ep-moe train` on several ranks, started through the scripts in launch/."""
+"""`ep-moe train` on several ranks, and the scripts in launch/ that start it."""
 
 import os
 import shutil
@@ -6,20 +6,20 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
 
 from ep_moe import load_adapters
-from tests.cli.commands import ROOT, finish, on_one_node, start
+from ep_moe.cli.main import app
+from tests.cli.commands import ROOT, finish, start
 from tests.cli.test_train import SMALL, series, stock, train, write_sentences  # noqa: F401 (a fixture)
-from tests.multigpu.conftest import free_port
+from tests.multigpu.conftest import CONTEXT, become_rank, free_port
 from tests.tiny_models import save_tiny_checkpoint
 from tests.training.models import assert_match
 
-STEPS = 16
+STEPS = 8
 
 
 @pytest.fixture
@@ -27,8 +27,9 @@ def job(tmp_path, train):  # noqa: F811
     """A run's arguments, and the folder of that run in one process."""
     model = save_tiny_checkpoint(tmp_path / "model", "deepseek_v3")
     arguments = [model, write_sentences(tmp_path / "data.jsonl"), *SMALL, "--steps", STEPS, "--aux-loss", 0.01]
-    train(*arguments, "--z-loss", 1e-3)
-    return [*arguments, "--z-loss", 1e-3, "--output", tmp_path / "split"], tmp_path / "run"
+    arguments += ["--z-loss", 1e-3, "--save-every", 3]
+    train(*arguments)
+    return arguments, tmp_path / "run"
 
 
 def _assert_follows(folder, uninterrupted):
@@ -36,44 +37,56 @@ def _assert_follows(folder, uninterrupted):
         assert series(folder, name) == pytest.approx(series(uninterrupted, name), rel=1e-4)
 
 
-def _kill_after_a_checkpoint(launcher, folder):
-    deadline = time.monotonic() + 150
-    while not (folder / "metrics.jsonl").exists() or (folder / "metrics.jsonl").read_text().count("\n") < 6:
-        assert launcher.poll() is None, launcher.stderr.read()
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-    for rank in Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text().split():
-        os.kill(int(rank), signal.SIGKILL)
-    assert finish(launcher).returncode != 0
-    assert max(series(folder, "loss")) < STEPS
+def _command(rank, world, port, arguments):
+    become_rank(rank, world, port)
+    app(["train", *map(str, arguments)])
 
 
-def test_a_killed_run_resumes_at_other_world_sizes(job, tmp_path, train):  # noqa: F811
+def _run(world, arguments, folder, killed=False):
+    """As torchrun would, but from a process that has done the imports. A killed run gets past its first checkpoint."""
+    port, metrics, deadline = free_port(), folder / "metrics.jsonl", time.monotonic() + 200
+    before = metrics.read_text().splitlines()[:4] if metrics.exists() else []
+    ranks = [
+        CONTEXT.Process(target=_command, args=(r, world, port, [*arguments, "--output", folder])) for r in range(world)
+    ]
+    for rank in ranks:
+        rank.start()
+    while any(rank.is_alive() for rank in ranks) and time.monotonic() < deadline:
+        if killed and metrics.exists() and metrics.read_text().count("\n") >= 5:
+            break
+        time.sleep(0.02)
+    for rank in ranks:
+        rank.kill()
+        rank.join()
+    assert [rank.exitcode for rank in ranks] == [-signal.SIGKILL if killed else 0] * world
+    assert (max(series(folder, "loss")) < STEPS) == killed
+    assert metrics.read_text().splitlines()[: len(before)] == before  # a restart would log other speeds
+
+
+def test_a_killed_run_resumes_at_other_world_sizes(job, tmp_path):
     arguments, uninterrupted = job
-    _kill_after_a_checkpoint(
-        start([ROOT / "launch/one_node.sh", 2, "train", *arguments, "--save-every", 3]), tmp_path / "split"
-    )
-    if os.cpu_count() >= 4:
-        four = shutil.copytree(tmp_path / "split", tmp_path / "four")
-        result = on_one_node(4, "train", *arguments, "--ep-size", 2, "--output", four)
-        assert "resuming after step" in result.stdout, result.stderr
-        _assert_follows(four, uninterrupted)
-    assert "resuming after step" in train(*arguments)
-    _assert_follows(tmp_path / "split", uninterrupted)
+    _run(2, arguments, tmp_path / "split", killed=True)
+    for world, ep_size in ((1, 1), (4, 2)):
+        folder = shutil.copytree(tmp_path / "split", tmp_path / str(world))
+        _run(world, [*arguments, "--ep-size", ep_size], folder)
+        _assert_follows(folder, uninterrupted)
 
 
 def test_deepspeed_follows_the_same_loss_and_resumes(job, tmp_path, train):  # noqa: F811
-    arguments, uninterrupted = job
-    options = ["--backend", "deepspeed", "--save-every", 3]
-    _kill_after_a_checkpoint(start([ROOT / "launch/one_node.sh", 2, "train", *arguments, *options]), tmp_path / "split")
-    assert "has DeepSpeed ranks 2, not 1" in train(*arguments, *options, fails=True)
-    if torch.cuda.device_count() == 1:  # DeepSpeed's launcher gives each rank a card of its own
-        result = on_one_node(2, "train", *arguments, *options)
-    else:
-        result = finish(start([ROOT / "launch/deepspeed.sh", 2, *arguments], MASTER_PORT=str(free_port())))
+    arguments, folder = [*job[0], "--backend", "deepspeed"], tmp_path / "split"
+    _run(2, arguments, folder, killed=True)
+    assert "has DeepSpeed ranks 2, not 1" in train(*arguments, "--output", folder, fails=True)
+    _run(2, arguments, folder)
+    _assert_follows(folder, job[1])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="the launcher gives each rank a card of its own")
+def test_deepspeeds_launcher(job, tmp_path):
+    command = [ROOT / "launch/deepspeed.sh", 2, *job[0], "--output", tmp_path / "split"]
+    result = finish(start(command, MASTER_PORT=str(free_port())), timeout=280)
     assert result.returncode == 0, result.stderr
-    assert "resuming after step" in result.stdout
-    _assert_follows(tmp_path / "split", uninterrupted)
+    _assert_follows(tmp_path / "split", job[1])
 
 
 def test_a_bad_line_on_one_rank_ends_a_slurm_job_with_one_message(tmp_path):

@@ -77,7 +77,8 @@ class Trainer:
         """Some families ignore the positions that mark a packed document, so try it: change the one before."""
         ids = torch.tensor([[[1, 2, 3, 4, 5, 6]], [[9, 8, 7, 4, 5, 6]]], device=self.device)
         positions = torch.arange(6, device=self.device)[None] % 3
-        model = self.backend.model.eval()
+        model = self.backend.model
+        model.eval()
         first, second = (model(input_ids=row, position_ids=positions, use_cache=False).logits[:, 3:] for row in ids)
         model.train()
         return bool((first - second).abs().max() <= 1e-3 * first.abs().max())
