@@ -25,7 +25,7 @@ finetune: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile
 
-# The tests that download a trained model, or start DeepSpeed's launcher.
+# The tests that download a trained model, or take minutes.
 test-slow: $(INSTALLED)
 	$(BIN)/python -m pytest -m slow
 

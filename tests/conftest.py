@@ -19,8 +19,12 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        # Interpreting the portable tiles takes minutes, and the Hopper tiles cover the same cases.
+        if not HAS_GPU and "test_experts.py" in item.nodeid and "portable" in item.name and "swiglu" not in item.name:
+            item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
