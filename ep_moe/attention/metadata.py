@@ -5,10 +5,12 @@ B requests with T tokens, packed in order, decodes first. A `seq_len` includes t
 
 from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -65,8 +67,8 @@ class BatchMetadata:
     _cache_shape: tuple[int, int]  # the blocks and block size that the slots were checked against
 
 
-def upload(metadata: BatchMetadata, buffer_of: Callable[[int], Tensor]) -> BatchMetadata:
-    """Move all tensors into `buffer_of(their size)` by one copy that does not wait for the GPU."""
+def upload(metadata: _T, buffer_of: Callable[[int], Tensor]) -> _T:
+    """Move all tensors of a dataclass into `buffer_of(their size)` by one copy that does not wait for the GPU."""
     tensors: list[Tensor] = []
     _map_tensors(metadata, tensors.append)
     # Each starts on 16 bytes, or Triton would compile the kernels again for the other alignment.

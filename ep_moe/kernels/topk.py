@@ -13,7 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_moe.kernels import _checks as checks
-from ep_moe.kernels._runtime import cdiv, launch, next_power_of_2, use_kernel, widen
+from ep_moe.kernels._runtime import cdiv, next_power_of_2, use_kernel, widen
+from ep_moe.kernels.early import admit_next, await_inputs, launch_early
 
 SCORES = ("softmax", "sigmoid")
 _FLOAT_MAX = tl.constexpr(torch.finfo(torch.float32).max)
@@ -40,7 +41,7 @@ def fused_topk(
     checks.check_choice("scoring_func", scoring_func, SCORES)
     checks.check_choice("indices_type", indices_type, (None, torch.int32, torch.int64, torch.uint32))
     id_dtype = indices_type or torch.int32
-    options = (scoring_func, bool(renormalize), 1.0, 1, 1, id_dtype)
+    options = (scoring_func, bool(renormalize), 1.0, 1, 1, 2, id_dtype)
     weights, ids = choose_experts(gating_output, None, None, topk, *options)
     indices = torch.arange(topk * tokens, dtype=torch.int32, device=ids.device).view(topk, tokens)
     return weights.float(), ids, indices.T.contiguous()
@@ -57,10 +58,12 @@ def choose_experts(
     scale: float,
     num_groups: int,
     top_groups: int,
+    group_voters: int,
     id_dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
-    """Choose by score + bias, inside the `top_groups` groups whose two best sum highest; weight by score alone.
+    """Choose by score + bias, inside the `top_groups` groups whose best sum highest; weight by score alone.
 
+    The best `group_voters` (1 or 2) of a group count.
     A token takes its row of `forced` [T, K] instead, unless that holds -1.
     """
     if use_kernel(logits):
@@ -68,16 +71,16 @@ def choose_experts(
         tokens, experts = logits.shape
         groups, members = next_power_of_2(num_groups), next_power_of_2(experts // num_groups)
         rows = max(1, 512 // (groups * members))
-        launch(
+        launch_early(
             _choose_kernel, cdiv(tokens, rows), logits,
             logits.contiguous(), None if bias is None else bias.contiguous(), weights, ids, tokens, scale,
             EXPERTS=experts, TOP_K=top_k, SIGMOID=score == "sigmoid", NORMALIZE=normalize,
-            NUM_GROUPS=num_groups, TOP_GROUPS=top_groups,
+            NUM_GROUPS=num_groups, TOP_GROUPS=top_groups, VOTERS=min(group_voters, experts // num_groups),
             ROWS=rows, GROUPS=groups, MEMBERS=members, SLOTS=next_power_of_2(top_k),
         )  # fmt: skip
     else:
         scores = _scores(logits, score)
-        ids = _choose_twin(scores, bias, top_k, num_groups, top_groups)
+        ids = _choose_twin(scores, bias, top_k, num_groups, top_groups, group_voters)
         weights = _weigh(scores, ids, normalize, scale)
         ids = ids.to(id_dtype, memory_format=torch.contiguous_format, copy=True)
     if forced is None:
@@ -110,14 +113,16 @@ def _weigh(scores: Tensor, ids: Tensor, normalize: bool, scale: float) -> Tensor
     return (chosen / _divisor(chosen) if normalize else chosen) * scale
 
 
-def _choose_twin(scores: Tensor, bias: Tensor | None, top_k: int, num_groups: int, top_groups: int) -> Tensor:
+def _choose_twin(
+    scores: Tensor, bias: Tensor | None, top_k: int, num_groups: int, top_groups: int, voters: int
+) -> Tensor:
     def best(values: Tensor, count: int) -> Tensor:
         return values.argsort(dim=-1, descending=True, stable=True)[..., :count]
 
     merit = (scores if bias is None else scores + bias).nan_to_num(_FLOAT_MAX.value)
     if top_groups < num_groups:
         merit = merit.unflatten(1, (num_groups, -1))
-        group_merit = merit.gather(2, best(merit, 2)).sum(2).nan_to_num()
+        group_merit = merit.gather(2, best(merit, voters)).sum(2).nan_to_num()
         kept = torch.zeros_like(group_merit, dtype=torch.bool).scatter_(1, best(group_merit, top_groups), True)
         merit = merit.where(kept[..., None], -torch.inf).flatten(1)
     return best(merit, top_k)
@@ -143,7 +148,7 @@ def _backward(ctx: Any, d_weights: Tensor, d_ids: Tensor | None) -> tuple:
         d_logits = d_logits * (1 - scores)
     elif not ctx.normalize:  # normalising cancels the softmax's denominator
         d_logits = d_logits - scores * d_log.sum(-1, keepdim=True)
-    return d_logits.to(logits.dtype), *[None] * 9
+    return d_logits.to(logits.dtype), *[None] * 10
 
 
 choose_experts.register_autograd(_backward, setup_context=_save)
@@ -162,9 +167,9 @@ def _first_best(merit, index, AXIS: tl.constexpr):
 
 
 @triton.jit
-def _limit_to_groups(merit, group, member, NUM_GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, SIZE: tl.constexpr):
+def _limit_to_groups(merit, group, member, NUM_GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, VOTERS: tl.constexpr):
     group_merit = tl.max(merit, 2, keep_dims=True)
-    if SIZE > 1:
+    if VOTERS > 1:
         group_merit += tl.max(
             tl.where(member == _first_best(merit, member, 2), -float("inf"), merit), 2, keep_dims=True
         )
@@ -178,9 +183,11 @@ def _limit_to_groups(merit, group, member, NUM_GROUPS: tl.constexpr, TOP_GROUPS:
 def _choose_kernel(
     logits, bias, weights, ids, tokens, scale,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr,
-    NUM_GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
-    ROWS: tl.constexpr, GROUPS: tl.constexpr, MEMBERS: tl.constexpr, SLOTS: tl.constexpr,
+    NUM_GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, VOTERS: tl.constexpr,
+    ROWS: tl.constexpr, GROUPS: tl.constexpr, MEMBERS: tl.constexpr, SLOTS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
+    admit_next(EARLY)
+    await_inputs(EARLY)
     # Each group is padded to a power of two, which keeps the experts in order.
     SIZE: tl.constexpr = EXPERTS // NUM_GROUPS
     token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -200,7 +207,7 @@ def _choose_kernel(
     merit = tl.where(exists, _finite(merit), -float("inf"))
     if TOP_GROUPS < NUM_GROUPS:
         group, member = tl.arange(0, GROUPS)[None, :, None], tl.arange(0, MEMBERS)[None, None, :]
-        merit = _limit_to_groups(merit.reshape(ROWS, GROUPS, MEMBERS), group, member, NUM_GROUPS, TOP_GROUPS, SIZE)
+        merit = _limit_to_groups(merit.reshape(ROWS, GROUPS, MEMBERS), group, member, NUM_GROUPS, TOP_GROUPS, VOTERS)
         merit = merit.reshape(ROWS, GROUPS * MEMBERS)
 
     slot = tl.arange(0, SLOTS)[None, :]

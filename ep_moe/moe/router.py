@@ -71,7 +71,7 @@ class Router(nn.Module):
         checks.check_float("x", x)
         checks.check_operands(**{"the router's weight": self.weight}, x=x)
         logits = _logits(x.reshape(-1, self.hidden_size), self.weight)
-        options = (self.score, self.normalize, self.scale, self.num_groups, self.top_groups, torch.int64)
+        options = (self.score, self.normalize, self.scale, self.num_groups, self.top_groups, 2, torch.int64)
 
         def choose(forced: Tensor | None) -> Routing:
             if forced is not None:
