@@ -1,6 +1,7 @@
 """Expert-parallel Mixture-of-Experts layers on Triton kernels."""
 
 from ep_moe import attention, integrations, kernels, parallel
+from ep_moe.engine import Completion, Engine, SamplingParams, Token
 from ep_moe.integrations.sharding import shard_experts
 from ep_moe.moe import Experts, MoE, Router, Routing
 from ep_moe.training.adapters import add_lora, load_adapters, save_adapters
@@ -24,11 +25,15 @@ from ep_moe.training.replay import RoutingRecord, record_routing, replay_routing
 __version__ = "0.1.0"
 
 __all__ = [
+    "Completion",
+    "Engine",
     "Experts",
     "MoE",
     "Router",
     "Routing",
     "RoutingRecord",
+    "SamplingParams",
+    "Token",
     "add_lora",
     "attention",
     "aux_loss",

@@ -7,12 +7,14 @@ just the experts that this rank holds.
 import copy
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from ep_moe.parallel.shards import fill_from, local, own_slices
@@ -41,6 +43,42 @@ def weight_files(name_or_path: str, **hub_options: Any) -> list[Path]:
     if missing := [filename for filename, path in files.items() if path is None]:
         raise FileNotFoundError(f"'{name_or_path}' lacks {missing[0]}, which its {INDEX} lists")
     return [path for path in files.values() if path is not None]
+
+
+def open_tensors(path: Path) -> Any:
+    if not path.is_file():
+        raise FileNotFoundError(f"the file '{path}' does not exist")
+    try:
+        return safe_open(path, "pt")
+    except SafetensorError as error:
+        raise ValueError(f"'{path}' is truncated, or is not a safetensors file: {error}") from error
+
+
+@contextmanager
+def stored_tensors(name_or_path: str, **hub_options: Any) -> Iterator[dict[str, Any]]:
+    """A checkpoint's tensors as lazy slices: only the parts that are indexed are read."""
+    stored: dict[str, Any] = {}
+    with ExitStack() as files:
+        for path in weight_files(name_or_path, **hub_options):
+            file = files.enter_context(open_tensors(path))
+            if repeated := stored.keys() & file.keys():
+                raise ValueError(f"'{name_or_path}' holds {min(repeated)} in two files")
+            stored |= {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118 (it is no dict)
+        yield stored
+
+
+def check_shapes(source: str, stored: Mapping[str, Sequence[int]], wanted: Mapping[str, Sequence[int]]) -> None:
+    if missing := [name for name in wanted if name not in stored]:
+        raise ValueError(f"{source} lacks {_some(missing)}")
+    if extra := [name for name in stored if name not in wanted]:
+        raise ValueError(f"{source} holds {_some(extra)}, which the model does not have")
+    for name, shape in wanted.items():
+        if list(stored[name]) != list(shape):
+            raise ValueError(f"{name} has shape {list(stored[name])} in {source}, but {list(shape)} in the model")
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def pin_disk_names(model: nn.Module) -> None:

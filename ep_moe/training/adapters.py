@@ -2,18 +2,20 @@
 
 import math
 import os
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
 from ep_moe.integrations.experts import find_experts, forbid_save_pretrained, matrices_of, use_our_kernels
+from ep_moe.integrations.weights import check_shapes
 from ep_moe.kernels._checks import check_range
 from ep_moe.moe.lora import LoRA
 from ep_moe.parallel.agreement import is_first, together
 from ep_moe.parallel.shards import fill_from, whole
 from ep_moe.training.expert_shards import as_dtensor
 from ep_moe.training.files import read_tensors, write_tensors
-from ep_moe.training.state import check_can_load, check_shapes, group_of, logical_state, plain_name
+from ep_moe.training.state import check_can_load, group_of, logical_state, plain_name
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _FORMAT, _VERSION = "ep_moe adapter file", 1
@@ -84,6 +86,33 @@ def adapter_settings(model: nn.Module) -> dict[str, float] | None:
 def adapter_names(model: nn.Module) -> list[str]:
     adapters = [(path, module) for path, module in model.named_modules() if isinstance(module, LoRA)]
     return [plain_name(name) for path, module in adapters for name, _ in module.named_parameters(path)]
+
+
+class Adapter(NamedTuple):
+    b: Tensor
+    a: Tensor
+    scale: float
+    transposed: bool
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Adapter":
+        return self._replace(b=function(self.b), a=function(self.a))
+
+    def merged(self, matrices: Tensor, expert: int) -> Tensor:
+        """That expert's matrix with its update, in fp64."""
+        update = self.scale * self.b[expert].double() @ self.a[expert].double()
+        return matrices[expert] + (update.T if self.transposed else update)
+
+
+def adapters_by_matrix(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Adapter]:
+    """By the name of the matrices that each one changes. `state` is the model's `logical_state`."""
+    adapters = {}
+    for path, module in find_experts(model).items():
+        if (lora := getattr(module, "lora", None)) is not None:
+            *matrices, transposed = matrices_of(module)
+            for matrix, name in zip(matrices, ("gate_up", "down"), strict=True):
+                b, a = (state[plain_name(f"{path}.lora.{name}_{side}")] for side in "ba")
+                adapters[plain_name(f"{path}.{matrix}")] = Adapter(b, a, lora.scale, transposed)
+    return adapters
 
 
 def _adapter_tensors(model: nn.Module) -> dict[str, Tensor]:

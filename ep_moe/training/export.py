@@ -13,12 +13,11 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from ep_moe.integrations.experts import find_experts, matrices_of
 from ep_moe.integrations.weights import INDEX, SINGLE_FILE
 from ep_moe.kernels._checks import FLOAT_DTYPES, check_choice
 from ep_moe.parallel.agreement import is_first, together
 from ep_moe.parallel.shards import whole
-from ep_moe.training.adapters import adapter_names
+from ep_moe.training.adapters import adapter_names, adapters_by_matrix
 from ep_moe.training.state import group_of, logical_state, plain_name
 
 _LAYER = re.compile(r".*?\.\d+\.")
@@ -66,12 +65,7 @@ class _Weights:
         self.dtype = dtype or own_dtype
         self._cast = {name for name, parameter in parameters.items() if parameter.dtype == own_dtype}
         self._precise = list(model._get_dtype_plan(self.dtype))
-        self._adapted = {}
-        for path, module in find_experts(model).items():
-            if (lora := getattr(module, "lora", None)) is not None:
-                *matrices, transposed = matrices_of(module)
-                for matrix, adapter in zip(matrices, ("gate_up", "down"), strict=True):
-                    self._adapted[plain_name(f"{path}.{matrix}")] = f"{path}.lora.{adapter}", lora.scale, transposed
+        self._adapters = adapters_by_matrix(model, self._state)
 
         tied = {plain_name(name) for name, _ in model.named_parameters(remove_duplicate=False)} - parameters.keys()
         skipped = {*tied, *adapter_names(model), *(model._keys_to_ignore_on_save or ())}
@@ -84,15 +78,14 @@ class _Weights:
     def gather(self, name: str, keep: bool) -> Any:
         """The tensor on the CPU, or None for a rank that only helps to gather it."""
         tensor = whole(self._state[name])
-        adapter, scale, transposed = self._adapted.get(name, (None, 0.0, False))
-        factors = [whole(self._state[plain_name(f"{adapter}_{side}")]) for side in "ba"] if adapter else []
+        adapter = self._adapters[name].map(whole) if name in self._adapters else None
         if not keep:
             return None
         cast = name in self._cast and not any(re.search(p.replace("*", ".*"), name) for p in self._precise)
         out = tensor.to("cpu", self.dtype if cast else tensor.dtype, copy=True)
-        for expert, (b, a) in enumerate(zip(*factors, strict=True)):
-            update = scale * b.double() @ a.double()
-            out[expert] = tensor[expert] + (update.T if transposed else update)
+        if adapter is not None:
+            for expert in range(len(tensor)):
+                out[expert] = adapter.merged(tensor, expert)
         return out
 
 

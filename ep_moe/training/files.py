@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+
+from ep_moe.integrations.weights import open_tensors
 
 
 @contextmanager
@@ -51,12 +52,3 @@ def read_tensors(path: str | os.PathLike, name: str, version: int) -> tuple[dict
         notes = file.metadata() or {}
         check_format(Path(path), notes, name, version)
         return {key: file.get_tensor(key) for key in file.keys()}, notes  # noqa: SIM118 (it is no dict)
-
-
-def open_tensors(path: Path) -> Any:
-    if not path.is_file():
-        raise FileNotFoundError(f"the file '{path}' does not exist")
-    try:
-        return safe_open(path, "pt")
-    except SafetensorError as error:
-        raise ValueError(f"'{path}' is truncated, or is not a safetensors file: {error}") from error

@@ -13,14 +13,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from ep_moe.integrations.experts import owner_of
-from ep_moe.integrations.weights import match_sources, weight_files
+from ep_moe.integrations.weights import check_shapes, match_sources, stored_tensors
 from ep_moe.kernels._checks import FLOAT_DTYPES, check_choice
 from ep_moe.parallel import init_distributed
 from ep_moe.parallel.agreement import everyone, gather, together
 from ep_moe.parallel.shards import fill_from
-from ep_moe.training.files import open_tensors
 from ep_moe.training.fsdp import parallelize
-from ep_moe.training.state import check_shapes, group_of
+from ep_moe.training.state import group_of
 
 
 def from_pretrained(
@@ -50,8 +49,7 @@ def from_pretrained(
             if unknown := sorted(unknown.keys() & overrides.keys()):
                 raise TypeError(f"the config of '{name}' has no setting {unknown[0]!r}")
             model = _skeleton(config, dtype)
-            opened = [files.enter_context(open_tensors(path)) for path in weight_files(name, revision=revision)]
-            stored = {key: file.get_slice(key) for file in opened for key in file.keys()}  # noqa: SIM118 (no dict)
+            stored = files.enter_context(stored_tensors(name, revision=revision))
             sources, unused = match_sources(model, stored)
             _check_complete(name, model, {key: size for s in sources for key, size in s.shapes(model).items()})
             with suppress(OSError):  # a model need not have one

@@ -1,7 +1,6 @@
 """A model's tensors as the unsharded model has them: under its own keys, and with experts in logical order."""
 
 import re
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -45,17 +44,3 @@ def check_can_load(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
         if parameter.is_meta:
             raise ValueError(f"{name} is on the meta device: call model.to_empty(device=...) before loading")
-
-
-def check_shapes(source: str, stored: Mapping[str, Sequence[int]], wanted: Mapping[str, Sequence[int]]) -> None:
-    if missing := [name for name in wanted if name not in stored]:
-        raise ValueError(f"{source} lacks {_some(missing)}")
-    if extra := [name for name in stored if name not in wanted]:
-        raise ValueError(f"{source} holds {_some(extra)}, which the model does not have")
-    for name, shape in wanted.items():
-        if list(stored[name]) != list(shape):
-            raise ValueError(f"{name} has shape {list(stored[name])} in {source}, but {list(shape)} in the model")
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

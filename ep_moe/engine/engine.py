@@ -1,0 +1,192 @@
+"""The Engine: loads a model, and runs calls on it one at a time."""
+
+import os
+from collections.abc import Generator, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ep_moe.engine.blocks import BlockPool
+from ep_moe.engine.limits import Limits
+from ep_moe.engine.lockstep import Lockstep, Progress
+from ep_moe.engine.memory import blocks_that_fit
+from ep_moe.engine.prompts import Params, Prompts, requests_of
+from ep_moe.engine.refresh import NewWeights
+from ep_moe.engine.requests import Completion
+from ep_moe.engine.runner import Runner
+from ep_moe.engine.scheduler import Scheduler
+from ep_moe.engine.streaming import Token, tokens_of
+from ep_moe.engine.vocabulary import Vocabulary
+from ep_moe.integrations.weights import stored_tensors
+from ep_moe.kernels._checks import FLOAT_DTYPES, check_choice, check_range
+from ep_moe.kernels._runtime import cdiv
+from ep_moe.models import build_model, read_config
+from ep_moe.models.decoder import Decoder
+from ep_moe.models.loading import allocate, match_stored, untie_if_stored
+from ep_moe.models.settings import longest_sequence
+from ep_moe.parallel import init_distributed
+from ep_moe.parallel.agreement import Group, check_same, everyone, together
+
+
+class Engine:
+    """Batch generation, made by `from_pretrained`. Every rank of the group makes every call, with its own prompts."""
+
+    def __init__(
+        self,
+        model: Decoder,
+        vocabulary: Vocabulary,
+        limits: Limits,
+        group: Group,
+        *,
+        reuse_prefixes: bool,
+        cuda_graphs: bool,
+    ) -> None:
+        self._model, self._vocabulary, self._limits, self._group = model, vocabulary, limits, group
+        self._pool = BlockPool(limits.num_blocks, limits.block_size, reuse_prefixes)
+        # Dispatch between ranks reads its row counts on the host.
+        self._runner = Runner(model, limits, fixed_shapes=group is None, cuda_graphs=cuda_graphs)
+        self._refusal: str | None = None  # why no call can start now
+
+    @classmethod
+    @torch.inference_mode(False)
+    def from_pretrained(
+        cls,
+        name_or_path: str | os.PathLike,
+        *,
+        group: dist.ProcessGroup | None = None,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+        max_batch_size: int = 64,
+        max_seq_len: int | None = None,
+        max_step_tokens: int = 8192,
+        cache_tokens: int | None = None,
+        memory_fraction: float = 0.85,
+        block_size: int = 64,
+        reuse_prefixes: bool = True,
+        cuda_graphs: bool = True,
+        tokenizer: Any = None,
+        revision: str | None = None,
+    ) -> Self:
+        """Load a folder of safetensors or a model on the Hub. docs/inference.md describes the options."""
+        name, group = os.fspath(name_or_path), _ranks(group, device)
+        with ExitStack() as files, together(group):
+            # The cheap checks come before the weights, which may take minutes to download.
+            device, config = _device(device, group), read_config(name, revision)
+            dtype = dtype or config.dtype or torch.float32
+            check_choice("dtype", dtype, FLOAT_DTYPES)
+            longest = longest_sequence(config)
+            limits = Limits(max_batch_size, max_step_tokens, max_seq_len or longest, block_size, 0)
+            if max_seq_len is not None:
+                check_range("max_seq_len", max_seq_len, 2, longest, "the model's positions")
+            if cache_tokens is not None:
+                check_range("cache_tokens", cache_tokens, max_seq_len or 2, 2**30, "one sequence must fit")
+            if not 0 < memory_fraction <= 1:
+                raise ValueError(f"memory_fraction is {memory_fraction}, expected above 0 and at most 1")
+            model, vocabulary = build_model(config), Vocabulary.load(name, config, revision, tokenizer)
+            stored = files.enter_context(stored_tensors(name, revision=revision))
+            untie_if_stored(model, stored)
+            allocate(model, group, device, dtype)
+            for key, place in match_stored(model, f"'{name}'", stored).items():
+                place.fill(stored[key])
+        check_same("the model", f"{config.model_type} with {len(model.layers)} layers in {dtype}", group)
+        check_same("whether cache_tokens is given", cache_tokens is not None, group)
+        blocks = (
+            cdiv(cache_tokens, block_size) if cache_tokens else blocks_that_fit(model, limits, memory_fraction, group)
+        )
+        with together(group):
+            if blocks * block_size < (max_seq_len or 2):
+                wanted = f"max_seq_len is {max_seq_len}" if max_seq_len else "a request needs a block"
+                raise ValueError(f"the free memory holds a cache of {blocks * block_size} tokens, but {wanted}")
+            limits = replace(limits, num_blocks=blocks, max_seq_len=min(limits.max_seq_len, blocks * block_size))
+            return cls(model, vocabulary, limits, group, reuse_prefixes=reuse_prefixes, cuda_graphs=cuda_graphs)
+
+    @property
+    def tokenizer(self) -> Any:
+        """transformers' tokenizer, or None."""
+        return self._vocabulary.tokenizer
+
+    @property
+    def max_seq_len(self) -> int:
+        """The most tokens in a prompt and its completion together."""
+        return self._limits.max_seq_len
+
+    @property
+    def cache_tokens(self) -> int:
+        return self._limits.num_blocks * self._limits.block_size
+
+    def generate(self, prompts: Prompts, params: Params = None) -> list[Completion]:
+        """Continue each text or list of token ids. `params` is one for all, or a list with one for each."""
+        with closing(self._steps(prompts, params)) as steps:
+            done = {request.index: last for progress in steps for request, last in progress if last is not None}
+        return [done[index] for index in range(len(done))]
+
+    def stream(self, prompts: Prompts, params: Params = None) -> Generator[Token, None, None]:
+        """`generate`, a token at a time, with the requests interleaved. Closing the stream drops what is left."""
+        return _started(tokens_of(self._steps(prompts, params), self._vocabulary))
+
+    def update_weights(self, model: nn.Module | Mapping[str, Tensor]) -> None:
+        """Take the weights of a transformers model, split for training or not, with any adapters merged in."""
+        self._check_idle()
+        weights = NewWeights(self._model, model, self._group)
+        self._pool.clear()  # what it holds came from the old weights
+        self._refusal = "update_weights was cut short, and left a mix of old and new weights: load the Engine again"
+        weights.copy()
+        self._refusal = None
+
+    def _steps(self, prompts: Prompts, params: Params) -> Generator[Progress, None, None]:
+        """An item for each step, on all ranks at once, so the caller may run collectives in between."""
+        return _started(self._run(prompts, params))
+
+    def _run(self, prompts: Prompts, params: Params) -> Generator[Progress, None, None]:
+        self._check_idle()
+        with together(self._group):
+            requests = requests_of(prompts, params, self._vocabulary, self.max_seq_len)
+        lockstep = Lockstep(self._runner, self._vocabulary, self._group, self._model.norm.weight.device)
+        sizes = self._pool, self._limits.max_batch_size, self._limits.max_step_tokens
+        self._refusal = "a stream is still open: read it to its end, or close it"
+        try:
+            try:
+                yield []
+                yield from lockstep.run(Scheduler(requests, *sizes))
+            except GeneratorExit:
+                self._pool.clear()
+                for _ in lockstep.run(Scheduler([], *sizes)):
+                    pass
+        except BaseException as error:
+            self._pool.clear()  # blocks may be known for tokens that never ran
+            in_step = self._group is None or isinstance(error, FloatingPointError)
+            self._refusal = None if in_step else f"an earlier call left the ranks out of step: {error!r}"
+            raise
+        self._refusal = None
+
+    def _check_idle(self) -> None:
+        """Not together: with a stream open, the other ranks are in another collective."""
+        if self._refusal is not None:
+            raise RuntimeError(self._refusal)
+
+
+def _started(generator: Generator[Any, None, None]) -> Any:
+    """Past its first, empty item: bad input has raised, and closing it will serve the other ranks."""
+    next(generator)
+    return generator
+
+
+def _ranks(group: Group, device: torch.device | str | None) -> Group:
+    """None for a single rank."""
+    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        init_distributed(None if device is None else torch.device(device).type)
+    group = everyone() if group is None else group
+    if group is not None and dist.get_rank(group) < 0:
+        raise ValueError(f"rank {dist.get_rank()} is not a member of the group that it passed")
+    return group if group is not None and group.size() > 1 else None
+
+
+def _device(given: torch.device | str | None, group: Group) -> torch.device:
+    on_gpu = torch.cuda.is_available() and (group is None or dist.get_backend(group) != "gloo")
+    device = torch.device(given if given is not None else "cuda" if on_gpu else "cpu")
+    check_choice("device", device.type, ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",))
+    return torch.empty(0, device=device).device

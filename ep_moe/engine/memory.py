@@ -1,0 +1,50 @@
+"""Sizes the cache."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ep_moe.engine.blocks import BlockPool
+from ep_moe.engine.limits import Limits
+from ep_moe.engine.requests import Request, SamplingParams
+from ep_moe.engine.runner import Runner
+from ep_moe.engine.scheduler import Scheduler
+from ep_moe.kernels._runtime import cdiv
+from ep_moe.models.decoder import Decoder
+from ep_moe.parallel.agreement import Group, gather
+
+_HOST_BYTES = 2 * 2**30  # the host's free memory is everybody's, and a container may not be allowed it
+
+
+def blocks_that_fit(model: Decoder, limits: Limits, fraction: float, group: Group) -> int:
+    """Those in `fraction` of the memory that a full step leaves free, and no more than a full batch could use."""
+    device = model.norm.weight.device
+    budget: float = _HOST_BYTES
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        _run_full_steps(model, limits)  # torch's allocator keeps what they needed
+        card = str(torch.cuda.get_device_properties(device).uuid)
+        sharers = gather(card, group).count(card)
+        budget = fraction * torch.cuda.mem_get_info(device)[0] / sharers
+        gather(None, group)  # all have measured before any allocates
+    routing_bytes = 2 * model.routed_layers * model.config.num_experts_per_tok
+    fitting = int(budget) // (limits.block_size * (cache_bytes_per_token(model) + routing_bytes))
+    return min(fitting, limits.max_batch_size * cdiv(limits.max_seq_len, limits.block_size), 2**30 // limits.block_size)
+
+
+def cache_bytes_per_token(model: Decoder) -> int:
+    parts = [[cache] if isinstance(cache, Tensor) else vars(cache).values() for cache in model.new_caches(1, 1)]
+    return sum(part.nbytes for cache in parts for part in cache if isinstance(part, Tensor))
+
+
+def _run_full_steps(model: Decoder, limits: Limits) -> None:
+    """Two steps of one prompt: the second has a context to read too."""
+    length = 2 * limits.max_step_tokens
+    trial = replace(limits, max_seq_len=length, num_blocks=cdiv(length, limits.block_size))
+    tokens = [position % model.config.vocab_size for position in range(length)]
+    request = Request(0, SamplingParams(), 0, frozenset(), tokens, length, length + 1)
+    scheduler = Scheduler([request], BlockPool(trial.num_blocks, trial.block_size, False), 1, trial.max_step_tokens)
+    runner = Runner(model, trial, fixed_shapes=False, cuda_graphs=False)
+    for _ in range(2):
+        runner.launch(scheduler.next_step()).wait()

@@ -1,0 +1,103 @@
+"""What a caller asks for, what comes back, and a request's state in between."""
+
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any, Literal
+
+from torch import Tensor
+
+from ep_moe.kernels._checks import check_range
+
+_TEMPERATURES = 1e-4, 1e4  # logits over them stay finite, and apart
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """Temperature 0 is greedy. `top_k`, `top_p` and `min_p` apply in that order, and their defaults keep everything.
+
+    The model's own end tokens stop a request beside `stop_token_ids`, unless `ignore_eos`. `logprobs` and `routing`
+    ask for the fields of `Completion` with those names.
+    """
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    max_tokens: int = 256
+    stop_token_ids: Iterable[int] = ()
+    ignore_eos: bool = False
+    seed: int | None = None
+    logprobs: bool = False
+    routing: bool = False
+
+    def __post_init__(self) -> None:
+        for name, low, high in (("temperature", *_TEMPERATURES), ("top_p", 0, 1), ("min_p", 0, 1)):
+            value = self._take(name, Real, float, "a number")
+            if value != 0 and not low <= value <= high:
+                raise ValueError(f"{name} is {value}, expected {'0, or ' if low else ''}{low:g} to {high:g}")
+        check_range("top_k", self._take("top_k", Integral, int, "an integer"), 0)
+        check_range("max_tokens", self._take("max_tokens", Integral, int, "an integer"), 1)
+        if self.seed is not None:
+            check_range("seed", self._take("seed", Integral, int, "an integer or None"), -(2**63), 2**64 - 1)
+        for name in ("ignore_eos", "logprobs", "routing"):
+            if not isinstance(getattr(self, name), bool):
+                raise TypeError(f"{name} is {getattr(self, name)!r}, expected True or False")
+        object.__setattr__(self, "stop_token_ids", tuple(token_ids("stop_token_ids", self.stop_token_ids)))
+
+    def _take(self, name: str, kind: type, plain: type, expected: str) -> Any:
+        """The field, as a Python number even if it came from numpy."""
+        value = getattr(self, name)
+        if isinstance(value, bool) or not isinstance(value, kind):
+            raise TypeError(f"{name} is {value!r}, expected {expected}")
+        object.__setattr__(self, name, plain(value))
+        return getattr(self, name)
+
+
+@dataclass(frozen=True)
+class Completion:
+    """`token_ids` are the new tokens, with the one that stopped them. `text` leaves out that and special tokens."""
+
+    token_ids: list[int]
+    text: str | None  # None without a tokenizer
+    logprobs: list[float] | None  # before temperature and the filters
+    finish_reason: Literal["stop", "length"]
+    prompt_token_ids: list[int]
+    # int16 [layers, prompt + new tokens, K]. The last token never enters the model, and has -1.
+    routing: Tensor | None = field(compare=False)
+
+
+@dataclass(eq=False)
+class Request:
+    index: int  # among the prompts of its call
+    params: SamplingParams
+    seed: int
+    stops: frozenset[int]
+    tokens: list[int]  # the prompt, then the new tokens that have reached the host
+    prompt_length: int
+    max_length: int
+    logprobs: list[float] = field(default_factory=list)
+    finish_reason: Literal["stop", "length"] | None = None
+    awaited: int = 0  # tokens that a launched step samples, and that have not reached the host
+    cached: int = 0  # tokens that launched steps put in the cache
+    seat: int = -1  # its entry in the device's table of latest tokens, while it runs
+    blocks: list[int] = field(default_factory=list)
+    digests: list[bytes] = field(default_factory=list)  # of the tokens up to the end of each full block
+    shared: int = 0  # blocks that have been offered to other requests
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.awaited
+
+
+def token_ids(name: str, values: Any) -> list[int]:
+    """From any sequence, array or tensor of integers."""
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(values, Iterable) or isinstance(values, (str, bytes, dict)):
+        raise TypeError(f"{name} is a {type(values).__name__}, expected a list of token ids")
+    values = list(values)
+    for kind in set(map(type, values)):
+        if kind is bool or not issubclass(kind, Integral):
+            raise TypeError(f"{name} holds a {kind.__name__}, expected integer token ids")
+    return list(map(operator.index, values))

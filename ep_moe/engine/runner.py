@@ -1,0 +1,116 @@
+"""Runs steps on the device without waiting for them. Sampled tokens stay there, as the next step's input.
+
+A step of single tokens is padded to one of a few sizes. The first of each size runs eagerly, and later ones replay
+its CUDA graph.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ep_moe.attention import BatchMetadata, MetadataBuilder
+from ep_moe.attention.metadata import upload
+from ep_moe.engine.inputs import Inputs, inputs_of
+from ep_moe.engine.limits import Limits
+from ep_moe.engine.requests import Request
+from ep_moe.engine.scheduler import Chunk
+from ep_moe.kernels import sample_logits
+from ep_moe.kernels._runtime import cdiv, next_power_of_2
+from ep_moe.models.decoder import Decoder
+
+
+class Samples(NamedTuple):
+    """On their way to the host."""
+
+    requests: list[Request]
+    ids: Tensor
+    logprobs: Tensor
+    arrived: Any  # a CUDA event, or None
+
+    def wait(self) -> list[tuple[Request, int, float]]:
+        if self.arrived is not None:
+            self.arrived.synchronize()
+        return list(zip(self.requests, self.ids.tolist(), self.logprobs.tolist(), strict=False))
+
+
+class Runner:
+    def __init__(self, model: Decoder, limits: Limits, *, fixed_shapes: bool, cuda_graphs: bool) -> None:
+        """`fixed_shapes` says that the model's work does not depend on values that only the device knows."""
+        self._model, self._limits, self._fixed_shapes = model, limits, fixed_shapes
+        blocks, block_size, seats = limits.num_blocks, limits.block_size, limits.max_batch_size
+        self._caches = model.new_caches(blocks, block_size)
+        self._latest = model.norm.weight.new_zeros(seats + 1, dtype=torch.int64)  # by seat; the last takes padding
+        # Paged like the cache, so that a reused prefix has its routing too. Padding's slot, -1, is the spare row.
+        shape = blocks * block_size + 1, model.routed_layers, model.config.num_experts_per_tok
+        self._routing = self._latest.new_empty(shape, dtype=torch.int16)
+        self._builder = MetadataBuilder(
+            blocks, block_size, max_num_seqs=seats, max_model_len=limits.max_seq_len,
+            workspace_tokens=limits.workspace_tokens, device=self._latest.device,
+        )  # fmt: skip
+        self._buffer_of = functools.cache(functools.partial(torch.empty, dtype=torch.int32, device=self._latest.device))
+        self._cuda_graphs = cuda_graphs and self._latest.is_cuda
+        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, tuple[Tensor, Tensor]]] = {}
+
+    @torch.inference_mode()
+    def launch(self, chunks: list[Chunk]) -> Samples:
+        """Without chunks, this rank only serves the other ranks' tokens."""
+        device, seats = self._latest.device, self._limits.max_batch_size
+        lengths = [chunk.end - chunk.start for chunk in chunks]
+        layout = lengths, [chunk.end for chunk in chunks], [chunk.request.blocks for chunk in chunks]
+        with torch.cuda.device_of(self._latest), torch.autocast(device.type, enabled=False):
+            if self._fixed_shapes and max(lengths) == 1:
+                size = min(_bucket(len(chunks)), seats)
+                inputs = upload(inputs_of(chunks, size, seats), self._buffer_of)
+                step = functools.partial(self._step, inputs, self._builder.build_static(*layout, batch_size=size))
+                results = self._replay(size, step) if self._cuda_graphs else step()
+            else:
+                inputs = upload(inputs_of(chunks, None, seats), self._buffer_of.__wrapped__)
+                results = self._step(inputs, self._builder.build(*layout))
+            ids, logprobs = (result.to("cpu", non_blocking=True) for result in results)
+            arrived = torch.cuda.current_stream().record_event() if device.type == "cuda" else None
+        return Samples([chunk.request for chunk in chunks if chunk.samples], ids, logprobs, arrived)
+
+    def routing_of(self, request: Request) -> Tensor:
+        """[layers, tokens, K] on the host, for a finished request that still has its blocks."""
+        block_size = self._limits.block_size
+        slots = (torch.tensor(request.blocks)[:, None] * block_size + torch.arange(block_size)).flatten()
+        routing = self._routing[slots[: len(request.tokens) - 1].to(self._routing.device)].cpu().transpose(0, 1)
+        return torch.nn.functional.pad(routing, (0, 0, 0, 1), value=-1).contiguous()
+
+    def _step(self, inputs: Inputs, batch: BatchMetadata) -> tuple[Tensor, Tensor]:
+        tokens = inputs.tokens.where(inputs.tokens >= 0, self._latest.index_select(0, (~inputs.tokens).clamp_(min=0)))
+        logits, routing = self._model(tokens, self._caches, batch, inputs.rows)
+        ids, logprobs = sample_logits(
+            logits, inputs.top_k, inputs.top_p.view(torch.float32), temperature=inputs.temperature.view(torch.float32),
+            min_p=inputs.min_p.view(torch.float32), seeds=inputs.seeds.view(torch.int64), positions=inputs.positions,
+        )  # fmt: skip
+        self._latest[inputs.seats] = ids
+        self._routing[batch.slot_mapping] = routing.to(torch.int16)
+        return ids, logprobs
+
+    def _replay(self, size: int, step: Callable[[], tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+        if size in self._graphs:
+            graph, results = self._graphs[size]
+            graph.replay()
+            return results
+        results, graph = step(), torch.cuda.CUDAGraph()  # compiles the kernels; a capture runs nothing
+        # The graphs share their memory: each one's results are copied out before the next one runs.
+        pool = next((other.pool() for other, _ in self._graphs.values()), None)
+        with torch.cuda.graph(graph, pool, self._capture_stream, capture_error_mode="thread_local"):
+            captured = step()
+        self._graphs[size] = graph, captured
+        return results
+
+    @functools.cached_property
+    def _capture_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self._latest.device)
+
+
+def _bucket(requests: int) -> int:
+    """1, 2, 4, then steps of 8 up to 64, and of an eighth of the next power of two beyond."""
+    power = next_power_of_2(requests)
+    step = min(power, max(power // 8, 8))
+    return cdiv(requests, step) * step

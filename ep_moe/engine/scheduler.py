@@ -1,0 +1,78 @@
+"""Decides what each step runs. It plans one step ahead, before the tokens of the last one have reached the host."""
+
+from collections import deque
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ep_moe.engine.blocks import BlockPool
+from ep_moe.engine.requests import Request
+
+
+class Chunk(NamedTuple):
+    """A request's tokens `start` to `end`. If they are its last, the step samples the next."""
+
+    request: Request
+    start: int
+    end: int
+    samples: bool
+
+
+class Scheduler:
+    """First come, first served. When blocks run out the youngest request gives up its own, and is computed again."""
+
+    def __init__(self, requests: Iterable[Request], pool: BlockPool, max_batch_size: int, max_step_tokens: int) -> None:
+        self._pool, self._max_step_tokens = pool, max_step_tokens
+        self._waiting = deque(requests)
+        self._running: list[Request] = []  # oldest first
+        self._seats = list(range(max_batch_size))
+
+    @property
+    def is_done(self) -> bool:
+        return not (self._waiting or self._running)
+
+    def next_step(self) -> list[Chunk]:
+        """Single tokens come first. The step is empty if nothing can run before the last one's tokens are known."""
+        while sum(map(self._pool.lacking, ready := self._unfinished())) > self._pool.free:
+            if any(request.awaited for request in self._running):  # some may stop, and free their blocks
+                return []
+            self._waiting.appendleft(self._running[-1])
+            self.retire(self._running[-1])
+        for request in ready:
+            self._pool.grow(request)
+
+        chunks, budget = [], self._max_step_tokens
+        turns = deque(sorted(ready, key=lambda request: request.length - request.cached > 1))
+        while budget and (request := turns.popleft() if turns else self._admit()):
+            start, end = request.cached, min(request.length, request.cached + budget)
+            chunks.append(Chunk(request, start, end, end == request.length))
+            request.cached, request.awaited = end, request.awaited + chunks[-1].samples
+            self._pool.share(request)
+            budget -= end - start
+        return sorted(chunks, key=lambda chunk: chunk.end - chunk.start > 1)
+
+    def accept(self, request: Request, token: int, logprob: float) -> None:
+        request.tokens.append(token)
+        request.logprobs.append(logprob)
+        request.awaited -= 1
+        if token in request.stops:
+            request.finish_reason = "stop"
+        elif len(request.tokens) == request.max_length:
+            request.finish_reason = "length"
+
+    def retire(self, request: Request) -> None:
+        """A launched step may still use its blocks and seat, but ends before any that uses them next."""
+        self._running.remove(request)
+        self._seats.append(request.seat)
+        self._pool.release(request)
+
+    def _unfinished(self) -> list[Request]:
+        return [request for request in self._running if request.length < request.max_length]
+
+    def _admit(self) -> Request | None:
+        # A spare block for each running request, or the newcomer would soon be pre-empted.
+        if not (self._waiting and self._seats and self._pool.admit(self._waiting[0], spare=len(self._running))):
+            return None
+        request = self._waiting.popleft()
+        request.seat = self._seats.pop()
+        self._running.append(request)
+        return request

@@ -1,0 +1,32 @@
+"""Granite MoE: the plain stack, with a factor on the embeddings, the scores, each block's output and the logits."""
+
+from typing import Any
+
+from ep_moe.models.decoder import Decoder
+from ep_moe.models.layers import Choice, Gate, SparseMLP
+from ep_moe.models.settings import grouped_attention
+
+_RENAMES = {
+    r"\.block_sparse_moe\.": ".mlp.",
+    r"\.input_linear\.weight$": ".experts.gate_up_proj",
+    r"\.output_linear\.weight$": ".experts.down_proj",
+    r"\.router\.(layer\.)?": ".gate.",
+}
+
+
+def build(config: Any) -> Decoder:
+    blocks = [
+        (
+            grouped_attention(config, scale=config.attention_multiplier, bias=config.attention_bias),
+            SparseMLP(config, Gate(config, config.num_local_experts, Choice()), config.intermediate_size),
+        )
+        for _ in range(config.num_hidden_layers)
+    ]
+    return Decoder(
+        config,
+        blocks,
+        renames=_RENAMES,
+        embedding_scale=config.embedding_multiplier,
+        residual_scale=config.residual_multiplier,
+        logit_scale=1 / config.logits_scaling,
+    )

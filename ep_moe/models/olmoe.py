@@ -1,0 +1,19 @@
+"""OLMoE: queries and keys are normalised over all heads together, and may be clipped."""
+
+from typing import Any
+
+from ep_moe.models.decoder import Decoder
+from ep_moe.models.layers import Choice, Gate, SparseMLP
+from ep_moe.models.settings import grouped_attention
+
+
+def build(config: Any) -> Decoder:
+    choice = Choice(normalize=config.norm_topk_prob)
+    blocks = [
+        (
+            grouped_attention(config, bias=config.attention_bias, qk_norm="joint", clip=config.clip_qkv),
+            SparseMLP(config, Gate(config, config.num_experts, choice), config.intermediate_size),
+        )
+        for _ in range(config.num_hidden_layers)
+    ]
+    return Decoder(config, blocks)

@@ -1,0 +1,53 @@
+"""Reads the parts of a transformers config that families share, and refuses what our layers would get wrong."""
+
+from typing import Any
+
+from ep_moe.attention import Rope, Yarn
+from ep_moe.attention.gqa import GQA
+
+_ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}
+
+
+class UnsupportedModelError(ValueError):
+    """transformers may run the model, but the Engine does not."""
+
+
+def require(name: str, value: object, *supported: object) -> None:
+    if value not in supported:
+        raise UnsupportedModelError(f"{name} is {value!r}, but the Engine runs only {', '.join(map(repr, supported))}")
+
+
+def activation_of(config: Any) -> str:
+    require("hidden_act", config.hidden_act, *_ACTIVATIONS)
+    return _ACTIVATIONS[config.hidden_act]
+
+
+def rope_of(config: Any, *, interleaved: bool) -> Rope:
+    given = config.rope_parameters
+    require("rope_type", given["rope_type"], "default", "yarn")
+    yarn = None
+    if given["rope_type"] == "yarn":
+        for name, plain in (("attention_factor", None), ("truncate", True), ("partial_rotary_factor", 1.0)):
+            require(f"RoPE's {name}", given.get(name, plain), plain)
+        trained = given["original_max_position_embeddings"]
+        tuning = {
+            name: given[name] for name in ("beta_fast", "beta_slow", "mscale", "mscale_all_dim") if given.get(name)
+        }
+        yarn = Yarn(given["factor"] or config.max_position_embeddings / trained, trained, **tuning)
+    return Rope(given["rope_theta"], yarn, interleaved)
+
+
+def longest_sequence(config: Any) -> int:
+    """YaRN is often switched on without a change to max_position_embeddings."""
+    given = getattr(config, "rope_parameters", None) or {}
+    stretched = (given.get("factor") or 0) * given.get("original_max_position_embeddings", 0)
+    return max(config.max_position_embeddings, int(stretched))
+
+
+def grouped_attention(config: Any, **options: Any) -> GQA:
+    heads = config.num_attention_heads
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    rope = rope_of(config, interleaved=False)
+    return GQA(
+        config.hidden_size, heads, config.num_key_value_heads, head_dim, rope=rope, eps=config.rms_norm_eps, **options
+    )

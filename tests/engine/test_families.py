@@ -1,0 +1,103 @@
+"""Each family against stock transformers in fp32."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from ep_moe import Engine, SamplingParams
+from tests.engine.models import (
+    EVERYTHING,
+    FAMILIES,
+    GREEDY,
+    assert_greedy,
+    engine_of,
+    model_of,
+    prompts_of,
+    shared_model,
+    stock_logprobs,
+    watch_steps,
+    what_happened,
+)
+
+pytestmark = pytest.mark.usefixtures("poisoned")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_greedy_tokens_and_logprobs_under_chunking_preemption_and_prefix_reuse(folder_of, device, family):
+    engine, prompts = engine_of(folder_of(family), device), prompts_of(9)
+    steps = watch_steps(engine)
+    assert_greedy(shared_model(family), prompts, engine.generate(prompts, GREEDY))
+    assert what_happened(steps) == EVERYTHING
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3"])
+def test_the_defaults_give_what_transformers_generates(folder_of, family):
+    prompts, model = prompts_of(3), shared_model(family)
+    completions = Engine.from_pretrained(folder_of(family)).generate(prompts, GREEDY)
+    for prompt, completion in zip(prompts, completions, strict=True):
+        expected = model.generate(torch.tensor([prompt]), max_new_tokens=GREEDY.max_tokens, do_sample=False)
+        assert completion.prompt_token_ids + completion.token_ids == expected[0].tolist()
+        assert (completion.text, completion.finish_reason) == (None, "length")
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v2"])
+def test_a_single_request_through_the_kernels(folder_of, triton_device, family):
+    prompts = prompts_of(2)[1:]
+    engine = engine_of(folder_of(family), triton_device, max_step_tokens=64)
+    completions = engine.generate([prompts[0][:3]], SamplingParams(temperature=0, max_tokens=2, logprobs=True))
+    assert_greedy(shared_model(family), [prompts[0][:3]], completions, 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("family", ["olmoe", "deepseek_v3"])
+def test_16_bit_logprobs_are_no_worse_than_transformers(folder_of, device, family, dtype):
+    prompts, narrow = prompts_of(9), model_of(family).to(dtype)
+    ours, theirs = [], []
+    for prompt, done in zip(
+        prompts, engine_of(folder_of(family), device, dtype=dtype).generate(prompts, GREEDY), strict=True
+    ):
+        chosen = range(len(done.token_ids)), done.token_ids
+        exact = stock_logprobs(shared_model(family), prompt, done.token_ids)[chosen]
+        ours.append(torch.tensor(done.logprobs) - exact)
+        theirs.append(stock_logprobs(narrow, prompt, done.token_ids)[chosen] - exact)
+    # Medians, because either may flip an expert in a near-tie.
+    assert torch.cat(ours).abs().median() <= 1.5 * torch.cat(theirs).abs().median()
+
+
+def test_kimi_k2_runs_as_deepseek_v3_without_its_code(tmp_path, device):
+    rope = {"type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4, "beta_fast": 1.0, "beta_slow": 1.0}
+    rope |= {"mscale": 1.0, "mscale_all_dim": 1.0}
+    settings = {"n_group": 1, "topk_group": 1, "rope_interleave": True}
+    model = model_of("deepseek_v3", rope_parameters=rope | {"rope_type": "yarn", "rope_theta": 5e4}, **settings)
+    model.save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["rope_parameters"], config["rope_interleave"]
+    config |= {
+        "model_type": "kimi_k2",
+        "auto_map": {"AutoConfig": "code.Config"},
+        "rope_theta": 5e4,
+        "rope_scaling": rope,
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "code.py").write_text("raise SystemExit('the model ran its own code')")
+    assert_greedy(model, prompts_of(2), engine_of(tmp_path, device).generate(prompts_of(2), GREEDY))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("mixtral", {"model_type": "llama"}, "model_type 'llama'.*only deepseek_v2"),
+        ("mixtral", {"hidden_act": "mish"}, "hidden_act is 'mish'"),
+        ("mixtral", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}, "'linear'"),
+        ("mixtral", {"num_experts_per_tok": 9}, "num_experts_per_tok is 9"),
+        ("mixtral", {"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ("deepseek_v2", {"topk_method": "noaux_tc"}, "topk_method is 'noaux_tc'"),
+    ],
+)
+def test_what_it_cannot_run_is_refused_by_name(folder_of, tmp_path, family, changes, cause):
+    file = shutil.copytree(folder_of(family), tmp_path / "model") / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+    with pytest.raises(ValueError, match=cause):
+        Engine.from_pretrained(file.parent)

@@ -1,0 +1,109 @@
+"""The scheduler and the block pool, under pressure."""
+
+import random
+import zlib
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from ep_moe import SamplingParams
+from ep_moe.engine.blocks import BlockPool
+from ep_moe.engine.lockstep import Lockstep
+from ep_moe.engine.prompts import requests_of
+from ep_moe.engine.scheduler import Scheduler
+from ep_moe.engine.vocabulary import Vocabulary
+from tests.engine.models import EVERYTHING, GREEDY, engine_of, model_of, prompts_of, watch_steps, what_happened
+from tests.tiny_models import VOCAB
+
+
+def test_2000_requests_pass_through_a_small_cache(tmp_path, device):
+    model = model_of("olmoe", num_hidden_layers=1)
+    model.save_pretrained(tmp_path)
+    rng, prompts, stops = random.Random(0), prompts_of(2000), range(0, VOCAB, 9)
+    params = [SamplingParams(temperature=0, max_tokens=rng.randint(1, 8), stop_token_ids=stops) for _ in prompts]
+    params[::100] = [SamplingParams(temperature=0, max_tokens=40)] * 20
+    params[1::100] = params[2::100] = params[::100]
+    engine = engine_of(tmp_path, device, cache_tokens=120, max_batch_size=16, max_step_tokens=48)
+    steps = watch_steps(engine)
+    completions = engine.generate(prompts, params)
+
+    assert what_happened(steps) == EVERYTHING
+    assert engine._pool.free == engine._pool.num_blocks == 30
+    whole = [torch.tensor(prompt + done.token_ids) for prompt, done in zip(prompts, completions, strict=True)]
+    with torch.no_grad():
+        best = model(torch.nn.utils.rnn.pad_sequence(whole, batch_first=True)).logits.argmax(2).tolist()
+    for prompt, own, done, expected in zip(prompts, params, completions, best, strict=True):
+        expected = expected[len(prompt) - 1 :][: own.max_tokens]
+        end = next((index + 1 for index, token in enumerate(expected) if token in own.stop_token_ids), None)
+        assert (done.token_ids, done.finish_reason) == (expected[:end], "stop" if end else "length")
+
+
+def test_equal_prompts_are_computed_once_even_in_one_step(folder_of, device):
+    engine = engine_of(folder_of("olmoe"), device, max_step_tokens=64, cache_tokens=128)
+    steps, prompt = watch_steps(engine), list(range(16))
+    first = engine.generate([prompt] * 3, GREEDY)
+    assert steps[0] == [(0, 0, 16), (1, 12, 16), (2, 12, 16)]
+    assert first[0].token_ids == first[1].token_ids == first[2].token_ids
+    steps.clear()
+    engine.generate([prompt + first[0].token_ids], GREEDY)  # a later turn finds the answer too
+    assert steps[0] == [(0, 28, 30)]
+
+
+def test_prefix_reuse_can_be_switched_off(folder_of, device):
+    engine = engine_of(folder_of("olmoe"), device, reuse_prefixes=False)
+    steps = watch_steps(engine)
+    engine.generate([list(range(12))] * 2, SamplingParams(max_tokens=1))
+    assert "reused" not in what_happened(steps)
+
+
+def following(tokens):
+    return zlib.crc32(bytes(tokens)) % 5
+
+
+class PaperRunner:
+    """Keeps tokens where a model keeps their keys, and answers from what it finds in a request's blocks."""
+
+    def __init__(self, block_size, max_step_tokens):
+        self.block_size, self.max_step_tokens, self.cache, self.latest = block_size, max_step_tokens, {}, {}
+
+    def slot(self, request, position):
+        return request.blocks[position // self.block_size], position % self.block_size
+
+    def launch(self, chunks):
+        assert 0 < sum(end - start for _, start, end, _ in chunks) <= self.max_step_tokens
+        for request, start, end, _ in chunks:
+            for position, token in enumerate(request.tokens[start:end] or [self.latest[request.seat]], start):
+                self.cache[self.slot(request, position)] = token
+        results = []
+        for request, _, end, samples in chunks:
+            if samples:
+                self.latest[request.seat] = following([self.cache[self.slot(request, p)] for p in range(end)])
+                results.append((request, self.latest[request.seat], 0.0))
+        return SimpleNamespace(wait=lambda: results)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_limits_give_each_request_its_own_history(seed):
+    rng, vocabulary = random.Random(seed), Vocabulary(5)
+    for _ in range(100):
+        block_size, blocks, batch, budget = rng.randint(1, 5), rng.randint(2, 12), rng.randint(1, 6), rng.randint(1, 20)
+        pool, runner, longest = (
+            BlockPool(blocks, block_size, True),
+            PaperRunner(block_size, budget),
+            blocks * block_size,
+        )
+        for _ in range(2):  # the second call meets the first one's blocks
+            prompts = [rng.choices(range(2), k=rng.randint(1, min(longest - 1, 9))) for _ in range(8)]
+            params = [
+                SamplingParams(max_tokens=rng.randint(1, 15), stop_token_ids=[4][: rng.randint(0, 1)]) for _ in prompts
+            ]
+            scheduler = Scheduler(requests_of(prompts, params, vocabulary, longest), pool, batch, budget)
+            steps = Lockstep(runner, vocabulary, None, None).run(scheduler)
+            found = {request.index: done.token_ids for progress in steps for request, done in progress if done}
+            for index, (prompt, own) in enumerate(zip(prompts, params, strict=True)):
+                new = []
+                while len(new) < min(own.max_tokens, longest - len(prompt)) and not set(new) & set(own.stop_token_ids):
+                    new.append(following(prompt + new))
+                assert found[index] == new
+            assert pool.free == blocks

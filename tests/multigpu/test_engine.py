@@ -1,0 +1,108 @@
+"""The Engine with its experts split over ranks, each of which has its own prompts."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import ep_moe
+from ep_moe import Engine, SamplingParams
+from tests.engine.conftest import folder_of  # noqa: F401
+from tests.engine.models import (
+    EVERYTHING,
+    FAMILIES,
+    GREEDY,
+    assert_greedy,
+    engine_of,
+    model_of,
+    prompts_of,
+    shared_model,
+    watch_steps,
+    what_happened,
+)
+from tests.tiny_models import randomize
+
+SHORT = SamplingParams(temperature=0, max_tokens=3, logprobs=True)
+
+
+def _own_prompts():
+    """The third rank has none."""
+    return prompts_of([9, 2, 0][dist.get_rank()], seed=dist.get_rank())
+
+
+def _generate(device, folder):
+    engine = engine_of(folder, device)
+    steps, prompts = watch_steps(engine), _own_prompts()
+    completions = engine.generate(prompts, GREEDY)
+    held = len(engine._model.layers[-1].mlp.experts.down_proj)
+    return prompts, completions, what_happened(steps), held
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("world", [2, 3])
+def test_greedy_tokens_and_logprobs(run_ranks, folder_of, world, family):  # noqa: F811
+    results = run_ranks(world, _generate, folder_of(family))
+    for prompts, completions, _, _ in results:
+        assert_greedy(shared_model(family), prompts, completions)
+    assert results[0][2] == EVERYTHING
+    assert [held for *_, held in results] == {2: [4, 4], 3: [3, 3, 2]}[world]
+
+
+def _assert_runs_as(engine, model):
+    prompts = prompts_of(2, seed=dist.get_rank())
+    assert_greedy(model, prompts, engine.generate(prompts, SHORT), SHORT.max_tokens)
+
+
+def _misbehave(device, folder):
+    rank, model = dist.get_rank(), shared_model("olmoe")
+    with pytest.raises(FileNotFoundError, match="config"):
+        engine_of(folder.parent if rank else folder, device)
+    with pytest.raises(ValueError, match="float16 on rank 1"):
+        engine_of(folder, device, dtype=torch.float16 if rank else None)
+    engine = Engine.from_pretrained(folder, memory_fraction=0.01)
+    with pytest.raises(ValueError, match="id 999"):
+        engine.generate([[999 if rank else 1]])
+    with pytest.raises(ValueError, match=r"lacks model\.embed"):
+        engine.update_weights({} if rank else model)
+    _assert_runs_as(engine, model)
+
+    for taken in (0, 2):  # one rank walks away from its stream
+        if rank == 0:
+            _assert_runs_as(engine, model)
+        else:
+            stream = engine.stream(prompts_of(3), GREEDY)
+            assert len([next(stream) for _ in range(taken)]) == taken
+            stream.close()
+
+    weights = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    weights["model.embed_tokens.weight"][9] = torch.nan
+    engine.update_weights(weights)
+    with pytest.raises(FloatingPointError, match=r"prompts\[0\]" if rank else "another rank"):
+        engine.generate([[9 if rank else 1]], GREEDY)
+    engine.update_weights(model)
+    _assert_runs_as(engine, model)
+
+    torch.manual_seed(0)
+    return engine.generate([[1]], SamplingParams(max_tokens=6))[0].token_ids
+
+
+def test_one_ranks_fault_leaves_none_hanging_and_equal_torch_seeds_still_sample_apart(run_ranks, folder_of):  # noqa: F811
+    first, second = run_ranks(2, _misbehave, folder_of("olmoe"))
+    assert first != second
+
+
+def _update(device, folder, ep_size, alone):
+    def trained():
+        return randomize(ep_moe.add_lora(model_of("deepseek_v3"), 2), seed=1)
+
+    groups = [dist.new_group([rank]) for rank in range(dist.get_world_size())] if alone else None
+    engine = engine_of(folder, device, group=groups and groups[dist.get_rank()])
+    model = ep_moe.parallelize(trained(), ep_size=ep_size)
+    with torch.no_grad():
+        model(torch.ones(1, 3, dtype=torch.int64, device=device))  # FSDP2 may leave weights gathered
+    engine.update_weights(model)
+    _assert_runs_as(engine, trained())
+
+
+@pytest.mark.parametrize(("ep_size", "alone"), [(2, False), (1, False), (2, True)])
+def test_update_weights_from_a_model_that_is_split_for_training(run_ranks, folder_of, ep_size, alone):  # noqa: F811
+    run_ranks(2, _update, folder_of("deepseek_v3"), ep_size, alone)
