@@ -5,6 +5,7 @@ import sys
 import typer
 
 from ep_moe.cli import bench
+from ep_moe.cli.bench_decode import decode
 from ep_moe.cli.bench_mla import mla
 from ep_moe.cli.bench_sampling import sampling
 from ep_moe.cli.doctor import doctor
@@ -23,6 +24,7 @@ app.command()(train)
 app.command()(doctor)
 bench.app.command()(sampling)
 bench.app.command()(mla)
+bench.app.command()(decode)
 app.add_typer(bench.app, name="bench")
 
 
