@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +18,8 @@ del os.environ["TRITON_INTERPRET"]
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+# New processes import this checkout, wherever pytest was started.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")]))
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -24,6 +27,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         # Interpreting the portable tiles takes minutes, and the Hopper tiles cover the same cases.
         if not HAS_GPU and "test_experts.py" in item.nodeid and "portable" in item.name and "swiglu" not in item.name:
+            item.add_marker(pytest.mark.slow)
+        if item.get_closest_marker("slow_on_cpu") and not HAS_GPU:
             item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))

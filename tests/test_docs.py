@@ -1,40 +1,33 @@
 """The Python examples in the README and the manual run as they are printed."""
 
+import functools
 import re
 import runpy
-import sys
 
 import pytest
 
-from tests.cli.commands import ROOT, TORCHRUN, finish, start
-from tests.multigpu.conftest import CONTEXT
-
-TWO_RANKS = [*TORCHRUN, "--nproc-per-node", 2]
+from tests.cli.commands import ROOT
+from tests.processes import as_one, run_processes
 
 
 @pytest.mark.parametrize(
-    ("page", "launcher", "printed"),
+    ("page", "ranks", "printed"),
     [
-        ("README.md", [], ""),
-        ("docs/layers.md", [], ""),
-        ("docs/kernels.md", [], ""),
-        ("docs/sampling.md", [], ""),
-        ("docs/attention.md", [], ""),
-        ("docs/distributed.md", TWO_RANKS, "[4, 5, 6, 7]"),
-        ("docs/training.md", TWO_RANKS, "{'step': 3}"),
-        pytest.param("docs/transformers.md", [], "Paris", marks=pytest.mark.slow),
+        ("README.md", 1, ""),
+        ("docs/layers.md", 1, ""),
+        ("docs/kernels.md", 1, ""),
+        ("docs/sampling.md", 1, ""),
+        ("docs/attention.md", 1, ""),
+        ("docs/distributed.md", 2, "[4, 5, 6, 7]"),
+        ("docs/training.md", 2, "{'step': 3}"),
+        pytest.param("docs/transformers.md", 1, "Paris", marks=pytest.mark.slow),
     ],
 )
-def test_examples(tmp_path, page, launcher, printed):
+def test_examples(tmp_path, page, ranks, printed):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     assert examples
     (tmp_path / "example.py").write_text("\n".join(examples), encoding="utf-8")
-    if not printed:  # forking spares the imports
-        process = CONTEXT.Process(target=runpy.run_path, args=(str(tmp_path / "example.py"),))
-        process.start()
-        process.join()
-        assert process.exitcode == 0
-        return
-    result = finish(start([sys.executable, *launcher, tmp_path / "example.py"], PYTHONPATH=str(ROOT)))
+    script = functools.partial(runpy.run_path, str(tmp_path / "example.py"), run_name="__main__")
+    result = as_one(run_processes([script] * ranks, as_ranks=ranks > 1))
     assert result.returncode == 0, result.stderr
     assert printed in result.stdout

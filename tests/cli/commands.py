@@ -1,5 +1,6 @@
 """Runs the command line as a user would, and stock transformers to compare it with."""
 
+import functools
 import json
 import os
 import subprocess
@@ -9,6 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+
+from ep_moe.cli.main import main
+from tests.processes import as_one, run_processes
 
 ROOT = Path(__file__).parents[2]
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
@@ -36,7 +40,25 @@ def finish(process, timeout=150):
 
 
 def on_one_node(ranks, *arguments, timeout=150):
+    """Through the real torchrun, where every rank imports everything again. Prefer `on_ranks`."""
     return finish(start([ROOT / "launch/one_node.sh", ranks, *arguments]), timeout)
+
+
+def on_ranks(ranks, *arguments, prepare=None, timeout=150):
+    """`ep-moe ARGUMENTS` on several ranks, with the result that `on_one_node` gives, but forked where that works."""
+    return as_one(run_processes([ep_moe_call(*arguments, prepare=prepare)] * ranks, timeout=timeout))
+
+
+def ep_moe_call(*arguments, prepare=None):
+    """`ep-moe ARGUMENTS` as a call for `run_processes`. `prepare`, a module's function, runs first in that process."""
+    return functools.partial(_main, [str(argument) for argument in arguments], prepare)
+
+
+def _main(arguments, prepare):
+    if prepare:
+        prepare()
+    sys.argv = ["ep-moe", *arguments]
+    main()
 
 
 def json_lines(text):

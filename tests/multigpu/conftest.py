@@ -4,37 +4,14 @@ The ranks use NCCL if there is a GPU (sharing cards if there are too few) and gl
 tests. When one raises or hangs, the test fails and all of them are replaced.
 """
 
-import multiprocessing
-import os
-import socket
 import time
 import traceback
 from multiprocessing.connection import wait
 
 import pytest
-import torch
 
 from ep_moe.parallel import init_distributed
-from tests.tiny_models import FAMILIES
-
-TIMEOUT = 150  # seconds, start-up and kernel compilation included
-
-# Without a GPU, ranks fork from one process that has done the slow imports. CUDA does not survive a fork.
-CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-_MODELS = [f"transformers.models.{family}.modeling_{family}" for family in FAMILIES]
-multiprocessing.set_forkserver_preload(["ep_moe", *_MODELS, "deepspeed"])
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def become_rank(rank, world, port):
-    names = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world, "LOCAL_WORLD_SIZE": world, "MASTER_PORT": port}
-    os.environ.update({name: str(value) for name, value in names.items()}, MASTER_ADDR="127.0.0.1")
-    torch.set_num_threads(1)
+from tests.processes import CONTEXT, TIMEOUT, become_rank, free_port
 
 
 def _serve(rank, world, port, pipe):

@@ -1,11 +1,24 @@
-"""The command line under torchrun, started through the scripts in launch/."""
+"""The command line on several ranks: forked, and under torchrun through the scripts in launch/."""
 
+import os
 import sys
 
 import pytest
+import transformers
 
-from tests.cli.commands import CHAT_TEMPLATE, ROOT, TORCHRUN, finish, json_lines, on_one_node, start, stock_answers
-from tests.multigpu.conftest import free_port
+from tests.cli.commands import (
+    CHAT_TEMPLATE,
+    ROOT,
+    TORCHRUN,
+    ep_moe_call,
+    finish,
+    json_lines,
+    on_one_node,
+    on_ranks,
+    start,
+    stock_answers,
+)
+from tests.processes import free_port, run_processes
 from tests.tiny_models import save_tiny_checkpoint
 
 
@@ -29,6 +42,10 @@ def on_two_nodes(first, second):
             node.terminate()
 
 
+def on_two_ranks(first, second):
+    return run_processes([ep_moe_call(*first), ep_moe_call(*second)])
+
+
 def test_answers_come_once_in_order_and_equal_stock_transformers(checkpoint):
     # Two full batches, then one prompt: the second rank ends with nothing to do but serve its experts.
     prompts = [f"{number} " + "word " * (number % 5) for number in range(33)]
@@ -42,36 +59,41 @@ def test_answers_come_once_in_order_and_equal_stock_transformers(checkpoint):
 
 
 def test_doctor_checks_an_all_to_all():
-    result = on_one_node(2, "doctor")
+    result = on_ranks(2, "doctor")
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("rank 0 ") == result.stdout.count("rank 1 ") == 1
     assert result.stdout.splitlines()[-1].split()[:2] == ["all-to-all", "ok"]
     assert "world size 2" in result.stdout
 
 
-def test_a_model_missing_on_one_node_ends_both_with_one_message(checkpoint, tmp_path):
-    first, second = on_two_nodes(["generate", checkpoint, "hi"], ["generate", tmp_path / "absent", "hi"])
+@pytest.mark.parametrize("launch", [on_two_ranks, pytest.param(on_two_nodes, marks=pytest.mark.slow_on_cpu)])
+def test_a_model_missing_on_one_node_ends_both_with_one_message(checkpoint, tmp_path, launch):
+    first, second = launch(["generate", checkpoint, "hi"], ["generate", tmp_path / "absent", "hi"])
     assert first.returncode == second.returncode == 1
     (message,) = [line for line in (first.stderr + second.stderr).splitlines() if line.startswith("error: ")]
     assert "absent' is not a folder" in message
     assert message.endswith("(on rank 1)")
 
 
-_CRASH_ON_RANK_1 = """
-import os, transformers
-from ep_moe.cli.main import main
+def _break_rank_1():
+    def crash(*args, **kwargs):
+        raise RuntimeError("rank 1 broke")
 
-def crash(*args, **kwargs):
-    raise RuntimeError("rank 1 broke")
-
-if os.environ["RANK"] == "1":
-    transformers.GenerationMixin.generate = crash
-main()
-"""
+    if os.environ["RANK"] == "1":
+        transformers.GenerationMixin.generate = crash
 
 
+def test_a_rank_that_crashes_exits_without_waiting_for_the_others(checkpoint):
+    first, second = run_processes([ep_moe_call("generate", checkpoint, "a", "b", prepare=_break_rank_1)] * 2)
+    assert first.returncode != 0
+    assert second.returncode == 1
+    assert "RuntimeError: rank 1 broke" in second.stderr
+
+
+@pytest.mark.slow_on_cpu
 def test_a_crash_on_one_rank_ends_the_job(checkpoint):
-    rank = [sys.executable, "-c", _CRASH_ON_RANK_1, "generate", checkpoint, "a", "b"]
+    code = f"from {__name__} import _break_rank_1; from ep_moe.cli.main import main; _break_rank_1(); main()"
+    rank = [sys.executable, "-c", code, "generate", checkpoint, "a", "b"]
     result = finish(start([sys.executable, *TORCHRUN, "--nproc-per-node", 2, "--no-python", *rank]))
     assert result.returncode == 1
     assert "RuntimeError: rank 1 broke" in result.stderr

@@ -5,17 +5,15 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 
 import pytest
 import torch
 import transformers
 
 from ep_moe import load_adapters
-from ep_moe.cli.main import app
-from tests.cli.commands import ROOT, finish, start
+from tests.cli.commands import ROOT, ep_moe_call, finish, start
 from tests.cli.test_train import SMALL, series, stock, train, write_sentences  # noqa: F401 (a fixture)
-from tests.multigpu.conftest import CONTEXT, become_rank, free_port
+from tests.processes import as_one, free_port, run_processes
 from tests.tiny_models import save_tiny_checkpoint
 from tests.training.models import assert_match
 
@@ -37,28 +35,16 @@ def _assert_follows(folder, uninterrupted):
         assert series(folder, name) == pytest.approx(series(uninterrupted, name), rel=1e-4)
 
 
-def _command(rank, world, port, arguments):
-    become_rank(rank, world, port)
-    app(["train", *map(str, arguments)])
-
-
 def _run(world, arguments, folder, killed=False):
-    """As torchrun would, but from a process that has done the imports. A killed run gets past its first checkpoint."""
-    port, metrics, deadline = free_port(), folder / "metrics.jsonl", time.monotonic() + 200
+    """A killed run gets past its first checkpoint."""
+    metrics = folder / "metrics.jsonl"
     before = metrics.read_text().splitlines()[:4] if metrics.exists() else []
-    ranks = [
-        CONTEXT.Process(target=_command, args=(r, world, port, [*arguments, "--output", folder])) for r in range(world)
-    ]
-    for rank in ranks:
-        rank.start()
-    while any(rank.is_alive() for rank in ranks) and time.monotonic() < deadline:
-        if killed and metrics.exists() and metrics.read_text().count("\n") >= 5:
-            break
-        time.sleep(0.02)
-    for rank in ranks:
-        rank.kill()
-        rank.join()
-    assert [rank.exitcode for rank in ranks] == [-signal.SIGKILL if killed else 0] * world
+    ranks = run_processes(
+        [ep_moe_call("train", *arguments, "--output", folder)] * world,
+        kill_when=lambda: killed and metrics.exists() and metrics.read_text().count("\n") >= 5,
+        timeout=200,
+    )
+    assert [rank.returncode for rank in ranks] == [-signal.SIGKILL if killed else 0] * world, as_one(ranks).stderr
     assert (max(series(folder, "loss")) < STEPS) == killed
     assert metrics.read_text().splitlines()[: len(before)] == before  # a restart would log other speeds
 
