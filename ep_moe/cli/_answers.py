@@ -1,58 +1,51 @@
-"""Runs transformers' `generate` on all ranks in step, each with its share of the prompts."""
+"""Runs the Engine on all ranks, each with its share of the prompts, and collects their answers after every step."""
 
+import signal
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
-
-import torch
-from transformers import GenerationConfig
+from contextlib import closing, contextmanager
+from typing import Any, NamedTuple
 
 from ep_moe.cli._job import Job
-
-# Prompts that a rank runs at once. It bounds the KV cache, however long the prompt file is.
-_BATCH = 16
+from ep_moe.engine import Engine, SamplingParams
 
 
-@dataclass(frozen=True)
-class Answer:
-    text: str
-    token_ids: list[int]
-    finish_reason: str  # "stop" or "length"
+class News(NamedTuple):
+    tokens: int  # made since the last news
+    answers: dict[int, dict[str, Any]]  # by the prompt's index
 
 
-def answer_all(
-    model: Any, tokenizer: Any, prompts: list[list[int]], job: Job, *, max_new_tokens: int, temperature: float
-) -> Iterator[Answer]:
-    """Yield every prompt's answer, in order, on every rank."""
-    stops = model.generation_config.eos_token_id
-    stops = tokenizer.eos_token_id if stops is None else stops
-    stops = [stops] if isinstance(stops, int) else list(stops or [])
-    # Only the end tokens come from the checkpoint: its other settings change the answers, or put ranks out of step.
-    sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature > 0 else {}
-    # Padding is masked before a prompt, and cut off after an answer.
-    model.generation_config = GenerationConfig(eos_token_id=stops or None, pad_token_id=0, **sampling)
-    for start in range(0, len(prompts), _BATCH * job.world):
-        batch = prompts[start : start + _BATCH * job.world]
-        if mine := batch[job.rank :: job.world]:
-            rows = _continue(model, mine, max_new_tokens, job)
-        else:  # Finish at once on a one-token prompt, and then serve the others.
-            rows = _continue(model, [batch[0][:1]], 1, job)
-        shares = job.gather(rows)
-        for index in range(len(batch)):
-            yield _answer(tokenizer, shares[index % job.world][index // job.world], stops)
+def engine_answers(engine: Engine, prompts: list[list[int]], params: list[SamplingParams], job: Job) -> Iterator[News]:
+    """On every rank. Ctrl-C on any of them raises KeyboardInterrupt on all, after the same step."""
+    mine = range(job.rank, len(prompts), job.world)
+    steps = engine._steps([prompts[index] for index in mine], [params[index] for index in mine])
+    with _noting_interrupts() as interrupts, closing(steps):
+        for progress in steps:
+            answers = {
+                mine[request.index]: {
+                    "text": done.text,
+                    "token_ids": done.token_ids,
+                    "finish_reason": done.finish_reason,
+                }
+                | ({} if done.logprobs is None else {"logprobs": done.logprobs})
+                for request, done in progress
+                if done is not None
+            }
+            news = job.gather((News(len(progress), answers), bool(interrupts)))
+            yield from (own for own, _ in news)
+            if any(interrupted for _, interrupted in news):
+                raise KeyboardInterrupt
 
 
-def _continue(model: Any, prompts: list[list[int]], max_new_tokens: int, job: Job) -> list[list[int]]:
-    """The new tokens of each prompt, padded at the end."""
-    width = max(map(len, prompts))
-    ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
-    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=model.device)
-    # With synced_gpus, a rank that has finished goes on running forward passes: the others still need its experts.
-    out = model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=max_new_tokens, synced_gpus=job.world > 1)
-    return out[:, width:].tolist()
+@contextmanager
+def _noting_interrupts() -> Iterator[list[bool]]:
+    interrupts: list[bool] = []
 
+    def note(*unused: object) -> None:
+        interrupts.append(True)
+        signal.signal(signal.SIGINT, before)  # a second Ctrl-C does not wait
 
-def _answer(tokenizer: Any, row: list[int], stops: list[int]) -> Answer:
-    end = next((index for index, token in enumerate(row) if token in stops), len(row))
-    text = tokenizer.decode(row[:end], skip_special_tokens=True, clean_up_tokenization_spaces=False)
-    return Answer(text, row[: end + 1], "stop" if end < len(row) else "length")
+    before = signal.signal(signal.SIGINT, note)
+    try:
+        yield interrupts
+    finally:
+        signal.signal(signal.SIGINT, before)

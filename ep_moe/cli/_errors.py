@@ -19,4 +19,6 @@ def failing_as(what: str) -> Iterator[None]:
 
 def describe(error: Exception) -> str:
     first_line = str(error).strip().partition("\n")[0]
-    return first_line if isinstance(error, (OSError, ValueError)) else f"{type(error).__name__}: {first_line}"
+    return (
+        first_line if isinstance(error, (OSError, ValueError, TypeError)) else f"{type(error).__name__}: {first_line}"
+    )

@@ -1,33 +1,26 @@
-"""Loads a transformers model for a command. It runs no code from the model's files and reads no pickles."""
+"""Loads a model for a command. It runs no code from the model's files and reads no pickles."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
+from ep_moe import models
 from ep_moe.cli._errors import CommandError, describe, failing_as
 from ep_moe.cli._job import Job
+from ep_moe.engine import Engine
 from ep_moe.integrations.sharding import shard_experts
 from ep_moe.integrations.transformers import is_experts
+from ep_moe.models.settings import UnsupportedModelError
 
 
 def read_config(name: str, *, is_file: bool = False) -> Any:
     """The model's config, once it is known to describe a language model whose experts we can split."""
-    folder = Path(name)
-    if is_file and not folder.is_file():
-        raise CommandError(f"the config file '{name}' does not exist")
-    if folder.is_file() and not is_file:
-        raise CommandError(f"the model '{name}' is a file: give the folder that holds config.json and the weights")
-    if folder.is_dir() and not (folder / "config.json").is_file():
-        raise CommandError(f"the model folder '{name}' has no config.json")
-    try:
+    with _finding(name, is_file):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:
-        missing = isinstance(error, OSError) and not folder.exists()
-        what = "is not a folder, and cannot be fetched from the Hugging Face Hub" if missing else "cannot be loaded"
-        raise CommandError(f"the model '{name}' {what}: {describe(error)}") from error
-
     if getattr(config, "quantization_config", None):
         raise CommandError(f"the model '{name}' is quantised: use a bfloat16, float16 or float32 checkpoint")
     with failing_as(f"the model '{name}' is not a causal language model"), torch.device("meta"):
@@ -41,6 +34,25 @@ def read_config(name: str, *, is_file: bool = False) -> Any:
     if isinstance(top_k, int) and top_k > min(counts):
         raise CommandError(f"the model '{name}' has num_experts_per_tok {top_k}, but only {min(counts)} experts")
     return config
+
+
+def read_config_for_engine(name: str) -> tuple[Any, str | None]:
+    """The config, and the reason if only transformers can run the model."""
+    with _finding(name, is_file=False):
+        try:
+            config = models.read_config(name)
+            models.build_model(config)
+            return config, None
+        except UnsupportedModelError as error:
+            reason = str(error)
+    return read_config(name), reason
+
+
+def load_engine(name: str, dtype: str, job: Job, tokenizer: Any, **sizes: Any) -> Engine:
+    """If it fails on one rank, it fails on all."""
+    with failing_as(f"cannot load the weights of '{name}'"):
+        chosen = None if dtype == "auto" else getattr(torch, dtype)
+        return Engine.from_pretrained(name, dtype=chosen, device=job.device, tokenizer=tokenizer, **sizes)
 
 
 def load_tokenizer(name: str) -> Any:
@@ -80,3 +92,21 @@ def load_whole_model(name: str, config: Any, dtype: str, job: Job) -> Any:
     if missing := sorted(report["missing_keys"]):  # transformers would fill them at random
         raise CommandError(f"the checkpoint of '{name}' lacks {len(missing)} tensors, such as {missing[0]}")
     return model
+
+
+@contextmanager
+def _finding(name: str, is_file: bool) -> Iterator[None]:
+    """Around the reading of a config."""
+    folder = Path(name)
+    if is_file and not folder.is_file():
+        raise CommandError(f"the config file '{name}' does not exist")
+    if folder.is_file() and not is_file:
+        raise CommandError(f"the model '{name}' is a file: give the folder that holds config.json and the weights")
+    if folder.is_dir() and not (folder / "config.json").is_file():
+        raise CommandError(f"the model folder '{name}' has no config.json")
+    try:
+        yield
+    except Exception as error:
+        missing = isinstance(error, OSError) and not folder.exists()
+        what = "is not a folder, and cannot be fetched from the Hugging Face Hub" if missing else "cannot be loaded"
+        raise CommandError(f"the model '{name}' {what}: {describe(error)}") from error

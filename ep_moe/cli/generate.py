@@ -1,7 +1,7 @@
 """`ep-moe generate`: answer prompts with a model whose experts are split across the ranks."""
 
-import json
-from dataclasses import asdict
+import sys
+from contextlib import ExitStack
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from ep_moe.cli._options import DeviceOption
+from ep_moe.engine import SamplingParams
 
 
 class DType(StrEnum):
@@ -20,40 +21,70 @@ class DType(StrEnum):
 
 def generate(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A model folder, or a name on the Hugging Face Hub.")],
-    prompts: Annotated[list[str] | None, typer.Argument(metavar="[PROMPT]...", help="Prompts to answer.")] = None,
+    texts: Annotated[list[str] | None, typer.Argument(metavar="[PROMPT]...", help="Prompts to answer.")] = None,
     file: Annotated[
-        Path | None, typer.Option(readable=False, help="A UTF-8 file with one more prompt on each line.")
+        Path | None, typer.Option(readable=False, help="More prompts, one on each line: UTF-8 text, or a .jsonl file.")
     ] = None,
+    output: Annotated[Path | None, typer.Option(readable=False, help="A new JSONL file for the answers.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSONL, not text.")] = False,
+    chat: Annotated[bool, typer.Option(help="Apply the chat template to text prompts.")] = True,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer, in tokens.")] = 256,
     temperature: Annotated[float, typer.Option(help="0 takes the likeliest token; above 0 samples.")] = 0.0,
+    top_k: Annotated[int, typer.Option(help="Sample among so many tokens. 0 is all.")] = 0,
+    top_p: Annotated[float, typer.Option(help="Sample among the likeliest tokens that reach this mass.")] = 1.0,
+    seed: Annotated[int | None, typer.Option(help="The first prompt's seed. The others count up from it.")] = None,
+    logprobs: Annotated[bool, typer.Option("--logprobs", help="Add each token's log-probability to JSONL.")] = False,
+    max_batch_size: Annotated[int, typer.Option(min=1, help="The prompts that a rank runs at once.")] = 64,
     dtype: Annotated[DType, typer.Option(help="Precision of the weights. auto is the checkpoint's own.")] = DType.auto,
     device: DeviceOption = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each prompt.")] = False,
 ) -> None:
     """Answer prompts. Under torchrun, the experts and the prompts are split across the ranks."""
-    from ep_moe.cli._answers import answer_all
+    from ep_moe.cli._answers import engine_answers
+    from ep_moe.cli._errors import CommandError
     from ep_moe.cli._job import start_job
-    from ep_moe.cli._loading import load_model, load_tokenizer, read_config
-    from ep_moe.cli._prompts import check_lengths, collect_prompts, encode_prompts
+    from ep_moe.cli._loading import load_engine, load_model, load_tokenizer, read_config_for_engine
+    from ep_moe.cli._prompts import check_fit, collect_prompts, encode_prompts, params_of
+    from ep_moe.cli._results import open_output, write_results
+    from ep_moe.cli._stock_answers import check_stock_can, stock_answers
 
-    if temperature != 0 and not 1e-4 <= temperature <= 1e4:  # logits over it must stay finite
-        raise typer.BadParameter(f"{temperature}, expected 0, or 0.0001 to 10000", param_hint="--temperature")
-    with start_job(device) as job:
+    try:
+        common = SamplingParams(
+            temperature=temperature, top_k=top_k, top_p=top_p, max_tokens=max_new_tokens, seed=seed, logprobs=logprobs
+        )
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from error
+    if logprobs and not (as_json or output):
+        raise typer.BadParameter("it needs --json or --output", param_hint="--logprobs")
+    with start_job(device) as job, ExitStack() as files:
         with job.together():
-            # Only rank 0 reads, so the file may be a pipe, or exist on the first machine alone.
-            texts = collect_prompts(prompts or [], file) if job.rank == 0 else []
-        texts = job.gather(texts)[0]
+            # Only rank 0 reads and writes, so a file may be a pipe, or exist on the first machine alone.
+            prompts = collect_prompts(texts or [], file) if job.rank == 0 else []
+            out = files.enter_context(open_output(output)) if output and job.rank == 0 else sys.stdout
+        prompts = job.gather(prompts)[0]
         with job.together():
             # The cheap checks come before the weights, which may take minutes to download.
-            config = read_config(model)
+            params = params_of(prompts, common)
+            config, unsupported = read_config_for_engine(model)
             tokenizer = load_tokenizer(model)
-            encoded = encode_prompts(tokenizer, texts)
-            check_lengths(config, encoded, max_new_tokens)
+            encoded = encode_prompts(tokenizer, prompts, chat)
+            check_fit(config, prompts, encoded, params)
+            if unsupported:
+                check_stock_can(prompts, common, unsupported)
         with job.together():
-            network = load_model(model, config, dtype.value, job)
-
-        answers = answer_all(network, tokenizer, encoded, job, max_new_tokens=max_new_tokens, temperature=temperature)
-        for prompt, answer in zip(texts, answers, strict=True):
+            if unsupported:
+                if job.rank == 0:
+                    print(f"running through transformers, which is slower: {unsupported}", file=sys.stderr)
+                network = load_model(model, config, dtype.value, job)
+                news = stock_answers(network, tokenizer, encoded, common, max_batch_size, job)
+            else:
+                longest = max(len(ids) + own.max_tokens for ids, own in zip(encoded, params, strict=True))
+                sizes = {"max_seq_len": longest, "max_batch_size": min(max_batch_size, len(prompts))}
+                news = engine_answers(load_engine(model, dtype.value, job, tokenizer, **sizes), encoded, params, job)
+        try:
             if job.rank == 0:
-                line = json.dumps({"prompt": prompt, **asdict(answer)}) if as_json else f"> {prompt}\n{answer.text}\n"
-                print(line, flush=True)
+                write_results(news, prompts, out, as_json or bool(output))
+            for _ in news:  # the other ranks
+                pass
+        except FloatingPointError as error:
+            with job.together():
+                raise CommandError("the model's logits are not finite: bad weights, or a float16 overflow") from error

@@ -40,8 +40,9 @@ def rope_of(config: Any, *, interleaved: bool) -> Rope:
 def longest_sequence(config: Any) -> int:
     """YaRN is often switched on without a change to max_position_embeddings."""
     given = getattr(config, "rope_parameters", None) or {}
-    stretched = (given.get("factor") or 0) * given.get("original_max_position_embeddings", 0)
-    return max(config.max_position_embeddings, int(stretched))
+    if given.get("rope_type") != "yarn":
+        return config.max_position_embeddings
+    return max(config.max_position_embeddings, int((given["factor"] or 0) * given["original_max_position_embeddings"]))
 
 
 def grouped_attention(config: Any, **options: Any) -> GQA:

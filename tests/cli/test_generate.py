@@ -37,12 +37,16 @@ def error(*arguments):
     return last
 
 
-@pytest.mark.parametrize("template", [None, CHAT_TEMPLATE], ids=["plain", "chat"])
-def test_tokens_equal_stock_transformers(tmp_path, template):
-    save_tiny_checkpoint(tmp_path, chat_template=template)
-    prompts = [f"{number} " + "word " * (number % 5) for number in range(18)]  # more than one batch
+@pytest.mark.parametrize(
+    ("family", "template"),
+    [("granitemoe", None), ("granitemoe", CHAT_TEMPLATE), ("gpt_oss", CHAT_TEMPLATE)],
+    ids=["plain", "chat", "through transformers"],
+)
+def test_tokens_equal_stock_transformers(tmp_path, family, template):
+    save_tiny_checkpoint(tmp_path, family, template)
+    prompts = [f"{number} " + "word " * (number % 5) for number in range(9)]
     expected = stock_answers(tmp_path, prompts, 12)
-    found = answers(tmp_path, *prompts)
+    found = answers(tmp_path, *prompts, "--max-batch-size", 4)
     assert [answer["prompt"] for answer in found] == prompts
     assert [answer["token_ids"] for answer in found] == expected
 
@@ -51,6 +55,71 @@ def test_tokens_equal_stock_transformers(tmp_path, template):
     for answer, ids in zip(found, expected, strict=True):
         assert answer["finish_reason"] == ("stop" if ids[-1] in stops else "length")
         assert answer["text"] == byte_tokenizer().decode([token for token in ids if token not in stops])
+
+
+def test_a_model_that_the_engine_lacks_is_announced(checkpoint, tmp_path):
+    assert "transformers" not in generate(checkpoint, "a").stderr
+    save_tiny_checkpoint(tmp_path, "mixtral")
+    assert "through transformers, which is slower: hidden_act is 'mish'" in generate(tmp_path, "a").stderr
+    seeded = [tmp_path, "a", "--temperature", 1, "--top-k", 50, "--seed", 1]
+    assert answers(*seeded) == answers(*seeded) != answers(tmp_path, "a")
+    assert "--logprobs needs the Engine" in error(tmp_path, "a", "--logprobs", "--json")
+    (tmp_path / "prompts.jsonl").write_text('{"prompt": "a", "max_tokens": 2}')
+    assert '"max_tokens" in line 1' in error(tmp_path, "--file", tmp_path / "prompts.jsonl")
+
+
+def test_jsonl_in_and_out(tmp_path):
+    save_tiny_checkpoint(tmp_path, chat_template=CHAT_TEMPLATE)
+    records = [
+        {"id": "007", "prompt": "café\nau lait"},
+        {"messages": [{"role": "system", "content": "be brief"}, {"role": "user", "content": "hi"}]},
+        {"prompt": "café\nau lait", "max_tokens": 1, "seed": None},
+    ]
+    lines = "\r\n\r\n".join(json.dumps(record, ensure_ascii=False) for record in records)
+    (tmp_path / "in.JSONL").write_bytes(f"\ufeff{lines}".encode())
+    command = [tmp_path, "--file", tmp_path / "in.JSONL", "--output", tmp_path / "out", "--logprobs"]
+    result = generate(*command)
+    assert (result.exit_code, result.stdout) == (0, "")
+    assert "3 of 3 answers written" in result.stderr
+    found = json_lines((tmp_path / "out").read_text())
+    assert [{name: answer[name] for name in record} for record, answer in zip(records, found, strict=True)] == records
+    assert [found[0]["token_ids"]] == stock_answers(tmp_path, [records[0]["prompt"]], 12)
+    assert found[1]["text"] == answers(tmp_path, "--no-chat", "system: be brief\nuser: hi\nbot:")[0]["text"]
+    assert (found[2]["token_ids"], len(found[2]["logprobs"])) == (found[0]["token_ids"][:1], 1)
+
+    assert "is not empty" in error(*command)
+    assert json_lines((tmp_path / "out").read_text()) == found
+    assert "cannot write" in error(tmp_path, "a", "--output", tmp_path / "absent" / "out")
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("hello", "not JSON"),
+        ('{"question": "a"}', 'either "prompt" or "messages"'),
+        ('{"prompt": 7}', "expected a string"),
+        ('{"prompt": " "}', "is empty"),
+        ('{"prompt": "\\ud83d"}', "not UTF-8"),
+        ('{"prompt": "a", "text": "b"}', "would be lost"),
+        ('{"prompt": "a", "top_p": "0.9"}', "top_p is '0.9'"),
+        ('{"prompt": "a", "stop_token_ids": [999]}', "id 999"),
+        ('{"messages": []}', "for the assistant to answer"),
+        ('{"messages": [{"role": "human", "content": "a"}]}', "role 'human'"),
+        ('{"messages": [{"role": "user", "content": "a"}]}', "no chat template"),
+    ],
+)
+def test_bad_jsonl_lines(checkpoint, tmp_path, line, cause):
+    (tmp_path / "in.jsonl").write_text(f'{{"prompt": "fine"}}\n\n{line}\n')
+    message = error(checkpoint, "--file", tmp_path / "in.jsonl")
+    assert cause in message
+    assert "line 3 of" in message
+
+
+def test_a_seed_repeats_a_run_at_any_batch_size(checkpoint):
+    command = [checkpoint, *["same"] * 3, "--temperature", 1, "--top-p", 0.9, "--seed", 5]
+    found = answers(*command)
+    assert found == answers(*command, "--max-batch-size", 1)
+    assert len({tuple(answer["token_ids"]) for answer in found}) == 3
 
 
 def test_text_is_printed_as_it_is(checkpoint):
@@ -141,6 +210,11 @@ def _drop_a_tensor(folder):
     save_file(tensors, folder / "model.safetensors")
 
 
+def _spoil_a_tensor(folder):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    save_file(tensors | {"model.norm.weight": torch.full((48,), torch.nan)}, folder / "model.safetensors")
+
+
 def _ask_for_custom_code(folder):
     (folder / "custom.py").write_text("raise SystemExit('the model ran its own code')")
     edit(folder / "config.json", model_type="custom", auto_map={"AutoConfig": "custom.Config"})
@@ -151,15 +225,16 @@ def _ask_for_custom_code(folder):
     [
         (_pickle_the_weights, "model.safetensors"),
         (_drop_a_tensor, "model.norm.weight"),
+        (_spoil_a_tensor, "logits are not finite"),
         (_ask_for_custom_code, "custom code"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut off"), "cannot load the weights"),
-        (lambda folder: edit(folder / "config.json", vocab_size=300), "lm_head.weight"),
+        (lambda folder: edit(folder / "config.json", vocab_size=300), "embed_tokens.weight has shape"),
         (lambda folder: edit(folder / "config.json", quantization_config={"quant_method": "fp8"}), "is quantised"),
         (lambda folder: [file.unlink() for file in folder.glob("tokenizer*")], "tokenizer"),
         (lambda folder: (folder / "tokenizer.json").write_text("{}"), "cannot load the tokenizer"),
         (lambda folder: (folder / "chat_template.jinja").write_text("{{ raise_exception('no') }}"), "chat template"),
         (lambda folder: edit(folder / "config.json", hidden_size="wide"), "hidden_size"),
-        (lambda folder: edit(folder / "config.json", num_experts_per_tok=9), "9, but only 8 experts"),
+        (lambda folder: edit(folder / "config.json", num_experts_per_tok=9), "num_experts_per_tok is 9"),
     ],
 )
 def test_unusable_checkpoints(checkpoint, tmp_path, damage, cause):

@@ -1,11 +1,12 @@
 """The command line on several ranks: forked, and under torchrun through the scripts in launch/."""
 
 import os
+import signal
 import sys
 
 import pytest
-import transformers
 
+from ep_moe.engine.runner import Runner
 from tests.cli.commands import (
     CHAT_TEMPLATE,
     ROOT,
@@ -47,15 +48,50 @@ def on_two_ranks(first, second):
 
 
 def test_answers_come_once_in_order_and_equal_stock_transformers(checkpoint):
-    # Two full batches, then one prompt: the second rank ends with nothing to do but serve its experts.
-    prompts = [f"{number} " + "word " * (number % 5) for number in range(33)]
+    prompts = [f"{number} " + "word " * (number % 5) for number in range(7)]
     prompts[1] = "$$x$$ costs $5 on ${local_rank}"  # torchrun would substitute these
     result = on_one_node(2, "generate", checkpoint, *prompts, "--max-new-tokens", 12, "--json")
     assert result.returncode == 0, result.stderr
     answers = json_lines(result.stdout)
     assert [answer["prompt"] for answer in answers] == prompts
     assert [answer["token_ids"] for answer in answers] == stock_answers(checkpoint, prompts, 12)
-    assert len(answers[-1]["token_ids"]) > 1
+    assert len({len(answer["token_ids"]) for answer in answers}) > 1
+
+
+def test_a_family_that_the_engine_lacks_runs_through_transformers(tmp_path):
+    # A full batch, then one prompt: the second rank ends with nothing to do but serve its experts.
+    checkpoint, prompts = save_tiny_checkpoint(tmp_path, "gpt_oss"), ["a", "bc", "def"]
+    result = on_ranks(2, "generate", checkpoint, *prompts, "--max-new-tokens", 5, "--max-batch-size", 1, "--json")
+    assert result.stderr.count("running through transformers") == 1
+    answers = [answer["token_ids"] for answer in json_lines(result.stdout)]
+    assert answers == stock_answers(checkpoint, prompts, 5)
+    assert len(answers[-1]) > 1
+
+
+def _interrupt_rank_1():
+    launch, steps = Runner.launch, []
+
+    def launch_and_count(*args):
+        steps.append(None)
+        if len(steps) == 12 and os.environ["RANK"] == "1":
+            signal.raise_signal(signal.SIGINT)
+        return launch(*args)
+
+    Runner.launch = launch_and_count
+
+
+def test_ctrl_c_stops_every_rank_and_keeps_the_answers_written(checkpoint, tmp_path):
+    prompts, options = [str(number) for number in range(40)], ["--max-new-tokens", 3, "--max-batch-size", 1]
+    call = ep_moe_call(
+        "generate", checkpoint, *prompts, *options, "--output", tmp_path / "out", prepare=_interrupt_rank_1
+    )
+    first, second = run_processes([call] * 2)
+    assert first.returncode == second.returncode == 130
+    answers = json_lines((tmp_path / "out").read_text())
+    assert 2 <= len(answers) < 30
+    assert [answer["token_ids"] for answer in answers] == stock_answers(checkpoint, prompts[: len(answers)], 3)
+    assert f"{len(answers)} of 40 answers written" in first.stderr
+    assert "Traceback" not in first.stderr + second.stderr
 
 
 def test_doctor_checks_an_all_to_all():
@@ -80,7 +116,7 @@ def _break_rank_1():
         raise RuntimeError("rank 1 broke")
 
     if os.environ["RANK"] == "1":
-        transformers.GenerationMixin.generate = crash
+        Runner.launch = crash
 
 
 def test_a_rank_that_crashes_exits_without_waiting_for_the_others(checkpoint):

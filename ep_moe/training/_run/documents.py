@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _TEXT_BLOCK = 1 << 20  # characters: a tokenizer needs many times a text's size in memory
 
@@ -19,16 +19,11 @@ class Document(NamedTuple):
         """A record with either `text` or `messages`. Raises ValueError, without the place."""
         if not self.is_json:
             return {"text": self.source}
-        try:
-            record = json.loads(self.source)
-        except json.JSONDecodeError as error:
-            raise ValueError(
-                f"not JSON ({error.msg}, column {error.colno}): expected one object on each line"
-            ) from error
+        record = parse_json(self.source)
         if not isinstance(record, dict) or (record.get("text") is None) == (record.get("messages") is None):
             raise ValueError('expected an object with either "text" or "messages"')
         if record.get("messages") is not None:
-            _check_messages(record["messages"])
+            _check_lesson(record["messages"])
         elif not isinstance(record["text"], str):
             raise ValueError(f'"text" is {record["text"]!r:.40}, expected a string')
         try:
@@ -40,7 +35,7 @@ class Document(NamedTuple):
 
 def read_documents(path: Path) -> Iterator[Document]:
     """Each line of a JSONL file, or a text file whole, in blocks if it is very long."""
-    is_json = path.suffix.lower() in _JSON_SUFFIXES
+    is_json = path.suffix.lower() in JSON_SUFFIXES
     lines: list[str] = []
     size, first, empty = 0, 1, True
     for number, line in _lines(path):
@@ -67,7 +62,14 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
             yield number, line
 
 
-def _check_messages(messages: Any) -> None:
+def parse_json(line: str) -> Any:
+    try:
+        return json.loads(line)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"not JSON ({error.msg}, column {error.colno}): expected one object on each line") from error
+
+
+def check_messages(messages: Any) -> None:
     if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
         raise ValueError('"messages" must be a list of objects with "role" and "content"')
     for number, message in enumerate(messages, start=1):
@@ -75,6 +77,10 @@ def _check_messages(messages: Any) -> None:
             raise ValueError(f"message {number} has the role {message.get('role')!r}, expected {', '.join(_ROLES)}")
         if not isinstance(message.get("content"), str):
             raise ValueError(f"message {number} has the content {message.get('content')!r:.40}, expected a string")
+
+
+def _check_lesson(messages: Any) -> None:
+    check_messages(messages)
     if messages and messages[0]["role"] == "assistant":
         raise ValueError("the chat starts with the assistant: expected a message before its first")
     if not any(message["role"] == "assistant" for message in messages):
