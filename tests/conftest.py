@@ -1,5 +1,7 @@
 """Tests run on a GPU where there is one. Elsewhere the kernels run in Triton's interpreter."""
 
+import atexit
+import gc
 import importlib
 import os
 from pathlib import Path
@@ -13,10 +15,10 @@ HAS_GPU = torch.cuda.is_available()
 os.environ["TRITON_INTERPRET"] = "0" if HAS_GPU else "1"
 importlib.import_module("ep_moe")
 del os.environ["TRITON_INTERPRET"]
+if not HAS_GPU:
+    importlib.import_module("tests.interpreter").speed_up()
 
-# The tensors are tiny, and waiting threads would take the cores from other processes.
 torch.set_num_threads(1)
-os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
 # New processes import this checkout, wherever pytest was started.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")]))
@@ -25,13 +27,15 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).pare
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        # Interpreting the portable tiles takes minutes, and the Hopper tiles cover the same cases.
-        if not HAS_GPU and "test_experts.py" in item.nodeid and "portable" in item.name and "swiglu" not in item.name:
-            item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("slow_on_cpu") and not HAS_GPU:
             item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all that the imports made
+    atexit.register(gc.unfreeze)  # or Triton reports its frozen objects as leaks
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,9 @@
 """Starts processes and ranks without paying for their imports again."""
 
+import functools
 import multiprocessing
 import os
+import runpy
 import socket
 import subprocess
 import sys
@@ -70,6 +72,14 @@ def run_processes(calls, *, as_ranks=True, kill_when=lambda: False, timeout=TIME
     if hung and not failed:
         pytest.fail(f"still running after {timeout} s:\n{as_one(results).stderr}")
     return results
+
+
+def output_of(module):
+    """What `python -m module` prints. In that process, Triton compiles the kernels and does not interpret them."""
+    script = functools.partial(runpy.run_module, module, run_name="__main__")
+    (result,) = run_processes([script], as_ranks=False, timeout=600)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
 
 
 def as_one(results):

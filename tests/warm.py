@@ -1,5 +1,7 @@
 """The slow imports, done once in the process that ranks and commands fork from."""
 
+import atexit
+import contextlib
 import gc
 import importlib
 import os
@@ -13,11 +15,16 @@ for module in (
     "ep_moe.cli._training",
     *(f"transformers.models.{name}.modeling_{name}" for name in importlib.import_module("tests.tiny_models").FAMILIES),
     "deepspeed",
+    "torch._inductor.compile_fx",  # DeepSpeed's first engine imports it
     "matplotlib.backends.backend_agg",
     "matplotlib.figure",
     "torch.utils.tensorboard",
     "pytest",
 ):
-    importlib.import_module(module)
+    with contextlib.suppress(ImportError):  # the test that needs it will say so
+        importlib.import_module(module)
+# The first call builds the table of every family.
+importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("mixtral")
 gc.freeze()  # or a child's first collection would walk, and so copy, all of this memory
+atexit.register(gc.unfreeze)  # or Triton reports its frozen objects as leaks
 gc.enable()

@@ -1,9 +1,6 @@
 """The operators under torch.compile, and the kernels under Triton's compiler."""
 
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +8,7 @@ import torch
 from ep_moe import kernels
 from tests.kernels.cases import experts_case
 from tests.oracles import assert_all_near, with_gradients
+from tests.processes import output_of
 
 
 def _by_hand(x, gate_up_proj, down_proj, ids, weights):
@@ -35,9 +33,7 @@ def test_operators_compile_into_one_graph(device, operators):
 
 @pytest.mark.timeout(600)
 def test_kernels_build_for_an_h100_in_few_variants_whatever_the_token_count():
-    # In a process of its own, where the kernels are not interpreted.
-    command = [sys.executable, "-m", "tests.kernels.build_for_h100"]
-    report = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
+    report = json.loads(output_of("tests.kernels.build_for_h100"))
     assert len(report["variants"]) == 11
     assert max(report["variants"].values()) <= 10, report["variants"]
     assert report["new_in_second_sweep"] == 0

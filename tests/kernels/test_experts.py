@@ -5,8 +5,9 @@ import functools
 import pytest
 import torch
 
-from ep_moe.kernels import fused_experts, unfused_experts
+from ep_moe.kernels import fused, fused_experts, unfused_experts
 from tests.kernels.cases import check_experts, experts_case
+from tests.marks import slow_on_cpu
 from tests.oracles import activate, assert_all_near, experts_loop, in_fp64, with_gradients
 
 pytestmark = pytest.mark.usefixtures("poisoned")
@@ -39,21 +40,39 @@ def test_activations(any_device, name):
     check_experts(activation_case(name, 19, 40, 24, 3, 2, any_device), **ACTIVATIONS[name])
 
 
-@pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.parametrize(
+    ("gpu_path", "name"),
+    [
+        *(("hopper", name) for name in ACTIVATIONS),
+        ("portable", "swiglu"),
+        *(slow_on_cpu("portable", name) for name in ACTIVATIONS if name != "swiglu"),
+    ],
+    indirect=["gpu_path"],
+)
 def test_activations_on_large_tiles(triton_device, gpu_path, half, name):
-    # Expert 1 is empty, and every size ends inside a tile.
-    case = activation_case(name, 330, 264, 136, 3, 2, triton_device, half)
+    # Expert 1 is empty, expert 2 has several tiles of rows, and every size ends inside a tile.
+    tokens = 330 if triton_device.type == "cuda" or name == "swiglu" else 110
+    case = activation_case(name, tokens, 264, 136, 3, 2, triton_device, half)
     case["ids"] = case["ids"].where(case["ids"] != 1, 2)
     check_experts(case, **ACTIVATIONS[name])
 
 
-@pytest.mark.parametrize("rows_per_expert", [1, 6, 16, 36])
+@pytest.mark.parametrize("rows_per_expert", [slow_on_cpu(1), 6, slow_on_cpu(16), 36])
 def test_each_decode_tile(triton_device, many_tokens, half, rows_per_expert):
     check_experts(experts_case(2 * rows_per_expert, 264, 136, 4, 2, triton_device, half))
 
 
+@pytest.mark.slow_on_cpu
 def test_wide_experts_that_take_a_sorted_copy_of_the_rows(triton_device, gpu_path, half):
     case = experts_case(270, 24, 2048, 2, 2, triton_device, half)
+    case["ids"][::7, 0] = -1
+    check_experts(case)
+
+
+@pytest.mark.parametrize("gpu_path", ["hopper"], indirect=True)
+def test_narrow_experts_made_to_take_that_copy(triton_device, gpu_path, half, monkeypatch):
+    monkeypatch.setattr(fused, "copy_beats_gather", lambda weight, num_rows: True)
+    case = experts_case(270, 24, 136, 2, 2, triton_device, half)
     case["ids"][::7, 0] = -1
     check_experts(case)
 
@@ -136,7 +155,9 @@ def test_too_small_a_max_pairs_is_refused():
 
 
 def test_nan_in_one_token_stays_in_that_token(triton_device, gpu_path, half):
-    case = experts_case(330, 264, 136, 3, 2, triton_device, half)
+    # Either way, the rows and the summed axis end inside a tile that is not their first.
+    sizes = (330, 264, 136) if triton_device.type == "cuda" else (140, 72, 72)
+    case = experts_case(*sizes, 3, 2, triton_device, half)
     case["ids"][:, 0], case["ids"][:, 1], case["ids"][7] = 0, 2, 1
     clean = with_gradients(fused_experts(**case), case)
     with torch.no_grad():

@@ -1,8 +1,6 @@
 """`mla_decode` against dense attention over each request's keys."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -11,8 +9,8 @@ from ep_moe.kernels import mla_decode
 from ep_moe.kernels._runtime import Gpu
 from ep_moe.kernels.mla import decode_portable
 from tests.attention.oracles import FP8, assert_attention, attention, decode, decode_case
-from tests.cli.commands import ROOT
 from tests.oracles import assert_near
+from tests.processes import output_of
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 
@@ -134,8 +132,7 @@ def test_backward_raises(device):
 
 
 def test_the_mla_kernels_build_for_an_h100_in_few_variants_whatever_the_lengths():
-    # In a process of its own, where the kernels are not interpreted.
-    report = json.loads(subprocess.check_output([sys.executable, "-m", "tests.kernels.build_mla_for_h100"], cwd=ROOT))
+    report = json.loads(output_of("tests.kernels.build_mla_for_h100"))
     assert report["variants"].pop("_join_kernel") <= 3
     assert report["variants"] == {
         "_hopper_decode_kernel": 1,

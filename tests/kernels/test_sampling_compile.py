@@ -1,14 +1,12 @@
 """The sampler under torch.compile, and its kernels under Triton's compiler."""
 
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import torch
 
 from ep_moe.kernels import sample, sample_logits
 from tests.kernels.sampling_cases import random_logits
+from tests.processes import output_of
 
 
 def test_both_forms_compile_into_one_graph(device):
@@ -23,8 +21,6 @@ def test_both_forms_compile_into_one_graph(device):
 
 
 def test_the_kernels_build_for_an_h100_once_whatever_the_batch():
-    # In a process of its own, where the kernels are not interpreted.
-    command = [sys.executable, "-m", "tests.kernels.build_sampler"]
-    report = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
+    report = json.loads(output_of("tests.kernels.build_sampler"))
     assert [name for name, _ in report] == ["summarize_kernel", "propose_kernel", "finish_kernel"]
     assert all(shared_bytes <= 64 * 1024 for _, shared_bytes in report)

@@ -19,6 +19,7 @@ from tests.cli.commands import (
     start,
     stock_answers,
 )
+from tests.marks import slow_on_cpu
 from tests.processes import free_port, run_processes
 from tests.tiny_models import save_tiny_checkpoint
 
@@ -102,7 +103,7 @@ def test_doctor_checks_an_all_to_all():
     assert "world size 2" in result.stdout
 
 
-@pytest.mark.parametrize("launch", [on_two_ranks, pytest.param(on_two_nodes, marks=pytest.mark.slow_on_cpu)])
+@pytest.mark.parametrize("launch", [on_two_ranks, slow_on_cpu(on_two_nodes)])
 def test_a_model_missing_on_one_node_ends_both_with_one_message(checkpoint, tmp_path, launch):
     first, second = launch(["generate", checkpoint, "hi"], ["generate", tmp_path / "absent", "hi"])
     assert first.returncode == second.returncode == 1

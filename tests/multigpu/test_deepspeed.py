@@ -7,6 +7,7 @@ import transformers
 
 import ep_moe
 from ep_moe.integrations.deepspeed import initialize
+from tests.marks import slow_on_cpu
 from tests.multigpu.test_fsdp import STEPS_TOLERANCE
 from tests.training.models import (
     LAYOUTS,
@@ -72,9 +73,13 @@ def _train(device, name, ep_size, stage, optimizer_for):
 
 
 @pytest.mark.parametrize(
-    ("stage", "name", "optimizer_for"), [*((stage, "ours", sgd) for stage in STAGES), (2, "qwen3_moe", adamw)]
+    ("world", "ep_size", "stage", "name", "optimizer_for"),
+    [
+        *((*layout, stage, "ours", sgd) for layout in LAYOUTS for stage in STAGES),
+        (4, 2, 2, "qwen3_moe", adamw),
+        *(slow_on_cpu(*layout, 2, "qwen3_moe", adamw) for layout in LAYOUTS if layout != (4, 2)),
+    ],
 )
-@pytest.mark.parametrize(("world", "ep_size"), LAYOUTS)
 def test_gradients_norms_and_five_steps(run_ranks, world, ep_size, stage, name, optimizer_for):
     run_ranks(world, _train, name, ep_size, stage, optimizer_for)
 

@@ -12,6 +12,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import ep_moe
 from ep_moe import Experts, MoE, Router, clip_grad_norm_, parallelize
+from tests.marks import slow_on_cpu
 from tests.tiny_models import FAMILIES
 from tests.training.models import (
     LAYOUTS,
@@ -54,8 +55,14 @@ def _train(device, name, ep_size, kind):
     assert_match(moved(before, weights_of(model)), movement, STEPS_TOLERANCE)
 
 
-@pytest.mark.parametrize(("name", "kind"), [("ours", "sgd"), ("ours", "foreach"), ("qwen3_moe", "fused")])
-@pytest.mark.parametrize(("world", "ep_size"), [(1, 1), *LAYOUTS])
+@pytest.mark.parametrize(
+    ("world", "ep_size", "name", "kind"),
+    [
+        (*layout, name, kind) if kind == "sgd" or layout in [(2, 2), (4, 2)] else slow_on_cpu(*layout, name, kind)
+        for layout in [(1, 1), *LAYOUTS]
+        for name, kind in [("ours", "sgd"), ("ours", "foreach"), ("qwen3_moe", "fused")]
+    ],
+)
 def test_gradients_norms_and_five_steps(run_ranks, world, ep_size, name, kind):
     run_ranks(world, _train, name, ep_size, kind)
 
