@@ -1,6 +1,7 @@
 """Tests run on a GPU where there is one. Elsewhere the kernels run in Triton's interpreter."""
 
 import atexit
+import functools
 import gc
 import importlib
 import os
@@ -44,6 +45,12 @@ def _free_gpu_memory():
     yield
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
+
+
+@pytest.fixture(scope="session")
+def folder_of(tmp_path_factory):
+    """The folder of a family's tiny checkpoint in tests/engine/models.py."""
+    return functools.partial(importlib.import_module("tests.engine.models").saved, tmp_path_factory.mktemp("families"))
 
 
 @pytest.fixture

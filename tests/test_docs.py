@@ -6,8 +6,9 @@ import runpy
 
 import pytest
 
-from tests.cli.commands import ROOT
+from tests.cli.commands import CHAT_TEMPLATE, ROOT
 from tests.processes import as_one, run_processes
+from tests.tiny_models import GRANITE, save_tiny_checkpoint
 
 
 @pytest.mark.parametrize(
@@ -21,13 +22,23 @@ from tests.processes import as_one, run_processes
         ("docs/distributed.md", 2, "[4, 5, 6, 7]"),
         ("docs/training.md", 2, "{'step': 3}"),
         pytest.param("docs/transformers.md", 1, "Paris", marks=pytest.mark.slow),
+        pytest.param("docs/inference.md", 2, "Paris", marks=[pytest.mark.slow, pytest.mark.timeout(1800)]),
     ],
 )
 def test_examples(tmp_path, page, ranks, printed):
+    assert printed in run_examples(tmp_path, page, ranks)
+
+
+def test_the_inference_guide_on_a_tiny_model(tmp_path):
+    folder = save_tiny_checkpoint(tmp_path / "model", chat_template=CHAT_TEMPLATE)
+    assert run_examples(tmp_path, "docs/inference.md", 2, model=folder).count("ratio 1.0") == 4
+
+
+def run_examples(tmp_path, page, ranks, model=GRANITE):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     assert examples
-    (tmp_path / "example.py").write_text("\n".join(examples), encoding="utf-8")
+    (tmp_path / "example.py").write_text("\n".join(examples).replace(GRANITE, str(model)), encoding="utf-8")
     script = functools.partial(runpy.run_path, str(tmp_path / "example.py"), run_name="__main__")
-    result = as_one(run_processes([script] * ranks, as_ranks=ranks > 1))
+    result = as_one(run_processes([script] * ranks, as_ranks=ranks > 1, timeout=1200))
     assert result.returncode == 0, result.stderr
-    assert printed in result.stdout
+    return result.stdout

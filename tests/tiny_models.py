@@ -7,6 +7,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"  # trained, and so only for slow tests
 VOCAB = 257  # a token for each byte, and END
 END = 256
 

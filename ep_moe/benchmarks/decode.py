@@ -101,7 +101,8 @@ def run_engine(model: Decoder, prompts: Tensor, cuda_graphs: bool) -> _Run:
     vocabulary = Vocabulary(model.config.vocab_size)
     engine = Engine(model, vocabulary, limits, None, reuse_prefixes=False, cuda_graphs=cuda_graphs)
     params = SamplingParams(temperature=0, max_tokens=new_tokens, logprobs=True, routing=True)
-    times, positions, done = [], [], {}
+    times, positions = [], []
+    done: dict[int, Completion] = {}
     start = time.perf_counter()
     for progress in engine._steps(prompts, params):
         if len(progress) == batch:

@@ -49,7 +49,7 @@ def params_of(prompts: list[Prompt], common: SamplingParams) -> list[SamplingPar
     for index, prompt in enumerate(prompts):
         with failing_as(prompt.place):
             seed = None if common.seed is None else (common.seed + index) % 2**64
-            params.append(replace(common, **{"seed": seed} | prompt.settings))
+            params.append(replace(replace(common, seed=seed), **prompt.settings))
     return params
 
 

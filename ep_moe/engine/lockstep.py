@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from ep_moe.engine.requests import Completion, Request
-from ep_moe.engine.runner import Runner
+from ep_moe.engine.runner import Runner, Samples
 from ep_moe.engine.scheduler import Scheduler
 from ep_moe.engine.vocabulary import Vocabulary
 from ep_moe.parallel.agreement import Group
@@ -32,7 +32,8 @@ class Lockstep:
 
     def run(self, scheduler: Scheduler) -> Iterator[Progress]:
         """Yield after each step, equally often on all ranks. A step is launched before the last one is read."""
-        pending = failed = None
+        pending: Samples | None = None
+        failed: Request | None = None
         while True:
             chunks = scheduler.next_step()
             own = _State.RUNNING if chunks else _State.DONE if scheduler.is_done else _State.WAITING

@@ -37,8 +37,8 @@ class Scheduler:
                 return []
             self._waiting.appendleft(self._running[-1])
             self.retire(self._running[-1])
-        for request in ready:
-            self._pool.grow(request)
+        for running in ready:
+            self._pool.grow(running)
 
         chunks, budget = [], self._max_step_tokens
         turns = deque(sorted(ready, key=lambda request: request.length - request.cached > 1))

@@ -12,8 +12,8 @@ from ep_moe.models.settings import require, rope_of
 
 def build_v2(config: Any) -> Decoder:
     require("topk_method", config.topk_method, "greedy", "group_limited_greedy")
-    groups = (1, 1) if config.topk_method == "greedy" else (config.n_group, config.topk_group)
-    choice = Choice("softmax", False, config.routed_scaling_factor, *groups, group_voters=1)
+    groups, kept = (1, 1) if config.topk_method == "greedy" else (config.n_group, config.topk_group)
+    choice = Choice("softmax", False, config.routed_scaling_factor, groups, kept, group_voters=1)
     return _build(config, choice, interleaved=True, selection_bias=False, mlp_bias=config.mlp_bias)
 
 

@@ -98,8 +98,8 @@ def _expert_places(path: str, experts: Experts, one_by_one: bool) -> Iterator[tu
     everyone = range(experts.num_experts)
     held = list(everyone) if experts.dispatcher is None else experts.dispatcher.local_experts
     if not one_by_one:
-        for name, stack in experts.named_parameters():
-            yield f"{path}.{name}", Place((len(everyone), *stack.shape[1:]), stack, held)
+        for name, fused in experts.named_parameters():
+            yield f"{path}.{name}", Place((len(everyone), *fused.shape[1:]), fused, held)
         return
     slots = {expert: slot for slot, expert in enumerate(held)}
     gate, up = experts.gate_up_proj.chunk(2, 1)

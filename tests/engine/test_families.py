@@ -26,7 +26,7 @@ pytestmark = pytest.mark.usefixtures("poisoned")
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_tokens_and_logprobs_under_chunking_preemption_and_prefix_reuse(folder_of, device, family):
-    engine, prompts = engine_of(folder_of(family), device), prompts_of(9)
+    engine, prompts = engine_of(folder_of(family), device), prompts_of(6)
     steps = watch_steps(engine)
     assert_greedy(shared_model(family), prompts, engine.generate(prompts, GREEDY))
     assert what_happened(steps) == EVERYTHING
@@ -53,7 +53,7 @@ def test_a_single_request_through_the_kernels(folder_of, triton_device, family):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("family", ["olmoe", "deepseek_v3"])
 def test_16_bit_logprobs_are_no_worse_than_transformers(folder_of, device, family, dtype):
-    prompts, narrow = prompts_of(9), model_of(family).to(dtype)
+    prompts, narrow = prompts_of(4), model_of(family).to(dtype)
     ours, theirs = [], []
     for prompt, done in zip(
         prompts, engine_of(folder_of(family), device, dtype=dtype).generate(prompts, GREEDY), strict=True

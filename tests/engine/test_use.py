@@ -1,5 +1,6 @@
 """Parameters, text, streams, routing, and what a call refuses."""
 
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -177,6 +178,14 @@ def test_bad_calls_are_refused_before_any_step(engine, monkeypatch):
                 with pytest.raises((ValueError, TypeError), match=cause):
                     call(prompts, params)
     assert_usable(engine)
+
+
+def test_a_dropped_engine_frees_its_memory_at_once(folder_of, device):
+    engine = engine_of(folder_of(FAMILY), device)
+    assert_usable(engine)
+    parts = weakref.ref(engine._runner), weakref.ref(engine._model.layers[0].mlp.experts.down_proj)
+    del engine
+    assert [part() for part in parts] == [None, None]
 
 
 def test_text_needs_a_tokenizer(folder_of):

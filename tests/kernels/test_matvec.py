@@ -1,5 +1,7 @@
 """The kernels for a token or two, and the residual norm, against fp64."""
 
+import json
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ from ep_moe.kernels.activations import Activation
 from ep_moe.kernels.matvec import few_experts, project
 from ep_moe.kernels.norm import add_and_norm
 from tests.oracles import activate, assert_near
+from tests.processes import output_of
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 gpu = pytest.mark.gpu
@@ -57,3 +60,11 @@ def test_add_and_norm(any_device, dtype, width):
         out = add_and_norm(stream, addend, 0.3, gain, 1e-3)
         assert_near(stream, expected)
         assert_near(out, torch.rms_norm(expected, [width], gain.double(), 1e-3))
+
+
+def test_a_steps_kernels_build_for_an_h100_once_whatever_the_tokens():
+    report = json.loads(output_of("tests.kernels.build_decode_for_h100"))
+    kernels = ["add_and_norm", "join", "pieces", "prefill", "rows", "rows", "store", "weighted_sum"]
+    assert sorted(name for name, *_ in report) == [f"_{name}_kernel" for name in kernels]
+    # The sine's slow path, which our angles never take, has 32 bytes of stack.
+    assert all(spilled <= 32 and shared <= 227 * 1024 for _, _, spilled, shared in report)

@@ -6,7 +6,6 @@ import torch.distributed as dist
 
 import ep_moe
 from ep_moe import Engine, SamplingParams
-from tests.engine.conftest import folder_of  # noqa: F401
 from tests.engine.models import (
     EVERYTHING,
     FAMILIES,
@@ -26,7 +25,7 @@ SHORT = SamplingParams(temperature=0, max_tokens=3, logprobs=True)
 
 def _own_prompts():
     """The third rank has none."""
-    return prompts_of([9, 2, 0][dist.get_rank()], seed=dist.get_rank())
+    return prompts_of([4, 2, 0][dist.get_rank()], seed=dist.get_rank())
 
 
 def _generate(device, folder):
@@ -39,7 +38,7 @@ def _generate(device, folder):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("world", [2, 3])
-def test_greedy_tokens_and_logprobs(run_ranks, folder_of, world, family):  # noqa: F811
+def test_greedy_tokens_and_logprobs(run_ranks, folder_of, world, family):
     results = run_ranks(world, _generate, folder_of(family))
     for prompts, completions, _, _ in results:
         assert_greedy(shared_model(family), prompts, completions)
@@ -85,7 +84,7 @@ def _misbehave(device, folder):
     return engine.generate([[1]], SamplingParams(max_tokens=6))[0].token_ids
 
 
-def test_one_ranks_fault_leaves_none_hanging_and_equal_torch_seeds_still_sample_apart(run_ranks, folder_of):  # noqa: F811
+def test_one_ranks_fault_leaves_none_hanging_and_equal_torch_seeds_still_sample_apart(run_ranks, folder_of):
     first, second = run_ranks(2, _misbehave, folder_of("olmoe"))
     assert first != second
 
@@ -104,5 +103,5 @@ def _update(device, folder, ep_size, alone):
 
 
 @pytest.mark.parametrize(("ep_size", "alone"), [(2, False), (1, False), (2, True)])
-def test_update_weights_from_a_model_that_is_split_for_training(run_ranks, folder_of, ep_size, alone):  # noqa: F811
+def test_update_weights_from_a_model_that_is_split_for_training(run_ranks, folder_of, ep_size, alone):
     run_ranks(2, _update, folder_of("deepseek_v3"), ep_size, alone)
