@@ -4,7 +4,6 @@ All heads and query tokens of a request read the same keys, so they are the rows
 that is loaded once serves as both key and value.
 """
 
-import math
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from ep_moe.kernels._runtime import use_kernel, widen
 from ep_moe.kernels.mla import decode_hopper, decode_portable
-from ep_moe.kernels.mla.operands import Pages, check_queries, checked_pages
+from ep_moe.kernels.mla.operands import Pages, check_queries, check_scale, checked_pages
 
 
 def mla_decode(
@@ -33,18 +32,17 @@ def mla_decode(
     A length or block id that is out of range gives NaN for that request on a GPU, and raises on the CPU.
     """
     check_queries(q_latent, q_rope)
-    if isinstance(scale, Tensor) or not 0 < scale < math.inf:
-        raise ValueError(f"scale is {scale!r}, expected a positive number")
+    check_scale(scale)
     if q_rope is not None and q_rope.shape[-1] == 0:
         q_rope = None
     pages = checked_pages(q_latent, q_rope, latent_cache, rope_cache, latent_scales, block_table, seq_lens)
     queries = [None if q is None else q.flatten(1, -2) for q in (q_latent, q_rope)]
-    out, lse = _decode(*queries, *pages, q_latent.shape[-2], scale)
+    out, lse = attend_pages(*queries, *pages, q_latent.shape[-2], scale)
     return out.view(q_latent.shape), lse.view(q_latent.shape[:-1])
 
 
 @torch.library.custom_op("ep_moe::mla_decode", mutates_args=())
-def _decode(
+def attend_pages(
     q_latent: Tensor,
     q_rope: Tensor | None,
     latent: Tensor,
@@ -52,13 +50,15 @@ def _decode(
     scales: Tensor | None,
     table: Tensor | None,
     seq_lens: Tensor,
+    by_slot: bool,
     heads: int,
     scale: float,
 ) -> tuple[Tensor, Tensor]:
     """Queries are [B, rows, ·], with the heads of each token together."""
     out, lse = _empty_results(q_latent)
     if out.numel():
-        pages = Pages(latent, rope, scales, None if table is None else table.contiguous(), seq_lens.contiguous())
+        table = None if table is None else table.contiguous()
+        pages = Pages(latent, rope, scales, table, seq_lens.contiguous(), by_slot)
         if not (use_kernel(q_latent) and use_kernel(latent)):
             attend = _attend_twin
         elif decode_hopper.suits(q_latent, q_rope, pages):
@@ -69,7 +69,7 @@ def _decode(
     return out, lse
 
 
-@_decode.register_fake
+@attend_pages.register_fake
 def _empty_results(q_latent: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     wide = torch.promote_types(q_latent.dtype, torch.float32)
     return q_latent.new_empty(q_latent.shape), q_latent.new_empty(q_latent.shape[:-1], dtype=wide)
@@ -84,10 +84,15 @@ def _attend_twin(
         if not 0 <= length <= pages.capacity:
             raise ValueError(f"seq_lens[{request}] is {length}, expected 0 to {pages.capacity}, the most that fit")
         key = torch.arange(length)
-        block = key * 0 if pages.table is None else pages.table[request, key // block_size]
+        if pages.table is None:
+            block, offset = key * 0, key
+        elif pages.by_slot:
+            block, offset = pages.table[request, key] // block_size, pages.table[request, key] % block_size
+        else:
+            block, offset = pages.table[request, key // block_size], key % block_size
         if len(wrong := block[(block < 0) | (block >= blocks)]):
             raise ValueError(f"block_table[{request}] holds {int(wrong[0])}, expected 0 to {blocks - 1}")
-        slot = block, key % block_size
+        slot = block, offset
         latents = widen(pages.latent[slot])
         if pages.scales is not None:
             latents = (latents * pages.scales[slot][:, None]).to(lse.dtype)

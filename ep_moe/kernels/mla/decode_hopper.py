@@ -28,12 +28,12 @@ _HALF = gl.constexpr(RANK.value // 2)
 def suits(q_latent: Tensor, q_rope: Tensor | None, pages: Pages) -> bool:
     widths = q_latent.shape[2] == RANK.value and (q_rope is None or q_rope.shape[2] == ROPE.value)
     # With few rows and small 16-bit blocks, the portable kernel keeps more loads in flight.
-    faster = _by_tma(pages) or pages.scales is not None or q_latent.shape[1] > 16
+    faster = _by_tma(pages) or pages.by_slot or pages.scales is not None or q_latent.shape[1] > 16
     return widths and faster and hopper.can_load(q_latent, q_rope, pages.latent, pages.rope)
 
 
 def _by_tma(pages: Pages) -> bool:
-    return pages.scales is None and pages.block_size % TILE.value == 0
+    return pages.scales is None and not pages.by_slot and pages.block_size % TILE.value == 0
 
 
 def attend(
@@ -52,7 +52,7 @@ def attend(
         results, describe(q_latent), describe(q_rope), *map(describe if tma else with_strides, pages[:3]),
         pages.table, pages.seq_lens, pages.table_width,
         batch, rows, heads, len(pages.latent), pages.capacity, scale * softmax.LOG2_E,
-        BLOCK_SIZE=pages.block_size, TMA=tma, num_warps=4,
+        BLOCK_SIZE=pages.block_size, BY_SLOT=pages.by_slot, TMA=tma, num_warps=4,
     )  # fmt: skip
     shares.join_pieces(results, workers)
 
@@ -82,7 +82,7 @@ def _score(queries, keys, stage, HAS_ROPE: gl.constexpr, LAYOUT: gl.constexpr):
 @gluon.jit
 def _sum_half(
     results, table, queries, keys, mail, work, sizes,
-    BLOCK_SIZE: gl.constexpr, HAS_ROPE: gl.constexpr, SECOND: gl.constexpr,
+    BLOCK_SIZE: gl.constexpr, BY_SLOT: gl.constexpr, HAS_ROPE: gl.constexpr, SECOND: gl.constexpr,
 ):  # fmt: skip
     SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TILE, 16])
     OUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, _HALF, 16])
@@ -99,8 +99,9 @@ def _sum_half(
         length, possible = shares.read_length(seq_lens, request, True, capacity)
         first, end, has_result = shares.find_piece(share, start, length, TILE)
         if has_result:
-            end_key = gl.minimum(end * TILE, length)
-            possible &= _blocks_exist(table, table_width, request, first * TILE, end_key, blocks, BLOCK_SIZE)
+            if not BY_SLOT:
+                end_key = gl.minimum(end * TILE, length)
+                possible &= _blocks_exist(table, table_width, request, first * TILE, end_key, blocks, BLOCK_SIZE)
             summed = gl.zeros([TILE, _HALF], gl.float32, OUT)
             if SECOND:
                 for _ in range(first, end):
@@ -123,6 +124,8 @@ def _sum_half(
                 mbarrier.wait(queries_filled.index(0), pieces_done % 2, first < end)
                 for tile in range(first, end):
                     mbarrier.wait(keys_filled.index(tiles_done % 2), tiles_done // 2 % 2)
+                    if BY_SLOT:
+                        fence_async_shared()  # unlike TMA, the copies are not ordered with the tensor cores' reads
                     products = _score(queries, keys, tiles_done % 2, HAS_ROPE, SCORES)
                     if (tile + 1) * TILE > seen_by_all:
                         key = gl.arange(0, TILE, gl.SliceLayout(0, SCORES))[None, :] - overhang(tile, length)
@@ -162,9 +165,10 @@ def _sum_half(
 @gluon.jit(do_not_specialize=["table_width", "batch", "rows", "heads", "blocks", "capacity"])
 def _hopper_decode_kernel(
     results, q_latent, q_rope, latent, rope, scales, table, seq_lens, table_width,
-    batch, rows, heads, blocks, capacity, scale, BLOCK_SIZE: gl.constexpr, TMA: gl.constexpr,
+    batch, rows, heads, blocks, capacity, scale, BLOCK_SIZE: gl.constexpr, BY_SLOT: gl.constexpr, TMA: gl.constexpr,
 ):  # fmt: skip
-    queries, keys = new_ring(q_latent, q_rope, 1, 1), new_ring(q_latent, q_rope, 2, 2)
+    WRITERS: gl.constexpr = 128 if BY_SLOT and scales is None else 1
+    queries, keys = new_ring(q_latent, q_rope, 1, 1, 1), new_ring(q_latent, q_rope, 2, WRITERS, 2)
     mail = (
         gl.allocate_shared_memory(q_latent.dtype, [TILE, TILE], gl.NVMMASharedLayout(128, 16)),
         gl.allocate_shared_memory(gl.float32, [2, TILE], gl.SwizzledSharedLayout(1, 1, 1, [0])),
@@ -182,9 +186,12 @@ def _hopper_decode_kernel(
     HAS_ROPE: gl.constexpr = rope is not None
     gl.warp_specialize(
         [
-            (_sum_half, (results, table, queries, keys, mail, work, sizes, BLOCK_SIZE, HAS_ROPE, 0)),
-            (_sum_half, (results, table, queries, keys, mail, work, sizes, BLOCK_SIZE, HAS_ROPE, 1)),
-            (load_tiles, (q_latent, q_rope, latent, rope, scales, table, queries, keys, work, BLOCK_SIZE, TMA)),
+            (_sum_half, (results, table, queries, keys, mail, work, sizes, BLOCK_SIZE, BY_SLOT, HAS_ROPE, 0)),
+            (_sum_half, (results, table, queries, keys, mail, work, sizes, BLOCK_SIZE, BY_SLOT, HAS_ROPE, 1)),
+            (
+                load_tiles,
+                (q_latent, q_rope, latent, rope, scales, table, queries, keys, work, BLOCK_SIZE, BY_SLOT, TMA),
+            ),
         ],
         [4, 1 if TMA else 4],
         [200, 48] if TMA else [168, 104],  # registers of the last two; the first gets the rest

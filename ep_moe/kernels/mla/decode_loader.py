@@ -1,12 +1,13 @@
 """The warps that fill the Hopper decode kernel's shared memory with tiles of 64 queries or keys.
 
-A tile that lies inside one block comes by TMA. FP8 latents and small blocks pass through registers instead.
+A tile that lies inside one block comes by TMA. FP8 latents and small blocks pass through registers instead. Keys that
+are listed by slot come by asynchronous copies of 16 bytes, so that a whole tile is in flight at once.
 A ring is `(latent buffers, RoPE buffers, filled barriers, freed barriers)`.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
 
 from ep_moe.kernels.mla import hopper, shares
 
@@ -16,10 +17,10 @@ ROPE = gl.constexpr(64)
 
 
 @gluon.jit
-def new_ring(q_latent, q_rope, STAGES: gl.constexpr, READERS: gl.constexpr):
+def new_ring(q_latent, q_rope, STAGES: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.constexpr):
     latent_buffers = hopper.new_buffers(q_latent, STAGES)
     rope_buffers = latent_buffers if q_rope is None else hopper.new_buffers(q_rope, STAGES)
-    return latent_buffers, rope_buffers, hopper.new_barriers(STAGES, 1), hopper.new_barriers(STAGES, READERS)
+    return latent_buffers, rope_buffers, hopper.new_barriers(STAGES, WRITERS), hopper.new_barriers(STAGES, READERS)
 
 
 @gluon.jit
@@ -67,9 +68,27 @@ def _gather(ring, latent, rope, scales, turn, block, offset, exists, LAYOUT: gl.
 
 
 @gluon.jit
+def _copy_rows(buffers, stage, cache, block, offset, WIDTH: gl.constexpr, LAYOUT: gl.constexpr):
+    rows = (cache[0] + block * cache[1] + offset * cache[2])[:, None]
+    hopper.start_copy(hopper.matrix(buffers, stage), rows + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :])
+
+
+@gluon.jit
+def _copy_slots(ring, latent, rope, turn, block, offset, LAYOUT: gl.constexpr):
+    """Each thread arrives when its own copies have landed."""
+    latent_buffers, rope_buffers, filled, freed = ring
+    mbarrier.wait(freed.index(turn % 2), turn // 2 % 2 ^ 1)
+    _copy_rows(latent_buffers, turn % 2, latent, block, offset, RANK, LAYOUT)
+    if rope is not None:
+        _copy_rows(rope_buffers, turn % 2, rope, block, offset, ROPE, LAYOUT)
+    async_copy.mbarrier_arrive(filled.index(turn % 2), increment_count=False)
+
+
+@gluon.jit
 def load_tiles(
-    q_latent, q_rope, latent, rope, scales, table, queries, keys, work, BLOCK_SIZE: gl.constexpr, TMA: gl.constexpr
-):
+    q_latent, q_rope, latent, rope, scales, table, queries, keys, work,
+    BLOCK_SIZE: gl.constexpr, BY_SLOT: gl.constexpr, TMA: gl.constexpr,
+):  # fmt: skip
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     share, request, start, first_row, seq_lens, capacity, table_width, blocks = work
     pieces_done, tiles_done = 0, 0
@@ -85,9 +104,15 @@ def load_tiles(
                 _copy(keys, latent, rope, tiles_done, block, tile * TILE % BLOCK_SIZE - overhang(tile, length))
             else:
                 key = tile * TILE - overhang(tile, length) + gl.arange(0, TILE, gl.SliceLayout(1, LAYOUT))
-                block = shares.block_of(table, table_width, request, key, key >= 0, BLOCK_SIZE).to(gl.int64)
-                exists = (key >= 0) & (block >= 0) & (block < blocks)
-                _gather(keys, latent, rope, scales, tiles_done, block, (key % BLOCK_SIZE).to(gl.int64), exists, LAYOUT)
+                if BY_SLOT:
+                    key = gl.maximum(key, 0)  # the first key stands in, and is given no weight
+                block, offset = shares.place_of(table, table_width, request, key, key >= 0, BLOCK_SIZE, BY_SLOT)
+                block, offset = block.to(gl.int64), offset.to(gl.int64)
+                if BY_SLOT and scales is None:
+                    _copy_slots(keys, latent, rope, tiles_done, block, offset, LAYOUT)
+                else:
+                    exists = (key >= 0) & (block >= 0) & (block < blocks)
+                    _gather(keys, latent, rope, scales, tiles_done, block, offset, exists, LAYOUT)
             tiles_done += 1
         start += shares.cost_of(length, TILE)
         request += 1

@@ -42,7 +42,7 @@ def attend(
         _decode_kernel, workers * row_tiles, out,
         results, *strided, pages.table, pages.seq_lens, pages.table_width,
         batch, rows, heads, len(pages.latent), pages.capacity, scale * softmax.LOG2_E,
-        RANK=rank, ROPE=rope_dim, BLOCK_SIZE=pages.block_size,
+        RANK=rank, ROPE=rope_dim, BLOCK_SIZE=pages.block_size, BY_SLOT=pages.by_slot,
         ROWS=tiles.rows, KEYS=tiles.keys,
         RANK_TILE=max(16, next_power_of_2(rank)), ROPE_TILE=max(16, next_power_of_2(rope_dim)),
         num_warps=tiles.warps, num_stages=tiles.stages,
@@ -62,7 +62,7 @@ def _load_rows(strided, outer, inner, exists, WIDTH: tl.constexpr, TILE: tl.cons
 def _decode_kernel(
     results, q_latent, q_rope, latent, rope, scales, table, seq_lens, table_width,
     batch, rows, heads, blocks, capacity, scale,
-    RANK: tl.constexpr, ROPE: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    RANK: tl.constexpr, ROPE: tl.constexpr, BLOCK_SIZE: tl.constexpr, BY_SLOT: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, RANK_TILE: tl.constexpr, ROPE_TILE: tl.constexpr,
 ):  # fmt: skip
     # The row tiles of one worker run side by side, and find each other's keys in L2.
@@ -83,8 +83,7 @@ def _decode_kernel(
             summed, strays = tl.zeros((ROWS, RANK_TILE), tl.float32), tl.zeros((KEYS,), tl.int32)
             for tile in range(first, end):
                 key = tile * KEYS + tl.arange(0, KEYS)
-                block = shares.block_of(table, table_width, request, key, key < length, BLOCK_SIZE)
-                offset = key % BLOCK_SIZE
+                block, offset = shares.place_of(table, table_width, request, key, key < length, BLOCK_SIZE, BY_SLOT)
                 known = (block >= 0) & (block < blocks)
                 strays += tl.where(known, 0, 1)
                 exists = known & (key < length)

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ep_moe.kernels._runtime import gpu_of
 from ep_moe.kernels.gemm.tiles import _suits_tma
 
-# Triton renamed both after 3.6.
+# Triton renamed these after 3.6.
 start_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+start_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 _sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
 
 

@@ -1,5 +1,6 @@
 """The operands of a decode, checked and brought into one form."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ class Pages(NamedTuple):
     scales: Tensor | None  # [blocks, block_size], with FP8 latents
     table: Tensor | None  # [B, blocks of a request]; without it, every request reads block 0
     seq_lens: Tensor
+    by_slot: bool  # the table names each key's slot, which is known to exist, in place of blocks
 
     @property
     def block_size(self) -> int:
@@ -32,7 +34,7 @@ class Pages(NamedTuple):
     @property
     def capacity(self) -> int:
         """The longest request that the table can describe."""
-        return min(MAX_KEYS, self.latent.shape[1] * self.table_width)
+        return min(MAX_KEYS, self.table_width * (1 if self.by_slot else self.latent.shape[1]))
 
 
 def with_strides(tensor: Tensor | None) -> tuple | None:
@@ -51,16 +53,16 @@ def check_queries(q_latent: Tensor, q_rope: Tensor | None) -> None:
         checks.check_same_dtype(q_latent=q_latent, q_rope=q_rope)
 
 
-def checked_pages(
-    q_latent: Tensor,
-    q_rope: Tensor | None,
-    latent: Tensor,
-    rope: Tensor | None,
-    scales: Tensor | None,
-    table: Tensor | None,
-    seq_lens: Tensor,
-) -> Pages:
-    batch, compact = q_latent.shape[0], isinstance(latent, Tensor) and latent.ndim == 2
+def check_scale(scale: float) -> None:
+    if isinstance(scale, Tensor) or not 0 < scale < math.inf:
+        raise ValueError(f"scale is {scale!r}, expected a positive number")
+
+
+def checked_caches(
+    q_latent: Tensor, q_rope: Tensor | None, latent: Tensor, rope: Tensor | None, scales: Tensor | None
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The first three fields of `Pages`. A compact cache becomes one block."""
+    compact = isinstance(latent, Tensor) and latent.ndim == 2
     slots: tuple[int | str, ...] = ("capacity",) if compact else ("blocks", "block_size", 1)
     checks.check_shape("latent_cache", latent, *slots, q_latent.shape[-1])
     if latent.numel() == 0:
@@ -77,6 +79,27 @@ def checked_pages(
     if scales is not None:
         checks.check_shape("latent_scales", scales, *latent.shape[: 1 if compact else 2])
         checks.check_dtype("latent_scales", scales, (torch.float32,))
+    checks.check_operands(q_latent=q_latent, q_rope=q_rope, latent_cache=latent, rope_cache=rope, latent_scales=scales)
+
+    def in_blocks(cache: Tensor) -> Tensor:
+        return cache[None] if compact else cache[:, :, 0]
+
+    if compact and scales is not None:
+        scales = scales[None]
+    return in_blocks(latent), None if rope is None else in_blocks(rope), scales
+
+
+def checked_pages(
+    q_latent: Tensor,
+    q_rope: Tensor | None,
+    latent: Tensor,
+    rope: Tensor | None,
+    scales: Tensor | None,
+    table: Tensor | None,
+    seq_lens: Tensor,
+) -> Pages:
+    caches = checked_caches(q_latent, q_rope, latent, rope, scales)
+    batch, compact = q_latent.shape[0], latent.ndim == 2
     if compact and table is not None:
         raise ValueError(f"latent_cache is compact, {list(latent.shape)}, and has no blocks: expected block_table=None")
     if not compact:
@@ -84,19 +107,12 @@ def checked_pages(
         checks.check_dtype("block_table", table, checks.INDEX_DTYPES)  # type: ignore[arg-type]
     checks.check_shape("seq_lens", seq_lens, batch)
     checks.check_dtype("seq_lens", seq_lens, checks.INDEX_DTYPES)
-    checks.check_operands(
-        q_latent=q_latent, q_rope=q_rope, latent_cache=latent, rope_cache=rope, latent_scales=scales,
-        block_table=table, seq_lens=seq_lens,
-    )  # fmt: skip
-
-    def in_blocks(cache: Tensor) -> Tensor:
-        return cache[None] if compact else cache[:, :, 0]
-
-    if compact and scales is not None:
-        scales = scales[None]
-    pages = Pages(in_blocks(latent), None if rope is None else in_blocks(rope), scales, table, seq_lens)
-    if batch * (pages.capacity // 16 + 3) >= 2**31:  # the work is counted in int32, in tiles of 16 keys or more
-        raise ValueError(
-            f"{batch} requests of up to {pages.capacity} keys are too many: expected under 2³⁵ keys in all"
-        )
+    checks.check_operands(q_latent=q_latent, block_table=table, seq_lens=seq_lens)
+    pages = Pages(*caches, table, seq_lens, by_slot=False)
+    check_work(batch, pages.capacity)
     return pages
+
+
+def check_work(batch: int, keys: int) -> None:
+    if batch * (keys // 16 + 3) >= 2**31:  # the work is counted in int32, in tiles of 16 keys or more
+        raise ValueError(f"{batch} requests of up to {keys} keys are too many: expected under 2³⁵ keys in all")

@@ -70,6 +70,16 @@ def block_of(table, table_width, request, key, exists, BLOCK_SIZE: tl.constexpr)
 
 
 @triton.jit
+def place_of(table, table_width, request, key, exists, BLOCK_SIZE: tl.constexpr, BY_SLOT: tl.constexpr):
+    """Each key's block, and its row there."""
+    if BY_SLOT:
+        slot = block_of(table, table_width, request, key, exists, 1)
+        return slot // BLOCK_SIZE, slot % BLOCK_SIZE
+    else:
+        return block_of(table, table_width, request, key, exists, BLOCK_SIZE), key % BLOCK_SIZE
+
+
+@triton.jit
 def cost_of(length, KEYS: tl.constexpr):
     return (length + KEYS - 1) // KEYS + _SETUP
 

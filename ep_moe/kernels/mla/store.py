@@ -85,6 +85,30 @@ def _turned(rows, stride, exists, rotation):
     return own * cos + tl.load(rows + partner * stride, exists, other=0.0).to(tl.float32) * sin
 
 
+@triton.jit
+def rotation_at(position, turns, magnitude, lane, ROPE: tl.constexpr, INTERLEAVED: tl.constexpr):
+    """For the columns `lane` [1, ·]: themselves, their partners, the cosines and the signed sines."""
+    if INTERLEAVED:
+        pair, partner = lane // 2, lane ^ 1
+    else:
+        pair, partner = lane % (ROPE // 2), (lane + ROPE // 2) % ROPE
+    turned = position.to(tl.float64) * tl.load(turns + pair, lane < ROPE, other=0.0)
+    angle = (turned - tl.floor(turned + 0.5)).to(tl.float32) * _TURN
+    sin = tl.where(partner > lane, -magnitude, magnitude) * tl.sin(angle)
+    return lane, partner, magnitude * tl.cos(angle), sin
+
+
+@triton.jit
+def turn_queries(q, token, rotation, HEADS: tl.constexpr, ROPE: tl.constexpr):
+    lane = rotation[0]
+    for first in range(0, HEADS, 32):
+        head = first + tl.arange(0, 32)[:, None].to(tl.int64)
+        rows, exists = q[0] + token * q[1] + head * q[2], (head < HEADS) & (lane < ROPE)
+        queries = _turned(rows, q[3], exists, rotation)
+        tl.debug_barrier()  # another thread may not yet have read this value as its partner
+        tl.store(rows + lane * q[3], queries, exists)
+
+
 @triton.jit(do_not_specialize=["capacity"], do_not_specialize_on_alignment=["slots", "positions"])
 def _store_kernel(
     latent, rope, scales, q_rope, kv, slots, norm_weight, positions, turns, capacity, eps, magnitude,
@@ -111,20 +135,8 @@ def _store_kernel(
         if turns is None:
             key = tl.load(source + lane * kv[2], lane < ROPE)
         else:
-            if INTERLEAVED:
-                pair, partner = lane // 2, lane ^ 1
-            else:
-                pair, partner = lane % (ROPE // 2), (lane + ROPE // 2) % ROPE
-            turned = tl.load(positions + token).to(tl.float64) * tl.load(turns + pair, lane < ROPE, other=0.0)
-            angle = (turned - tl.floor(turned + 0.5)).to(tl.float32) * _TURN
-            sin = tl.where(partner > lane, -magnitude, magnitude) * tl.sin(angle)
-            rotation = lane, partner, magnitude * tl.cos(angle), sin
+            rotation = rotation_at(tl.load(positions + token), turns, magnitude, lane, ROPE, INTERLEAVED)
             key = _turned(source, kv[2], lane < ROPE, rotation)
             if q_rope is not None:
-                for first in range(0, HEADS, 32):
-                    head = first + tl.arange(0, 32)[:, None].to(tl.int64)
-                    rows, exists = q_rope[0] + token * q_rope[1] + head * q_rope[2], (head < HEADS) & (lane < ROPE)
-                    queries = _turned(rows, q_rope[3], exists, rotation)
-                    tl.debug_barrier()  # another thread may not yet have read this value as its partner
-                    tl.store(rows + lane * q_rope[3], queries, exists)
+                turn_queries(q_rope, token, rotation, HEADS, ROPE)
         tl.store(rope + slot * ROPE + lane, key, kept & (lane < ROPE))
