@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ep_moe.kernels._runtime import cdiv, gpu_of, launch, next_power_of_2, use_kernel, widen, writes_into
 
-_PROGRAMS_PER_MULTIPROCESSOR = 8
+_PROGRAMS_PER_MULTIPROCESSOR = 16
 _NO_REQUEST = tl.constexpr(2**31 - 1)
 
 
@@ -27,7 +27,7 @@ class _Tiles(NamedTuple):
 def _choose_tiles(q: Tensor, decodes: bool) -> _Tiles:
     if q.itemsize == 4 or q.shape[2] > 128:
         return _Tiles(16 if decodes else 64, 32, 8, 1)
-    return _Tiles(16, 64, 4, 3) if decodes else _Tiles(128, 64, 4, 5)
+    return _Tiles(16, 64, 4, 5) if decodes else _Tiles(128, 64, 4, 5)
 
 
 @writes_into("scores")
