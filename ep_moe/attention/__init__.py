@@ -2,9 +2,23 @@
 
 from ep_moe.attention.builder import MetadataBuilder
 from ep_moe.attention.cache import LatentCache
+from ep_moe.attention.indexed_cache import IndexedCache
+from ep_moe.attention.indexer import Indexer
 from ep_moe.attention.metadata import BatchMetadata
 from ep_moe.attention.mla import MLA
 from ep_moe.attention.reorder import reorder_batch
 from ep_moe.attention.rope import Rope, Yarn
+from ep_moe.attention.sparse import SparseMLA
 
-__all__ = ["MLA", "BatchMetadata", "LatentCache", "MetadataBuilder", "Rope", "Yarn", "reorder_batch"]
+__all__ = [
+    "MLA",
+    "BatchMetadata",
+    "IndexedCache",
+    "Indexer",
+    "LatentCache",
+    "MetadataBuilder",
+    "Rope",
+    "SparseMLA",
+    "Yarn",
+    "reorder_batch",
+]

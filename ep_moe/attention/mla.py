@@ -102,21 +102,9 @@ class MLA(nn.Module):
 
     def step(self, x: Tensor, cache: LatentCache, metadata: BatchMetadata) -> Tensor:
         """Store the packed tokens x [T, H] in the cache, and attend over each request's tokens. No backward."""
-        checks.check_shape("x", x, metadata.num_input_tokens, self.hidden_size)
-        checks.check_shape("cache.latent", cache.latent, *metadata._cache_shape, 1, self.kv_lora_rank)
-        if cache._widths[1] != self.qk_rope_head_dim:
-            raise ValueError(f"cache has RoPE keys of width {cache._widths[1]}, expected {self.qk_rope_head_dim}")
-        checks.check_operands(x=x, cache=cache.latent, metadata=metadata.slot_mapping)
-        if needs_grad(x, *self.parameters()):
-            raise RuntimeError("step has no backward: call it under torch.no_grad() or torch.inference_mode()")
-        absorbed, norm = self.absorbed_weights(), _plain(self, "kv_a_layernorm", nn.RMSNorm)
-        eps = torch.finfo(norm.weight.dtype).eps if norm.eps is None else norm.eps
-
-        q, kv, slots = self._queries(x), self.kv_a_proj_with_mqa(x), metadata.slot_mapping
-        if cache.dtype != q.dtype:
-            raise ValueError(f"cache has dtype {cache.dtype}, expected {q.dtype}, in which the layer computes")
-        q_rope = q[..., self.qk_nope_head_dim :]
-        cache._store(kv, slots, metadata.input_positions, norm.weight, self.rope, eps, q_rope)
+        self._check_step(x, cache, metadata)
+        absorbed, q, slots = self.absorbed_weights(), self._queries(x), metadata.slot_mapping
+        self._store(x, q, cache, metadata)
         parts = []
         if metadata.decode is not None:
             part = slice(metadata.num_decode_tokens)
@@ -155,6 +143,24 @@ class MLA(nn.Module):
             self._group = dist.group.WORLD if group is None else group
         return self
 
+    def _check_step(self, x: Tensor, cache: LatentCache, metadata: BatchMetadata) -> None:
+        checks.check_shape("x", x, metadata.num_input_tokens, self.hidden_size)
+        checks.check_shape("cache.latent", cache.latent, *metadata._cache_shape, 1, self.kv_lora_rank)
+        if cache._widths[1] != self.qk_rope_head_dim:
+            raise ValueError(f"cache has RoPE keys of width {cache._widths[1]}, expected {self.qk_rope_head_dim}")
+        checks.check_operands(x=x, cache=cache.latent, metadata=metadata.slot_mapping)
+        if needs_grad(x, *self.parameters()):
+            raise RuntimeError("step has no backward: call it under torch.no_grad() or torch.inference_mode()")
+
+    def _store(self, x: Tensor, q: Tensor, cache: LatentCache, metadata: BatchMetadata) -> None:
+        """It also rotates q in place."""
+        norm = _plain(self, "kv_a_layernorm", nn.RMSNorm)
+        eps = torch.finfo(norm.weight.dtype).eps if norm.eps is None else norm.eps
+        if cache.dtype != q.dtype:
+            raise ValueError(f"cache has dtype {cache.dtype}, expected {q.dtype}, in which the layer computes")
+        kv, q_rope = self.kv_a_proj_with_mqa(x), q[..., self.qk_nope_head_dim :]
+        cache._store(kv, metadata.slot_mapping, metadata.input_positions, norm.weight, self.rope, eps, q_rope)
+
     def _queries(self, x: Tensor) -> Tensor:
         q = self.q_proj(x) if self.q_lora_rank is None else self.q_b_proj(_norm(self.q_a_layernorm, self.q_a_proj(x)))
         return q.unflatten(-1, (self.num_heads, self.qk_nope_head_dim + self.qk_rope_head_dim))
@@ -175,9 +181,9 @@ def _norm(norm: nn.RMSNorm, x: Tensor) -> Tensor:
     return norm(x.to(norm.weight.dtype))  # they differ under autocast
 
 
-def _plain(mla: MLA, name: str, kind: type[nn.Module]) -> Any:
+def _plain(layer: nn.Module, name: str, kind: type[nn.Module]) -> Any:
     """Its weight is about to be used directly, which would skip what a wrapper, a hook or quantisation adds."""
-    module = getattr(mla, name)
+    module = getattr(layer, name)
     if type(module).forward is not kind.forward:
         raise TypeError(
             f"{name} is a {type(module).__name__}, expected an nn.{kind.__name__}: merge or dequantise it first"

@@ -8,6 +8,7 @@ from ep_moe.cli import bench
 from ep_moe.cli.bench_decode import decode
 from ep_moe.cli.bench_mla import mla
 from ep_moe.cli.bench_sampling import sampling
+from ep_moe.cli.bench_sparse import sparse
 from ep_moe.cli.doctor import doctor
 from ep_moe.cli.generate import generate
 from ep_moe.cli.train import train
@@ -25,6 +26,7 @@ app.command()(doctor)
 bench.app.command()(sampling)
 bench.app.command()(mla)
 bench.app.command()(decode)
+bench.app.command()(sparse)
 app.add_typer(bench.app, name="bench")
 
 

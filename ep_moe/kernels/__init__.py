@@ -5,7 +5,8 @@ from ep_moe.kernels.expert_map import determine_expert_map
 from ep_moe.kernels.experts import fused_experts, unfused_experts
 from ep_moe.kernels.gather_scatter import gather, gather_scatter_inds, scatter_add
 from ep_moe.kernels.grouped import grouped_gemm
-from ep_moe.kernels.mla import merge_attention, mla_decode
+from ep_moe.kernels.indexer import expand_pools, index_scores, select_pools, update_pools
+from ep_moe.kernels.mla import merge_attention, mla_decode, sparse_mla
 from ep_moe.kernels.permute import moe_permute, moe_permute_unpermute_supported, moe_prepare_scatter, moe_unpermute
 from ep_moe.kernels.sampling.operators import sample, sample_logits
 from ep_moe.kernels.scratch import MoEPermuteScratch, get_moe_permute_scratch
@@ -24,12 +25,14 @@ __all__ = [
     "current_workspace_manager",
     "describe_path",
     "determine_expert_map",
+    "expand_pools",
     "fused_experts",
     "fused_topk",
     "gather",
     "gather_scatter_inds",
     "get_moe_permute_scratch",
     "grouped_gemm",
+    "index_scores",
     "init_workspace_manager",
     "merge_attention",
     "mla_decode",
@@ -41,6 +44,9 @@ __all__ = [
     "sample",
     "sample_logits",
     "scatter_add",
+    "select_pools",
+    "sparse_mla",
     "unfused_experts",
+    "update_pools",
     "use_workspace_lane",
 ]
