@@ -1,0 +1,160 @@
+"""A linear layer and the local half of an MoE layer on packed weights, for inference."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from ep_moe.kernels import _checks as checks
+from ep_moe.kernels._runtime import autocast
+from ep_moe.kernels.activations import Activation
+from ep_moe.kernels.quant import fp8_hopper
+from ep_moe.kernels.quant.fp8_rows import Fp8Rows, quantize_rows
+from ep_moe.kernels.quant.product import multiply
+from ep_moe.kernels.quant.weight import QuantizedWeight, check_weight
+from ep_moe.kernels.rows import _contiguous, combine_into
+from ep_moe.kernels.sort import sort_pairs
+
+# Up to so many rows for each matrix, the time goes to reading weights, and FP8 activations would gain nothing.
+_FEW_TOKENS = 64
+_FEW_ROWS_PER_EXPERT = 20
+
+
+def quantized_linear(
+    x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None, *, fp8_activations: bool = True
+) -> Tensor:
+    """x [..., in] @ weight [out, in].T + bias, in x's dtype.
+
+    `fp8_activations` allows x to be rounded to FP8 where that is faster: on Hopper, for many 16-bit rows and an FP8
+    weight in blocks of 128 by 128.
+    """
+    check_linear(weight, bias)
+    checks.check_last_size("x", x, weight.shape[1])
+    x = autocast(x)
+    checks.check_float("x", x)
+    checks.check_operands(weight=weight.values, x=x, bias=bias)
+    rows = x.reshape(-1, x.shape[-1])
+    checks.check_range("the number of rows in x", rows.shape[0], 0, checks.MAX_PAIRS)
+    return _linear(rows, *_parts(weight), bias, fp8_activations).view(*x.shape[:-1], weight.shape[0])
+
+
+def quantized_experts(
+    x: Tensor,
+    gate_up_proj: QuantizedWeight,
+    down_proj: QuantizedWeight,
+    ids: Tensor,
+    weights: Tensor,
+    *,
+    activation: str = "silu",
+    limit: float | None = None,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    max_pairs: int | None = None,
+    fp8_activations: bool = True,
+) -> Tensor:
+    """The forward pass of `fused_experts`, with gate rows first. The two matrices may differ in format.
+
+    `fp8_activations` is as in `quantized_linear`, and also needs an expert width that is a multiple of 128.
+    """
+    limit = None if limit is None else float(limit)
+    check_experts(gate_up_proj, down_proj, gate_up_bias, down_bias, Activation(activation, limit))
+    x = autocast(x)
+    checks.check_routed(x, ids, weights)
+    checks.check_shape("x", x, "tokens", down_proj.shape[1])
+    checks.check_expert_count("the number of experts in gate_up_proj", gate_up_proj.shape[0])
+    checks.check_operands(gate_up_proj=gate_up_proj.values, x=x)
+    if max_pairs is not None:
+        checks.check_range("max_pairs", max_pairs, 0)
+    num_rows = ids.numel() if max_pairs is None else min(max_pairs, ids.numel())
+    matrices = *_parts(gate_up_proj), gate_up_bias, *_parts(down_proj), down_bias
+    return _experts(x, ids, weights, *matrices, activation, limit, num_rows, fp8_activations)
+
+
+def takes_fp8_activations(x: Tensor, gate_up: QuantizedWeight, down: QuantizedWeight, num_rows: int) -> bool:
+    experts, _, width = down.shape
+    gains = num_rows > _FEW_ROWS_PER_EXPERT * experts and width % 128 == 0
+    return gains and fp8_hopper.suits(x, gate_up) and fp8_hopper.suits(x, down)
+
+
+def check_linear(weight: QuantizedWeight, bias: Tensor | None) -> None:
+    check_weight("weight", weight, "out", "in")
+    _check_bias("bias", bias, weight)
+
+
+def check_experts(
+    gate_up: QuantizedWeight,
+    down: QuantizedWeight,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    activation: Activation,
+) -> None:
+    check_weight("down_proj", down, "experts", "hidden", "F")
+    experts, hidden, width = down.shape
+    check_weight("gate_up_proj", gate_up, experts, activation.inputs * width, hidden)
+    checks.check_operands(gate_up_proj=gate_up.values, down_proj=down.values)
+    _check_bias("gate_up_bias", gate_up_bias, gate_up)
+    _check_bias("down_bias", down_bias, down)
+
+
+def _check_bias(name: str, bias: Tensor | None, weight: QuantizedWeight) -> None:
+    if bias is not None:
+        checks.check_shape(name, bias, *weight.shape[:-1])
+        checks.check_float(name, bias)
+        checks.check_operands(**{"the weight": weight.values, name: bias})
+
+
+def _parts(weight: QuantizedWeight) -> tuple[str, Tensor, Tensor, Sequence[int]]:
+    return weight.format, weight.values, weight.scales, weight.block_size
+
+
+@torch.library.custom_op("ep_moe::quantized_linear", mutates_args=())
+def _linear(
+    x: Tensor, format: str, values: Tensor, scales: Tensor, block: Sequence[int], bias: Tensor | None, fp8: bool
+) -> Tensor:
+    weight = QuantizedWeight(format, values, scales, (block[0], block[1]))
+    x, bias = x.contiguous(), _contiguous(bias)
+    if not (fp8 and len(x) > _FEW_TOKENS and fp8_hopper.suits(x, weight)):
+        return multiply(x, weight, bias)
+    out = x.new_empty(len(x), weight.shape[0])
+    fp8_hopper.multiply_into(out, quantize_rows(x), weight, bias)
+    return out
+
+
+@torch.library.custom_op("ep_moe::quantized_experts", mutates_args=())
+def _experts(
+    x: Tensor, ids: Tensor, weights: Tensor,
+    up_format: str, up_values: Tensor, up_scales: Tensor, up_block: Sequence[int], up_bias: Tensor | None,
+    down_format: str, down_values: Tensor, down_scales: Tensor, down_block: Sequence[int], down_bias: Tensor | None,
+    name: str, limit: float | None, num_rows: int, fp8: bool,
+) -> Tensor:  # fmt: skip
+    gate_up = QuantizedWeight(up_format, up_values, up_scales, (up_block[0], up_block[1]))
+    down = QuantizedWeight(down_format, down_values, down_scales, (down_block[0], down_block[1]))
+    x, up_bias, down_bias = x.contiguous(), _contiguous(up_bias), _contiguous(down_bias)
+    activation, (experts, hidden, width) = Activation(name, limit), down.shape
+    offsets, positions, pairs = sort_pairs(ids, experts)
+    if num_rows < len(pairs):
+        checks.check_values(offsets[-1] <= num_rows, "more ids are in range than max_pairs allows")
+
+    if fp8 and takes_fp8_activations(x, gate_up, down, num_rows):
+        inputs, inner = quantize_rows(x).spread(positions, offsets, num_rows), Fp8Rows.empty(x, num_rows, width)
+        fp8_hopper.multiply_into(inner, inputs, gate_up, up_bias, offsets, activation)
+        del inputs
+        rows = x.new_empty(num_rows, hidden)
+        fp8_hopper.multiply_into(rows, inner, down, down_bias, offsets)
+    else:
+        rows = multiply(x, gate_up, up_bias, offsets, activation, pairs[:num_rows], ids.shape[1])
+        rows = multiply(rows, down, down_bias, offsets)
+    out = x.new_empty(x.shape)
+    combine_into(out, rows, positions, offsets, weights)
+    return out
+
+
+def _refuse_backward(ctx: Any, d_out: Tensor) -> NoReturn:
+    raise RuntimeError("quantised weights are for inference and have no backward pass: dequantize them to train")
+
+
+_linear.register_fake(lambda x, format, values, *rest: x.new_empty(x.shape[0], values.shape[0]))
+_experts.register_fake(lambda x, *rest: x.new_empty(x.shape))
+_linear.register_autograd(_refuse_backward)
+_experts.register_autograd(_refuse_backward)

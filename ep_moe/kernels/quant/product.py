@@ -1,0 +1,129 @@
+"""The weight-only product: out[rows of e] = activation(x[rows of e] @ weight[e].T + bias[e]).
+
+x [rows or tokens, K], a packed weight [E, N, K], or [N, K] with no offsets. With `pairs`, row r is token
+pairs[r] // top_k. The tile is computed transposed: the weight is then the operand that tensor cores take from
+registers, where it is decoded, and the few rows of a decode step fill their narrow side.
+"""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ep_moe.kernels._runtime import cdiv, gpu_of, launch, next_power_of_2, use_kernel
+from ep_moe.kernels.activations import Activation, activate
+from ep_moe.kernels.gemm.blocks import grouped_order, halves, spans, store_block, wide_product
+from ep_moe.kernels.gemm.plan import make_plan
+from ep_moe.kernels.gemm.product import count_tiles, find_tile
+from ep_moe.kernels.quant.tiles import choose_tiles
+from ep_moe.kernels.quant.unpack import load_weights
+from ep_moe.kernels.quant.weight import QuantizedWeight
+
+
+class _Sizes(NamedTuple):
+    experts: int
+    n: int
+    top_k: int
+    block_rows: int
+
+
+def multiply(
+    x: Tensor,
+    weight: QuantizedWeight,
+    bias: Tensor | None,
+    offsets: Tensor | None = None,
+    activation: Activation | None = None,
+    pairs: Tensor | None = None,
+    top_k: int = 1,
+) -> Tensor:
+    """`x` and `bias` are contiguous."""
+    experts, n, depth = (1, *weight.shape)[-3:]
+    gated = activation is not None and activation.gated
+    out = x.new_empty(len(x if pairs is None else pairs), n // 2 if gated else n)
+    if not use_kernel(x):
+        _twin(out, x if pairs is None else x[(pairs // top_k).clamp(max=len(x) - 1)], weight, bias, offsets, activation)
+    elif out.numel():
+        tiles = choose_tiles(weight.format, len(out) / experts, x)
+        plan = make_plan(
+            tiles, format=weight.format, depth=depth, gated=gated, expert_lanes=max(next_power_of_2(experts), 128),
+            block_columns=weight.block_size[1], run=math.gcd(weight.block_size[1], tiles.k),  # columns under one scale
+            has_fp8=gpu_of(x.device).is_hopper,
+            ptx=x.itemsize == 2 and torch.version.hip is None and not triton.knobs.runtime.interpret,
+        )  # fmt: skip
+        row_tiles = min(len(out), (len(out) + experts * (tiles.m - 1)) // tiles.m)
+        launch(
+            _weight_only_kernel, row_tiles * cdiv(n, tiles.n), x,
+            out, x, weight.values, weight.scales, bias, offsets, pairs, len(out),
+            _Sizes(experts, n, top_k, weight.block_size[0]), activation and activation.limit,
+            plan, activation and activation.name, **tiles.launch_options,
+        )  # fmt: skip
+    return out
+
+
+def _twin(
+    out: Tensor,
+    x: Tensor,
+    weight: QuantizedWeight,
+    bias: Tensor | None,
+    offsets: Tensor | None,
+    activation: Activation | None,
+) -> None:
+    if offsets is None:
+        weight = replace(weight, values=weight.values[None], scales=weight.scales[None])
+    for expert, rows in [(0, slice(None))] if offsets is None else spans(offsets):
+        matrix = replace(weight, values=weight.values[expert], scales=weight.scales[expert])
+        result = wide_product(x[rows], matrix.dequantize(x.dtype).T)
+        if bias is not None:
+            result += bias if offsets is None else bias[expert]
+        out[rows] = result if activation is None else activation(result)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _weight_only_kernel(
+    out, x, values, scales, bias, offsets, pairs, num_rows, sizes, limit, PLAN: tl.constexpr, NAME: tl.constexpr
+):
+    index = tl.program_id(0)
+    if offsets is None:
+        expert, span = 0, (0, num_rows)
+        row, column = grouped_order(index, tl.cdiv(num_rows, PLAN.m), tl.cdiv(sizes.n, PLAN.n), PLAN.group)
+        row *= PLAN.m
+    else:
+        tile_ends = count_tiles(offsets, sizes, PLAN)
+        if index >= tl.max(tile_ends):
+            return
+        expert, span, row, column = find_tile(index, tile_ends, offsets, sizes, PLAN)
+
+    # A gated tile's second half holds the up rows. Rows past the weight's end repeat its last, and are not stored.
+    COLUMNS: tl.constexpr = PLAN.n // 2 if PLAN.gated else PLAN.n
+    width = sizes.n // 2 if PLAN.gated else sizes.n
+    lane = tl.arange(0, PLAN.n)[:, None]
+    n = tl.minimum(column * COLUMNS + lane % COLUMNS, width - 1) + lane // COLUMNS * width
+    weight_rows = tl.cast(expert, tl.int64) * sizes.n + n
+    scale_rows = tl.cast(expert, tl.int64) * tl.cdiv(sizes.n, sizes.block_rows) + n // sizes.block_rows
+
+    rows = row + tl.arange(0, PLAN.m)[:, None]
+    exists, tokens = rows < span[1], span[0] + rows
+    if pairs is not None:
+        tokens = tl.load(pairs + tokens, exists, other=0) // sizes.top_k
+    k = tl.arange(0, PLAN.k)[None, :]
+    inputs = x + tokens.to(tl.int64) * PLAN.depth + k
+
+    total = tl.zeros((PLAN.n, PLAN.m), tl.float32)
+    for depth in range(0, PLAN.depth, PLAN.k):
+        right = tl.load(inputs + depth, exists if PLAN.depth % PLAN.k == 0 else exists & (depth + k < PLAN.depth), 0.0)
+        left = load_weights(values, scales, weight_rows, scale_rows, depth, PLAN).to(right.dtype)
+        total = tl.dot(left, right.T, total, input_precision=PLAN.precision)
+
+    if bias is not None:
+        total += tl.load(bias + weight_rows).to(tl.float32)
+    result = total.T
+    if PLAN.gated:
+        gate, up = halves(result)
+        result = activate(gate, up, limit, NAME)[0]
+    elif NAME is not None:
+        result = activate(result, result, limit, NAME)[0]
+    store_block(out, width, width, span, row, column * COLUMNS, result, False)

@@ -1,0 +1,205 @@
+"""A packed weight: how it is built from a file's bytes, cut, joined and read back."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from ep_moe.kernels import _checks as checks
+from ep_moe.kernels._runtime import cdiv
+from ep_moe.kernels.quant.repack import BLOCKS, decode, repack
+
+_BYTES_AT_ONCE = 2**24  # bounds the temporaries of repacking and decoding
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedWeight:
+    """A matrix [out, in], or one for each expert [E, out, in], in "FP8", "Q8_0", "Q4_K" or "Q6_K".
+
+    Build it with `from_fp8` or `from_gguf`. `values` and `scales` are bytes in the kernels' own layout, and
+    `block_size` is the rows and columns of a block.
+    """
+
+    format: str
+    values: Tensor = field(repr=False)
+    scales: Tensor = field(repr=False)
+    block_size: tuple[int, int]
+
+    def __post_init__(self) -> None:
+        checks.check_choice("format", self.format, ("FP8", *BLOCKS))
+        check_matrices("values", self.values, [torch.uint8])
+        *experts, rows, columns = self.shape
+        scale_bytes = 4 if self.format == "FP8" else BLOCKS[self.format].scale_bytes
+        grid = cdiv(rows, self.block_size[0]), cdiv(columns, self.block_size[1]) * scale_bytes
+        checks.check_shape("scales", self.scales, *experts, *grid)
+        checks.check_dtype("scales", self.scales, [torch.uint8])
+        checks.check_operands(values=self.values, scales=self.scales)
+        if not (self.values.is_contiguous() and self.scales.is_contiguous()):
+            raise ValueError("values or scales has gaps or is transposed, expected both to be contiguous")
+
+    @classmethod
+    def from_fp8(cls, weight: Tensor, scale_inv: Tensor, block_size: Sequence[int] = (128, 128)) -> Self:
+        """From a checkpoint's `weight`, `weight_scale_inv` and `weight_block_size`. A uint8 scale is an exponent."""
+        check_matrices("weight", weight, [torch.float8_e4m3fn])
+        block = checked_block(block_size)
+        grid = [cdiv(size, step) for size, step in zip(weight.shape[-2:], block, strict=True)]
+        name = f"scale_inv, for a weight {list(weight.shape)} in blocks of {list(block)},"
+        checks.check_shape(name, scale_inv, *weight.shape[:-2], *grid)
+        checks.check_dtype("scale_inv", scale_inv, (*checks.FLOAT_DTYPES, torch.uint8, torch.float8_e8m0fnu))
+        checks.check_operands(weight=weight, scale_inv=scale_inv)
+        scales = (scale_inv.view(torch.float8_e8m0fnu) if scale_inv.dtype == torch.uint8 else scale_inv).float()
+        values = weight.detach().view(torch.uint8).contiguous()
+        if values.numel() and not values.is_meta:
+            if not scales.isfinite().all():
+                raise ValueError("scale_inv holds NaN or infinity, expected finite scales")
+            # Decoding by bits, on GPUs without FP8, would read these two codes as 480.
+            if values.amax() == 0xFF or values.view(torch.int8).amax() == 0x7F:
+                raise ValueError("weight holds NaN, expected finite values")
+        return cls("FP8", values, scales.new_empty(scales.shape).copy_(scales.detach()).view(torch.uint8), block)
+
+    @classmethod
+    def from_gguf(cls, data: Tensor, format: str) -> Self:
+        """From uint8 [out, bytes of a row] or [E, out, bytes of a row]. It is copied, on the device that holds it."""
+        checks.check_choice("format", format, tuple(BLOCKS))
+        check_matrices("data", data, [torch.uint8])
+        block = BLOCKS[format]
+        blocks, rest = divmod(data.shape[-1], block.value_bytes + block.scale_bytes)
+        if rest:
+            expected = f"whole {format} blocks of {block.value_bytes + block.scale_bytes} bytes"
+            raise ValueError(f"data has rows of {data.shape[-1]} bytes, expected {expected}")
+        values, scales = (data.new_empty(*data.shape[:-1], blocks * size) for size in block[1:])
+        for source, some_values, some_scales in _batches(data, values, scales):
+            some_values[:], some_scales[:] = repack(source, format)
+        return cls(format, values, scales, (1, block.weights))
+
+    @classmethod
+    def cat(cls, weights: Sequence["QuantizedWeight"]) -> Self:
+        """Join along the output axis. Where an FP8 part ends inside a block, the blocks get fewer rows."""
+        _check_alike(weights, any_rows=True)
+        rows = math.gcd(*(part.block_size[0] for part in weights), *(part.shape[-2] for part in weights[:-1]))
+        values = torch.cat([part.values for part in weights], -2)
+        scales = torch.cat([part._scales_of(0, part.shape[-2], rows) for part in weights], -2)
+        return cls(weights[0].format, values, scales, (rows, weights[0].block_size[1]))
+
+    @classmethod
+    def stack(cls, weights: Sequence["QuantizedWeight"]) -> Self:
+        """Make [E, out, in] of one matrix for each expert."""
+        _check_alike(weights, any_rows=False)
+        rows = math.gcd(*(part.block_size[0] for part in weights))
+        values = torch.stack([part.values for part in weights])
+        scales = torch.stack([part._scales_of(0, part.shape[-2], rows) for part in weights])
+        return cls(weights[0].format, values, scales, (rows, weights[0].block_size[1]))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *leading, size = self.values.shape
+        if self.format != "FP8":
+            size = size // BLOCKS[self.format].value_bytes * BLOCKS[self.format].weights
+        return *leading, size
+
+    @property
+    def device(self) -> torch.device:
+        return self.values.device
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + self.scales.nbytes
+
+    def to(self, device: torch.device | str) -> Self:
+        device = torch.device(device)
+        return replace(self, values=self.values.to(device), scales=self.scales.to(device))
+
+    def select_rows(self, rows: Tensor | Sequence[int] | slice) -> Self:
+        """A copy of these output rows. A tensor of indices on the weight's device needs no host sync."""
+        if isinstance(rows, slice) and rows.step in (None, 1):
+            start, stop, _ = rows.indices(self.shape[-2])
+            values, block_rows = self.values[..., rows, :].clone(), math.gcd(self.block_size[0], start)
+            scales = self._scales_of(start, max(start, stop), block_rows)
+        else:
+            index, block_rows = self._index("rows", rows, self.shape[-2]), 1
+            values = self.values.index_select(-2, index)
+            scales = self.scales.index_select(-2, index // self.block_size[0])
+        return replace(self, values=values, scales=scales, block_size=(block_rows, self.block_size[1]))
+
+    def select_experts(self, experts: Tensor | Sequence[int] | slice) -> Self:
+        """A copy of these experts' matrices, in this order."""
+        if self.values.ndim != 3:
+            raise ValueError(f"the weight has shape {list(self.shape)}, expected [experts, out, in]")
+        index = self._index("experts", experts, self.shape[0])
+        return replace(self, values=self.values.index_select(0, index), scales=self.scales.index_select(0, index))
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The weights, computed in fp32 and rounded once."""
+        checks.check_choice("dtype", dtype, (*checks.FLOAT_DTYPES, torch.float64))
+        out = self.values.new_empty(self.shape, dtype=dtype)
+        for values, scales, rows in _batches(self.values, self._scales_of(0, self.shape[-2], 1), out):
+            if self.format == "FP8":
+                factors = scales.view(torch.float32).repeat_interleave(self.block_size[1], 1)
+                rows[:] = values.view(torch.float8_e4m3fn).float() * factors[:, : values.shape[1]]
+            else:
+                rows[:] = decode(values, scales, self.format)
+        return out
+
+    def _scales_of(self, start: int, stop: int, block_rows: int) -> Tensor:
+        """The scales of these rows, repeated for blocks of fewer rows."""
+        first_rows = torch.arange(start, stop, block_rows, device=self.device)
+        return self.scales.index_select(-2, first_rows // self.block_size[0])
+
+    def _index(self, name: str, chosen: Tensor | Sequence[int] | slice, count: int) -> Tensor:
+        if isinstance(chosen, slice):
+            chosen = range(count)[chosen]
+        if not isinstance(chosen, Tensor):
+            for index in chosen:
+                checks.check_range(f"an entry of {name}", index, 0, count - 1)
+            return torch.tensor(chosen, dtype=torch.int64, device=self.device)
+        checks.check_shape(name, chosen, "count")
+        checks.check_dtype(name, chosen, checks.INDEX_DTYPES)
+        checks.check_values(((chosen >= 0) & (chosen < count)).all(), f"{name} has an entry outside 0 to {count - 1}")
+        return chosen.to(self.device)
+
+
+def check_matrices(name: str, tensor: Tensor, dtypes: Sequence[torch.dtype]) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} is a {type(tensor).__name__}, expected a tensor")
+    if tensor.ndim not in (2, 3) or not tensor.shape[-1]:
+        raise ValueError(f"{name} has shape {list(tensor.shape)}, expected [out, in] or [experts, out, in], in > 0")
+    checks.check_dtype(name, tensor, dtypes)
+
+
+def check_weight(name: str, weight: QuantizedWeight, *expected: int | str) -> None:
+    """As `check_shape`, on the shape that the weight has when decoded."""
+    if not isinstance(weight, QuantizedWeight):
+        raise TypeError(f"{name} is a {type(weight).__name__}, expected a QuantizedWeight")
+    checks.check_shape(name, torch.empty(weight.shape, device="meta"), *expected)
+
+
+def checked_block(block_size: Sequence[int]) -> tuple[int, int]:
+    if not isinstance(block_size, Sequence) or len(block_size) != 2:
+        raise ValueError(f"block_size is {block_size!r}, expected [rows, columns]")
+    for size in block_size:
+        checks.check_range("an entry of block_size", size, 1)
+    return block_size[0], block_size[1]
+
+
+def _check_alike(weights: Sequence[QuantizedWeight], any_rows: bool) -> None:
+    checks.check_range("the number of weights", len(weights), 1)
+    first = weights[0]
+    *experts, rows, columns = first.shape if isinstance(first, QuantizedWeight) else (0, 0)
+    shape: list[int | str] = [*experts, "out", columns] if any_rows else [rows, columns]
+    for index, part in enumerate(weights):
+        name = f"weights[{index}]"
+        check_weight(name, part, *shape)
+        checks.check_operands(**{"weights[0]": first.values, name: part.values})
+        got, expected = (f"{each.format} in blocks of {each.block_size[1]} columns" for each in (part, first))
+        if got != expected:
+            raise ValueError(f"{name} is {got}, expected {expected} as weights[0] is")
+
+
+def _batches(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """The same rows of each tensor, a few at a time."""
+    if tensors[0].numel() and not tensors[0].is_meta:
+        rows = cdiv(_BYTES_AT_ONCE, tensors[0].shape[-1])
+        yield from zip(*(tensor.flatten(0, -2).split(rows) for tensor in tensors), strict=True)

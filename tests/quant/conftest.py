@@ -1,0 +1,1 @@
+from tests.kernels.conftest import half, many_tokens  # noqa: F401
