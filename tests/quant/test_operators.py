@@ -42,37 +42,37 @@ def test_known_answer_of_q8_0(any_device):
 def test_the_last_fp8_block_may_be_partial(any_device):
     ones = torch.ones(576, 256, device=any_device)
     scales = torch.arange(1.0, 6, device=any_device)[:, None].repeat(1, 2)
-    y = quantized_linear(ones[0] / 256, QuantizedWeight.from_fp8(ones.to(torch.float8_e4m3fn), scales))
+    y = quantized_linear(ones[0].half() / 256, QuantizedWeight.from_fp8(ones.to(torch.float8_e4m3fn), scales))
     assert y.tolist() == [1 + row // 128 for row in range(576)]
 
 
 def test_every_fp8_code_is_decoded(any_device):
     codes = torch.tensor([code for code in range(256) if code % 128 != 127], dtype=torch.uint8, device=any_device)
     values, one = codes[:, None].view(torch.float8_e4m3fn), torch.ones(1, 1, device=any_device)
-    assert torch.equal(quantized_linear(one, QuantizedWeight.from_fp8(values, one, (256, 1))), values.float().T)
+    assert torch.equal(quantized_linear(one.half(), QuantizedWeight.from_fp8(values, one, (256, 1))), values.half().T)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["fp32", "fp16"])
 @pytest.mark.parametrize(("format", "depth"), [("FP8", 300), ("Q8_0", 288), ("Q4_K", 512), ("Q6_K", 768)])
 def test_linear(any_device, format, depth, dtype):
-    weight, exact = random_weight(format, 70, depth, device=any_device)
-    x, bias = normal(3, 6, 2 * depth, device=any_device, dtype=dtype)[..., ::2], normal(140, device=any_device)[::2]
+    weight, exact = random_weight(format, 21, depth, device=any_device)
+    x, bias = normal(3, 2, 2 * depth, device=any_device, dtype=dtype)[..., ::2], normal(42, device=any_device)[::2]
     y = quantized_linear(x, weight, bias)
     assert y.dtype == dtype
     assert_near(y, x.double() @ exact.T + bias)
-    assert quantized_linear(x[:0], weight).shape == (0, 6, 70)
+    assert quantized_linear(x[:0], weight).shape == (0, 2, 21)
 
 
-@pytest.mark.parametrize("block", [(64, 64), (1, 32), (5, 7), (32, 512)])
+@pytest.mark.parametrize("block", [(16, 64), (1, 32), (5, 7), (32, 512)])
 def test_any_fp8_block_size(triton_device, half, block):
-    weight, exact = random_weight("FP8", 70, 530, device=triton_device, block=block)
+    weight, exact = random_weight("FP8", 60, 530, device=triton_device, block=block)
     x = normal(3, 530, device=triton_device, dtype=half)
     assert_near(quantized_linear(x, weight), x.double() @ exact.T)
 
 
-@pytest.mark.parametrize("formats", [("Q4_K", "Q6_K"), ("Q8_0", "FP8")], ids="+".join)
-def test_experts_of_mixed_formats(any_device, formats):
-    check_experts(*experts_case(formats, 7, 256, 256, 2, 1, any_device, torch.float16))
+@pytest.mark.parametrize(("formats", "sizes"), [(("Q4_K", "Q6_K"), (256, 256, 1)), (("Q8_0", "FP8"), (32, 24, 3))])
+def test_experts_of_mixed_formats(any_device, formats, sizes):
+    check_experts(*experts_case(formats, 7, *sizes, 1, any_device, torch.float16))
 
 
 @pytest.mark.parametrize("sizes", [(13, 72, 40, 12, 7), (40, 33, 17, 1, 1), (2, 40, 160, 1, 1)])

@@ -17,7 +17,7 @@ def encode_fp8(weight: Tensor, block_size: Sequence[int] = (128, 128), *, ue8m0:
     wide, (rows, columns) = _checked(weight), checked_block(block_size)
     out, width = weight.shape[-2:]
     blocks = F.pad(wide, (0, -width % columns, 0, -out % rows)).unflatten(-1, (-1, columns)).unflatten(-3, (-1, rows))
-    scales = blocks.abs().amax((-3, -1), keepdim=True) / FP8_MAX
+    scales = _divided(blocks.abs().amax((-3, -1), keepdim=True), FP8_MAX)
     scales = scales.masked_fill(scales == 0, 1)
     if ue8m0:  # up to the next power of two
         scales = (scales.view(torch.int32) + 0x7FFFFF & 0x7F800000).view(torch.float32)
@@ -31,13 +31,18 @@ def encode_q8_0(weight: Tensor) -> Tensor:
     if wide.shape[-1] % 32:
         raise ValueError(f"weight has rows of {wide.shape[-1]}, expected a multiple of 32")
     blocks = wide.unflatten(-1, (-1, 32))
-    d = blocks.abs().amax(-1, keepdim=True) / 127
+    d = _divided(blocks.abs().amax(-1, keepdim=True), 127)
     if d.half().isinf().any():
         raise ValueError(f"weight reaches {wide.abs().max():g}, expected at most {127 * 65504}: the scales are fp16")
     # As ggml does it, to the bit: by the reciprocal, and with ties away from zero.
     scaled = blocks * d.reciprocal().nan_to_num(posinf=0)
     codes = scaled.trunc() + (2 * scaled.frac()).trunc()
     return torch.cat([d.half().view(torch.uint8), codes.to(torch.int8).view(torch.uint8)], -1).flatten(-2)
+
+
+def _divided(tensor: Tensor, divisor: float) -> Tensor:
+    """The same bits on every device: given a number, CUDA would multiply by its reciprocal."""
+    return tensor / tensor.new_full((), divisor)
 
 
 def _checked(weight: Tensor) -> Tensor:
