@@ -1,0 +1,63 @@
+"""The recurrence token by token, for sequences too short to fill a chunk.
+
+q, k, g [T, N, key], v [T, N, value], beta [T, N]. The state is read once and written once, and that is all the cost.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ep_moe.kernels._runtime import cdiv, launch
+from ep_moe.kernels.kda.packing import span_of, tile_of
+
+_STATE_TILE = 8192  # values of the state in one program
+
+
+def step_through(
+    out: Tensor, final: Tensor, initial: Tensor | None, inputs: list[Tensor], starts: Tensor, longest: int
+) -> None:
+    """`inputs` are q, k, v, g and beta. Sequences of more than `longest` tokens are left out."""
+    sequences, heads, key_dim, value_dim = final.shape
+    values = min(tile_of(value_dim), _STATE_TILE // tile_of(key_dim))
+    launch(
+        _stepwise_kernel, sequences * heads * cdiv(value_dim, values), out, out, final, initial, *inputs, starts,
+        longest, HEADS=heads, KEY=key_dim, KEY_TILE=tile_of(key_dim), VALUE=value_dim, VALUES=values,
+    )  # fmt: skip
+
+
+@triton.jit
+def load_wide(pointers, mask):
+    return tl.load(pointers, mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def advance(state, k, v, g, beta):
+    """The state [key, value] after one more token."""
+    state *= tl.exp(g)[:, None]
+    return state + k[:, None] * (beta * (v - tl.sum(state * k[:, None], 0)))[None, :]
+
+
+@triton.jit(do_not_specialize=["longest"], do_not_specialize_on_alignment=["starts"])
+def _stepwise_kernel(
+    out, final, initial, q, k, v, g, beta, starts, longest,
+    HEADS: tl.constexpr, KEY: tl.constexpr, KEY_TILE: tl.constexpr, VALUE: tl.constexpr, VALUES: tl.constexpr,
+):  # fmt: skip
+    PARTS: tl.constexpr = (VALUE + VALUES - 1) // VALUES
+    matrix = tl.program_id(0) // PARTS
+    start, length = span_of(starts, matrix // HEADS)
+    if length > longest:
+        return
+    key, value = tl.arange(0, KEY_TILE), tl.program_id(0) % PARTS * VALUES + tl.arange(0, VALUES)
+    place = matrix.to(tl.int64) * (KEY * VALUE) + (key[:, None] * VALUE + value[None, :])
+    held = (key[:, None] < KEY) & (value[None, :] < VALUE)
+    state = tl.zeros((KEY_TILE, VALUES), tl.float32) if initial is None else tl.load(initial + place, held, 0.0)
+    for step in range(length):
+        line = (start + step).to(tl.int64) * HEADS + matrix % HEADS
+        keys, values = line * KEY + key, line * VALUE + value
+        query, strength = load_wide(q + keys, key < KEY), tl.load(beta + line).to(tl.float32)
+        state = advance(
+            state, load_wide(k + keys, key < KEY), load_wide(v + values, value < VALUE),
+            load_wide(g + keys, key < KEY), strength,
+        )  # fmt: skip
+        tl.store(out + values, tl.sum(state * query[:, None], 0), value < VALUE)
+    tl.store(final + place, state, held)
