@@ -1,0 +1,38 @@
+"""`ep-moe bench kda`."""
+
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from ep_moe.cli import bench
+from ep_moe.cli.bench_mla import _sizes
+
+_PREFILLS = ["32,8192"]
+_DECODES = ["32,64", "32,1"]
+
+
+def kda(
+    prefills: Annotated[
+        list[str] | None, typer.Option("--prefill", help=f"HEADS,TOKENS. Default: {' '.join(_PREFILLS)}.")
+    ] = None,
+    decodes: Annotated[
+        list[str] | None, typer.Option("--decode", help=f"HEADS,BATCH. Default: {' '.join(_DECODES)}.")
+    ] = None,
+    json_path: bench._Json = None,
+) -> None:
+    """Time KDA prefill and decode beside the memory floor. With a case given, the defaults do not run."""
+    from ep_moe.benchmarks.kda import run_decode, run_prefill
+
+    if not (prefills or decodes):
+        prefills, decodes = _PREFILLS, _DECODES
+    cases: list[tuple[str, Any, list[int]]] = [
+        *(("prefill", run_prefill, _sizes(text, "--prefill", "HEADS,TOKENS")) for text in prefills or ()),
+        *(("decode", run_decode, _sizes(text, "--decode", "HEADS,BATCH")) for text in decodes or ()),
+    ]
+    device, record = bench._start(json_path, "workload", ["case", "scope", "ep_moe µs", "floor µs", "error"])
+    for workload, run, sizes in cases:
+        case = ",".join(map(str, sizes))
+        for result in run(*sizes, device):
+            cells = [case, result.scope, f"{result.us:.0f}", f"{result.floor_us:.0f}", f"{result.error:.1e}"]
+            record(workload, cells, {"workload": workload, "case": case, **asdict(result)})
