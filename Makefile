@@ -42,5 +42,5 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev,deepspeed,logs]"
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev,deepspeed,gguf,logs]"
 	touch $@

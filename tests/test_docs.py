@@ -20,6 +20,8 @@ from tests.tiny_models import GRANITE, save_tiny_checkpoint
         ("docs/sampling.md", 1, ""),
         ("docs/attention.md", 1, ""),
         ("docs/sparse-attention.md", 1, ""),
+        ("docs/kda.md", 1, ""),
+        ("docs/quantization.md", 1, ""),
         ("docs/distributed.md", 2, "[4, 5, 6, 7]"),
         ("docs/training.md", 2, "{'step': 3}"),
         pytest.param("docs/transformers.md", 1, "Paris", marks=pytest.mark.slow),

@@ -6,7 +6,9 @@ import typer
 
 from ep_moe.cli import bench
 from ep_moe.cli.bench_decode import decode
+from ep_moe.cli.bench_kda import kda
 from ep_moe.cli.bench_mla import mla
+from ep_moe.cli.bench_quantized import quantized
 from ep_moe.cli.bench_sampling import sampling
 from ep_moe.cli.bench_sparse import sparse
 from ep_moe.cli.doctor import doctor
@@ -27,6 +29,8 @@ bench.app.command()(sampling)
 bench.app.command()(mla)
 bench.app.command()(decode)
 bench.app.command()(sparse)
+bench.app.command()(kda)
+bench.app.command()(quantized)
 app.add_typer(bench.app, name="bench")
 
 

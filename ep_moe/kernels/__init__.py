@@ -6,8 +6,10 @@ from ep_moe.kernels.experts import fused_experts, unfused_experts
 from ep_moe.kernels.gather_scatter import gather, gather_scatter_inds, scatter_add
 from ep_moe.kernels.grouped import grouped_gemm
 from ep_moe.kernels.indexer import expand_pools, index_scores, select_pools, update_pools
+from ep_moe.kernels.kda.operator import kda
 from ep_moe.kernels.mla import merge_attention, mla_decode, sparse_mla
 from ep_moe.kernels.permute import moe_permute, moe_permute_unpermute_supported, moe_prepare_scatter, moe_unpermute
+from ep_moe.kernels.quant import QuantizedWeight, encode_fp8, encode_q8_0, quantized_experts, quantized_linear
 from ep_moe.kernels.sampling.operators import sample, sample_logits
 from ep_moe.kernels.scratch import MoEPermuteScratch, get_moe_permute_scratch
 from ep_moe.kernels.topk import fused_topk
@@ -21,10 +23,13 @@ from ep_moe.kernels.workspace import (
 
 __all__ = [
     "MoEPermuteScratch",
+    "QuantizedWeight",
     "WorkspaceManager",
     "current_workspace_manager",
     "describe_path",
     "determine_expert_map",
+    "encode_fp8",
+    "encode_q8_0",
     "expand_pools",
     "fused_experts",
     "fused_topk",
@@ -34,12 +39,15 @@ __all__ = [
     "grouped_gemm",
     "index_scores",
     "init_workspace_manager",
+    "kda",
     "merge_attention",
     "mla_decode",
     "moe_permute",
     "moe_permute_unpermute_supported",
     "moe_prepare_scatter",
     "moe_unpermute",
+    "quantized_experts",
+    "quantized_linear",
     "reset_workspace_manager",
     "sample",
     "sample_logits",
