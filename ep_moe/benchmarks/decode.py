@@ -11,12 +11,13 @@ from torch import Tensor
 from ep_moe.benchmarks import measure
 from ep_moe.engine import Completion, Engine, SamplingParams
 from ep_moe.engine.limits import Limits
-from ep_moe.engine.memory import cache_bytes_per_token
-from ep_moe.engine.vocabulary import Vocabulary
+from ep_moe.engine.memory import cache_bytes
 from ep_moe.kernels._runtime import cdiv
-from ep_moe.models import build_model
 from ep_moe.models.decoder import Decoder
-from ep_moe.models.loading import allocate, places_of
+from ep_moe.models.families import build_model
+from ep_moe.models.loading import allocate
+from ep_moe.models.places import places_of
+from ep_moe.models.vocabulary import Vocabulary
 from ep_moe.moe import Experts
 from ep_moe.training.replay import replay_routing
 
@@ -64,9 +65,10 @@ class _Run(NamedTuple):
 def random_model(name: str, device: torch.device, **overrides: Any) -> Decoder:
     """Each matrix keeps the scale of its input, so that tokens stay apart and spread over the experts."""
     config = transformers.AutoConfig.for_model(**MODELS[name] | overrides, eos_token_id=None)
-    model = allocate(build_model(config), None, device, torch.bfloat16)
+    model = build_model(config)
     generator = torch.Generator(device).manual_seed(0)
-    for key, weight in model.named_parameters():
+    for key in model.state_dict():
+        weight = allocate(model, key, device, torch.bfloat16)
         if weight.ndim == 1:
             weight.fill_(1)
         else:
@@ -80,14 +82,15 @@ def run_decode(model: Decoder, batch: int, context: int, bytes_per_us: float) ->
     if eager.completions != graphed.completions:
         raise measure.WrongResultError("graph replay and eager steps give different tokens or log-probabilities")
     step_bytes, experts_read = _bytes_of_a_step(model, graphed)
+    stock = _stock_model(model)
     return DecodeResult(
         ms=graphed.ms,
         eager_ms=eager.ms,
-        transformers_ms=_stock_ms(_stock_model(model), prompts),
+        transformers_ms=_stock_ms(stock, prompts),
         floor_ms=step_bytes / bytes_per_us / 1000,
         experts_read=experts_read,
         prefill_tokens_per_second=prompts.numel() / graphed.prefill_seconds,
-        logprob_error=_checked_logprobs(_stock_model(model), graphed.completions[-1]),
+        logprob_error=_checked_logprobs(stock, graphed.completions[-1]),
     )
 
 
@@ -123,7 +126,7 @@ def _bytes_of_a_step(model: Decoder, run: _Run) -> tuple[float, float]:
     by_request = zip(run.completions, run.positions.T, strict=True)
     ids = torch.cat([done.routing[:, steps] for done, steps in by_request if done.routing is not None], 2)
     experts_read = 1 + (ids.sort().values.diff() != 0).sum(2).double().mean().item()
-    cached_bytes = (run.positions + 1).sum(1).double().mean().item() * cache_bytes_per_token(model)
+    cached_bytes = (run.positions + 1).sum(1).double().mean().item() * cache_bytes(model, 1)[0]
     return dense_bytes + len(stacks) * experts_read * expert_bytes + cached_bytes, experts_read
 
 
@@ -131,7 +134,8 @@ def _stock_model(model: Decoder) -> Any:
     """transformers' model on the same memory: a second copy of the weights would not fit."""
     with torch.device("meta"):
         stock = transformers.AutoModelForCausalLM.from_config(model.config, dtype=torch.bfloat16)
-    stock.load_state_dict({name: place.target for name, place in places_of(model)}, assign=True)
+    views = {name: model.get_parameter(place.target)[place.rows] for name, place in places_of(model)}
+    stock.load_state_dict(views, assign=True)
     stock.model.rotary_emb = type(stock.model.rotary_emb)(model.config).to(stock.device)
     return stock.eval()
 

@@ -1,7 +1,8 @@
 """Runs the Engine on all ranks, each with its share of the prompts, and collects their answers after every step."""
 
 import signal
-from collections.abc import Iterator
+from collections import ChainMap
+from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
@@ -14,7 +15,9 @@ class News(NamedTuple):
     answers: dict[int, dict[str, Any]]  # by the prompt's index
 
 
-def engine_answers(engine: Engine, prompts: list[list[int]], params: list[SamplingParams], job: Job) -> Iterator[News]:
+def engine_answers(
+    engine: Engine, prompts: list[list[int]], params: list[SamplingParams], job: Job
+) -> Generator[News, None, None]:
     """On every rank. Ctrl-C on any of them raises KeyboardInterrupt on all, after the same step."""
     mine = range(job.rank, len(prompts), job.world)
     steps = engine._steps([prompts[index] for index in mine], [params[index] for index in mine])
@@ -31,7 +34,7 @@ def engine_answers(engine: Engine, prompts: list[list[int]], params: list[Sampli
                 if done is not None
             }
             news = job.gather((News(len(progress), answers), bool(interrupts)))
-            yield from (own for own, _ in news)
+            yield News(sum(own.tokens for own, _ in news), dict(ChainMap(*(own.answers for own, _ in news))))
             if any(interrupted for _, interrupted in news):
                 raise KeyboardInterrupt
 

@@ -8,13 +8,15 @@ from typing import Any
 import torch
 import transformers
 
-from ep_moe import models
 from ep_moe.cli._errors import CommandError, describe, failing_as
 from ep_moe.cli._job import Job
 from ep_moe.engine import Engine
 from ep_moe.integrations.sharding import shard_experts
 from ep_moe.integrations.transformers import is_experts
+from ep_moe.models.families import build_model
+from ep_moe.models.loading import open_checkpoint
 from ep_moe.models.settings import UnsupportedModelError
+from ep_moe.models.vocabulary import try_tokenizer
 
 
 def read_config(name: str, *, is_file: bool = False) -> Any:
@@ -36,16 +38,20 @@ def read_config(name: str, *, is_file: bool = False) -> Any:
     return config
 
 
-def read_config_for_engine(name: str) -> tuple[Any, str | None]:
-    """The config, and the reason if only transformers can run the model."""
-    with _finding(name, is_file=False):
+def read_for_generation(name: str) -> tuple[Any, Any, str | None]:
+    """The config, the tokenizer, and the reason if only transformers can run the model."""
+    with _finding(name, is_file=Path(name).is_file() and name.lower().endswith(".gguf")):
         try:
-            config = models.read_config(name)
-            models.build_model(config)
-            return config, None
+            checkpoint = open_checkpoint(name)
+            build_model(checkpoint.config)
+            vocabulary, reason = checkpoint.vocabulary(), None
         except UnsupportedModelError as error:
             reason = str(error)
-    return read_config(name), reason
+    if reason is not None:
+        return read_config(name), load_tokenizer(name), reason
+    if vocabulary.tokenizer is None:
+        raise CommandError(f"the model '{name}' {vocabulary.why_no_tokenizer}")
+    return checkpoint.config, vocabulary.tokenizer, None
 
 
 def load_engine(name: str, dtype: str, job: Job, tokenizer: Any, **sizes: Any) -> Engine:
@@ -56,11 +62,9 @@ def load_engine(name: str, dtype: str, job: Job, tokenizer: Any, **sizes: Any) -
 
 
 def load_tokenizer(name: str) -> Any:
-    with failing_as(f"cannot load the tokenizer of '{name}'"):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    # Without tokenizer files, transformers builds one that knows only its special tokens.
-    if len(tokenizer) <= len(tokenizer.all_special_tokens):
-        raise CommandError(f"the model '{name}' has no tokenizer files")
+    tokenizer, problem = try_tokenizer(name)
+    if tokenizer is None:
+        raise CommandError(f"the model '{name}' {problem}")
     return tokenizer
 
 

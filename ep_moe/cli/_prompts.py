@@ -1,6 +1,7 @@
 """From the user's text and JSONL to token ids and parameters."""
 
 import json
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +12,9 @@ from ep_moe.models.settings import longest_sequence
 from ep_moe.training._run.documents import JSON_SUFFIXES, check_messages, parse_json
 
 ANSWER_FIELDS = ("text", "token_ids", "finish_reason", "logprobs")
-_OWN_SETTINGS = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop_token_ids")
+_OWN_SETTINGS = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop_token_ids", "ignore_eos")
+# Other programs' settings, which would seem to have applied when they came back with the answer.
+_FOREIGN_SETTINGS = ("max_new_tokens", "stop", "n", "repetition_penalty", "presence_penalty", "frequency_penalty")
 
 
 class Prompt(NamedTuple):
@@ -23,16 +26,15 @@ class Prompt(NamedTuple):
         return {name: self.record[name] for name in _OWN_SETTINGS if self.record.get(name) is not None}
 
 
-def collect_prompts(arguments: list[str], file: Path | None) -> list[Prompt]:
+def collect_prompts(arguments: list[str], file: Path | None, jsonl: bool) -> list[Prompt]:
     """The prompts on the command line, then those in the file."""
     prompts = [Prompt(f"prompt {number}", {"prompt": text}) for number, text in enumerate(arguments, start=1)]
     if file is not None:
+        read = _record if jsonl or file.suffix.lower() in JSON_SUFFIXES else _text
         for number, line in _read_lines(file):
             place = f"line {number} of '{file}'"
             with failing_as(place):
-                prompts.append(
-                    Prompt(place, _record(line) if file.suffix.lower() in JSON_SUFFIXES else {"prompt": line})
-                )
+                prompts.append(Prompt(place, read(line)))
     for place, record in prompts:
         if record.get("messages") is None and not record["prompt"].strip():
             raise CommandError(f"{place} is empty")
@@ -93,6 +95,8 @@ def _record(line: str) -> dict[str, Any]:
         raise ValueError('expected an object with either "prompt" or "messages"')
     if taken := [name for name in ANSWER_FIELDS if name in record]:
         raise ValueError(f'"{taken[0]}" is a field of the answer, and would be lost: rename it')
+    if foreign := [name for name in _FOREIGN_SETTINGS if name in record]:
+        raise ValueError(f'"{foreign[0]}" would have no effect: rename it, or use one of {", ".join(_OWN_SETTINGS)}')
     if record.get("messages") is not None:
         check_messages(record["messages"])
         if not record["messages"] or record["messages"][-1]["role"] == "assistant":
@@ -100,6 +104,13 @@ def _record(line: str) -> dict[str, Any]:
     elif not isinstance(record["prompt"], str):
         raise ValueError(f'"prompt" is {record["prompt"]!r:.40}, expected a string')
     return record
+
+
+def _text(line: str) -> dict[str, Any]:
+    with suppress(json.JSONDecodeError):
+        if line.startswith("{") and json.loads(line).keys() & {"prompt", "messages"}:
+            raise ValueError("it looks like JSONL, but the file is read as text: add --jsonl")
+    return {"prompt": line}
 
 
 def _read_lines(file: Path) -> list[tuple[int, str]]:

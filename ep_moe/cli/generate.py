@@ -20,11 +20,12 @@ class DType(StrEnum):
 
 
 def generate(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A model folder, or a name on the Hugging Face Hub.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A model folder, a GGUF file, or a name on the Hub.")],
     texts: Annotated[list[str] | None, typer.Argument(metavar="[PROMPT]...", help="Prompts to answer.")] = None,
     file: Annotated[
         Path | None, typer.Option(readable=False, help="More prompts, one on each line: UTF-8 text, or a .jsonl file.")
     ] = None,
+    jsonl: Annotated[bool, typer.Option("--jsonl", help="Read --file as JSONL whatever its name.")] = False,
     output: Annotated[Path | None, typer.Option(readable=False, help="A new JSONL file for the answers.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSONL, not text.")] = False,
     chat: Annotated[bool, typer.Option(help="Apply the chat template to text prompts.")] = True,
@@ -40,9 +41,8 @@ def generate(
 ) -> None:
     """Answer prompts. Under torchrun, the experts and the prompts are split across the ranks."""
     from ep_moe.cli._answers import engine_answers
-    from ep_moe.cli._errors import CommandError
     from ep_moe.cli._job import start_job
-    from ep_moe.cli._loading import load_engine, load_model, load_tokenizer, read_config_for_engine
+    from ep_moe.cli._loading import load_engine, load_model, read_for_generation
     from ep_moe.cli._prompts import check_fit, collect_prompts, encode_prompts, params_of
     from ep_moe.cli._results import open_output, write_results
     from ep_moe.cli._stock_answers import check_stock_can, stock_answers
@@ -58,14 +58,13 @@ def generate(
     with start_job(device) as job, ExitStack() as files:
         with job.together():
             # Only rank 0 reads and writes, so a file may be a pipe, or exist on the first machine alone.
-            prompts = collect_prompts(texts or [], file) if job.rank == 0 else []
+            prompts = collect_prompts(texts or [], file, jsonl) if job.rank == 0 else []
             out = files.enter_context(open_output(output)) if output and job.rank == 0 else sys.stdout
         prompts = job.gather(prompts)[0]
         with job.together():
             # The cheap checks come before the weights, which may take minutes to download.
             params = params_of(prompts, common)
-            config, unsupported = read_config_for_engine(model)
-            tokenizer = load_tokenizer(model)
+            config, tokenizer, unsupported = read_for_generation(model)
             encoded = encode_prompts(tokenizer, prompts, chat)
             check_fit(config, prompts, encoded, params)
             if unsupported:
@@ -80,11 +79,4 @@ def generate(
                 longest = max(len(ids) + own.max_tokens for ids, own in zip(encoded, params, strict=True))
                 sizes = {"max_seq_len": longest, "max_batch_size": min(max_batch_size, len(prompts))}
                 news = engine_answers(load_engine(model, dtype.value, job, tokenizer, **sizes), encoded, params, job)
-        try:
-            if job.rank == 0:
-                write_results(news, prompts, out, as_json or bool(output))
-            for _ in news:  # the other ranks
-                pass
-        except FloatingPointError as error:
-            with job.together():
-                raise CommandError("the model's logits are not finite: bad weights, or a float16 overflow") from error
+        write_results(news, prompts, out, as_json or bool(output), job)

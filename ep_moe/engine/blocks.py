@@ -5,13 +5,17 @@ from array import array
 from collections import OrderedDict
 
 from ep_moe.engine.requests import Request
+from ep_moe.engine.snapshots import Snapshots
 from ep_moe.kernels._runtime import cdiv
 
 
 class BlockPool:
     """A block that nobody uses is free. If its content is known it stays findable, and is the last to be reused."""
 
-    def __init__(self, num_blocks: int, block_size: int, reuse_prefixes: bool) -> None:
+    def __init__(
+        self, num_blocks: int, block_size: int, reuse_prefixes: bool, snapshots: Snapshots | None = None
+    ) -> None:
+        self.snapshots = snapshots
         self.num_blocks, self.block_size, self._reuse_prefixes = num_blocks, block_size, reuse_prefixes
         self.clear()
 
@@ -20,6 +24,8 @@ class BlockPool:
         self._free = OrderedDict.fromkeys(range(self.num_blocks))  # the next to be taken comes first
         self._by_digest: dict[bytes, int] = {}
         self._digests: dict[int, bytes] = {}
+        if self.snapshots is not None:
+            self.snapshots.clear()
 
     @property
     def free(self) -> int:
@@ -32,10 +38,17 @@ class BlockPool:
         """Give blocks to all its tokens, starting with the longest known prefix, if `spare` then stay free."""
         known = []
         # The last token must run again in any case, for its logits.
-        for digest in self._digests_of(request, len(request.tokens) - 1):
+        for digest in (digests := self._digests_of(request, len(request.tokens) - 1)):
             if digest not in self._by_digest:
                 break
             known.append(self._by_digest[digest])
+        if self.snapshots is not None:
+            # Where it parts from an earlier prompt, and its own last block: later prompts may do the same.
+            request.landmarks = len(known) * self.block_size, len(digests) * self.block_size
+            while known and digests[len(known) - 1] not in self.snapshots:
+                known.pop()
+            if known and digests[len(known) - 1] in self.snapshots.unwritten:
+                return False
         if self.lacking(request) - sum(self._users[block] > 0 for block in known) + spare > self.free:
             return False
         for block in known:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Generator, Mapping
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import replace
 from typing import Any, Self
 
@@ -19,15 +19,16 @@ from ep_moe.engine.refresh import NewWeights
 from ep_moe.engine.requests import Completion
 from ep_moe.engine.runner import Runner
 from ep_moe.engine.scheduler import Scheduler
+from ep_moe.engine.snapshots import Snapshots
 from ep_moe.engine.streaming import Token, tokens_of
-from ep_moe.engine.vocabulary import Vocabulary
-from ep_moe.integrations.weights import stored_tensors
 from ep_moe.kernels._checks import FLOAT_DTYPES, check_choice, check_range
 from ep_moe.kernels._runtime import cdiv
-from ep_moe.models import build_model, read_config
 from ep_moe.models.decoder import Decoder
-from ep_moe.models.loading import allocate, match_stored, untie_if_stored
+from ep_moe.models.families import build_model
+from ep_moe.models.loading import checksum, load, open_checkpoint
 from ep_moe.models.settings import longest_sequence
+from ep_moe.models.vocabulary import Vocabulary
+from ep_moe.moe.quantized import QuantizedExperts, QuantizedLinear
 from ep_moe.parallel import init_distributed
 from ep_moe.parallel.agreement import Group, check_same, everyone, together
 
@@ -46,10 +47,12 @@ class Engine:
         cuda_graphs: bool,
     ) -> None:
         self._model, self._vocabulary, self._limits, self._group = model, vocabulary, limits, group
-        self._pool = BlockPool(limits.num_blocks, limits.block_size, reuse_prefixes)
+        snapshots = Snapshots(limits.snapshot_places) if model.is_recurrent else None
+        self._pool = BlockPool(limits.num_blocks, limits.block_size, reuse_prefixes, snapshots)
         # Dispatch between ranks reads its row counts on the host.
         self._runner = Runner(model, limits, fixed_shapes=group is None, cuda_graphs=cuda_graphs)
         self._refusal: str | None = None  # why no call can start now
+        self._mixed_weights = False
 
     @classmethod
     @torch.inference_mode(False)
@@ -68,31 +71,34 @@ class Engine:
         block_size: int = 64,
         reuse_prefixes: bool = True,
         cuda_graphs: bool = True,
+        fp8_activations: bool = True,
         tokenizer: Any = None,
         revision: str | None = None,
     ) -> Self:
-        """Load a folder of safetensors or a model on the Hub. docs/inference.md describes the options."""
-        name, group = os.fspath(name_or_path), _ranks(group, device)
-        with ExitStack() as files, together(group):
+        """Load a folder of safetensors, a model on the Hub or a GGUF file. docs/inference.md describes the options."""
+        group = _ranks(group, device)
+        with together(group):
             # The cheap checks come before the weights, which may take minutes to download.
-            device, config = _device(device, group), read_config(name, revision)
-            dtype = dtype or config.dtype or torch.float32
+            device, checkpoint = _device(device, group), open_checkpoint(name_or_path, revision)
+            config, model = checkpoint.config, build_model(checkpoint.config)
+            dtype = dtype or config.dtype or model.config.dtype or torch.float32
             check_choice("dtype", dtype, FLOAT_DTYPES)
-            longest = longest_sequence(config)
+            longest = longest_sequence(model.config)
             limits = Limits(max_batch_size, max_step_tokens, max_seq_len or longest, block_size, 0)
+            model.new_caches(1, block_size, 1)  # on the meta device, to hear what it demands of a block
             if max_seq_len is not None:
                 check_range("max_seq_len", max_seq_len, 2, longest, "the model's positions")
             if cache_tokens is not None:
                 check_range("cache_tokens", cache_tokens, max_seq_len or 2, 2**30, "one sequence must fit")
             if not 0 < memory_fraction <= 1:
                 raise ValueError(f"memory_fraction is {memory_fraction}, expected above 0 and at most 1")
-            model, vocabulary = build_model(config), Vocabulary.load(name, config, revision, tokenizer)
-            stored = files.enter_context(stored_tensors(name, revision=revision))
-            untie_if_stored(model, stored)
-            allocate(model, group, device, dtype)
-            for key, place in match_stored(model, f"'{name}'", stored).items():
-                place.fill(stored[key])
+            vocabulary = checkpoint.vocabulary(tokenizer)
+            load(model, checkpoint, group, device, dtype)
+            for module in model.modules():
+                if isinstance(module, (QuantizedLinear, QuantizedExperts)):
+                    module.fp8_activations = fp8_activations
         check_same("the model", f"{config.model_type} with {len(model.layers)} layers in {dtype}", group)
+        check_same("the checksum of the weights", checksum(model), group)
         check_same("whether cache_tokens is given", cache_tokens is not None, group)
         blocks = (
             cdiv(cache_tokens, block_size) if cache_tokens else blocks_that_fit(model, limits, memory_fraction, group)
@@ -133,9 +139,10 @@ class Engine:
         self._check_idle()
         weights = NewWeights(self._model, model, self._group)
         self._pool.clear()  # what it holds came from the old weights
-        self._refusal = "update_weights was cut short, and left a mix of old and new weights: load the Engine again"
+        self._mixed_weights = True
         weights.copy()
-        self._refusal = None
+        check_same("the checksum of the new weights", checksum(self._model), self._group)
+        self._mixed_weights = False
 
     def _steps(self, prompts: Prompts, params: Params) -> Generator[Progress, None, None]:
         """An item for each step, on all ranks at once, so the caller may run collectives in between."""
@@ -144,6 +151,8 @@ class Engine:
     def _run(self, prompts: Prompts, params: Params) -> Generator[Progress, None, None]:
         self._check_idle()
         with together(self._group):
+            if self._mixed_weights:
+                raise RuntimeError("the last update_weights failed after it had changed some weights: repeat it")
             requests = requests_of(prompts, params, self._vocabulary, self.max_seq_len)
         lockstep = Lockstep(self._runner, self._vocabulary, self._group, self._model.norm.weight.device)
         sizes = self._pool, self._limits.max_batch_size, self._limits.max_step_tokens

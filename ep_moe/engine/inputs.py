@@ -12,6 +12,7 @@ from ep_moe.engine.scheduler import Chunk
 @dataclass(frozen=True)
 class Inputs:
     tokens: Tensor  # [T]: an id, or ~seat for a token that the step before is still sampling
+    states: Tensor  # each request's seat, and -1 for padding
     # One entry for each token to sample:
     rows: Tensor  # the input token whose logits it takes
     seats: Tensor
@@ -24,10 +25,10 @@ class Inputs:
 
 
 def inputs_of(chunks: list[Chunk], padded_size: int | None, spare_seat: int) -> Inputs:
-    """With `padded_size`, both the tokens and the samples are that many."""
+    """With `padded_size`, the tokens, requests and samples are that many."""
     tokens: list[int] = []
-    samples = []
-    for request, start, end, sampled in chunks:
+    states, samples = [chunk.request.seat for chunk in chunks], []
+    for request, start, end, sampled, _, _ in chunks:
         tokens += request.tokens[start:end] or [~request.seat]
         if sampled:
             params = request.params
@@ -35,8 +36,9 @@ def inputs_of(chunks: list[Chunk], padded_size: int | None, spare_seat: int) -> 
             samples.append((len(tokens) - 1, request.seat, end, min(params.top_k, 2**31 - 1), *floats, request.seed))
     if padded_size is not None:
         tokens += [0] * (padded_size - len(tokens))
+        states += [-1] * (padded_size - len(states))
         samples += [(0, spare_seat, 0, 0, 1.0, 0.0, 0.0, 0)] * (padded_size - len(samples))
-    dtypes = (*[np.int32] * 5, *[np.float32] * 3, np.uint64)
-    columns = [tokens, *(zip(*samples, strict=True) if samples else [()] * 8)]
+    dtypes = (*[np.int32] * 6, *[np.float32] * 3, np.uint64)
+    columns = [tokens, states, *(zip(*samples, strict=True) if samples else [()] * 8)]
     arrays = (np.array(column, dtype).view(np.int32) for column, dtype in zip(columns, dtypes, strict=True))
     return Inputs(*map(torch.from_numpy, arrays))

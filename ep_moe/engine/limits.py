@@ -19,6 +19,11 @@ class Limits:
         check_range("block_size", self.block_size, 1, 1024)
 
     @property
+    def snapshot_places(self) -> range:
+        """A recurrent layer has a state for each seat, and then these."""
+        return range(self.max_batch_size, self.max_batch_size + max(self.max_batch_size // 8, 2))
+
+    @property
     def workspace_tokens(self) -> int:
         """The cached tokens that latent attention expands at a time."""
         return max(self.max_step_tokens, self.max_batch_size * self.block_size)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from ep_moe.engine.requests import Completion, Request
 from ep_moe.engine.runner import Runner, Samples
 from ep_moe.engine.scheduler import Scheduler
-from ep_moe.engine.vocabulary import Vocabulary
+from ep_moe.models.vocabulary import Vocabulary
 from ep_moe.parallel.agreement import Group
 
 # The requests that have gained a token, each with its completion if that was the last.
@@ -67,9 +67,10 @@ class Lockstep:
 
     def _complete(self, request: Request) -> Completion:
         prompt, new = request.tokens[: request.prompt_length], request.tokens[request.prompt_length :]
+        shown = new[:-1] if request.finish_reason == "stop" else new
         return Completion(
             token_ids=new,
-            text=self._vocabulary.decode(new[:-1] if request.finish_reason == "stop" else new),
+            text=self._vocabulary.decode(shown, self._vocabulary.context_of(prompt)),
             logprobs=request.logprobs if request.params.logprobs else None,
             finish_reason=request.finish_reason or "length",
             prompt_token_ids=prompt,

@@ -5,21 +5,33 @@ from operator import itemgetter
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
+from ep_moe.integrations.experts import owner_of
 from ep_moe.models.decoder import Decoder
-from ep_moe.models.loading import EMBEDDING, HEAD, Place, match
+from ep_moe.models.packed import PackedLinear
+from ep_moe.models.places import EMBEDDING, HEAD, Place, match
+from ep_moe.moe.quantized import QuantizedExperts
 from ep_moe.parallel.agreement import Group, check_same, gather, together
 from ep_moe.parallel.shards import local, own_slices, whole
 from ep_moe.training.adapters import Adapter, adapter_names, adapters_by_matrix
-from ep_moe.training.state import logical_state
+from ep_moe.training.state import deepspeed_experts, group_of, logical_state
 
 
 class NewWeights:
     """Checked against the model on every rank before any is copied."""
 
     def __init__(self, model: Decoder, source: nn.Module | Mapping[str, Tensor], group: Group) -> None:
-        self._group = group
+        if isinstance(source, nn.Module):
+            # Inside wrappers such as DDP, or DeepSpeed's engine, which passes for its module to `hasattr`.
+            source = next((module for module in source.modules() if "lm_head" in module._modules), source)
+            # All ranks that hold a split model gather it, even if each has an Engine of its own.
+            if deepspeed_experts(source) or any(isinstance(weight, DTensor) for weight in source.parameters()):
+                group = max(group, group_of(source), key=lambda ranks: ranks.size() if ranks else 1)
+        self._model, self._group = model, group
         with together(group):
+            if any(isinstance(module, (PackedLinear, QuantizedExperts)) for module in model.modules()):
+                raise ValueError("the Engine's weights are quantised: load it from plain ones to update them")
             self._state, self._adapters = _read(source)
             if model.lm_head is None and HEAD in self._state:
                 head, embedding = self._state.pop(HEAD), self._state.get(EMBEDDING)
@@ -38,24 +50,19 @@ class NewWeights:
             tensor, adapter = fetch(self._state[name]), self._adapters.get(name)
             # Adapters are small, and not always split as their matrices are.
             own = slice(first, first + len(tensor))
-            place.fill(_Merged(tensor, adapter.map(whole).map(itemgetter(own))) if adapter else tensor, first)
-
-
-class _Merged:
-    def __init__(self, matrices: Tensor, adapter: Adapter) -> None:
-        self._matrices, self._adapter = matrices, adapter
-
-    def __getitem__(self, expert: int) -> Tensor:
-        return self._adapter.merged(self._matrices, expert)
+            adapter = adapter and adapter.map(whole).map(itemgetter(own))
+            for view, expert in place.views(getattr(*owner_of(self._model, place.target))):
+                if expert is None:
+                    view.copy_(tensor)
+                else:
+                    view.copy_(adapter.merged(tensor, expert - first) if adapter else tensor[expert - first])
 
 
 def _read(source: nn.Module | Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Adapter]]:
     if isinstance(source, nn.Module):
-        # Inside wrappers such as DDP or DeepSpeed's engine.
-        model = next((module for module in source.modules() if hasattr(module, "lm_head")), source)
-        state = logical_state(model)
-        adapters = adapters_by_matrix(model, state)
-        for name in adapter_names(model):
+        state = logical_state(source)
+        adapters = adapters_by_matrix(source, state)
+        for name in adapter_names(source):
             del state[name]
     elif isinstance(source, Mapping):
         state, adapters = dict(source), {}
@@ -68,7 +75,7 @@ def _read(source: nn.Module | Mapping[str, Tensor]) -> tuple[dict[str, Tensor], 
 
 
 def _is_here(tensor: Tensor, place: Place) -> bool:
-    if place.experts is None:
+    if place.slots is None or len(place.shape) < 3:
         return False
-    experts = own_slices(tensor)[0]
-    return local(tensor).shape[1:] == tensor.shape[1:] and all(experts.start <= e < experts.stop for e in place.experts)
+    here = range(len(tensor))[own_slices(tensor)[0]]
+    return local(tensor).shape[1:] == tensor.shape[1:] and all(expert in here for expert in place.slots.values())

@@ -81,10 +81,12 @@ class Request:
     finish_reason: Literal["stop", "length"] | None = None
     awaited: int = 0  # tokens that a launched step samples, and that have not reached the host
     cached: int = 0  # tokens that launched steps put in the cache
-    seat: int = -1  # its entry in the device's table of latest tokens, while it runs
+    seat: int = -1  # the place of its latest token and its recurrent state on the device, while it runs
+    is_new: bool = True  # to its seat
     blocks: list[int] = field(default_factory=list)
     digests: list[bytes] = field(default_factory=list)  # of the tokens up to the end of each full block
     shared: int = 0  # blocks that have been offered to other requests
+    landmarks: tuple[int, ...] = ()  # positions where a recurrent state is worth a snapshot
 
     @property
     def length(self) -> int:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ep_moe.attention import BatchMetadata, MetadataBuilder
+from ep_moe.attention import BatchMetadata, KDAState, MetadataBuilder
 from ep_moe.attention.metadata import upload
 from ep_moe.engine.inputs import Inputs, inputs_of
 from ep_moe.engine.limits import Limits
@@ -41,7 +41,8 @@ class Runner:
         """`fixed_shapes` says that the model's work does not depend on values that only the device knows."""
         self._model, self._limits, self._fixed_shapes = model, limits, fixed_shapes
         blocks, block_size, seats = limits.num_blocks, limits.block_size, limits.max_batch_size
-        self._caches = model.new_caches(blocks, block_size)
+        self._caches = model.new_caches(blocks, block_size, limits.snapshot_places.stop)
+        self._states = [part for cache in self._caches if isinstance(cache, KDAState) for part in vars(cache).values()]
         self._latest = model.norm.weight.new_zeros(seats + 1, dtype=torch.int64)  # by seat; the last takes padding
         # Paged like the cache, so that a reused prefix has its routing too. Padding's slot, -1, is the spare row.
         shape = blocks * block_size + 1, model.routed_layers, model.config.num_experts_per_tok
@@ -61,6 +62,7 @@ class Runner:
         lengths = [chunk.end - chunk.start for chunk in chunks]
         layout = lengths, [chunk.end for chunk in chunks], [chunk.request.blocks for chunk in chunks]
         with torch.cuda.device_of(self._latest), torch.autocast(device.type, enabled=False):
+            self._copy_states({chunk.request.seat: chunk.restores for chunk in chunks if chunk.restores is not None})
             if self._fixed_shapes and max(lengths) == 1:
                 size = min(_bucket(len(chunks)), seats)
                 inputs = upload(inputs_of(chunks, size, seats), self._buffer_of)
@@ -69,6 +71,7 @@ class Runner:
             else:
                 inputs = upload(inputs_of(chunks, None, seats), self._buffer_of.__wrapped__)
                 results = self._step(inputs, self._builder.build(*layout))
+            self._copy_states({chunk.saves: chunk.request.seat for chunk in chunks if chunk.saves is not None})
             ids, logprobs = (result.to("cpu", non_blocking=True) for result in results)
             arrived = torch.cuda.current_stream().record_event() if device.type == "cuda" else None
         return Samples([chunk.request for chunk in chunks if chunk.samples], ids, logprobs, arrived)
@@ -80,9 +83,13 @@ class Runner:
         routing = self._routing[slots[: len(request.tokens) - 1].to(self._routing.device)].cpu().transpose(0, 1)
         return torch.nn.functional.pad(routing, (0, 0, 0, 1), value=-1).contiguous()
 
+    def _copy_states(self, sources: dict[int, int]) -> None:
+        for target, source in sources.items():
+            torch._foreach_copy_([state[target] for state in self._states], [state[source] for state in self._states])
+
     def _step(self, inputs: Inputs, batch: BatchMetadata) -> tuple[Tensor, Tensor]:
         tokens = inputs.tokens.where(inputs.tokens >= 0, self._latest.index_select(0, (~inputs.tokens).clamp_(min=0)))
-        logits, routing = self._model(tokens, self._caches, batch, inputs.rows)
+        logits, routing = self._model(tokens, self._caches, batch, inputs.states, inputs.rows)
         ids, logprobs = sample_logits(
             logits, inputs.top_k, inputs.top_p.view(torch.float32), temperature=inputs.temperature.view(torch.float32),
             min_p=inputs.min_p.view(torch.float32), seeds=inputs.seeds.view(torch.int64), positions=inputs.positions,

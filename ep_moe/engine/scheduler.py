@@ -15,6 +15,9 @@ class Chunk(NamedTuple):
     start: int
     end: int
     samples: bool
+    # For a recurrent model: the snapshot that its state starts as, and the one that it is copied to afterwards.
+    restores: int | None = None
+    saves: int | None = None
 
 
 class Scheduler:
@@ -40,14 +43,13 @@ class Scheduler:
         for running in ready:
             self._pool.grow(running)
 
+        if self._pool.snapshots is not None:
+            self._pool.snapshots.unwritten.clear()
         chunks, budget = [], self._max_step_tokens
         turns = deque(sorted(ready, key=lambda request: request.length - request.cached > 1))
         while budget and (request := turns.popleft() if turns else self._admit()):
-            start, end = request.cached, min(request.length, request.cached + budget)
-            chunks.append(Chunk(request, start, end, end == request.length))
-            request.cached, request.awaited = end, request.awaited + chunks[-1].samples
-            self._pool.share(request)
-            budget -= end - start
+            chunks.append(self._take(request, budget))
+            budget -= chunks[-1].end - chunks[-1].start
         return sorted(chunks, key=lambda chunk: chunk.end - chunk.start > 1)
 
     def accept(self, request: Request, token: int, logprob: float) -> None:
@@ -68,11 +70,25 @@ class Scheduler:
     def _unfinished(self) -> list[Request]:
         return [request for request in self._running if request.length < request.max_length]
 
+    def _take(self, request: Request, budget: int) -> Chunk:
+        start, snapshots, size = request.cached, self._pool.snapshots, self._pool.block_size
+        end = min(request.length, start + budget, *(mark for mark in request.landmarks if mark > start))
+        restores = saves = None
+        if snapshots is not None:
+            if start and request.is_new:
+                restores = snapshots.use(request.digests[start // size - 1])
+            if end in request.landmarks and request.digests[end // size - 1] not in snapshots:
+                saves = snapshots.add(request.digests[end // size - 1])
+        chunk = Chunk(request, start, end, end == request.length, restores, saves)
+        request.cached, request.awaited, request.is_new = end, request.awaited + chunk.samples, False
+        self._pool.share(request)
+        return chunk
+
     def _admit(self) -> Request | None:
         # A spare block for each running request, or the newcomer would soon be pre-empted.
         if not (self._waiting and self._seats and self._pool.admit(self._waiting[0], spare=len(self._running))):
             return None
         request = self._waiting.popleft()
-        request.seat = self._seats.pop()
+        request.seat, request.is_new = self._seats.pop(), True
         self._running.append(request)
         return request

@@ -7,7 +7,7 @@ from itertools import chain
 
 from ep_moe.engine.lockstep import Progress
 from ep_moe.engine.requests import Completion, Request
-from ep_moe.engine.vocabulary import Vocabulary
+from ep_moe.models.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -36,18 +36,19 @@ class _TextCursor:
 
     def __init__(self, vocabulary: Vocabulary, request: Request) -> None:
         self._decode, self._tokens = vocabulary.decode, request.tokens
-        self._context = self._shown = request.prompt_length  # indices into the tokens
+        self._context, self._shown = (
+            vocabulary.context_of(request.tokens[: request.prompt_length]),
+            request.prompt_length,
+        )
         self._characters = 0
 
     def advance(self, completion: Completion | None) -> str | None:
         if completion is not None:
             return completion.text and completion.text[self._characters :]
-        before = self._decode(self._tokens[self._context : self._shown])
-        after = self._decode(self._tokens[self._context :])
-        if before is None or after is None:
-            return None
-        if len(after) <= len(before) or after.endswith("\ufffd"):  # a character's other bytes are yet to come
-            return ""
-        self._context, self._shown = self._shown, len(self._tokens)
-        self._characters += len(after) - len(before)
-        return after[len(before) :]
+        new = self._tokens[self._shown :]
+        text = self._decode(new, self._context)
+        if not text or text.endswith("\ufffd"):  # a character's other bytes are yet to come
+            return text and ""
+        self._context, self._shown = new, len(self._tokens)
+        self._characters += len(text)
+        return text

@@ -1,10 +1,9 @@
-"""DeepSeek-V2 and V3, and so Kimi K2: latent attention, dense first layers, and shared experts."""
+"""DeepSeek-V2, V3 (and so Kimi K2) and V3.2: latent attention, dense first layers, and shared experts."""
 
+from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
-
-from ep_moe.attention import MLA, LatentCache
+from ep_moe.attention import MLA, Indexer, SparseMLA
 from ep_moe.models.decoder import Decoder
 from ep_moe.models.layers import MLP, Choice, Gate, SparseMLP
 from ep_moe.models.settings import require, rope_of
@@ -12,42 +11,69 @@ from ep_moe.models.settings import require, rope_of
 
 def build_v2(config: Any) -> Decoder:
     require("topk_method", config.topk_method, "greedy", "group_limited_greedy")
+    require("scoring_func", getattr(config, "scoring_func", "softmax"), "softmax")
+    require("norm_topk_prob", bool(config.norm_topk_prob), False)
     groups, kept = (1, 1) if config.topk_method == "greedy" else (config.n_group, config.topk_group)
     choice = Choice("softmax", False, config.routed_scaling_factor, groups, kept, group_voters=1)
-    return _build(config, choice, interleaved=True, selection_bias=False, mlp_bias=config.mlp_bias)
+    rope = rope_of(config, interleaved=True)
+    blocks = [
+        (MLA(**latent_sizes(config), rope=rope), feed_forward(config, layer >= config.first_k_dense_replace, choice))
+        for layer in range(config.num_hidden_layers)
+    ]
+    return Decoder(config, blocks)
 
 
 def build_v3(config: Any) -> Decoder:
-    choice = Choice("sigmoid", config.norm_topk_prob, config.routed_scaling_factor, config.n_group, config.topk_group)
-    return _build(config, choice, interleaved=config.rope_interleave, selection_bias=True, mlp_bias=False)
+    rope = rope_of(config, interleaved=config.rope_interleave)
+    blocks = [
+        (MLA(**latent_sizes(config), rope=rope), feed_forward(config, layer >= config.first_k_dense_replace))
+        for layer in range(config.num_hidden_layers)
+    ]
+    return Decoder(config, blocks, unused=draft_layers(config))
 
 
-class _Attention(MLA):
-    def new_cache(self, num_blocks: int, block_size: int, like: Tensor) -> LatentCache:
-        widths = self.kv_lora_rank, self.qk_rope_head_dim
-        return LatentCache(num_blocks, block_size, *widths, device=like.device, dtype=like.dtype)
-
-
-def _build(config: Any, choice: Choice, *, interleaved: bool, selection_bias: bool, mlp_bias: bool) -> Decoder:
-    def attention() -> _Attention:
-        return _Attention(
-            config.hidden_size,
-            config.num_attention_heads,
-            q_lora_rank=config.q_lora_rank,
-            kv_lora_rank=config.kv_lora_rank,
-            qk_nope_head_dim=config.qk_nope_head_dim,
-            qk_rope_head_dim=config.qk_rope_head_dim,
-            v_head_dim=config.v_head_dim,
-            rope=rope_of(config, interleaved=interleaved),
-            bias=config.attention_bias,
+def build_v32(config: Any) -> Decoder:
+    rope = rope_of(config, interleaved=True)
+    rotation = {"rope": replace(rope, interleaved=False), "rope_dim": config.qk_rope_head_dim}
+    blocks = [
+        (
+            SparseMLA(**latent_sizes(config), rope=rope, indexer=indexer(config, **rotation)),
+            feed_forward(config, kind == "sparse"),
         )
+        for kind in config.mlp_layer_types
+    ]
+    return Decoder(config, blocks, unused=draft_layers(config))
 
-    def mlp(layer: int) -> MLP | SparseMLP:
-        if layer < config.first_k_dense_replace:
-            return MLP(config, config.intermediate_size, mlp_bias)
-        width, shared = config.moe_intermediate_size, config.n_shared_experts
-        gate = Gate(config, config.n_routed_experts, choice, selection_bias)
-        return SparseMLP(config, gate, width, MLP(config, shared * width, mlp_bias) if shared else None)
 
-    blocks = [(attention(), mlp(layer)) for layer in range(config.num_hidden_layers)]
-    return Decoder(config, blocks, spare_layers=getattr(config, "num_nextn_predict_layers", 0) or 0)
+def latent_sizes(config: Any) -> dict[str, Any]:
+    names = "hidden_size", "q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"
+    others = {"num_heads": config.num_attention_heads, "bias": config.attention_bias}
+    return {name: getattr(config, name) for name in names} | others
+
+
+def indexer(config: Any, **options: Any) -> Indexer:
+    sizes = {"num_heads": config.index_n_heads, "head_dim": config.index_head_dim, "top_k": config.index_topk}
+    return Indexer(config.hidden_size, config.q_lora_rank, **sizes, **options)
+
+
+def feed_forward(config: Any, routed: bool, choice: Choice | None = None) -> MLP | SparseMLP:
+    """The default choice is V3's: by sigmoid scores and a selection bias, among the best groups."""
+    bias = getattr(config, "mlp_bias", False)
+    if not routed:
+        return MLP(config, config.intermediate_size, bias)
+    v3 = choice is None
+    if choice is None:
+        for name, value in (("scoring_func", "sigmoid"), ("topk_method", "noaux_tc")):
+            require(name, getattr(config, name, value), value)
+        choice = Choice(
+            "sigmoid", config.norm_topk_prob, config.routed_scaling_factor, config.n_group, config.topk_group
+        )
+    gate = Gate(config, config.num_local_experts if v3 else config.n_routed_experts, choice, selection_bias=v3)
+    width, shared = config.moe_intermediate_size, config.n_shared_experts
+    return SparseMLP(config, gate, width, MLP(config, shared * width, bias) if shared else None)
+
+
+def draft_layers(config: Any) -> list[str]:
+    """They follow the last layer in a checkpoint, and serve speculative decoding only."""
+    count = getattr(config, "num_nextn_predict_layers", None) or 1
+    return [rf"^model\.layers\.{config.num_hidden_layers + extra}\." for extra in range(count)]

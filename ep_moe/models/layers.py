@@ -21,7 +21,7 @@ class Linear(nn.Linear):
 class MLP(nn.Module):
     def __init__(self, config: Any, width: int, bias: bool = False) -> None:
         super().__init__()
-        self.activation = Activation(activation_of(config))
+        self.activation = activation_of(config)
         self.joined = {"gate_up_proj": {"gate_proj": width, "up_proj": width}}
         self.gate_up_proj = Linear(config.hidden_size, 2 * width, bias)
         self.down_proj = Linear(width, config.hidden_size, bias)
@@ -47,6 +47,7 @@ class Gate(Linear):
     def __init__(self, config: Any, num_experts: int, choice: Choice, selection_bias: bool = False) -> None:
         super().__init__(config.hidden_size, num_experts, False)
         self.top_k, self.choice = config.num_experts_per_tok, choice
+        check_range("n_group", choice.num_groups, 1)
         if num_experts % choice.num_groups:
             raise ValueError(f"n_group is {choice.num_groups}, expected a divisor of the {num_experts} experts")
         check_range("topk_group", choice.top_groups, 1, choice.num_groups, "n_group")
@@ -64,16 +65,17 @@ class Gate(Linear):
 class SparseMLP(nn.Module):
     def __init__(self, config: Any, gate: Gate, width: int, shared: MLP | None = None) -> None:
         super().__init__()
-        self.activation = Activation(activation_of(config))
+        self.activation = activation_of(config)
         self.gate, self.shared_experts = gate, shared
-        self.experts = Experts(config.hidden_size, width, gate.out_features, activation=self.activation.name)
+        options: dict[str, Any] = {"activation": self.activation.name, "limit": self.activation.limit}
+        self.experts = Experts(config.hidden_size, width, gate.out_features, **options)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The output, and the ids [T, K] of the experts that gave it."""
         shared = None if self.shared_experts is None else self.shared_experts(x)
         weights, ids = self.gate.choose(x)
         experts = self.experts
-        if experts.dispatcher is None and few_experts_suit(x, ids, experts.num_experts):
+        if type(experts) is Experts and experts.dispatcher is None and few_experts_suit(x, ids, experts.num_experts):
             return few_experts(x, experts.gate_up_proj, experts.down_proj, ids, weights, self.activation, shared), ids
         out = experts(x, ids, weights)
         return out if shared is None else out.add_(shared), ids

@@ -1,117 +1,147 @@
-"""Matches a checkpoint's tensors to their places in a model, of which this rank may hold only some experts."""
+"""Gives a model on the meta device its weights. A rank reads only its own experts, and one of them at a time."""
 
+import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+import zlib
+from collections import defaultdict
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ep_moe.integrations.experts import owner_of
 from ep_moe.integrations.sharding import shard_experts
-from ep_moe.integrations.weights import check_shapes
+from ep_moe.kernels.quant import QuantizedWeight
+from ep_moe.models.checkpoint import Checkpoint, Stored
 from ep_moe.models.decoder import Decoder
-from ep_moe.models.layers import Linear
+from ep_moe.models.layers import Gate, Linear
+from ep_moe.models.packed import PackedEmbedding, PackedLinear
+from ep_moe.models.places import Place, match
+from ep_moe.models.safetensors_files import SafetensorsCheckpoint
 from ep_moe.moe import Experts
+from ep_moe.moe.quantized import QuantizedExperts
 
-HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
-_STORED_DTYPES = ("BF16", "F16", "F32", "F64")
-
-
-class Place(NamedTuple):
-    """Where a stored tensor of `shape` goes: all of it, or those `experts` of its first axis, or nothing."""
-
-    shape: Sequence[int]
-    target: Tensor | None
-    experts: list[int] | None = None
-
-    def fill(self, source: Any, first_expert: int = 0) -> None:
-        """`source` slices like a tensor. One expert is read at a time, and no other rank's."""
-        if self.target is None:
-            return
-        if self.experts is None:
-            self.target.copy_(source[:])
-        for slot, expert in enumerate(self.experts or ()):
-            self.target[slot].copy_(source[expert - first_expert])
+_ALWAYS_FP32 = re.compile(r"e_score_correction_bias|conv1d|dt_bias|A_log|_hc\.(base|scale)")
 
 
-def allocate(model: Decoder, group: dist.ProcessGroup | None, device: torch.device, dtype: torch.dtype) -> Decoder:
-    """Give a model on the meta device memory for this rank's share. Buffers keep their dtype."""
-    model.requires_grad_(False)
-    if group is not None and group.size() > 1:
+def open_checkpoint(name_or_path: str | os.PathLike, revision: str | None = None) -> Checkpoint:
+    """Reads the config, but no weights yet."""
+    name = os.fspath(name_or_path)
+    if name.lower().endswith(".gguf") and not os.path.isdir(name):
+        try:
+            from ep_moe.models.gguf_file import GgufCheckpoint
+        except ModuleNotFoundError as error:
+            raise ValueError(f"'{name}' needs the gguf package: install ep-moe with its `gguf` extra") from error
+        return GgufCheckpoint(name)
+    if os.path.isfile(name):
+        raise ValueError(f"the model '{name}' is a file: give a .gguf file, or the folder that holds config.json")
+    return SafetensorsCheckpoint(name, revision)
+
+
+def load(
+    model: Decoder, checkpoint: Checkpoint, group: dist.ProcessGroup | None, device: torch.device, dtype: torch.dtype
+) -> None:
+    """Every name, shape and format is checked before the first tensor is read."""
+    if group is not None:
         shard_experts(model, group)
-    return model._apply(
-        lambda meta: torch.empty_like(meta, device=device, dtype=dtype if isinstance(meta, nn.Parameter) else None)
-    )
+    with checkpoint.tensors() as stored:
+        has_head = not stored.keys().isdisjoint(("lm_head.weight", "output.weight"))
+        if model.lm_head is None and has_head:  # like transformers, we believe the tensor and not the config
+            model.lm_head = Linear(model.config.hidden_size, model.config.vocab_size, False, device="meta")
+        shapes = {name: tensor.shape for name, tensor in stored.items()}
+        places = match(model, f"'{checkpoint.name}'", shapes, checkpoint.renames)
+        _Loader(model, checkpoint.name, stored, places, device, dtype).run()
+    if model.lm_head is None and isinstance(model.embed_tokens, PackedEmbedding):
+        model.lm_head = model.embed_tokens.head
 
 
-def untie_if_stored(model: Decoder, stored: Mapping[str, Any]) -> None:
-    """A checkpoint may hold a head although its config ties it. Like transformers, we then believe the tensor."""
-    if model.lm_head is None and HEAD in stored:
-        model.lm_head = Linear(model.config.hidden_size, model.config.vocab_size, False, device="meta")
+def checksum(model: Decoder) -> int:
+    """Of the norms and routers: they are small, whole on every rank, and differ between any two checkpoints."""
+    weights = [module.weight.flatten() for module in model.modules() if isinstance(module, (nn.RMSNorm, Gate))]
+    return zlib.crc32(torch.cat(weights).view(torch.uint8).cpu().numpy().data)
 
 
-def match_stored(model: Decoder, source: str, stored: Mapping[str, Any]) -> dict[str, Place]:
-    """`match` for the lazy slices of safetensors files."""
-    places = match(model, source, {name: part.get_shape() for name, part in stored.items()})
-    for name in places:
-        if (dtype := stored[name].get_dtype()) not in _STORED_DTYPES:
-            raise ValueError(f"{name} has dtype {dtype} in {source}, expected one of {', '.join(_STORED_DTYPES)}")
-    return places
+def allocate(model: Decoder, target: str, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Replace one of the model's meta tensors by an empty real one."""
+    owner, kind = owner_of(model, target)
+    meta = getattr(owner, kind)
+    tensor = torch.empty(meta.shape, device=device, dtype=torch.float32 if _ALWAYS_FP32.search(target) else dtype)
+    setattr(owner, kind, nn.Parameter(tensor, requires_grad=False) if isinstance(meta, nn.Parameter) else tensor)
+    return tensor
 
 
-def match(model: Decoder, source: str, shapes: Mapping[str, Sequence[int]]) -> dict[str, Place]:
-    """The place of each tensor, by its name in `source`. Raises unless they fill the model exactly."""
-    spare = [f"model.layers.{len(model.layers) + extra}." for extra in range(model.spare_layers)]
-    names: dict[str, str] = {}  # ours -> theirs
-    for theirs in shapes:
-        if theirs.startswith(tuple(spare)) or theirs.endswith("rotary_emb.inv_freq"):
-            continue
-        ours = theirs
-        for pattern, replacement in model.renames.items():
-            ours = re.sub(pattern, replacement, ours)
-        if names.setdefault(ours, theirs) != theirs:
-            raise ValueError(f"{source} holds one tensor twice: as {names[ours]} and as {theirs}")
-    one_by_one = any(re.search(r"\.experts\.\d+\.", name) for name in names)
-    by_ours = dict(places_of(model, one_by_one))
-    places = {names.get(ours) or _as_stored(ours, names): place for ours, place in by_ours.items()}
-    check_shapes(source, {name: shapes[name] for name in names.values()}, {k: p.shape for k, p in places.items()})
-    return places
+class _Loader:
+    def __init__(
+        self,
+        model: Decoder,
+        source: str,
+        stored: dict[str, Stored],
+        places: dict[str, Place],
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        self._model, self._source, self._stored, self._device, self._dtype = model, source, stored, device, dtype
+        self._by_target: dict[str, dict[str, Place]] = defaultdict(dict)
+        for name, place in places.items():
+            if (problem := stored[name].problem) is not None:
+                raise ValueError(f"in '{source}', {name} {problem}")
+            self._by_target[place.target][name] = place
 
+    def run(self) -> None:
+        packed = {path: module for path, module in self._model.named_modules() if self._stays_packed(path, module)}
+        for target, places in self._by_target.items():
+            path, _, kind = target.rpartition(".")
+            if path not in packed or kind == "bias":
+                tensor = allocate(self._model, target, self._device, self._dtype)
+                for name, place in places.items():
+                    for view, index in place.views(tensor):
+                        part = self._read(name, index)
+                        view.copy_(part if isinstance(part, Tensor) else part.dequantize())
+        for path, module in packed.items():
+            self._model.set_submodule(path, self._packed(path, module))
 
-def places_of(model: Decoder, one_by_one: bool = False) -> Iterator[tuple[str, Place]]:
-    """Under transformers' names. Experts are stacked in two tensors for each layer, or stored `one_by_one`."""
-    for path, module in model.named_modules():
-        parent, _, child = path.rpartition(".")
-        path = path if path == "lm_head" else f"model.{path}"
+    def _stays_packed(self, path: str, module: nn.Module) -> bool:
         if isinstance(module, Experts):
-            yield from _expert_places(path, module, one_by_one)
-            continue
-        parts = getattr(model.get_submodule(parent), "joined", {}).get(child)
-        for kind, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
-            views = zip(parts, tensor.split(list(parts.values())), strict=True) if parts else [(child, tensor)]
-            for name, view in views:
-                yield f"{path.removesuffix(child)}{name}.{kind}", Place(view.shape, view)
+            first, down = (self._formats(f"{path}.{kind}") for kind in ("gate_up_proj", "down_proj"))
+            if len(first) > 1 or len(down) > 1 or (None in first) != (None in down):
+                found = ", ".join(f"{name} is {format or 'plain'}" for format, name in [*first.items(), *down.items()])
+                raise ValueError(
+                    f"in '{self._source}', {found}: expected gate and up alike, and down packed if they are"
+                )
+            return None not in first and len(module.down_proj) > 0
+        # A router needs exact logits, and MLA absorbs the other's matrix.
+        if isinstance(module, Gate) or path.endswith("kv_b_proj") or not isinstance(module, (nn.Linear, nn.Embedding)):
+            return False
+        return any(self._formats(f"{path}.weight"))
 
+    def _formats(self, target: str) -> dict[str | None, str]:
+        """Each with the name of a stored tensor that has it."""
+        return {self._stored[name].format: name for name in self._by_target[target]}
 
-def _expert_places(path: str, experts: Experts, one_by_one: bool) -> Iterator[tuple[str, Place]]:
-    everyone = range(experts.num_experts)
-    held = list(everyone) if experts.dispatcher is None else experts.dispatcher.local_experts
-    if not one_by_one:
-        for name, fused in experts.named_parameters():
-            yield f"{path}.{name}", Place((len(everyone), *fused.shape[1:]), fused, held)
-        return
-    slots = {expert: slot for slot, expert in enumerate(held)}
-    gate, up = experts.gate_up_proj.chunk(2, 1)
-    for expert in everyone:
-        for name, stack in (("gate_proj", gate), ("up_proj", up), ("down_proj", experts.down_proj)):
-            target = stack[slots[expert]] if expert in slots else None
-            yield f"{path}.{expert}.{name}.weight", Place(stack.shape[1:], target)
+    def _packed(self, path: str, module: Any) -> nn.Module:
+        if isinstance(module, Experts):
+            matrices = (self._stack(f"{path}.{kind}") for kind in ("gate_up_proj", "down_proj"))
+            options = {"activation": module.activation, "limit": module.limit, "dispatcher": module.dispatcher}
+            return QuantizedExperts(*matrices, **options)
+        parts = [self._read(name, None) for name in self._by_target[f"{path}.weight"]]
+        if isinstance(module, nn.Embedding):
+            return PackedEmbedding(parts[0], self._dtype)
+        return PackedLinear(
+            [p.to(self._device, self._dtype) if isinstance(p, Tensor) else p for p in parts], module.bias
+        )
 
+    def _stack(self, target: str) -> QuantizedWeight:
+        by_slot = defaultdict(list)
+        for name, place in self._by_target[target].items():
+            for slot, index in (place.slots or {}).items():
+                by_slot[slot].append((name, index))
+        return QuantizedWeight.stack(
+            [QuantizedWeight.cat([self._read(*part) for part in by_slot[slot]]) for slot in sorted(by_slot)]
+        )
 
-def _as_stored(missing: str, names: Mapping[str, str]) -> str:
-    """What the checkpoint would call a tensor that it lacks, going by the same one in another layer or expert."""
-    numbers = iter(re.findall(r"\.\d+\.", missing))
-    pattern = re.sub(r"\.\d+\.", ".#.", missing)
-    like = next((theirs for ours, theirs in names.items() if re.sub(r"\.\d+\.", ".#.", ours) == pattern), missing)
-    return re.sub(r"\.\d+\.", lambda _: next(numbers), like)
+    def _read(self, name: str, index: int | None) -> Any:
+        try:
+            return self._stored[name].read(index, self._device)
+        except ValueError as error:
+            raise ValueError(f"in '{self._source}', {name} cannot be read: {error}") from error

@@ -6,7 +6,7 @@ from ep_moe.models.decoder import Decoder
 from ep_moe.models.layers import Choice, Gate, SparseMLP
 from ep_moe.models.settings import grouped_attention
 
-_RENAMES = {
+RENAMES = {
     r"\.block_sparse_moe\.": ".mlp.",
     r"\.w1\.": ".gate_proj.",
     r"\.w3\.": ".up_proj.",
@@ -22,4 +22,4 @@ def build(config: Any) -> Decoder:
         )
         for _ in range(config.num_hidden_layers)
     ]
-    return Decoder(config, blocks, renames=_RENAMES)
+    return Decoder(config, blocks, renames=RENAMES)

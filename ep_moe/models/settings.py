@@ -4,6 +4,7 @@ from typing import Any
 
 from ep_moe.attention import Rope, Yarn
 from ep_moe.attention.gqa import GQA
+from ep_moe.kernels.activations import Activation
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}
 
@@ -17,9 +18,10 @@ def require(name: str, value: object, *supported: object) -> None:
         raise UnsupportedModelError(f"{name} is {value!r}, but the Engine runs only {', '.join(map(repr, supported))}")
 
 
-def activation_of(config: Any) -> str:
+def activation_of(config: Any) -> Activation:
     require("hidden_act", config.hidden_act, *_ACTIVATIONS)
-    return _ACTIVATIONS[config.hidden_act]
+    limit = getattr(config, "swiglu_limit", None)
+    return Activation(_ACTIVATIONS[config.hidden_act], None if limit is None else float(limit))
 
 
 def rope_of(config: Any, *, interleaved: bool) -> Rope:

@@ -158,7 +158,7 @@ def test_a_projection_that_is_more_than_its_weight_is_called():
     assert not layer(x[None]).any()
 
 
-@pytest.mark.slow
+@pytest.mark.slow_on_cpu
 def test_a_step_compiles_into_one_graph():
     server = Server(small_kda(), prompts([1, 5]))
     step = torch.compile(server.layer.step, fullgraph=True, backend="eager")

@@ -43,7 +43,7 @@ def test_any_chunking_equals_transformers(device, family, options, speculative):
         assert_near(serve(Stack(*layers), inputs, seed, block_size, speculative=speculative), expected)
 
 
-@pytest.mark.slow
+@pytest.mark.slow_on_cpu
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_interpreted_kernels_equal_transformers(triton_device, family):
     layer, inputs = small_sparse(family, triton_device, top_k=4), sequences([11, 2], triton_device)

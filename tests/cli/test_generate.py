@@ -66,6 +66,17 @@ def test_a_model_that_the_engine_lacks_is_announced(checkpoint, tmp_path):
     assert "--logprobs needs the Engine" in error(tmp_path, "a", "--logprobs", "--json")
     (tmp_path / "prompts.jsonl").write_text('{"prompt": "a", "max_tokens": 2}')
     assert '"max_tokens" in line 1' in error(tmp_path, "--file", tmp_path / "prompts.jsonl")
+    _spoil_a_tensor(tmp_path)
+    assert "logits are not finite" in error(tmp_path, "a")
+    assert "logits are not finite" in error(*seeded)
+
+
+def test_jsonl_under_another_name_is_not_taken_for_text(checkpoint, tmp_path):
+    (tmp_path / "prompts.txt").write_text('{"prompt": "hi"}')
+    assert "add --jsonl" in error(checkpoint, "--file", tmp_path / "prompts.txt")
+    assert answers(checkpoint, "--file", tmp_path / "prompts.txt", "--jsonl") == answers(checkpoint, "hi")
+    (tmp_path / "prompts.txt").write_text('{"fix": "this JSON"}\n{a set}')
+    assert len(answers(checkpoint, "--file", tmp_path / "prompts.txt")) == 2
 
 
 def test_jsonl_in_and_out(tmp_path):
@@ -101,6 +112,7 @@ def test_jsonl_in_and_out(tmp_path):
         ('{"prompt": " "}', "is empty"),
         ('{"prompt": "\\ud83d"}', "not UTF-8"),
         ('{"prompt": "a", "text": "b"}', "would be lost"),
+        ('{"prompt": "a", "max_new_tokens": 1}', "would have no effect"),
         ('{"prompt": "a", "top_p": "0.9"}', "top_p is '0.9'"),
         ('{"prompt": "a", "stop_token_ids": [999]}', "id 999"),
         ('{"messages": []}', "for the assistant to answer"),
@@ -231,7 +243,7 @@ def _ask_for_custom_code(folder):
         (lambda folder: edit(folder / "config.json", vocab_size=300), "embed_tokens.weight has shape"),
         (lambda folder: edit(folder / "config.json", quantization_config={"quant_method": "fp8"}), "is quantised"),
         (lambda folder: [file.unlink() for file in folder.glob("tokenizer*")], "tokenizer"),
-        (lambda folder: (folder / "tokenizer.json").write_text("{}"), "cannot load the tokenizer"),
+        (lambda folder: (folder / "tokenizer.json").write_text("{}"), "tokenizer that cannot be loaded"),
         (lambda folder: (folder / "chat_template.jinja").write_text("{{ raise_exception('no') }}"), "chat template"),
         (lambda folder: edit(folder / "config.json", hidden_size="wide"), "hidden_size"),
         (lambda folder: edit(folder / "config.json", num_experts_per_tok=9), "num_experts_per_tok is 9"),

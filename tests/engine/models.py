@@ -4,9 +4,10 @@ import functools
 import random
 
 import torch
+import transformers
 
 from ep_moe import Engine, SamplingParams
-from tests.tiny_models import VOCAB, tiny_model
+from tests.tiny_models import VOCAB, randomize, tiny_config, tiny_model
 
 _YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 4.0, "original_max_position_embeddings": 32}
 _GROUPED = {"num_attention_heads": 6, "num_key_value_heads": 2}
@@ -23,6 +24,16 @@ _LATENT = {
     "rms_norm_eps": 1e-2,  # which the latents' norms must not take
     "rope_parameters": _YARN | {"mscale": 0.707, "mscale_all_dim": 0.9},
 }
+_LINEAR, _SPARSE = "linear_attention", "deepseek_sparse_attention"
+_HYBRID = {name: value for name, value in _LATENT.items() if name not in ("rope_parameters", "first_k_dense_replace")}
+_HYBRID |= {
+    "q_lora_rank": 24,
+    "linear_num_heads": 2,
+    "linear_head_dim": 16,
+    "mlp_layer_types": ["dense", *["sparse"] * 2],
+}
+# With few heads, many scores would be exactly 0, and ties would decide the selection.
+_INDEXER = {"q_lora_rank": 24, "index_n_heads": 16, "index_head_dim": 16, "index_topk": 6}
 # Every setting that changes the function is away from its default in one of them.
 _MODELS = {
     "granitemoe": _GROUPED
@@ -46,7 +57,20 @@ _MODELS = {
     "deepseek_v2": _LATENT
     | {"q_lora_rank": None, "topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2, "mlp_bias": True},
     "deepseek_v3": _LATENT | {"attention_bias": True, "rope_interleave": False},
+    "deepseek_v32": _LATENT | _INDEXER | {"n_group": 4, "topk_group": 2},
+    "kimi_linear": _HYBRID
+    | {"q_lora_rank": None, "num_local_experts": 8, "layer_types": [_LINEAR, "full_attention", _LINEAR]},
+    "glm5_next": _HYBRID
+    | _INDEXER
+    | {
+        "qk_rope_head_dim": 0,
+        "index_kpool": 2,
+        "swiglu_limit": 1.0,
+        "layer_types": [_LINEAR, _SPARSE, _SPARSE],
+        "indexer_types": ["full", "full", "shared"],
+    },
 }
+_VISION = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 8, "projection_intermediate_size": 8}
 FAMILIES = tuple(_MODELS)
 # Prompts are cut into chunks, and the cache holds too little for a full batch.
 CRAMPED = {"block_size": 4, "cache_tokens": 64, "max_step_tokens": 13, "max_batch_size": 4}
@@ -54,10 +78,20 @@ GREEDY = SamplingParams(temperature=0, max_tokens=14, logprobs=True)
 
 
 def model_of(family, **overrides):
-    model = tiny_model(family, **({"max_position_embeddings": 128} | _MODELS[family] | overrides))
-    for name, buffer in model.named_buffers():
+    settings = {"max_position_embeddings": 128} | _MODELS[family] | overrides
+    if family == "glm5_next":  # its head is on the multimodal class
+        text = tiny_config("glm5_next_text", **settings).to_dict()
+        config = transformers.Glm5NextConfig(text_config=text, vision_config=_VISION | {"out_hidden_size": 48})
+        model = randomize(transformers.Glm5NextForConditionalGeneration(config)).eval()
+    else:
+        model = tiny_model(family, **settings)
+    for name, tensor in model.state_dict().items():
         if name.endswith("e_score_correction_bias"):
-            buffer.copy_(torch.linspace(-0.2, 0.2, len(buffer)).roll(3))
+            tensor.copy_(torch.linspace(-0.2, 0.2, len(tensor)).roll(3))
+        elif name.endswith("dt_bias"):
+            tensor -= 3  # slow decay, so that old state still matters
+        elif name.endswith("_hc.scale"):
+            tensor += 1
     return model
 
 
@@ -71,11 +105,12 @@ def saved(folder, family):
 
 
 def prompts_of(count, seed=0):
-    """Of 1 to 35 tokens. Every other one opens with the same 13."""
+    """Of 1 to 35 tokens. Every other one opens with the same 13, and the third repeats the second."""
     rng = random.Random(seed)
     opening = rng.choices(range(VOCAB), k=13)
     lengths = [1, *(rng.randint(1, 22) for _ in range(count))][:count]
-    return [opening * (index % 2) + rng.choices(range(VOCAB), k=length) for index, length in enumerate(lengths)]
+    prompts = [opening * (index % 2) + rng.choices(range(VOCAB), k=length) for index, length in enumerate(lengths)]
+    return [prompts[1 if index == 2 else index] for index in range(count)]
 
 
 def engine_of(folder, device, **options):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -32,6 +33,37 @@ def test_greedy_tokens_and_logprobs_under_chunking_preemption_and_prefix_reuse(f
     assert what_happened(steps) == EVERYTHING
 
 
+@pytest.mark.parametrize("max_step_tokens", [1, 7, 200])
+@pytest.mark.parametrize("family", ["deepseek_v32", "kimi_linear", "glm5_next"])
+def test_sparse_and_recurrent_models_in_any_chunking(folder_of, device, family, max_step_tokens):
+    prompts = [list(range(0, 250, 3))[: 20 if max_step_tokens == 1 else None], [5]]
+    engine = engine_of(folder_of(family), device, max_step_tokens=max_step_tokens, cache_tokens=128)
+    assert_greedy(shared_model(family), prompts, engine.generate(prompts, replace(GREEDY, max_tokens=3)), 3)
+
+
+def test_a_recurrent_model_computes_equal_prompts_once(folder_of, device):
+    engine = engine_of(folder_of("kimi_linear"), device, max_step_tokens=64, cache_tokens=128)
+    steps, prompts = watch_steps(engine), [list(range(15))] * 3
+    assert_greedy(shared_model("kimi_linear"), prompts, engine.generate(prompts, GREEDY))
+    assert steps[:2] == [[(0, 0, 12)], [(0, 12, 15), (1, 12, 15), (2, 12, 15)]]
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("glm5_next", {"linear_lower_bound": None, "index_kpool_always_select_tail": False, "index_kpool": 1}),
+        ("deepseek_v2", {"topk_method": "greedy", "n_group": None, "topk_group": None}),
+        (
+            "qwen3_moe",
+            {"use_sliding_window": True, "sliding_window": 5, "decoder_sparse_step": 2, "mlp_only_layers": []},
+        ),
+    ],
+)
+def test_further_settings(tmp_path, device, family, settings):
+    (model := model_of(family, **settings)).save_pretrained(tmp_path)
+    assert_greedy(model, prompts_of(2), engine_of(tmp_path, device).generate(prompts_of(2), GREEDY))
+
+
 @pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3"])
 def test_the_defaults_give_what_transformers_generates(folder_of, family):
     prompts, model = prompts_of(3), shared_model(family)
@@ -51,9 +83,9 @@ def test_a_single_request_through_the_kernels(folder_of, triton_device, family):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("family", ["olmoe", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["olmoe", "deepseek_v3", "glm5_next"])
 def test_16_bit_logprobs_are_no_worse_than_transformers(folder_of, device, family, dtype):
-    prompts, narrow = prompts_of(4), model_of(family).to(dtype)
+    prompts, narrow = prompts_of(4), type(shared_model(family)).from_pretrained(folder_of(family), dtype=dtype)
     ours, theirs = [], []
     for prompt, done in zip(
         prompts, engine_of(folder_of(family), device, dtype=dtype).generate(prompts, GREEDY), strict=True
@@ -94,6 +126,8 @@ def test_kimi_k2_runs_as_deepseek_v3_without_its_code(tmp_path, device):
         ("mixtral", {"num_experts_per_tok": 9}, "num_experts_per_tok is 9"),
         ("mixtral", {"quantization_config": {"quant_method": "awq"}}, "awq"),
         ("deepseek_v2", {"topk_method": "noaux_tc"}, "topk_method is 'noaux_tc'"),
+        ("deepseek_v2", {"norm_topk_prob": True}, "norm_topk_prob is True"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func is 'softmax'"),
     ],
 )
 def test_what_it_cannot_run_is_refused_by_name(folder_of, tmp_path, family, changes, cause):

@@ -1,17 +1,19 @@
 """CUDA graphs, waits for the device, and the cache's size."""
 
 from dataclasses import replace
+from statistics import median
 
 import pytest
 import torch
 
 from ep_moe import Engine, SamplingParams
-from tests.engine.models import GREEDY, engine_of, model_of, prompts_of
+from tests.engine.models import GREEDY, engine_of, model_of, prompts_of, stock_logprobs
+from tests.engine.quantized_files import gguf_model, q4_k_m, write_fp8, write_gguf
 
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "deepseek_v32", "kimi_linear", "glm5_next"])
 def test_graph_replay_gives_eagers_bits_also_after_a_large_prefill(folder_of, device, family):
     prompts = prompts_of(40)
     params = [SamplingParams(seed=seed, top_p=0.9, max_tokens=5 + seed, logprobs=True) for seed in range(40)]
@@ -28,7 +30,7 @@ def test_graph_replay_gives_eagers_bits_also_after_a_large_prefill(folder_of, de
     assert sorted(engine._runner._graphs) == [1, 2, 4, 8, 16, 20]
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "deepseek_v32", "kimi_linear", "glm5_next"])
 def test_a_step_is_launched_without_waiting_for_the_device(folder_of, device, family):
     engine = engine_of(folder_of(family), device, reuse_prefixes=False)
     expected, launch = engine.generate(prompts_of(6), GREEDY), engine._runner.launch
@@ -42,6 +44,30 @@ def test_a_step_is_launched_without_waiting_for_the_device(folder_of, device, fa
 
     engine._runner.launch = strictly
     assert engine.generate(prompts_of(6), GREEDY) == expected
+
+
+@pytest.mark.parametrize("format", ["FP8", "GGUF"])
+def test_quantised_models_replay_in_graphs(tmp_path, device, format):
+    model = gguf_model("granitemoe", 256) if format == "GGUF" else model_of("deepseek_v3", hidden_size=256)
+    path = write_gguf(model, tmp_path / "model.gguf", q4_k_m) if format == "GGUF" else write_fp8(model, tmp_path)
+    eager, graphed = (engine_of(path, device, dtype=torch.bfloat16, cuda_graphs=use) for use in (False, True))
+    assert eager.generate(prompts_of(4), GREEDY) == graphed.generate(prompts_of(4), GREEDY)
+    assert graphed._runner._graphs
+
+
+def test_fp8_activations_round_a_long_prefill_unless_switched_off(tmp_path, device):
+    model = model_of("olmoe", hidden_size=384, intermediate_size=128, num_hidden_layers=1)
+    path, prompts, errors = write_fp8(model, tmp_path), prompts_of(40), []
+    exact = torch.cat([stock_logprobs(model, prompt, [0]) for prompt in prompts])
+    for rounded in (False, True):
+        engine = Engine.from_pretrained(path, dtype=torch.float16, cache_tokens=4096, fp8_activations=rounded)
+        found = engine.generate(prompts, replace(GREEDY, max_tokens=1))
+        errors.append(
+            median(abs(done.logprobs[0] - row[done.token_ids[0]]) for done, row in zip(found, exact, strict=True))
+        )
+    assert errors[0] < 0.01
+    assert errors[1] < 0.3
+    assert (errors[1] > 3 * errors[0]) == (torch.cuda.get_device_capability()[0] == 9)
 
 
 def test_the_cache_takes_its_share_of_the_free_memory(tmp_path):

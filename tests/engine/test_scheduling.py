@@ -2,6 +2,7 @@
 
 import random
 import zlib
+from collections import defaultdict
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +13,8 @@ from ep_moe.engine.blocks import BlockPool
 from ep_moe.engine.lockstep import Lockstep
 from ep_moe.engine.prompts import requests_of
 from ep_moe.engine.scheduler import Scheduler
-from ep_moe.engine.vocabulary import Vocabulary
+from ep_moe.engine.snapshots import Snapshots
+from ep_moe.models.vocabulary import Vocabulary
 from tests.engine.models import EVERYTHING, GREEDY, engine_of, model_of, prompts_of, watch_steps, what_happened
 from tests.tiny_models import VOCAB
 
@@ -64,33 +66,42 @@ def following(tokens):
 class PaperRunner:
     """Keeps tokens where a model keeps their keys, and answers from what it finds in a request's blocks."""
 
-    def __init__(self, block_size, max_step_tokens):
+    def __init__(self, block_size, max_step_tokens, recurrent):
+        self.recurrent, self.states = recurrent, defaultdict(list)
         self.block_size, self.max_step_tokens, self.cache, self.latest = block_size, max_step_tokens, {}, {}
 
     def slot(self, request, position):
         return request.blocks[position // self.block_size], position % self.block_size
 
     def launch(self, chunks):
-        assert 0 < sum(end - start for _, start, end, _ in chunks) <= self.max_step_tokens
-        for request, start, end, _ in chunks:
+        assert 0 < sum(chunk.end - chunk.start for chunk in chunks) <= self.max_step_tokens
+        for request, start, end, _, restores, _ in chunks:
+            state = self.states[request.seat] = (
+                self.states[request.seat if restores is None else restores][:] if start else []
+            )
             for position, token in enumerate(request.tokens[start:end] or [self.latest[request.seat]], start):
                 self.cache[self.slot(request, position)] = token
+                state.append(token)
         results = []
-        for request, _, end, samples in chunks:
+        for request, _, end, samples, _, saves in chunks:
+            history = [self.cache[self.slot(request, position)] for position in range(end)]
+            assert not self.recurrent or self.states[request.seat] == history
+            if saves is not None:
+                self.states[saves] = history
             if samples:
-                self.latest[request.seat] = following([self.cache[self.slot(request, p)] for p in range(end)])
+                self.latest[request.seat] = following(history)
                 results.append((request, self.latest[request.seat], 0.0))
         return SimpleNamespace(wait=lambda: results)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_any_limits_give_each_request_its_own_history(seed):
-    rng, vocabulary = random.Random(seed), Vocabulary(5)
-    for _ in range(100):
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_any_limits_give_each_request_its_own_history(recurrent):
+    rng, vocabulary = random.Random(0), Vocabulary(5)
+    for _ in range(200):
         block_size, blocks, batch, budget = rng.randint(1, 5), rng.randint(2, 12), rng.randint(1, 6), rng.randint(1, 20)
         pool, runner, longest = (
-            BlockPool(blocks, block_size, True),
-            PaperRunner(block_size, budget),
+            BlockPool(blocks, block_size, True, Snapshots(range(batch, batch + 2)) if recurrent else None),
+            PaperRunner(block_size, budget, recurrent),
             blocks * block_size,
         )
         for _ in range(2):  # the second call meets the first one's blocks

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from tokenizers import Tokenizer, decoders, pre_tokenizers
+from tokenizers.models import WordLevel
 
 import ep_moe
 from ep_moe import Engine, SamplingParams
@@ -97,6 +99,19 @@ def test_a_stream_gives_the_same_tokens_and_text(engine):
         assert [token.completion for token in own[:-1]] == [None] * (len(own) - 1)
         assert "".join(token.text for token in own) == done.text
         assert any(token.text for token in own[:-1])
+
+
+def test_text_keeps_the_space_between_a_prompt_and_its_completion(folder_of, device):
+    backend = Tokenizer(WordLevel({f"▁w{id}": id for id in range(VOCAB)}))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    engine = engine_of(
+        folder_of(FAMILY), device, tokenizer=transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+    )
+    tokens = list(engine.stream(["w5 w6"], GREEDY))
+    assert [token.text for token in tokens] == [f" w{token.token_id}" for token in tokens]
+    assert tokens[-1].completion.text == "".join(token.text for token in tokens)
+    with pytest.raises(TypeError, match="tokenizer is a str"):
+        engine_of(folder_of(FAMILY), device, tokenizer="name")
 
 
 @pytest.mark.parametrize("taken", [0, 5])

@@ -12,6 +12,7 @@ from ep_moe.kernels.gqa.prefill import gqa_prefill
 from ep_moe.kernels.gqa.store import Preparation, store_keys
 from ep_moe.kernels.matvec import few_experts, project
 from ep_moe.kernels.norm import add_and_norm
+from ep_moe.kernels.streams import Mixing, read_streams, write_streams
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -32,6 +33,8 @@ def build():
             gqa_prefill(queries, queries, numbers, context)
             gqa_decode(*empty(2, batch, 32, 128), context)
         ids, silu = empty(1, 8, dtype=torch.int32), Activation("silu")
+        streams, mixing = empty(2, 4, 4096), Mixing(empty(24).float(), empty(3).float(), 20, 1e-6)
+        write_streams(streams, *read_streams(streams, empty(2, 24).float(), mixing, empty(4096), 1e-5))
         project(x[:1], empty(5120, 2048))
         few_experts(x[:1], empty(8, 1536, 2048), empty(8, 2048, 768), ids, ids.float(), silu, None)
     return list({kernel.hash: (kernel.name, *resources(kernel)) for kernel in set(compiled)}.values())

@@ -11,7 +11,7 @@ from tests.oracles import assert_near
 
 def on_twin_and_kernel(*cases):
     """Values of `any_device` and further parameters. Without a GPU, the kernels' runs are left to the slow tests."""
-    marks = [] if torch.cuda.is_available() else [pytest.mark.slow]
+    marks = pytest.mark.slow_on_cpu
     return [row for case in cases for row in (pytest.param("twin", *case), pytest.param("kernel", *case, marks=marks))]
 
 

@@ -109,7 +109,7 @@ def test_backward_raises():
         kda(**case)[0].sum().backward()
 
 
-@pytest.mark.slow
+@pytest.mark.slow_on_cpu
 def test_the_operator_compiles_into_one_graph():
     case = kda_case([5], "cpu")
     out, _ = torch.compile(kda, fullgraph=True, backend="eager")(**case)
@@ -151,7 +151,7 @@ def _build(*options):
     return json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
 
 
-@pytest.mark.slow
+@pytest.mark.slow_on_cpu
 def test_token_counts_never_recompile():
     variants = _build("--count-only")["variants"]
     # The layer has projections of two widths, and gives the chunks fp16 keys and the scan slots.
@@ -160,6 +160,6 @@ def test_token_counts_never_recompile():
     assert len(variants) == 9
 
 
-@pytest.mark.slow
+@pytest.mark.slow_on_cpu
 def test_kernels_build_for_an_h100():
     assert 0 < _build()["most_shared_bytes"] <= 227 * 1024

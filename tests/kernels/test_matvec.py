@@ -64,7 +64,7 @@ def test_add_and_norm(any_device, dtype, width):
 
 def test_a_steps_kernels_build_for_an_h100_once_whatever_the_tokens():
     report = json.loads(output_of("tests.kernels.build_decode_for_h100"))
-    kernels = ["add_and_norm", "join", "pieces", "prefill", "rows", "rows", "store", "weighted_sum"]
+    kernels = ["add_and_norm", "join", "pieces", "prefill", "read", "rows", "rows", "store", "weighted_sum", "write"]
     assert sorted(name for name, *_ in report) == [f"_{name}_kernel" for name in kernels]
     # The sine's slow path, which our angles never take, has 32 bytes of stack.
     assert all(spilled <= 32 and shared <= 227 * 1024 for _, _, spilled, shared in report)

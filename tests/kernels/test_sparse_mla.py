@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from ep_moe.kernels import sparse_mla
+from ep_moe.kernels import QuantizedWeight, encode_q8_0, quantized_linear, sparse_mla
 from tests.attention.oracles import FP8, assert_attention, attention
 from tests.attention.sparse_oracles import sparse, sparse_case
 
@@ -19,7 +19,8 @@ def test_a_zero_query_averages_the_selected_rows(any_device):
     cache = torch.tensor([[1.0], [3], [5]], device=any_device).expand(3, 32)
     slots = torch.tensor([[0, 1]], device=any_device)
     out, _ = sparse_mla(torch.zeros(1, 1, 32, device=any_device), None, cache, None, slots, 1.0)
-    assert (out @ torch.ones(32, 1, device=any_device)).item() == pytest.approx(64, abs=1e-4)
+    w_uv = QuantizedWeight.from_gguf(encode_q8_0(torch.ones(1, 32, device=any_device)), "Q8_0")
+    assert quantized_linear(out, w_uv).item() == pytest.approx(64, abs=1e-4)
 
 
 def test_a_causal_selection_from_an_fp16_compact_cache(device):

@@ -69,6 +69,14 @@ def test_a_family_that_the_engine_lacks_runs_through_transformers(tmp_path):
     assert len(answers[-1]) > 1
 
 
+def test_a_full_disk_stops_every_rank_with_one_message(checkpoint):
+    options = ["--max-new-tokens", 2, "--max-batch-size", 1, "--output", "/dev/full"]
+    first, second = run_processes([ep_moe_call("generate", checkpoint, *"abcdef", *options)] * 2)
+    assert first.returncode == second.returncode == 1
+    assert first.stderr.splitlines()[-1].startswith("error: cannot write the answer to prompt 1")
+    assert "Traceback" not in first.stderr + second.stderr
+
+
 def _interrupt_rank_1():
     launch, steps = Runner.launch, []
 

@@ -1,5 +1,7 @@
 """The Engine with its experts split over ranks, each of which has its own prompts."""
 
+from itertools import product
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -18,6 +20,7 @@ from tests.engine.models import (
     watch_steps,
     what_happened,
 )
+from tests.engine.quantized_files import gguf_model, write_fp8, write_gguf
 from tests.tiny_models import randomize
 
 SHORT = SamplingParams(temperature=0, max_tokens=3, logprobs=True)
@@ -25,7 +28,7 @@ SHORT = SamplingParams(temperature=0, max_tokens=3, logprobs=True)
 
 def _own_prompts():
     """The third rank has none."""
-    return prompts_of([4, 2, 0][dist.get_rank()], seed=dist.get_rank())
+    return prompts_of([5, 2, 0][dist.get_rank()], seed=dist.get_rank())
 
 
 def _generate(device, folder):
@@ -36,8 +39,7 @@ def _generate(device, folder):
     return prompts, completions, what_happened(steps), held
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("world", [2, 3])
+@pytest.mark.parametrize(("world", "family"), [*product([2], FAMILIES), *product([3], FAMILIES[:6])])
 def test_greedy_tokens_and_logprobs(run_ranks, folder_of, world, family):
     results = run_ranks(world, _generate, folder_of(family))
     for prompts, completions, _, _ in results:
@@ -51,18 +53,25 @@ def _assert_runs_as(engine, model):
     assert_greedy(model, prompts, engine.generate(prompts, SHORT), SHORT.max_tokens)
 
 
-def _misbehave(device, folder):
+def _misbehave(device, folder, other_folder):
     rank, model = dist.get_rank(), shared_model("olmoe")
     with pytest.raises(FileNotFoundError, match="config"):
         engine_of(folder.parent if rank else folder, device)
     with pytest.raises(ValueError, match="float16 on rank 1"):
         engine_of(folder, device, dtype=torch.float16 if rank else None)
+    with pytest.raises(ValueError, match="checksum of the weights"):
+        engine_of(other_folder if rank else folder, device)
     engine = Engine.from_pretrained(folder, memory_fraction=0.01)
     with pytest.raises(ValueError, match="id 999"):
         engine.generate([[999 if rank else 1]])
     with pytest.raises(ValueError, match=r"lacks model\.embed"):
         engine.update_weights({} if rank else model)
     _assert_runs_as(engine, model)
+    with pytest.raises(ValueError, match="checksum of the new weights"):
+        engine.update_weights(randomize(model_of("olmoe"), seed=rank))
+    with pytest.raises(RuntimeError, match="repeat it"):
+        engine.generate([[1]])
+    engine.update_weights(model)
 
     for taken in (0, 2):  # one rank walks away from its stream
         if rank == 0:
@@ -81,12 +90,15 @@ def _misbehave(device, folder):
     _assert_runs_as(engine, model)
 
     torch.manual_seed(0)
-    return engine.generate([[1]], SamplingParams(max_tokens=6))[0].token_ids
+    prompts, params = [[1]] * (2 + 3 * rank), [SamplingParams(max_tokens=6, seed=seed) for seed in (None, 7, 1, 2, 3)]
+    return [done.token_ids for done in engine.generate(prompts, params[: len(prompts)])[:2]]
 
 
-def test_one_ranks_fault_leaves_none_hanging_and_equal_torch_seeds_still_sample_apart(run_ranks, folder_of):
-    first, second = run_ranks(2, _misbehave, folder_of("olmoe"))
-    assert first != second
+def test_one_ranks_fault_leaves_none_hanging_and_equal_torch_seeds_still_sample_apart(run_ranks, folder_of, tmp_path):
+    randomize(model_of("olmoe"), seed=1).save_pretrained(tmp_path)
+    (unseeded, seeded), other = run_ranks(2, _misbehave, folder_of("olmoe"), tmp_path)
+    assert unseeded != other[0]
+    assert seeded == other[1]
 
 
 def _update(device, folder, ep_size, alone):
@@ -100,6 +112,38 @@ def _update(device, folder, ep_size, alone):
         model(torch.ones(1, 3, dtype=torch.int64, device=device))  # FSDP2 may leave weights gathered
     engine.update_weights(model)
     _assert_runs_as(engine, trained())
+
+
+def _update_from_deepspeed(device, folder):
+    def trained():
+        return randomize(model_of("olmoe"), seed=1)
+
+    engine, model = engine_of(folder, device), trained()
+    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 2}}
+    optimizer = torch.optim.AdamW(model.parameters())
+    engine.update_weights(
+        ep_moe.integrations.deepspeed.initialize(model, ep_size=2, config=config, optimizer=optimizer)[0]
+    )
+    _assert_runs_as(engine, trained())
+
+
+def test_update_weights_from_deepspeeds_engine(run_ranks, folder_of):
+    pytest.importorskip("deepspeed")
+    run_ranks(2, _update_from_deepspeed, folder_of("olmoe"))
+
+
+def _generate_packed(device, path):
+    engine, prompts = engine_of(path, device, dtype=torch.float32), prompts_of(2, seed=dist.get_rank())
+    return prompts, engine.generate(prompts, SHORT), engine._model.layers[-1].mlp.experts.down_proj.shape[0]
+
+
+@pytest.mark.parametrize("format", ["FP8", "GGUF"])
+def test_quantised_experts_are_split_too(run_ranks, tmp_path, format):
+    model = gguf_model("granitemoe") if format == "GGUF" else model_of("deepseek_v3")
+    path = write_gguf(model, tmp_path / "model.gguf") if format == "GGUF" else write_fp8(model, tmp_path)
+    for prompts, completions, held in run_ranks(2, _generate_packed, path):
+        assert_greedy(model, prompts, completions, SHORT.max_tokens)
+        assert held == 4
 
 
 @pytest.mark.parametrize(("ep_size", "alone"), [(2, False), (1, False), (2, True)])

@@ -54,8 +54,9 @@ def test_greedy_tokens_and_logprobs(run_ranks, stock, world):
 def test_two_ranks_each_load_into_far_less_host_memory_than_one():
     def peaks(world):
         command = [sys.executable, *TORCHRUN, "--nproc-per-node", world, "benchmarks/loading_memory.py", GRANITE]
-        report = finish(start(command, CUDA_VISIBLE_DEVICES=""), 1200).stdout
-        print(report)
+        result = finish(start(command, CUDA_VISIBLE_DEVICES=""), 1200)
+        assert result.returncode == 0, result.stderr
+        print(report := result.stdout)
         return [float(gib) for gib in re.findall(r"([\d.]+) GiB at the peak", report)]
 
     (alone,), (first, second) = peaks(1), peaks(2)

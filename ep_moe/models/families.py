@@ -1,0 +1,40 @@
+"""Which file builds which `model_type`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ep_moe.models import deepseek, glm5, granite, kimi_linear, mixtral, olmoe, qwen3
+from ep_moe.models.decoder import Decoder
+from ep_moe.models.settings import UnsupportedModelError
+
+_FAMILIES: dict[str, Callable[[Any], Decoder]] = {
+    "deepseek_v2": deepseek.build_v2,
+    "deepseek_v3": deepseek.build_v3,
+    "deepseek_v32": deepseek.build_v32,
+    "glm5_next": glm5.build,
+    "granitemoe": granite.build,
+    "kimi_linear": kimi_linear.build,
+    "mixtral": mixtral.build,
+    "olmoe": olmoe.build,
+    "qwen3_moe": qwen3.build,
+}
+_SAME_ARCHITECTURE = {"kimi_k2": "deepseek_v3"}  # which spares its remote code
+
+
+def config_of(name: str, settings: dict[str, Any]) -> Any:
+    """transformers' config for the contents of a config.json."""
+    import transformers
+
+    family = _SAME_ARCHITECTURE.get(settings.get("model_type", ""), settings.get("model_type"))
+    if family not in _FAMILIES:
+        known = ", ".join(sorted(_FAMILIES | _SAME_ARCHITECTURE))
+        raise UnsupportedModelError(f"'{name}' has model_type {family!r}, but the Engine runs only {known}")
+    return transformers.CONFIG_MAPPING[family].from_dict(settings | {"model_type": family})
+
+
+def build_model(config: Any) -> Decoder:
+    """On the meta device."""
+    with torch.device("meta"):
+        return _FAMILIES[config.model_type](config).requires_grad_(False)

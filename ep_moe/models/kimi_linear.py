@@ -1,0 +1,29 @@
+"""Kimi Linear: KDA in most layers, and in the others latent attention that never rotates."""
+
+from typing import Any
+
+from ep_moe.attention import KDA, MLA
+from ep_moe.models import mixtral
+from ep_moe.models.decoder import Decoder
+from ep_moe.models.deepseek import feed_forward, latent_sizes
+from ep_moe.models.settings import require
+
+KDA_RENAMES = {r"\.self_attn\.(f_a_proj|f_b_proj|dt_bias|A_log)": r".self_attn.forget_gate.\1"}
+
+
+def build(config: Any) -> Decoder:
+    def attention(kind: str) -> KDA | MLA:
+        require("an entry of layer_types", kind, "linear_attention", "full_attention")
+        return delta_attention(config, None) if kind == "linear_attention" else MLA(**latent_sizes(config), rope=None)
+
+    kinds = zip(config.layer_types, config.mlp_layer_types, strict=True)
+    blocks = [(attention(kind), feed_forward(config, mlp == "sparse")) for kind, mlp in kinds]
+    return Decoder(config, blocks, renames=KDA_RENAMES | mixtral.RENAMES)
+
+
+def delta_attention(config: Any, lower_bound: float | None) -> KDA:
+    require("hidden_act", config.hidden_act, "silu")  # it follows the convolution too
+    heads, width, taps = config.linear_num_heads, config.linear_head_dim, config.linear_conv_kernel_dim
+    layer: Any = KDA(config.hidden_size, heads, width, lower_bound=lower_bound, conv_size=taps, eps=config.rms_norm_eps)
+    layer.joined = {"conv1d": {f"{part}_conv1d": heads * width for part in "qkv"}}
+    return layer

@@ -1,0 +1,91 @@
+"""Matches a checkpoint's tensors to their places in a model, of which this rank may hold only some experts."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ep_moe.integrations.weights import check_shapes
+from ep_moe.models.decoder import Decoder
+from ep_moe.moe import Experts
+
+HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+_NUMBER = re.compile(r"\.\d+\.")
+
+
+class Place(NamedTuple):
+    """Where a stored tensor of `shape` goes: to some output `rows` of the model's tensor `target`."""
+
+    shape: Sequence[int]
+    target: str
+    rows: slice = slice(None)
+    # For experts: by each slot that it fills, the index on its first axis, or None if it is that one expert.
+    slots: Mapping[int, int | None] | None = None
+
+    def views(self, tensor: Tensor) -> list[tuple[Tensor, int | None]]:
+        """The parts of the target, each with the index to read."""
+        if self.slots is None:
+            return [(tensor[self.rows], None)]
+        return [(tensor[slot, self.rows], index) for slot, index in self.slots.items()]
+
+
+def match(
+    model: Decoder, source: str, shapes: Mapping[str, Sequence[int]], renames: Mapping[str, str] | None = None
+) -> dict[str, Place]:
+    """The place of each tensor, by its name in `source`. Raises unless they fill the model exactly."""
+    names: dict[str, str] = {}  # ours -> theirs
+    for theirs in shapes:
+        ours = theirs
+        for pattern, replacement in (renames or model.renames).items():
+            ours = re.sub(pattern, replacement, ours)
+        if not any(re.search(pattern, ours) for pattern in model.unused) and names.setdefault(ours, theirs) != theirs:
+            raise ValueError(f"{source} holds one tensor twice: as {names[ours]} and as {theirs}")
+    examples = {_NUMBER.sub(".0.", ours): theirs for ours, theirs in names.items()}
+    places = {names.get(ours) or _as_stored(ours, examples): place for ours, place in places_of(model, examples)}
+    check_shapes(source, {name: shapes[name] for name in names.values()}, {k: p.shape for k, p in places.items()})
+    return places
+
+
+def places_of(model: Decoder, examples: Collection[str] = ()) -> Iterator[tuple[str, Place]]:
+    """Under transformers' names. The `examples`, stored names with 0 for each number, show what is stored joined."""
+
+    def stores(name: str) -> bool:
+        return _NUMBER.sub(".0.", name) in examples
+
+    for path, module in model.named_modules():
+        parent, _, child = path.rpartition(".")
+        name = path if path == "lm_head" else f"model.{path}"
+        if isinstance(module, Experts):
+            one_by_one = any(stores(f"{name}.0.{part}_proj.weight") for part in ("gate", "down"))
+            yield from _expert_places(name, path, module, one_by_one, one_by_one or stores(f"{name}.gate_proj"))
+            continue
+        parts = getattr(model.get_submodule(parent), "joined", {}).get(child)
+        for kind, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            whole, start = parts is None or stores(f"{name}.{kind}"), 0
+            for part, rows in ({child: len(tensor)} if whole else parts).items():
+                place = Place((rows, *tensor.shape[1:]), f"{path}.{kind}", slice(start, start + rows))
+                yield f"{name.removesuffix(child)}{part}.{kind}", place
+                start += rows
+
+
+def _expert_places(
+    name: str, path: str, experts: Experts, one_by_one: bool, gate_apart: bool
+) -> Iterator[tuple[str, Place]]:
+    count, hidden, width = experts.num_experts, experts.hidden_size, experts.intermediate_size
+    held = dict(enumerate(range(count) if experts.dispatcher is None else experts.dispatcher.local_experts))
+    first = {"gate_proj": (0, width), "up_proj": (width, 2 * width)} if gate_apart else {"gate_up_proj": (0, 2 * width)}
+    matrices = {part: Place((b - a, hidden), f"{path}.gate_up_proj", slice(a, b)) for part, (a, b) in first.items()}
+    matrices["down_proj"] = Place((hidden, width), f"{path}.down_proj")
+    slots: dict[int, dict[int, int | None]] = {expert: {slot: None} for slot, expert in held.items()}
+    for part, place in matrices.items():
+        if one_by_one:
+            yield from ((f"{name}.{e}.{part}.weight", place._replace(slots=slots.get(e, {}))) for e in range(count))
+        else:
+            yield f"{name}.{part}", place._replace(shape=(count, *place.shape), slots=held)
+
+
+def _as_stored(missing: str, examples: Mapping[str, str]) -> str:
+    """What the checkpoint would call a tensor that it lacks, going by the same one in another layer or expert."""
+    numbers = iter(_NUMBER.findall(missing))
+    return _NUMBER.sub(lambda _: next(numbers), examples.get(_NUMBER.sub(".0.", missing), missing))

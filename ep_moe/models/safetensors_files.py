@@ -1,0 +1,96 @@
+"""A checkpoint in transformers' layout: a folder, or a model on the Hub. Its weights are plain or block-scaled FP8."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ep_moe.integrations.weights import stored_tensors
+from ep_moe.kernels._runtime import cdiv
+from ep_moe.kernels.quant import QuantizedWeight
+from ep_moe.kernels.quant.weight import checked_block
+from ep_moe.models.checkpoint import Stored
+from ep_moe.models.families import config_of
+from ep_moe.models.vocabulary import Vocabulary, end_tokens, try_tokenizer
+
+_PLAIN_DTYPES = ("BF16", "F16", "F32", "F64")
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+class SafetensorsCheckpoint:
+    renames: Mapping[str, str] | None = None
+
+    def __init__(self, name: str, revision: str | None) -> None:
+        import transformers
+
+        settings, _ = transformers.PreTrainedConfig.get_config_dict(name, revision=revision)
+        if not settings:
+            raise FileNotFoundError(f"the model '{name}' has no config.json")
+        self.name, self._revision, self.config = name, revision, config_of(name, settings)
+        self._block = _fp8_block(settings.get("quantization_config"))
+
+    def vocabulary(self, tokenizer: Any = None) -> Vocabulary:
+        """Prompts of ids need no tokenizer, so one that cannot be loaded is an error only for text."""
+        import transformers
+
+        problem, config = Vocabulary.why_no_tokenizer, self.config.get_text_config()
+        if tokenizer is None and any(map(self._has, _TOKENIZER_FILES)):
+            tokenizer, problem = try_tokenizer(self.name, config=self.config, revision=self._revision)
+        settings = self.config
+        if self._has("generation_config.json"):
+            settings = transformers.GenerationConfig.from_pretrained(self.name, revision=self._revision)
+        return Vocabulary(config.vocab_size, end_tokens(settings, config, tokenizer), tokenizer, problem)
+
+    @contextmanager
+    def tensors(self) -> Iterator[dict[str, Stored]]:
+        with stored_tensors(self.name, revision=self._revision) as slices:
+            packed = {name for name, part in slices.items() if self._block and part.get_dtype() == "F8_E4M3"}
+            scales = {name: slices.pop(f"{name}_scale_inv", None) for name in packed}
+            yield {
+                name: _fp8(name, part, scales[name], self._block) if name in packed else _plain(part)
+                for name, part in slices.items()
+            }
+
+    def _has(self, filename: str) -> bool:
+        from transformers.utils import cached_file
+
+        options = {"revision": self._revision, "_raise_exceptions_for_missing_entries": False}
+        return cached_file(self.name, filename, **options) is not None
+
+
+def _fp8_block(quantization: dict[str, Any] | None) -> tuple[int, ...]:
+    if not quantization:
+        return ()
+    method, block = quantization.get("quant_method"), quantization.get("weight_block_size")
+    if method != "fp8" or block is None or quantization.get("activation_scheme", "dynamic") != "dynamic":
+        expected = "'fp8' with a weight_block_size and dynamic activation scales, or a GGUF file"
+        raise ValueError(f"the model is quantised by {method!r}, expected {expected}")
+    return checked_block(block)
+
+
+def _sliced(part: Any, index: int | None) -> torch.Tensor:
+    return part[slice(None) if index is None else index]
+
+
+def _plain(part: Any) -> Stored:
+    dtype = part.get_dtype()
+    expected = f"{', '.join(_PLAIN_DTYPES)}, or F8_E4M3 with a quantization_config"
+    problem = None if dtype in _PLAIN_DTYPES else f"has dtype {dtype}, expected {expected}"
+    return Stored(tuple(part.get_shape()), None, lambda index, device: _sliced(part, index), problem)
+
+
+def _fp8(name: str, part: Any, scales: Any, block: tuple[int, ...]) -> Stored:
+    def read(index: int | None, device: torch.device) -> QuantizedWeight:
+        values, factors = (_sliced(each, index).to(device, copy=True) for each in (part, scales))
+        return QuantizedWeight.from_fp8(values, factors, block)
+
+    shape, problem = part.get_shape(), None
+    grid = [*shape[:-2], *map(cdiv, shape[-2:], block)]
+    if scales is None:
+        problem = f"is FP8, but its {name}_scale_inv is missing"
+    elif scales.get_shape() != grid:
+        problem = (
+            f"needs scales {grid} for blocks of {list(block)}, but {name}_scale_inv has shape {scales.get_shape()}"
+        )
+    return Stored(tuple(shape), "FP8", read, problem)
