@@ -52,7 +52,7 @@ def _run_case(inputs: Inputs, gate_up: QuantizedWeight, down: QuantizedWeight) -
     rounds = takes_fp8_activations(x, gate_up, down, ids.numel())
     error = measure.checked_error(down.format, [ours()], [_loop_in_fp8(*wide) if rounds else expected])
     # In both orders, as the card slows when it heats.
-    times = [measure.microseconds(call, milliseconds=80) for call in (bf16, ours, ours, bf16)]
+    times = [measure.microseconds(call, milliseconds=50) for call in (bf16, ours, ours, bf16)]
     return Result(down.format, (times[1] + times[2]) / 2, (times[0] + times[3]) / 2, rounds, error)
 
 

@@ -10,7 +10,7 @@ import pytest
 from benchmarks.compile_only import H100_SHARED_BYTES
 from tests.quant.cases import FORMATS
 
-EVERY_TILE = [f"{format}:{tokens}" for format in FORMATS for tokens in (1, 16, 64, 1000)]
+EVERY_TILE = [f"{format}:{tokens}" for format in FORMATS for tokens in (1, 64, 10000)]
 
 
 @pytest.mark.timeout(600)
@@ -23,7 +23,7 @@ def test_kernels_build_for_an_h100_in_few_variants_whatever_the_token_count(case
     # In a process of its own, where the kernels are not interpreted.
     command = [sys.executable, "-m", "tests.quant.build_for_h100", *cases]
     report = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
-    assert report["variants"]["_weight_only_kernel"] <= 2 * 4 * 3  # formats, tiles, and products
+    assert report["variants"]["_weight_only_kernel"] <= 2 * 3 * 3  # formats, tiles, and products
     assert (report["variants"]["_fp8_kernel"], report["variants"]["_quantize_kernel"]) == (3, 1)
     assert report["new_in_second_sweep"] == 0
     assert {kernel["name"] for kernel in report["built"]} == {"_weight_only_kernel", "_fp8_kernel"}

@@ -19,7 +19,7 @@ def hopper(device):
         pytest.skip("needs a Hopper GPU")
 
 
-@pytest.mark.parametrize("tokens", [9, 35, 110, 700])
+@pytest.mark.parametrize("tokens", [9, 70, 700])
 @pytest.mark.parametrize("format", FORMATS)
 def test_every_tile_in_bf16_repeats_bit_for_bit(device, poisoned, format, tokens):
     case, exact = experts_case((format, format), tokens, 1280, 1024, 4, 2, device, BF16)

@@ -17,8 +17,8 @@ from ep_moe.kernels.rows import _contiguous, combine_into
 from ep_moe.kernels.sort import sort_pairs
 
 # Up to so many rows for each matrix, the time goes to reading weights, and FP8 activations would gain nothing.
-_FEW_TOKENS = 64
-_FEW_ROWS_PER_EXPERT = 20
+_FEW_TOKENS = 128
+_FEW_ROWS_PER_EXPERT = 8
 
 
 def quantized_linear(

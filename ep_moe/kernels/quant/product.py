@@ -47,7 +47,7 @@ def multiply(
     if not use_kernel(x):
         _twin(out, x if pairs is None else x[(pairs // top_k).clamp(max=len(x) - 1)], weight, bias, offsets, activation)
     elif out.numel():
-        tiles = choose_tiles(weight.format, len(out) / experts, x)
+        tiles = choose_tiles(weight.format, len(out), experts, n, depth, x)
         plan = make_plan(
             tiles, format=weight.format, depth=depth, gated=gated, expert_lanes=max(next_power_of_2(experts), 128),
             block_columns=weight.block_size[1], run=math.gcd(weight.block_size[1], tiles.k),  # columns under one scale

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ep_moe.kernels._runtime import gpu_of
+from ep_moe.kernels._runtime import cdiv, gpu_of
 from ep_moe.kernels.gemm import tiles as gemm
 
 
@@ -19,25 +19,25 @@ class Tiles(gemm.Tiles):
 
 # A step of Q4_K and Q6_K is one block of 256.
 _FP32 = Tiles(16, 32, 256, 4, 1)
-_PORTABLE = ((8, Tiles(16, 64, 256, 4, 3)), (None, Tiles(32, 64, 256, 4, 2)))
+_FEW = Tiles(16, 64, 256, 4, 3)
+_SOME = Tiles(32, 64, 256, 4, 3)
+_PORTABLE = Tiles(32, 64, 256, 4, 2)
 
-_BYTES = (
-    (8, Tiles(16, 64, 256, 4, 3, registers=128)),
-    (20, Tiles(32, 128, 128, 4, 3)),
-    (64, Tiles(64, 128, 128, 4, 3)),
-    (None, Tiles(128, 128, 128, 8, 3)),
-)
-_NARROW = (
-    (8, Tiles(16, 64, 256, 4, 3, registers=128)),
-    (20, Tiles(32, 64, 256, 4, 3)),
-    (64, Tiles(64, 128, 256, 8, 2)),
-    (None, Tiles(128, 128, 256, 8, 2)),
-)
-_HOPPER = {"FP8": _BYTES, "Q8_0": _BYTES, "Q4_K": _NARROW, "Q6_K": _NARROW}
+# Narrow codes take longer to decode than to read, and gain from a fourth program on each multiprocessor.
+_FEW_NARROW = Tiles(16, 64, 256, 4, 3, registers=128)
+_FEW_SHORT_FP8 = Tiles(16, 64, 128, 4, 4)
+_MANY_NARROW = Tiles(128, 128, 256, 8, 2)
+_MANY = Tiles(128, 128, 128, 8, 3)
 
 
-def choose_tiles(format: str, rows_per_expert: float, x: Tensor) -> Tiles:
+def choose_tiles(format: str, rows: int, experts: int, n: int, depth: int, x: Tensor) -> Tiles:
     if x.itemsize == 4:
         return _FP32
-    table = _HOPPER[format] if gpu_of(x.device).is_hopper else _PORTABLE
-    return next(tiles for most_rows, tiles in table if most_rows is None or rows_per_expert <= most_rows)
+    gpu, narrow = gpu_of(x.device), format in ("Q4_K", "Q6_K")
+    if rows <= max(8 * experts, 16):
+        return _FEW_NARROW if narrow else _FEW_SHORT_FP8 if format == "FP8" and depth <= 2048 else _FEW
+    if not gpu.is_hopper:
+        return _PORTABLE
+    if rows <= 40 * experts or 2 * cdiv(rows, 128) * cdiv(n, 128) <= gpu.multiprocessors:  # large tiles would idle
+        return _SOME
+    return _MANY_NARROW if narrow else _MANY
