@@ -5,15 +5,16 @@ from torch import Tensor, nn
 
 from ep_moe.kernels import _checks as checks
 from ep_moe.moe.experts import Experts
+from ep_moe.moe.quantized import QuantizedExperts
 from ep_moe.moe.router import Router
 
 
 class MoE(nn.Module):
     """A drop-in for a transformer's feed-forward block. `shared` is any module [T, H] -> [T, H] that all tokens use."""
 
-    def __init__(self, router: Router, experts: Experts, *, shared: nn.Module | None = None) -> None:
+    def __init__(self, router: Router, experts: Experts | QuantizedExperts, *, shared: nn.Module | None = None) -> None:
         super().__init__()
-        if not isinstance(experts, Experts):
+        if not isinstance(experts, (Experts, QuantizedExperts)):
             raise TypeError(f"experts is a {type(experts).__name__}, expected an ep_moe.Experts")
         for size in ("hidden_size", "num_experts"):
             if getattr(router, size) != getattr(experts, size):

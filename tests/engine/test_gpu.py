@@ -70,6 +70,32 @@ def test_fp8_activations_round_a_long_prefill_unless_switched_off(tmp_path, devi
     assert (errors[1] > 3 * errors[0]) == (torch.cuda.get_device_capability()[0] == 9)
 
 
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("glm5_next", {"hidden_size": 4096, "qk_nope_head_dim": 256, "v_head_dim": 256, "index_kpool": 4}),
+        ("deepseek_v32", {"hidden_size": 1024, "qk_nope_head_dim": 128, "v_head_dim": 128, "qk_rope_head_dim": 64}),
+    ],
+)
+@torch.no_grad()
+def test_the_real_attention_widths_in_bf16_past_index_topk(tmp_path, device, family, sizes):
+    sizes = sizes | {"num_attention_heads": 64, "num_key_value_heads": 64, "q_lora_rank": 1536, "kv_lora_rank": 512}
+    sizes |= {"index_n_heads": 32, "index_head_dim": 128, "index_topk": 2048, "max_position_embeddings": 4096}
+    model = model_of(family, **sizes, linear_num_heads=16, linear_head_dim=128)
+    for name, weight in model.named_parameters():
+        if weight.ndim > 1 and "embed" not in name:
+            weight *= weight.shape[-1] ** -0.5 / 0.15
+    model.save_pretrained(tmp_path)
+    prompts = torch.randint(257, (3, 2600), generator=torch.Generator().manual_seed(0)).tolist()
+    prompts[1], prompts[2] = prompts[1][:70], prompts[0][:2590]
+    engine = Engine.from_pretrained(tmp_path, dtype=torch.bfloat16, max_batch_size=4, max_step_tokens=1000)
+    for done in engine.generate(prompts, GREEDY):
+        tokens = torch.tensor([done.prompt_token_ids + done.token_ids], device=device)
+        exact = model.to(device)(tokens).logits[0, -GREEDY.max_tokens - 1 : -1].log_softmax(1)
+        errors = torch.tensor(done.logprobs) - exact[range(len(exact)), done.token_ids].cpu()
+        assert errors.abs().median() < 0.05  # a wrong model's is about 3
+
+
 def test_the_cache_takes_its_share_of_the_free_memory(tmp_path):
     model_of("mixtral", max_position_embeddings=2**24).save_pretrained(tmp_path)
     free, before = torch.cuda.mem_get_info()[0], torch.cuda.memory_allocated()

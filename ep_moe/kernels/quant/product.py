@@ -14,8 +14,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels._runtime import cdiv, gpu_of, launch, next_power_of_2, use_kernel
+from ep_moe.kernels._runtime import cdiv, gpu_of, next_power_of_2, use_kernel
 from ep_moe.kernels.activations import Activation, activate
+from ep_moe.kernels.early import admit_next, await_inputs, launch_early
 from ep_moe.kernels.gemm.blocks import grouped_order, halves, spans, store_block, wide_product
 from ep_moe.kernels.gemm.plan import make_plan
 from ep_moe.kernels.gemm.product import count_tiles, find_tile
@@ -55,7 +56,7 @@ def multiply(
             ptx=x.itemsize == 2 and torch.version.hip is None and not triton.knobs.runtime.interpret,
         )  # fmt: skip
         row_tiles = min(len(out), (len(out) + experts * (tiles.m - 1)) // tiles.m)
-        launch(
+        launch_early(
             _weight_only_kernel, row_tiles * cdiv(n, tiles.n), x,
             out, x, weight.values, weight.scales, bias, offsets, pairs, len(out),
             _Sizes(experts, n, top_k, weight.block_size[0]), activation and activation.limit,
@@ -84,8 +85,11 @@ def _twin(
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _weight_only_kernel(
-    out, x, values, scales, bias, offsets, pairs, num_rows, sizes, limit, PLAN: tl.constexpr, NAME: tl.constexpr
-):
+    out, x, values, scales, bias, offsets, pairs, num_rows, sizes, limit,
+    PLAN: tl.constexpr, NAME: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    admit_next(EARLY)
+    await_inputs(EARLY)
     index = tl.program_id(0)
     if offsets is None:
         expert, span = 0, (0, num_rows)
