@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from ep_moe.attention.indexed_cache import IndexedCache
 from ep_moe.attention.metadata import BatchMetadata
-from ep_moe.attention.mla import _plain
 from ep_moe.attention.rope import Rope, check_rope, magnitude, turns_per_position
+from ep_moe.attention.sublayers import plain_sublayer
 from ep_moe.kernels import _checks as checks
 from ep_moe.kernels.indexer.operators import MAX_HEADS, MAX_POOL, check_contiguous
 from ep_moe.kernels.indexer.pools import store_pools
@@ -85,7 +85,7 @@ class Indexer(nn.Module):
         checks.check_same_dtype(**{"the indexer's keys": k, "its queries": q, "the cache": cache.keys})
         # transformers keeps this one projection in fp32.
         weights = self.weights_proj(x.to(self.weights_proj.weight.dtype) if type(self.weights_proj) is nn.Linear else x)
-        norm, slots = _plain(self, "k_norm", nn.LayerNorm), metadata.slot_mapping
+        norm, slots = plain_sublayer(self, "k_norm", nn.LayerNorm), metadata.slot_mapping
         if cache.tail is not None:
             gates, ape = F.linear(x, self.index_kpool_compress_gate), self.index_kpool_compress_ape
             store_pools(cache.keys, cache.tail, k, gates, slots, ape, norm.weight, norm.bias, norm.eps)

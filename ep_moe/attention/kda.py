@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ep_moe.attention.metadata import BatchMetadata
-from ep_moe.attention.mla import _plain
+from ep_moe.attention.sublayers import plain_sublayer
 from ep_moe.kernels import _checks as checks
 from ep_moe.kernels._runtime import autocast_dtype, needs_grad
 from ep_moe.kernels.kda.decode import kda_decode
@@ -146,7 +146,7 @@ class KDA(nn.Module):
     def _mixing_weights(self, x: Tensor) -> tuple[list[Tensor], float]:
         if needs_grad(x, *self.parameters()):
             raise RuntimeError("KDA has no backward: call it under torch.no_grad() or torch.inference_mode()")
-        conv, norm = _plain(self, "conv1d", nn.Conv1d), _plain(self, "o_norm", nn.RMSNorm)  # type: ignore[arg-type]
+        conv, norm = plain_sublayer(self, "conv1d", nn.Conv1d), plain_sublayer(self, "o_norm", nn.RMSNorm)
         weights = {
             "conv1d": conv.weight,
             "A_log": self.forget_gate.A_log,

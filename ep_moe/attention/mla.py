@@ -14,6 +14,7 @@ from ep_moe.attention.cache import LatentCache
 from ep_moe.attention.metadata import BatchMetadata
 from ep_moe.attention.paged import attend_decodes, attend_prefills
 from ep_moe.attention.rope import Rope, check_rope, magnitude, score_gain, turns_per_position
+from ep_moe.attention.sublayers import normalized, plain_sublayer
 from ep_moe.kernels import _checks as checks
 from ep_moe.kernels._runtime import needs_grad
 from ep_moe.kernels.mla.operands import MAX_HEAD_DIM, MAX_RANK
@@ -88,7 +89,7 @@ class MLA(nn.Module):
 
         q = self._queries(x)
         latents, k_rope = self.kv_a_proj_with_mqa(x).tensor_split([self.kv_lora_rank], 2)
-        k_nope, values = self._expand(_norm(self.kv_a_layernorm, latents)).tensor_split([self.qk_nope_head_dim], 3)
+        k_nope, values = self._expand(normalized(self.kv_a_layernorm, latents)).tensor_split([self.qk_nope_head_dim], 3)
         k_rope = k_rope[:, :, None]
         if self.rope is not None and self.qk_rope_head_dim:
             turns = turns_per_position(self.rope, self.qk_rope_head_dim, x.device)
@@ -118,7 +119,7 @@ class MLA(nn.Module):
 
     def absorbed_weights(self) -> tuple[Tensor, Tensor]:
         """`W_UK_T` [N, dn, r] and `W_UV` [N, r, dv]. They are views of `kv_b_proj.weight`, and so never stale."""
-        projection = _plain(self, "kv_b_proj", nn.Linear)
+        projection = plain_sublayer(self, "kv_b_proj", nn.Linear)
         if projection.bias is not None:
             raise TypeError("kv_b_proj has a bias, expected an nn.Linear without one")
         w_uk_t, w_uv_t = projection.weight.unflatten(0, (self.num_heads, -1)).tensor_split([self.qk_nope_head_dim], 1)
@@ -135,7 +136,7 @@ class MLA(nn.Module):
             raise ValueError(f"num_heads is {self.num_heads}, expected a multiple of the group's {world} ranks")
         if world > 1:
             axes = {"q_proj" if self.q_lora_rank is None else "q_b_proj": 0, "kv_b_proj": 0, "o_proj": 1}
-            for linear, axis in [(_plain(self, name, nn.Linear), axis) for name, axis in axes.items()]:
+            for linear, axis in [(plain_sublayer(self, name, nn.Linear), axis) for name, axis in axes.items()]:
                 share = linear.weight.detach().chunk(world, axis)[rank].clone(memory_format=torch.contiguous_format)
                 linear.weight = nn.Parameter(share, linear.weight.requires_grad)
                 linear.out_features, linear.in_features = share.shape
@@ -154,7 +155,7 @@ class MLA(nn.Module):
 
     def _store(self, x: Tensor, q: Tensor, cache: LatentCache, metadata: BatchMetadata) -> None:
         """It also rotates q in place."""
-        norm = _plain(self, "kv_a_layernorm", nn.RMSNorm)
+        norm = plain_sublayer(self, "kv_a_layernorm", nn.RMSNorm)
         eps = torch.finfo(norm.weight.dtype).eps if norm.eps is None else norm.eps
         if cache.dtype != q.dtype:
             raise ValueError(f"cache has dtype {cache.dtype}, expected {q.dtype}, in which the layer computes")
@@ -162,7 +163,11 @@ class MLA(nn.Module):
         cache._store(kv, metadata.slot_mapping, metadata.input_positions, norm.weight, self.rope, eps, q_rope)
 
     def _queries(self, x: Tensor) -> Tensor:
-        q = self.q_proj(x) if self.q_lora_rank is None else self.q_b_proj(_norm(self.q_a_layernorm, self.q_a_proj(x)))
+        q = (
+            self.q_proj(x)
+            if self.q_lora_rank is None
+            else self.q_b_proj(normalized(self.q_a_layernorm, self.q_a_proj(x)))
+        )
         return q.unflatten(-1, (self.num_heads, self.qk_nope_head_dim + self.qk_rope_head_dim))
 
     def _expand(self, latents: Tensor) -> Tensor:
@@ -171,23 +176,7 @@ class MLA(nn.Module):
     def _project(self, heads: Tensor) -> Tensor:
         if self._group is None:
             return self.o_proj(heads.flatten(-2))
-        projection = _plain(self, "o_proj", nn.Linear)
+        projection = plain_sublayer(self, "o_proj", nn.Linear)
         out = F.linear(heads.flatten(-2), projection.weight)
         dist.all_reduce(out, group=self._group)
         return out if projection.bias is None else out.add_(projection.bias)  # once, and not on each rank
-
-
-def _norm(norm: nn.RMSNorm, x: Tensor) -> Tensor:
-    return norm(x.to(norm.weight.dtype))  # they differ under autocast
-
-
-def _plain(layer: nn.Module, name: str, kind: type[nn.Module]) -> Any:
-    """Its weight is about to be used directly, which would skip what a wrapper, a hook or quantisation adds."""
-    module = getattr(layer, name)
-    if type(module).forward is not kind.forward:
-        raise TypeError(
-            f"{name} is a {type(module).__name__}, expected an nn.{kind.__name__}: merge or dequantise it first"
-        )
-    if module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__:
-        raise TypeError(f"{name} has a hook or a forward of its own, which would be skipped: remove it")
-    return module

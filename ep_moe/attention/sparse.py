@@ -9,7 +9,8 @@ from ep_moe.attention.cache import LatentCache
 from ep_moe.attention.indexed_cache import IndexedCache
 from ep_moe.attention.indexer import Indexer
 from ep_moe.attention.metadata import BatchMetadata
-from ep_moe.attention.mla import MLA, _norm
+from ep_moe.attention.mla import MLA
+from ep_moe.attention.sublayers import normalized
 from ep_moe.kernels import _checks as checks
 from ep_moe.kernels.mla import sparse_mla
 
@@ -48,7 +49,7 @@ class SparseMLA(MLA):
         """
         self._check_step(x, cache, metadata)
         w_uk_t, w_uv = self.absorbed_weights()
-        cq = _norm(self.q_a_layernorm, self.q_a_proj(x))
+        cq = normalized(self.q_a_layernorm, self.q_a_proj(x))
         if self.indexer is not None:
             selection = self.indexer.step(x, cq, cache, metadata)  # type: ignore[arg-type]
         elif selection is None:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ep_moe.cli import bench
+from ep_moe.cli._benchmarking import JsonOption, start_table
 
 
 class Model(StrEnum):
@@ -19,14 +19,14 @@ def decode(
     batches: Annotated[list[int] | None, typer.Option("--batch", min=1, max=4096, help="Default: 1 and 64.")] = None,
     context: Annotated[int, typer.Option(min=1, max=32768, help="The tokens in each prompt.")] = 1024,
     layers: Annotated[int | None, typer.Option(min=2, help="Fewer layers, for a card with under 80 GB.")] = None,
-    json_path: bench._Json = None,
+    json_path: JsonOption = None,
 ) -> None:
     """Time the Engine's decode step on whole models with random weights, beside transformers and the floor."""
     from ep_moe.benchmarks import measure
     from ep_moe.benchmarks.decode import random_model, run_decode
 
     columns = ["batch", "ep_moe ms", "eager ms", "stock ms", "floor ms", "x floor", "error"]
-    device, record = bench._start(json_path, "model", columns)
+    device, record = start_table(json_path, "model", columns)
     bandwidth = measure.read_bytes_per_us()
     for name in [choice.value for choice in models or Model]:
         measure.free_gib()

@@ -5,8 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ep_moe.cli import bench
-from ep_moe.cli.bench_mla import _sizes
+from ep_moe.cli._benchmarking import JsonOption, parse_sizes, start_table
 
 _PREFILLS = ["32,8192"]
 _DECODES = ["32,64", "32,1"]
@@ -19,7 +18,7 @@ def kda(
     decodes: Annotated[
         list[str] | None, typer.Option("--decode", help=f"HEADS,BATCH. Default: {' '.join(_DECODES)}.")
     ] = None,
-    json_path: bench._Json = None,
+    json_path: JsonOption = None,
 ) -> None:
     """Time KDA prefill and decode beside the memory floor. With a case given, the defaults do not run."""
     from ep_moe.benchmarks.kda import run_decode, run_prefill
@@ -27,10 +26,10 @@ def kda(
     if not (prefills or decodes):
         prefills, decodes = _PREFILLS, _DECODES
     cases: list[tuple[str, Any, list[int]]] = [
-        *(("prefill", run_prefill, _sizes(text, "--prefill", "HEADS,TOKENS")) for text in prefills or ()),
-        *(("decode", run_decode, _sizes(text, "--decode", "HEADS,BATCH")) for text in decodes or ()),
+        *(("prefill", run_prefill, parse_sizes(text, "--prefill", "HEADS,TOKENS")) for text in prefills or ()),
+        *(("decode", run_decode, parse_sizes(text, "--decode", "HEADS,BATCH")) for text in decodes or ()),
     ]
-    device, record = bench._start(json_path, "workload", ["case", "scope", "ep_moe µs", "floor µs", "error"])
+    device, record = start_table(json_path, "workload", ["case", "scope", "ep_moe µs", "floor µs", "error"])
     for workload, run, sizes in cases:
         case = ",".join(map(str, sizes))
         for result in run(*sizes, device):

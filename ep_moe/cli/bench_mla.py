@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ep_moe.cli import bench
+from ep_moe.cli._benchmarking import JsonOption, parse_sizes, start_table
 
 _DECODES = ["16,64,4096", "128,64,4096", "16,1,32768", "128,1,32768"]
 _PREFILLS = ["128,4096"]
@@ -18,7 +18,7 @@ def mla(
     prefills: Annotated[
         list[str] | None, typer.Option("--prefill", help=f"HEADS,TOKENS. Default: {' '.join(_PREFILLS)}.")
     ] = None,
-    json_path: bench._Json = None,
+    json_path: JsonOption = None,
 ) -> None:
     """Time MLA decode and prefill beside plain PyTorch and the floor. With a case given, the defaults do not run."""
     from ep_moe.benchmarks.mla import run_decode, run_prefill
@@ -26,18 +26,11 @@ def mla(
     if not (decodes or prefills):
         decodes, prefills = _DECODES, _PREFILLS
     cases: list[tuple[str, Any, list[int]]] = [
-        *(("decode", run_decode, _sizes(text, "--decode", "HEADS,BATCH,LENGTH")) for text in decodes or ()),
-        *(("prefill", run_prefill, _sizes(text, "--prefill", "HEADS,TOKENS")) for text in prefills or ()),
+        *(("decode", run_decode, parse_sizes(text, "--decode", "HEADS,BATCH,LENGTH")) for text in decodes or ()),
+        *(("prefill", run_prefill, parse_sizes(text, "--prefill", "HEADS,TOKENS")) for text in prefills or ()),
     ]
-    device, record = bench._start(json_path, "workload", ["case", "ep_moe µs", "PyTorch µs", "floor µs", "error"])
+    device, record = start_table(json_path, "workload", ["case", "ep_moe µs", "PyTorch µs", "floor µs", "error"])
     for workload, run, sizes in cases:
         result, case = run(*sizes, device), ",".join(map(str, sizes))
         times = [f"{us:.0f}" for us in (result.us, result.torch_us, result.floor_us)]
         record(workload, [case, *times, f"{result.error:.1e}"], {"workload": workload, "case": case, **asdict(result)})
-
-
-def _sizes(text: str, option: str, form: str) -> list[int]:
-    sizes = text.split(",")
-    if len(sizes) != len(form.split(",")) or not all(size.strip().isdecimal() and int(size) for size in sizes):
-        raise typer.BadParameter(f"'{text}', expected {form}, all positive", param_hint=option)
-    return [int(size) for size in sizes]

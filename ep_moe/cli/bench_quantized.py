@@ -5,23 +5,23 @@ from typing import Annotated
 
 import typer
 
-from ep_moe.cli import bench
+from ep_moe.cli._benchmarking import JsonOption, ShapesOption, parse_shape, start_table
 
 
 def quantized(
-    shapes: bench._Shapes = None,
+    shapes: ShapesOption = None,
     tokens: Annotated[list[int] | None, typer.Option(min=1, help="Default: 8192, 256, 32 and 1.")] = None,
     formats: Annotated[
         list[str] | None, typer.Option("--format", help="FP8, Q8_0, Q4_K or Q6_K. Default: all four.")
     ] = None,
-    json_path: bench._Json = None,
+    json_path: JsonOption = None,
 ) -> None:
     """Time experts with quantised weights beside fused_experts in bf16."""
     from ep_moe.benchmarks.cases import SHAPES
     from ep_moe.benchmarks.quantized import FORMATS, run_shape
     from ep_moe.kernels.quant.repack import BLOCKS
 
-    cases = {name: SHAPES.get(name) or bench._shape(name) for name in shapes or SHAPES}
+    cases = {name: parse_shape(name) for name in shapes or SHAPES}
     for format in formats or FORMATS:
         if format not in FORMATS:
             raise typer.BadParameter(f"'{format}', expected one of {', '.join(FORMATS)}", param_hint="--format")
@@ -31,7 +31,7 @@ def quantized(
                 problem = f"'{name}', expected HIDDEN and WIDTH to be multiples of {block} for {format}"
                 raise typer.BadParameter(problem, param_hint="--shape")
     columns = ["tokens", "format", "activations", "µs", "bf16 µs", "speed-up", "error"]
-    device, record = bench._start(json_path, "shape", columns)
+    device, record = start_table(json_path, "shape", columns)
     for name, shape in cases.items():
         for count, result in run_shape(shape, tokens or [8192, 256, 32, 1], formats or FORMATS, device):
             case = [str(count), result.format, "FP8" if result.fp8_activations else "bf16"]

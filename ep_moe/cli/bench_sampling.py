@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ep_moe.cli import bench
+from ep_moe.cli._benchmarking import JsonOption, start_table
 
 
 def sampling(
@@ -15,7 +15,7 @@ def sampling(
     ] = None,
     batches: Annotated[list[int] | None, typer.Option("--batch", min=1, help="Default: 1, 64 and 256.")] = None,
     vocab: int = 151936,
-    json_path: bench._Json = None,
+    json_path: JsonOption = None,
 ) -> None:
     """Time the top-k and top-p sampler beside plain PyTorch and the memory floor."""
     from ep_moe.benchmarks.sampling import run_case
@@ -25,7 +25,7 @@ def sampling(
     if not 1 <= vocab <= MAX_VOCAB:
         raise typer.BadParameter(f"{vocab}, expected 1 to {MAX_VOCAB}", param_hint="--vocab")
     columns = ["batch", "sample µs", "slowest µs", "eager µs", "logits µs", "PyTorch µs", "floor µs"]
-    device, record = bench._start(json_path, "k,p", columns)
+    device, record = start_table(json_path, "k,p", columns)
     for (k, p), batch in product(settings, batches or [1, 64, 256]):
         times = asdict(run_case(batch, vocab, k, p, device))
         entry = {"top_k": k, "top_p": p, "batch": batch, "vocab": vocab, **times}

@@ -5,8 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ep_moe.cli import bench
-from ep_moe.cli.bench_mla import _sizes
+from ep_moe.cli._benchmarking import JsonOption, parse_sizes, start_table
 
 _DEFAULTS = {
     "prefill": ["128,4096,8192"],
@@ -33,21 +32,21 @@ def sparse(
     index_decodes: Annotated[list[str] | None, _option("index-decode")] = None,
     top_k: Annotated[int, typer.Option(min=4, max=32768, help="The tokens that each query attends to.")] = 2048,
     rope: Annotated[bool, typer.Option(help="Keys have a RoPE part of 64, as in DeepSeek-V3.2.")] = True,
-    json_path: bench._Json = None,
+    json_path: JsonOption = None,
 ) -> None:
     """Time sparse MLA and the indexer beside plain PyTorch and the floor. Given a case, the defaults do not run."""
     from ep_moe.benchmarks.sparse import run_attention, run_indexer
 
     given = dict(zip(_FORMS, (prefills, decodes, index_prefills, index_decodes), strict=True))
     cases = [
-        (workload, _sizes(text, f"--{workload}", _FORMS[workload]))
+        (workload, parse_sizes(text, f"--{workload}", _FORMS[workload]))
         for workload, texts in (given if any(given.values()) else _DEFAULTS).items()
         for text in texts or ()
     ]
     for workload, (*_, tokens, length) in cases:
         if workload.startswith("index") and length < (least := max(4, tokens if workload == "index-prefill" else 0)):
             raise typer.BadParameter(f"LENGTH is {length}, expected at least {least}", param_hint=f"--{workload}")
-    device, record = bench._start(json_path, "workload", ["case", "ep_moe µs", "PyTorch µs", "floor µs", "error"])
+    device, record = start_table(json_path, "workload", ["case", "ep_moe µs", "PyTorch µs", "floor µs", "error"])
     for workload, sizes in cases:
         arguments = sizes[-2], sizes[-1], top_k, workload.endswith("decode"), device
         is_index = workload.startswith("index")

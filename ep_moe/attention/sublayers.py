@@ -1,0 +1,21 @@
+"""How the attention layers use the modules inside them, which users may have replaced."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+
+def normalized(norm: nn.RMSNorm, x: Tensor) -> Tensor:
+    return norm(x.to(norm.weight.dtype))  # they differ under autocast
+
+
+def plain_sublayer(layer: nn.Module, name: str, kind: type[nn.Module]) -> Any:
+    """Its weight is about to be used directly, which would skip what a wrapper, a hook or quantisation adds."""
+    module = getattr(layer, name)
+    if type(module).forward is not kind.forward:
+        raise TypeError(
+            f"{name} is a {type(module).__name__}, expected an nn.{kind.__name__}: merge or dequantise it first"
+        )
+    if module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__:
+        raise TypeError(f"{name} has a hook or a forward of its own, which would be skipped: remove it")
+    return module

@@ -1,0 +1,66 @@
+"""What the `ep-moe bench` commands share: their options, and the table that they print and store."""
+
+import json
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+ShapesOption = Annotated[
+    list[str] | None,
+    typer.Option("--shape", help="qwen3, olmoe, mixtral, dsv3, or HIDDEN,WIDTH,EXPERTS,TOP_K. Default: those four."),
+]
+JsonOption = Annotated[Path | None, typer.Option("--json", dir_okay=False, help="Also write the results to this file.")]
+
+
+def start_table(json_path: Path | None, label: str, columns: list[str]) -> tuple[Any, Callable[..., None]]:
+    """Print the table's head. Return the device, and a function that prints a row and stores its entry."""
+    from ep_moe.benchmarks import measure
+
+    if json_path and not json_path.parent.is_dir():
+        raise typer.BadParameter(f"the folder '{json_path.parent}' does not exist", param_hint="--json")
+    device = _gpu()
+    report: dict[str, Any] = {"machine": measure.machine(), "results": []}
+    print(", ".join(f"{name} {value}" for name, value in report["machine"].items()))
+    _print_row(label, columns)
+
+    def record(label: str, cells: list[str], entry: dict[str, Any]) -> None:
+        _print_row(label, cells)
+        report["results"].append(entry)
+        if json_path:  # after each case, so that an interruption loses nothing
+            json_path.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")
+
+    return device, record
+
+
+def _print_row(label: str, cells: Iterable[str]) -> None:
+    print(f"{label:<13}", *(f"{cell:>12}" for cell in cells), flush=True)
+
+
+def _gpu() -> Any:
+    import torch
+
+    if not torch.cuda.is_available():
+        typer.echo("error: the benchmarks need a GPU, and torch finds none", err=True)
+        raise typer.Exit(1)
+    return torch.device("cuda")
+
+
+def parse_shape(text: str) -> Any:
+    from ep_moe.benchmarks.cases import SHAPES, Shape
+
+    if text in SHAPES:
+        return SHAPES[text]
+    sizes = [int(size) if size.strip().isdecimal() else 0 for size in text.split(",")]
+    if len(sizes) != 4 or min(sizes) < 1 or sizes[3] > sizes[2]:
+        expected = f"{', '.join(SHAPES)}, or HIDDEN,WIDTH,EXPERTS,TOP_K with TOP_K at most EXPERTS"
+        raise typer.BadParameter(f"'{text}', expected {expected}", param_hint="--shape")
+    return Shape(*sizes)
+
+
+def parse_sizes(text: str, option: str, form: str) -> list[int]:
+    sizes = text.split(",")
+    if len(sizes) != len(form.split(",")) or not all(size.strip().isdecimal() and int(size) for size in sizes):
+        raise typer.BadParameter(f"'{text}', expected {form}, all positive", param_hint=option)
+    return [int(size) for size in sizes]
