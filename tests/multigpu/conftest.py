@@ -1,7 +1,7 @@
 """`run_ranks(world, function, *args)` calls `function(device, *args)` on each rank and returns the results.
 
 The ranks use NCCL if there is a GPU (sharing cards if there are too few) and gloo otherwise. They stay up between
-tests. When one raises or hangs, the test fails and all of them are replaced.
+the tests of a file. When one raises or hangs, the test fails and all of them are replaced.
 """
 
 import time
@@ -9,6 +9,7 @@ import traceback
 from multiprocessing.connection import wait
 
 import pytest
+import torch
 
 from ep_moe.parallel import init_distributed
 from tests.processes import CONTEXT, TIMEOUT, become_rank, free_port
@@ -56,7 +57,8 @@ class _Ranks:
             process.join()
 
 
-@pytest.fixture(scope="session")
+# Each gloo group that a test leaves behind keeps a thread polling, which soon costs more than forking new ranks.
+@pytest.fixture(scope="session" if torch.cuda.is_available() else "module")
 def run_ranks():
     running = {}
 

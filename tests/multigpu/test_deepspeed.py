@@ -18,6 +18,7 @@ from tests.training.models import (
     assert_match,
     batch,
     build,
+    computed_once,
     moved,
     one_process,
     own_loss,
@@ -52,7 +53,7 @@ def _step(engine, device, step):
 def _train(device, name, ep_size, stage, optimizer_for):
     from deepspeed.utils import safe_get_full_grad
 
-    gradients, norms, movement = one_process(name, dist.get_world_size(), optimizer_for, micro_batches=2)
+    gradients, norms, movement = computed_once(one_process, name, dist.get_world_size(), optimizer_for, micro_batches=2)
     model = build(name)
     if name == "ours":  # an optimizer of two groups, built before the split
         groups = [{"params": [p for p in model.parameters() if (p.ndim > 1) == wide]} for wide in (True, False)]

@@ -24,6 +24,7 @@ from tests.training.models import (
     batch,
     build,
     build_oracle,
+    computed_once,
     gathered,
     gradients_of,
     loss_of,
@@ -42,7 +43,7 @@ OPTIMIZERS = {"sgd": (sgd, {"foreach": True}), "foreach": (adamw, {"foreach": Tr
 
 def _train(device, name, ep_size, kind):
     optimizer_for, options = OPTIMIZERS[kind]
-    gradients, norms, movement = one_process(name, dist.get_world_size(), optimizer_for)
+    gradients, norms, movement = computed_once(one_process, name, dist.get_world_size(), optimizer_for)
     model = parallelize(build(name), ep_size=ep_size)
     before, optimizer = weights_of(model), optimizer_for(model.parameters(), **options)
     for step, norm in enumerate(norms):
@@ -58,9 +59,11 @@ def _train(device, name, ep_size, kind):
 @pytest.mark.parametrize(
     ("world", "ep_size", "name", "kind"),
     [
-        (*layout, name, kind) if kind == "sgd" or layout in [(2, 2), (4, 2)] else slow_on_cpu(*layout, name, kind)
-        for layout in [(1, 1), *LAYOUTS]
-        for name, kind in [("ours", "sgd"), ("ours", "foreach"), ("qwen3_moe", "fused")]
+        *((*layout, "ours", "sgd") for layout in [(1, 1), *LAYOUTS]),
+        (2, 2, "ours", "foreach"),
+        (4, 2, "qwen3_moe", "fused"),
+        *(slow_on_cpu(*layout, "ours", "foreach") for layout in [(1, 1), *LAYOUTS] if layout != (2, 2)),
+        *(slow_on_cpu(*layout, "qwen3_moe", "fused") for layout in [(1, 1), *LAYOUTS] if layout != (4, 2)),
     ],
 )
 def test_gradients_norms_and_five_steps(run_ranks, world, ep_size, name, kind):
@@ -68,9 +71,12 @@ def test_gradients_norms_and_five_steps(run_ranks, world, ep_size, name, kind):
 
 
 def _expected(name, micro_batches=1, **options):
-    oracle = build_oracle(name, **options)
-    mean_loss(oracle, dist.get_world_size(), micro_batches=micro_batches).backward()
-    return gradients_of(oracle)
+    def compute():
+        oracle = build_oracle(name, **options)
+        mean_loss(oracle, dist.get_world_size(), micro_batches=micro_batches).backward()
+        return gradients_of(oracle)
+
+    return computed_once(compute)
 
 
 def _check_gradients(device, name, ep_size, options):

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import ep_moe
 from ep_moe.training import pretrained
+from tests.marks import slow_on_cpu
 from tests.tiny_models import FAMILIES, tiny_config, tiny_model
 from tests.training.models import (
     adamw,
@@ -47,8 +48,14 @@ def _round_trip(device, family, ep_size, tied, folder):
     ep_moe.export_pretrained(model, folder / "out")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize(("world", "ep_size", "tied"), [(2, 2, False), (4, 2, True)])
+@pytest.mark.parametrize(
+    ("world", "ep_size", "tied", "family"),
+    [
+        *((4, 2, True, family) for family in FAMILIES),
+        (2, 2, False, "qwen3_moe"),
+        *(slow_on_cpu(2, 2, False, family) for family in FAMILIES if family != "qwen3_moe"),
+    ],
+)
 def test_load_train_and_export(run_ranks, tmp_path, family, world, ep_size, tied):
     tiny_model(family, tie_word_embeddings=tied).save_pretrained(
         tmp_path / "in", max_shard_size="200KB" if tied else "1GB"

@@ -110,6 +110,13 @@ def adamw(parameters, **options):
     return torch.optim.AdamW(parameters, lr=1e-2, eps=1e-4, **options)
 
 
+def computed_once(function, *args, **kwargs):
+    """Every rank calls this, and gets what the first one computes."""
+    result = [function(*args, **kwargs) if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(result)
+    return result[0]
+
+
 @functools.cache
 def one_process(name, world, optimizer_for, steps=5, micro_batches=1):
     """The first raw gradients, each step's norm, and how far the weights moved."""
