@@ -23,7 +23,7 @@ finetune: $(INSTALLED)
 		--lora-rank 8 --lr 2e-3 --steps 12 --batch-size 4 --seq-len 128 --eval-fraction 0.15
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile
+	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
 # The tests that download a trained model, or take minutes.
 test-slow: $(INSTALLED)

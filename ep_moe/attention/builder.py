@@ -1,4 +1,7 @@
-"""Builds a step's metadata on the host, once for all layers, and sends it to the device in one copy."""
+"""Builds a step's metadata on the host, once for all layers, and sends it to the device without waiting."""
+
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,7 +43,7 @@ class MetadataBuilder:
         self._cache_shape = num_blocks, block_size
         self._max_num_seqs, self._max_model_len = max_num_seqs, max_model_len
         self._like = torch.zeros(0, dtype=torch.int32, device=device)
-        self._static_buffers: dict[int, Tensor] = {}
+        self._static_buffers: dict[tuple[int, tuple[int, ...]], Tensor] = {}
 
     def build(
         self, query_lens: Integers, seq_lens: Integers, block_tables: Tables, *, num_input_tokens: int | None = None
@@ -69,18 +72,22 @@ class MetadataBuilder:
         check_range("batch_size", batch_size, max(batch, 1), self._max_num_seqs, "the requests to max_num_seqs")
         if (most := requests.query_lens.max(initial=0)) > self.decode_threshold:
             raise ValueError(f"a request has {most} new tokens, expected decodes of at most {self.decode_threshold}")
-        tables = np.zeros((batch_size, cdiv(self._max_model_len, requests.block_size)), np.int32)
-        tables[:batch, :width] = requests.tables
+        tables = np.pad(requests.tables, ((0, batch_size - batch), (0, 0)))
         query_lens, seq_lens = (_padded(lens, batch_size, 0) for lens in requests[:2])
         padded = Requests(query_lens, seq_lens, tables, requests.block_size)
 
-        def buffer_of(size: int) -> Tensor:
-            if batch_size not in self._static_buffers:
-                with torch.inference_mode(False):  # or it could be refilled in that mode only
-                    self._static_buffers[batch_size] = self._like.new_empty(size)
-            return self._static_buffers[batch_size]
+        described = self._describe(padded, batch_size, batch_size * self.decode_threshold, static=True)
+        # The table must be wide enough for any request, so it stays on the device and only the columns in use travel.
+        table = self._kept(batch_size, batch_size, cdiv(self._max_model_len, requests.block_size))
+        table[:, :width] = upload(described.block_tables, self._like.new_empty)
+        rest = upload(_with_table(described, None), lambda size: self._kept(batch_size, size))
+        return _with_table(rest, table)
 
-        return upload(self._describe(padded, batch_size, batch_size * self.decode_threshold, static=True), buffer_of)
+    def _kept(self, batch_size: int, *shape: int) -> Tensor:
+        if (batch_size, shape) not in self._static_buffers:
+            with torch.inference_mode(False):  # or it could be refilled in that mode only
+                self._static_buffers[batch_size, shape] = self._like.new_zeros(shape)
+        return self._static_buffers[batch_size, shape]
 
     def _checked(self, query_lens: Integers, seq_lens: Integers, block_tables: Tables) -> Requests:
         requests = checked_requests(query_lens, seq_lens, block_tables, *self._cache_shape, self._max_model_len)
@@ -122,6 +129,10 @@ class MetadataBuilder:
             prefill=prefill,
             _cache_shape=self._cache_shape,
         )
+
+
+def _with_table(metadata: Any, table: Any) -> Any:
+    return replace(metadata, block_tables=table, decode=replace(metadata.decode, block_table=table))
 
 
 def _padded(values: np.ndarray, size: int, filler: int) -> np.ndarray:

@@ -68,7 +68,7 @@ class BatchMetadata:
 
 
 def upload(metadata: _T, buffer_of: Callable[[int], Tensor]) -> _T:
-    """Move all tensors of a dataclass into `buffer_of(their size)` by one copy that does not wait for the GPU."""
+    """Move the tensors of `metadata` into `buffer_of(their size)` by one copy that does not wait for the GPU."""
     tensors: list[Tensor] = []
     _map_tensors(metadata, tensors.append)
     # Each starts on 16 bytes, or Triton would compile the kernels again for the other alignment.

@@ -134,7 +134,10 @@ def _stock_model(model: Decoder) -> Any:
     """transformers' model on the same memory: a second copy of the weights would not fit."""
     with torch.device("meta"):
         stock = transformers.AutoModelForCausalLM.from_config(model.config, dtype=torch.bfloat16)
-    views = {name: model.get_parameter(place.target)[place.rows] for name, place in places_of(model)}
+    views = {
+        name: model.get_parameter(place.target)[slice(None) if place.slots else place.rows]
+        for name, place in places_of(model)
+    }
     stock.load_state_dict(views, assign=True)
     stock.model.rotary_emb = type(stock.model.rotary_emb)(model.config).to(stock.device)
     return stock.eval()

@@ -106,6 +106,7 @@ class Engine:
         with together(group):
             if blocks * block_size < (max_seq_len or 2):
                 wanted = f"max_seq_len is {max_seq_len}" if max_seq_len else "a request needs a block"
+                wanted += f" (the states of max_batch_size, {max_batch_size}, come first)" * model.is_recurrent
                 raise ValueError(f"the free memory holds a cache of {blocks * block_size} tokens, but {wanted}")
             limits = replace(limits, num_blocks=blocks, max_seq_len=min(limits.max_seq_len, blocks * block_size))
             return cls(model, vocabulary, limits, group, reuse_prefixes=reuse_prefixes, cuda_graphs=cuda_graphs)

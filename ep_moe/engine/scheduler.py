@@ -50,6 +50,9 @@ class Scheduler:
         while budget and (request := turns.popleft() if turns else self._admit()):
             chunks.append(self._take(request, budget))
             budget -= chunks[-1].end - chunks[-1].start
+        # With more snapshots in a step than there are places, a place belongs to the one that was planned last.
+        last = {chunk.saves: chunk for chunk in chunks}
+        chunks = [chunk if last[chunk.saves] is chunk else chunk._replace(saves=None) for chunk in chunks]
         return sorted(chunks, key=lambda chunk: chunk.end - chunk.start > 1)
 
     def accept(self, request: Request, token: int, logprob: float) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ep_moe.integrations.transformers import experts_forward, is_experts, per_expert_tensors
 from ep_moe.kernels._checks import check_operands, check_shape
-from ep_moe.moe import Experts
+from ep_moe.moe import Experts, QuantizedExperts
 from ep_moe.parallel import AllToAllDispatcher
 
 
@@ -22,6 +22,11 @@ class Split(NamedTuple):
 def find_experts(model: nn.Module) -> dict[str, Any]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, expected an nn.Module")
+    for name, module in model.named_modules():
+        if isinstance(module, QuantizedExperts):
+            raise ValueError(
+                f"{name or 'model'} is quantised: it cannot train, and is split by its `dispatcher` argument"
+            )
     found = {
         name: module for name, module in model.named_modules() if isinstance(module, Experts) or is_experts(module)
     }

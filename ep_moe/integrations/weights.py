@@ -8,7 +8,7 @@ import copy
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -51,7 +51,18 @@ def open_tensors(path: Path) -> Any:
     try:
         return safe_open(path, "pt")
     except SafetensorError as error:
-        raise ValueError(f"'{path}' is truncated, or is not a safetensors file: {error}") from error
+        raise ValueError(f"'{path}' is truncated, or is not a safetensors file: {_first_cut(path) or error}") from error
+
+
+def _first_cut(path: Path) -> str | None:
+    """Name the tensor that the file ends in, if its header is whole."""
+    with path.open("rb") as file, suppress(ValueError, LookupError, TypeError, AttributeError):
+        header_size = int.from_bytes(file.read(8), "little")
+        if (held := path.stat().st_size - 8 - header_size) >= 0:
+            tensors = json.loads(file.read(header_size)).items()
+            ends = [(entry["data_offsets"][1], name) for name, entry in tensors if name != "__metadata__"]
+            return f"it ends inside {min(end for end in ends if end[0] > held)[1]}"
+    return None
 
 
 @contextmanager

@@ -6,12 +6,12 @@ from typing import Any
 from ep_moe.attention import MLA, Indexer, SparseMLA
 from ep_moe.models.decoder import Decoder
 from ep_moe.models.layers import MLP, Choice, Gate, SparseMLP
-from ep_moe.models.settings import require, rope_of
+from ep_moe.models.settings import require, require_defaults, rope_of
 
 
 def build_v2(config: Any) -> Decoder:
     require("topk_method", config.topk_method, "greedy", "group_limited_greedy")
-    require("scoring_func", getattr(config, "scoring_func", "softmax"), "softmax")
+    require_defaults(config, scoring_func="softmax")
     require("norm_topk_prob", bool(config.norm_topk_prob), False)
     groups, kept = (1, 1) if config.topk_method == "greedy" else (config.n_group, config.topk_group)
     choice = Choice("softmax", False, config.routed_scaling_factor, groups, kept, group_voters=1)
@@ -33,6 +33,7 @@ def build_v3(config: Any) -> Decoder:
 
 
 def build_v32(config: Any) -> Decoder:
+    require_defaults(config, rope_interleave=True, indexer_rope_interleave=False)
     rope = rope_of(config, interleaved=True)
     rotation = {"rope": replace(rope, interleaved=False), "rope_dim": config.qk_rope_head_dim}
     blocks = [
@@ -63,8 +64,7 @@ def feed_forward(config: Any, routed: bool, choice: Choice | None = None) -> MLP
         return MLP(config, config.intermediate_size, bias)
     v3 = choice is None
     if choice is None:
-        for name, value in (("scoring_func", "sigmoid"), ("topk_method", "noaux_tc")):
-            require(name, getattr(config, name, value), value)
+        require_defaults(config, scoring_func="sigmoid", topk_method="noaux_tc")
         choice = Choice(
             "sigmoid", config.norm_topk_prob, config.routed_scaling_factor, config.n_group, config.topk_group
         )
@@ -75,5 +75,5 @@ def feed_forward(config: Any, routed: bool, choice: Choice | None = None) -> MLP
 
 def draft_layers(config: Any) -> list[str]:
     """They follow the last layer in a checkpoint, and serve speculative decoding only."""
-    count = getattr(config, "num_nextn_predict_layers", None) or 1
+    count = getattr(config, "num_nextn_predict_layers", 1) or 0
     return [rf"^model\.layers\.{config.num_hidden_layers + extra}\." for extra in range(count)]

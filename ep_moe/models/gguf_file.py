@@ -50,7 +50,7 @@ _OWN_SETTINGS = {
     },
     "qwen3moe": {"moe_intermediate_size": "expert_feed_forward_length", "head_dim": "attention.key_length"},
 }
-_FIXED_SETTINGS = {
+_FIXED_SETTINGS: dict[str, dict[str, Any]] = {
     "granitemoe": {"model_type": "granitemoe"},
     "qwen3moe": {"model_type": "qwen3_moe", "norm_topk_prob": True},
 }
@@ -69,7 +69,7 @@ class GgufCheckpoint:
         if self._metadata.get("split.count", 1) > 1 or reader.byte_order != "I":
             raise ValueError(f"'{path}' is one of several parts, or big-endian: expected a whole little-endian file")
         self._tensors = {tensor.name: tensor for tensor in reader.tensors}
-        self._family = self._metadata.get("general.architecture")
+        self._family = self._metadata.get("general.architecture", "")
         if self._family not in _OWN_SETTINGS:
             raise ValueError(f"'{path}' has the architecture {self._family!r}, expected {' or '.join(_OWN_SETTINGS)}")
         self.config = config_of(path, self._settings())

@@ -6,12 +6,15 @@ from ep_moe.attention import KDA, MLA
 from ep_moe.models import mixtral
 from ep_moe.models.decoder import Decoder
 from ep_moe.models.deepseek import feed_forward, latent_sizes
-from ep_moe.models.settings import require
+from ep_moe.models.settings import require, require_defaults
 
 KDA_RENAMES = {r"\.self_attn\.(f_a_proj|f_b_proj|dt_bias|A_log)": r".self_attn.forget_gate.\1"}
 
 
 def build(config: Any) -> Decoder:
+    require_defaults(config, moe_router_activation_func="sigmoid", mla_use_nope=True)
+    require("gate_lower_bound", getattr(config, "linear_attn_config", {}).get("gate_lower_bound"), None)
+
     def attention(kind: str) -> KDA | MLA:
         require("an entry of layer_types", kind, "linear_attention", "full_attention")
         return delta_attention(config, None) if kind == "linear_attention" else MLA(**latent_sizes(config), rope=None)

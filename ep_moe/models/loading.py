@@ -121,9 +121,13 @@ class _Loader:
 
     def _packed(self, path: str, module: Any) -> nn.Module:
         if isinstance(module, Experts):
-            matrices = (self._stack(f"{path}.{kind}") for kind in ("gate_up_proj", "down_proj"))
-            options = {"activation": module.activation, "limit": module.limit, "dispatcher": module.dispatcher}
-            return QuantizedExperts(*matrices, **options)
+            gate_up, down = (self._stack(f"{path}.{kind}") for kind in ("gate_up_proj", "down_proj"))
+            options: dict[str, Any] = {
+                "activation": module.activation,
+                "limit": module.limit,
+                "dispatcher": module.dispatcher,
+            }
+            return QuantizedExperts(gate_up, down, **options)
         parts = [self._read(name, None) for name in self._by_target[f"{path}.weight"]]
         if isinstance(module, nn.Embedding):
             return PackedEmbedding(parts[0], self._dtype)

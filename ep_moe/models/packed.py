@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ep_moe.kernels.activations import Activation
 from ep_moe.kernels.quant import QuantizedWeight
+from ep_moe.kernels.quant.product import multiply
 from ep_moe.models.layers import Linear
 from ep_moe.moe.quantized import QuantizedLinear
 
@@ -17,14 +19,15 @@ class PackedLinear(nn.Module):
 
     def __init__(self, parts: Sequence[Tensor | QuantizedWeight], bias: nn.Parameter | None) -> None:
         super().__init__()
-        self.bias, self.runs = bias, nn.ModuleList()
+        self.bias = bias
+        self.runs: Any = nn.ModuleList()
         for format, run in groupby(parts, lambda part: getattr(part, "format", None)):
             weights: list = list(run)
             self.runs.append(QuantizedLinear(QuantizedWeight.cat(weights)) if format else _plain(torch.cat(weights)))
 
     def forward(self, x: Tensor, activation: Activation | None = None, wide: bool = False) -> Tensor:
-        out = torch.cat([run(x) for run in self.runs], 1) if len(self.runs) > 1 else self.runs[0](x)
-        out = out.float() if wide else out
+        outs = [multiply(x, run.weight, None, dtype=torch.float32) if wide else run(x) for run in self.runs]
+        out = torch.cat(outs, 1) if len(outs) > 1 else outs[0]
         out = out if self.bias is None else out.add_(self.bias)
         return out if activation is None else activation(out)
 
@@ -37,8 +40,7 @@ class PackedEmbedding(nn.Module):
         self.head, self._dtype = PackedLinear([weight], None), dtype
 
     def forward(self, tokens: Tensor) -> Tensor:
-        matrix: QuantizedLinear = self.head.runs[0]  # type: ignore[assignment]
-        return matrix.weight.select_rows(tokens).dequantize(self._dtype)
+        return self.head.runs[0].weight.select_rows(tokens).dequantize(self._dtype)
 
 
 def _plain(weight: Tensor) -> Linear:

@@ -62,8 +62,8 @@ def places_of(model: Decoder, examples: Collection[str] = ()) -> Iterator[tuple[
             continue
         parts = getattr(model.get_submodule(parent), "joined", {}).get(child)
         for kind, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
-            whole, start = parts is None or stores(f"{name}.{kind}"), 0
-            for part, rows in ({child: len(tensor)} if whole else parts).items():
+            start = 0
+            for part, rows in (parts if parts and not stores(f"{name}.{kind}") else {child: len(tensor)}).items():
                 place = Place((rows, *tensor.shape[1:]), f"{path}.{kind}", slice(start, start + rows))
                 yield f"{name.removesuffix(child)}{part}.{kind}", place
                 start += rows

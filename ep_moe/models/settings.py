@@ -18,6 +18,12 @@ def require(name: str, value: object, *supported: object) -> None:
         raise UnsupportedModelError(f"{name} is {value!r}, but the Engine runs only {', '.join(map(repr, supported))}")
 
 
+def require_defaults(config: Any, **defaults: object) -> None:
+    """For settings that published configs hold, although transformers reads none of them."""
+    for name, default in defaults.items():
+        require(name, getattr(config, name, default), default)
+
+
 def activation_of(config: Any) -> Activation:
     require("hidden_act", config.hidden_act, *_ACTIVATIONS)
     limit = getattr(config, "swiglu_limit", None)

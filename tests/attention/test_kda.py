@@ -54,8 +54,9 @@ def test_the_known_answer_for_17_tokens(any_device):
 
 
 @pytest.mark.parametrize(("any_device", "lower_bound"), on_twin_and_kernel((-5.0,), (None,)), indirect=["any_device"])
-def test_both_states_carry_over_any_split(any_device, lower_bound):
-    server = Server(small_kda(any_device, heads=1, lower_bound=lower_bound), prompts([70], any_device))
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
+def test_both_states_carry_over_any_split(any_device, lower_bound, dtype):
+    server = Server(small_kda(any_device, dtype, heads=1, lower_bound=lower_bound), prompts([70], any_device, dtype))
     for count in (1, 2, 64, 3):
         server.step({0: count})
     server.assert_follows_definition()

@@ -83,7 +83,7 @@ def test_a_single_request_through_the_kernels(folder_of, triton_device, family):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("family", ["olmoe", "deepseek_v3", "glm5_next"])
+@pytest.mark.parametrize("family", ["olmoe", "deepseek_v3", "kimi_linear", "glm5_next"])
 def test_16_bit_logprobs_are_no_worse_than_transformers(folder_of, device, family, dtype):
     prompts, narrow = prompts_of(4), type(shared_model(family)).from_pretrained(folder_of(family), dtype=dtype)
     ours, theirs = [], []
@@ -127,6 +127,9 @@ def test_kimi_k2_runs_as_deepseek_v3_without_its_code(tmp_path, device):
         ("mixtral", {"quantization_config": {"quant_method": "awq"}}, "awq"),
         ("deepseek_v2", {"topk_method": "noaux_tc"}, "topk_method is 'noaux_tc'"),
         ("deepseek_v2", {"norm_topk_prob": True}, "norm_topk_prob is True"),
+        ("deepseek_v32", {"rope_interleave": False}, "rope_interleave is False"),
+        ("deepseek_v3", {"num_nextn_predict_layers": 0, "num_hidden_layers": 2}, r"holds model\.layers\.2"),
+        ("kimi_linear", {"linear_attn_config": {"gate_lower_bound": -5}}, "gate_lower_bound is -5"),
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func is 'softmax'"),
     ],
 )

@@ -93,7 +93,7 @@ def test_files_that_cannot_be_read(folder_of, tmp_path):
         Engine.from_pretrained(tmp_path)
     weights = shutil.copytree(folder_of("olmoe"), tmp_path, dirs_exist_ok=True) / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-1])
-    with pytest.raises(ValueError, match=r"model\.safetensors' is truncated"):
+    with pytest.raises(ValueError, match=r"model\.safetensors' is truncated.*ends inside model\.norm\.weight"):
         Engine.from_pretrained(tmp_path)
     weights.unlink()
     torch.save(shared_model("olmoe").state_dict(), tmp_path / "pytorch_model.bin")

@@ -9,11 +9,14 @@ from safetensors.torch import load_file, save_file
 from tokenizers.pre_tokenizers import ByteLevel
 from typer.testing import CliRunner
 
-from ep_moe import Engine, SamplingParams
+from ep_moe import Engine, SamplingParams, shard_experts
 from ep_moe.cli.main import app
+from ep_moe.models.packed import PackedLinear
 from tests.cli.commands import CHAT_TEMPLATE
 from tests.engine.models import assert_greedy, engine_of, model_of, prompts_of
 from tests.engine.quantized_files import gguf_model, q4_k_m, write_fp8, write_gguf
+from tests.oracles import assert_near
+from tests.quant.cases import normal, random_weight
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 SHORT = SamplingParams(temperature=0, max_tokens=4, logprobs=True)
@@ -140,3 +143,25 @@ def test_a_gguf_files_tokenizer_and_chat_template_serve_the_command(tmp_path):
     answer = json.loads(CliRunner().invoke(app, command, catch_exceptions=False).stdout)
     prompt = tokenizer("user: hi\nbot:", return_tensors="pt").input_ids
     assert answer["token_ids"] == model.generate(prompt, max_new_tokens=3, do_sample=False)[0, -3:].tolist()
+
+
+def test_granites_splitter_takes_digits_one_by_one():
+    pytest.importorskip("gguf")
+    from ep_moe.models.gguf_tokenizer import vocabulary_of
+
+    tokens = ["1", "2", "12", "Ġ", "ĠĠ"]
+    metadata = {"model": "gpt2", "tokens": tokens, "token_type": [1] * 5, "merges": ["1 2", "Ġ Ġ"]}
+    for splitter, expected in (("gpt-2", [3, 3, 2]), ("refact", [4, 0, 1])):
+        given = {f"tokenizer.ggml.{key}": value for key, value in (metadata | {"pre": splitter}).items()}
+        assert vocabulary_of(given, 5, None).encode("text", "  12") == expected
+
+
+def test_a_packed_head_keeps_its_logits_in_fp32(any_device):
+    weight, _ = random_weight("Q8_0", 40, 64, device=any_device)
+    x = normal(3, 64, device=any_device, dtype=torch.float16)
+    assert_near(PackedLinear([weight], None)(x, wide=True), x.double() @ weight.dequantize(x.dtype).double().T)
+
+
+def test_shard_experts_refuses_quantised_experts(fp8_tensors, tmp_path):
+    with pytest.raises(ValueError, match=r"layers\.0\.mlp\.experts is quantised"):
+        shard_experts(load_changed(fp8_tensors, tmp_path, {})._model)

@@ -97,8 +97,8 @@ class PaperRunner:
 @pytest.mark.parametrize("recurrent", [False, True])
 def test_any_limits_give_each_request_its_own_history(recurrent):
     rng, vocabulary = random.Random(0), Vocabulary(5)
-    for _ in range(200):
-        block_size, blocks, batch, budget = rng.randint(1, 5), rng.randint(2, 12), rng.randint(1, 6), rng.randint(1, 20)
+    for _ in range(400):
+        block_size, blocks, batch, budget = rng.randint(1, 3), rng.randint(2, 40), rng.randint(1, 8), rng.randint(1, 30)
         pool, runner, longest = (
             BlockPool(blocks, block_size, True, Snapshots(range(batch, batch + 2)) if recurrent else None),
             PaperRunner(block_size, budget, recurrent),

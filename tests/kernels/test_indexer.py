@@ -77,8 +77,10 @@ def test_token_keys_and_queries_turn_their_first_channels(any_device, dtype, int
 
 
 @pytest.mark.parametrize(("interleaved", "expected"), [(False, [0.5403, 0, 0.8415, 0]), (True, [0.5403, 0.8415, 0, 0])])
-def test_the_rope_layout_is_the_indexers_own(any_device, interleaved, expected):
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
+def test_the_rope_layout_is_the_indexers_own(any_device, interleaved, expected, dtype):
     x, one = torch.tensor([1.0, 0, 0, 0], device=any_device), torch.ones(1, dtype=torch.int32, device=any_device)
+    x, expected = x.to(dtype), torch.tensor(expected).to(dtype).tolist()
     keys, q = x.new_zeros(1, 2, 4), x.clone().view(1, 1, 4)
     turns = x.new_tensor([1, 0.01], dtype=torch.float64) / (2 * math.pi)
     store_token_keys(keys, q, x[None], one, 0 * x, x, 1e-6, one, turns, 1.0, interleaved)

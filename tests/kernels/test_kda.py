@@ -67,8 +67,9 @@ def test_a_nan_in_the_decay_is_not_taken_for_a_strong_decay(triton_device, half)
 
 
 @pytest.mark.parametrize("any_device", on_twin_and_kernel(()), indirect=True)
-def test_the_state_carries_over_any_split(any_device):
-    case = kda_case([70], any_device, heads=1)
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
+def test_the_state_carries_over_any_split(any_device, dtype):
+    case = kda_case([70], any_device, dtype, heads=1)
     state, parts = case["state"], []
     for start, end in pairwise([0, 1, 3, 67, 70]):
         out, state = kda(**tokens_of(case, start, end), state=state)
@@ -76,8 +77,9 @@ def test_the_state_carries_over_any_split(any_device):
     assert_follows_recurrence(case, torch.cat(parts), state)
 
 
-def test_nothing_leaks_between_packed_sequences(any_device):
-    case = kda_case([3, 0, 65, 1], any_device, torch.float16, heads=1)
+@pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
+def test_nothing_leaks_between_packed_sequences(any_device, dtype):
+    case = kda_case([3, 0, 65, 1], any_device, dtype, heads=1)
     out, final = kda(**case)
     assert_follows_recurrence(case, out, final)
     assert torch.equal(final[1], case["state"][1])

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from ep_moe.kernels import QuantizedWeight, encode_q8_0, quantized_linear, sparse_mla
+from ep_moe.kernels import QuantizedWeight, quantized_linear, sparse_mla
 from tests.attention.oracles import FP8, assert_attention, attention
 from tests.attention.sparse_oracles import sparse, sparse_case
+from tests.oracles import assert_near
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 
@@ -19,7 +20,8 @@ def test_a_zero_query_averages_the_selected_rows(any_device):
     cache = torch.tensor([[1.0], [3], [5]], device=any_device).expand(3, 32)
     slots = torch.tensor([[0, 1]], device=any_device)
     out, _ = sparse_mla(torch.zeros(1, 1, 32, device=any_device), None, cache, None, slots, 1.0)
-    w_uv = QuantizedWeight.from_gguf(encode_q8_0(torch.ones(1, 32, device=any_device)), "Q8_0")
+    block = torch.cat([torch.ones(1).half().view(torch.uint8), torch.ones(32, dtype=torch.uint8)])  # d and the codes
+    w_uv = QuantizedWeight.from_gguf(block[None].to(any_device), "Q8_0")
     assert quantized_linear(out, w_uv).item() == pytest.approx(64, abs=1e-4)
 
 
@@ -33,12 +35,16 @@ def test_a_causal_selection_from_an_fp16_compact_cache(device):
     torch.testing.assert_close(out.double(), expected, rtol=0, atol=1e-6)
 
 
-def test_leading_padding_and_an_empty_row(any_device):
+@pytest.mark.parametrize(
+    ("rank", "dtype"), [(16, torch.float32), pytest.param(512, torch.bfloat16, marks=pytest.mark.gpu)]
+)
+def test_leading_padding_and_an_empty_row(any_device, rank, dtype):
     torch.manual_seed(0)
-    q, cache = torch.randn(2, 3, 16, device=any_device), torch.randn(4, 16, device=any_device)
+    q, cache = (torch.randn(shape, device=any_device).to(dtype) for shape in ((2, 3, rank), (4, rank)))
     slots = torch.tensor([[-1] * 128 + [0, 3], [-1] * 130], device=any_device)
-    out, lse = sparse_mla(q, None, cache, None, slots, 0.5)
-    torch.testing.assert_close(out[0], (q[0] @ cache[[0, 3]].T / 2).softmax(1) @ cache[[0, 3]])
+    out, lse = sparse_mla(q, None, cache, None, slots, rank**-0.5)
+    keys = cache[[0, 3]].double()
+    assert_near(out[0], (q[0].double() @ keys.T * rank**-0.5).softmax(1) @ keys)
     assert (out[1] == 0).all()
     assert (lse[1] == -torch.inf).all()
 

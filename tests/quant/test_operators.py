@@ -39,10 +39,11 @@ def test_known_answer_of_q8_0(any_device):
     assert y.tolist() == [64 * 127 * torch.tensor(1 / 127).half().item()]  # the scale is stored in fp16
 
 
-def test_the_last_fp8_block_may_be_partial(any_device):
+@pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
+def test_the_last_fp8_block_may_be_partial(any_device, dtype):
     ones = torch.ones(576, 256, device=any_device)
     scales = torch.arange(1.0, 6, device=any_device)[:, None].repeat(1, 2)
-    y = quantized_linear(ones[0].half() / 256, QuantizedWeight.from_fp8(ones.to(torch.float8_e4m3fn), scales))
+    y = quantized_linear(ones[0].to(dtype) / 256, QuantizedWeight.from_fp8(ones.to(torch.float8_e4m3fn), scales))
     assert y.tolist() == [1 + row // 128 for row in range(576)]
 
 

@@ -40,11 +40,12 @@ def multiply(
     activation: Activation | None = None,
     pairs: Tensor | None = None,
     top_k: int = 1,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`x` and `bias` are contiguous."""
+    """`x` and `bias` are contiguous. The result has `dtype`, by default that of x."""
     experts, n, depth = (1, *weight.shape)[-3:]
     gated = activation is not None and activation.gated
-    out = x.new_empty(len(x if pairs is None else pairs), n // 2 if gated else n)
+    out = x.new_empty(len(x if pairs is None else pairs), n // 2 if gated else n, dtype=dtype)
     if not use_kernel(x):
         _twin(out, x if pairs is None else x[(pairs // top_k).clamp(max=len(x) - 1)], weight, bias, offsets, activation)
     elif out.numel():
