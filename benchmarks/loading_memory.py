@@ -44,5 +44,8 @@ def measure_loading(device: torch.device, name: str) -> tuple[float, float]:
 
 if __name__ == "__main__":
     before, peak = measure_loading(init_distributed(), sys.argv[1])
-    print(f"rank {dist.get_rank()} of {dist.get_world_size()}: {before:.2f} GiB before, {peak:.2f} GiB at the peak")
+    print(
+        f"rank {dist.get_rank()} of {dist.get_world_size()}: {before:.2f} GiB before, {peak:.2f} GiB at the peak\n",
+        end="",
+    )
     dist.destroy_process_group()
