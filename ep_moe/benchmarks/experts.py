@@ -1,8 +1,9 @@
-"""`fused_experts` beside transformers' `grouped_mm` and the floor, each checked against an fp32 loop."""
+"""`fused_experts` beside its peers, transformers' `grouped_mm` and the floor, each checked against an fp32 loop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from ep_moe.benchmarks import measure
 from ep_moe.benchmarks.cases import Inputs, Shape, Workload, random_inputs
+from ep_moe.benchmarks.peers import PeerTimes, time_beside, try_each
 from ep_moe.kernels import fused_experts
 
 
@@ -23,9 +25,10 @@ class Result:
     transformers_error: float
     saved_mib: float | None
     transformers_saved_mib: float | None
+    peers: PeerTimes
 
 
-def run_case(shape: Shape, workload: Workload, device: torch.device) -> Result:
+def run_case(shape: Shape, workload: Workload, device: torch.device, peers: Sequence[str] = ()) -> Result:
     inputs = random_inputs(shape, workload, device)
     d_out = torch.randn_like(inputs.x)
 
@@ -37,21 +40,45 @@ def run_case(shape: Shape, workload: Workload, device: torch.device) -> Result:
     expected = [result.detach() for result in step(partial(_loop, *wide), wide.leaves)]
     del wide
 
+    def to_time(forward: Callable[[], Tensor], leaves: list[Tensor] = inputs.leaves) -> Callable[[], list[Tensor]]:
+        call = partial(step, forward, leaves)
+        return measure.graphed(call) if workload.decoding else call
+
+    def peer_step(adapter: Any) -> Callable[[], list[Tensor]]:
+        arranged, wanted = inputs, list(expected)
+        if adapter.INTERLEAVED:
+            arranged = inputs._replace(gate_up_proj=_interleaved(inputs.gate_up_proj))
+            wanted[2:3] = map(_interleaved, wanted[2:3])  # its gradient, in training
+        call = to_time(adapter.experts(arranged), arranged.leaves)
+        measure.checked_error("it", call(), wanted)
+        return call
+
     ours, theirs = partial(fused_experts, *inputs), _transformers(shape, inputs)
-    our_step = measure.graphed(partial(step, ours)) if workload.decoding else partial(step, ours)
+    our_step = to_time(ours)
     error = measure.checked_error("ep_moe", our_step(), expected)
     their_error = measure.checked_error("transformers", step(theirs), expected)
-    us = measure.microseconds(our_step)
+    if workload.decoding:
+        (us,), peer_times = time_beside([our_step], try_each(peers, "experts-decode", peer_step))
+        floor_us = _reading_us(inputs)
+    else:
+        peer_steps = try_each(peers, "experts-train" if workload.training else "experts-forward", peer_step)
+        (us, floor_us), peer_times = time_beside([our_step, _balanced_gemms(inputs, workload.training)], peer_steps)
     return Result(
         us=us,
         eager_us=measure.microseconds(partial(step, ours)) if workload.decoding else us,
         transformers_us=measure.microseconds(partial(step, theirs)),
-        floor_us=_reading_us(inputs) if workload.decoding else _balanced_gemms_us(inputs, workload.training),
+        floor_us=floor_us,
         error=error,
         transformers_error=their_error,
         saved_mib=measure.saved_mib(ours) if workload.training else None,
         transformers_saved_mib=measure.saved_mib(theirs) if workload.training else None,
+        peers=peer_times,
     )
+
+
+def _interleaved(gate_up: Tensor) -> Tensor:
+    """A copy with gate and up rows in turn."""
+    return torch.stack(gate_up.detach().chunk(2, 1), 2).flatten(1, 2).requires_grad_(gate_up.requires_grad)
 
 
 def _loop(x: Tensor, gate_up_proj: Tensor, down_proj: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -85,14 +112,13 @@ def _reading_us(inputs: Inputs) -> float:
     return len(inputs.ids.unique()) * expert_bytes / measure.read_bytes_per_us()
 
 
-@torch.no_grad()
-def _balanced_gemms_us(inputs: Inputs, training: bool) -> float:
+def _balanced_gemms(inputs: Inputs, training: bool) -> Callable[[], list[Tensor]]:
     """The same products in cuBLAS, with equal rows for every expert and nothing else to do."""
-    gate_up, down = inputs.gate_up_proj, inputs.down_proj
+    gate_up, down = inputs.gate_up_proj.detach(), inputs.down_proj.detach()
     experts, hidden, width = down.shape
     rows = max(1, inputs.ids.numel() // experts)
     x, pre, activations = (down.new_empty(experts, rows, size).normal_() for size in (hidden, 2 * width, width))
     products = [(x, gate_up.mT), (activations, down.mT)]
     if training:
         products += [(x, down), (x.mT, activations), (pre, gate_up), (pre.mT, x)]
-    return measure.microseconds(lambda: [torch.bmm(*operands) for operands in products])
+    return lambda: [torch.bmm(*operands) for operands in products]

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ep_moe.attention import KDA, KDAState, MetadataBuilder
 from ep_moe.benchmarks import measure
+from ep_moe.benchmarks.peers import PeerTimes, time_beside, try_each
 from ep_moe.kernels import kda
 from ep_moe.kernels.kda import twin
 from ep_moe.kernels.kda.decode import kda_decode
@@ -29,23 +30,24 @@ class Result:
     us: float
     floor_us: float
     error: float
+    peers: PeerTimes
 
 
 @torch.no_grad()
-def run_prefill(heads: int, tokens: int, device: torch.device) -> Iterator[Result]:
+def run_prefill(heads: int, tokens: int, device: torch.device, peers: Sequence[str] = ()) -> Iterator[Result]:
     """One prompt from a zero state, called eagerly."""
-    yield _time_recurrence(heads, 1, tokens, device)
+    yield _time_recurrence(heads, 1, tokens, device, peers)
     yield from _time_layer(heads, 1, tokens, device)
 
 
 @torch.no_grad()
-def run_decode(heads: int, batch: int, device: torch.device) -> Iterator[Result]:
+def run_decode(heads: int, batch: int, device: torch.device, peers: Sequence[str] = ()) -> Iterator[Result]:
     """Graph replays."""
-    yield _time_recurrence(heads, batch, 1, device)
+    yield _time_recurrence(heads, batch, 1, device, peers)
     yield from _time_layer(heads, batch, 1, device)
 
 
-def _time_recurrence(heads: int, batch: int, length: int, device: torch.device) -> Result:
+def _time_recurrence(heads: int, batch: int, length: int, device: torch.device, peers: Sequence[str]) -> Result:
     q, k, v, g = torch.randn(4, batch * length, heads, _WIDTH, device=device)
     q, k, v = F.normalize(q, dim=2).bfloat16(), F.normalize(k, dim=2).bfloat16(), v.bfloat16()
     g, beta = _LOWER_BOUND * (g - 3).sigmoid(), torch.randn_like(q[..., 0]).sigmoid()
@@ -57,8 +59,16 @@ def _time_recurrence(heads: int, batch: int, length: int, device: torch.device) 
     def call() -> tuple[Tensor, Tensor]:
         return kda(q, k, v, g, beta, state=state, cu_seqlens=starts) if decoding else kda(q, k, v, g, beta)
 
+    def peer_call(adapter: Any) -> Callable[[], Any]:
+        inputs = [tensor.unflatten(0, (batch, length)) for tensor in (q, k, v, g, beta)]
+        theirs = adapter.kda_decode(inputs, state) if decoding else adapter.kda_prefill(inputs, _LOWER_BOUND)
+        out, final = theirs()
+        measure.checked_error("it", [out.flatten(0, 1), final], expected)
+        return measure.graphed(theirs) if decoding else theirs
+
     error = measure.checked_error("kda", call(), expected)
-    return _timed("kda", call, decoding, [q, k, v, g, beta, v, *[state] * (1 + decoding)], error)
+    theirs = try_each(peers, "kda-decode" if decoding else "kda-prefill", peer_call)
+    return _timed("kda", call, decoding, [q, k, v, g, beta, v, *[state] * (1 + decoding)], error, theirs)
 
 
 def _time_layer(heads: int, batch: int, length: int, device: torch.device) -> Iterator[Result]:
@@ -99,9 +109,12 @@ def _time_layer(heads: int, batch: int, length: int, device: torch.device) -> It
     for scope, call, expected, moved in scopes:
         state.recurrent.copy_(first.recurrent), state.conv.copy_(first.conv)
         error = measure.checked_error(scope, [call(), state.recurrent], [expected, final])
-        yield _timed(scope, call, decoding, moved, error)
+        yield _timed(scope, call, decoding, moved, error, {})
 
 
-def _timed(scope: str, call: Callable[[], Any], graph: bool, moved: Sequence[Tensor], error: float) -> Result:
+def _timed(
+    scope: str, call: Callable[[], Any], graph: bool, moved: Sequence[Tensor], error: float, theirs: dict[str, Any]
+) -> Result:
     floor_us = sum(tensor.nbytes for tensor in moved) / measure.copy_bytes_per_us()
-    return Result(scope, measure.microseconds(measure.graphed(call) if graph else call), floor_us, error)
+    (us,), peer_times = time_beside([measure.graphed(call) if graph else call], theirs)
+    return Result(scope, us, floor_us, error, peer_times)

@@ -24,6 +24,12 @@ def microseconds(call: Callable[[], Any], milliseconds: int = 200) -> float:
     return 1000 * do_bench(call, warmup=milliseconds // 4, rep=milliseconds, return_mode="median")
 
 
+def in_turns(calls: Sequence[Callable[[], Any]]) -> list[float]:
+    """`microseconds` for each, there and back after a lead-in, because the card slows as it heats."""
+    times = [microseconds(call) for call in (calls[-1], *calls, *reversed(calls))][1:]
+    return [(times[index] + times[~index]) / 2 for index in range(len(calls))]
+
+
 def graphed(call: Callable[[], _T]) -> Callable[[], _T]:
     call()  # compiles
     graph = torch.cuda.CUDAGraph()
@@ -75,6 +81,11 @@ def checked_error(who: str, results: Sequence[Tensor], expected: Sequence[Tensor
     if not all(error <= limit for error in errors):
         raise WrongResultError(f"{who} has relative errors {errors}, expected at most {limit}")
     return max(errors)
+
+
+def checked(who: str, call: Callable[[], Tensor], expected: Sequence[Tensor]) -> Callable[[], Tensor]:
+    checked_error(who, [call()], expected)
+    return call
 
 
 def machine() -> dict[str, str]:

@@ -1,13 +1,16 @@
-"""MLA decode and prefill with DeepSeek-V3's widths, beside plain PyTorch and the floor, each checked against fp32."""
+"""MLA decode and prefill with DeepSeek-V3's widths, beside peers, plain PyTorch and the floor, checked against fp32."""
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ep_moe.benchmarks import measure
+from ep_moe.benchmarks.peers import PeerTimes, time_beside, try_each
 from ep_moe.kernels import mla_decode
 from ep_moe.kernels._runtime import cdiv
 from ep_moe.kernels.mla.prefill import mla_prefill
@@ -22,9 +25,10 @@ class Result:
     torch_us: float
     floor_us: float
     error: float
+    peers: PeerTimes = field(default_factory=dict)
 
 
-def run_decode(heads: int, batch: int, length: int, device: torch.device) -> Result:
+def run_decode(heads: int, batch: int, length: int, device: torch.device, peers: Sequence[str] = ()) -> Result:
     """Graph replays. Plain PyTorch gathers the blocks and takes two batched products."""
     blocks = batch * cdiv(length, _BLOCK)
     q, cache = _random(device, batch, heads, _RANK + _ROPE), _random(device, blocks, _BLOCK, 1, _RANK + _ROPE)
@@ -36,17 +40,20 @@ def run_decode(heads: int, batch: int, length: int, device: torch.device) -> Res
         keys = cache.index_select(0, table.flatten()).view(batch, -1, _RANK + _ROPE)[:, :length]
         return (q * _SCALE @ keys.mT).softmax(-1) @ keys[..., :_RANK]
 
+    def peer_call(adapter: Any) -> Callable[[], Tensor]:
+        return measure.checked("it", measure.graphed(adapter.mla_decode(q, cache, table, seq_lens, _SCALE)), expected)
+
     ours = measure.graphed(lambda: mla_decode(parts[0], parts[1], parts[2], parts[3], table, seq_lens, _SCALE)[0])
     theirs, expected = measure.graphed(lambda: plain(q, cache)), [plain(q.float(), cache.float())]
     error = measure.checked_error("ep_moe", [ours()], expected)
     measure.checked_error("PyTorch", [theirs()], expected)
     reading_us = 2 * batch * length * (_RANK + _ROPE) / measure.read_bytes_per_us()
-    us, torch_us = measure.microseconds(ours), measure.microseconds(theirs)
+    (us, torch_us), peer_times = time_beside([ours, theirs], try_each(peers, "mla-decode", peer_call))
     floor_us = max(reading_us, 2 * batch * heads * length * (2 * _RANK + _ROPE) / flops_per_us())
-    return Result(us, torch_us, floor_us, error)
+    return Result(us, torch_us, floor_us, error, peer_times)
 
 
-def run_prefill(heads: int, tokens: int, device: torch.device) -> Result:
+def run_prefill(heads: int, tokens: int, device: torch.device, peers: Sequence[str] = ()) -> Result:
     """One causal prompt. SDPA is given keys that already hold the shared RoPE part, which ours does not need."""
     q, kv = _random(device, tokens, heads, _HEAD + _ROPE), _random(device, tokens, heads, 2 * _HEAD)
     k_rope, starts = _random(device, tokens, _ROPE), torch.tensor([0, tokens], dtype=torch.int32, device=device)
@@ -60,9 +67,10 @@ def run_prefill(heads: int, tokens: int, device: torch.device) -> Result:
     expected = [sdpa(*(tensor.float() for tensor in by_head))]
     error = measure.checked_error("ep_moe", [ours()], expected)
     measure.checked_error("SDPA", [theirs()], expected)
-    times = [measure.microseconds(call) for call in (theirs, ours, ours, theirs)]  # the card slows as it heats
-    us, torch_us = (times[1] + times[2]) / 2, (times[0] + times[3]) / 2
-    return Result(us, torch_us, heads * tokens * tokens * (2 * _HEAD + _ROPE) / flops_per_us(), error)
+    floor_us = heads * tokens * tokens * (2 * _HEAD + _ROPE) / flops_per_us()
+    calls = try_each(peers, "mla-prefill", lambda adapter: measure.checked("it", adapter.mla_prefill(theirs), expected))
+    (us, torch_us), peer_times = time_beside([ours, theirs], calls)
+    return Result(us, torch_us, floor_us, error, peer_times)
 
 
 @functools.cache

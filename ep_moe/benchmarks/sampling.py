@@ -1,13 +1,15 @@
-"""`sample` and `sample_logits` beside plain PyTorch and one read of the probabilities."""
+"""`sample` and `sample_logits` beside peers, plain PyTorch and one read of the probabilities."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import mean
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ep_moe.benchmarks import measure
+from ep_moe.benchmarks.peers import PeerTimes, try_each
 from ep_moe.kernels import sample, sample_logits
 
 _SEED_SETS = 8  # the time of rejection sampling depends on the draws
@@ -21,9 +23,10 @@ class Result:
     logits_us: float  # `sample_logits` on bf16
     torch_us: float
     floor_us: float
+    peers: PeerTimes
 
 
-def run_case(batch: int, vocab: int, k: int, p: float, device: torch.device) -> Result:
+def run_case(batch: int, vocab: int, k: int, p: float, device: torch.device, peers: Sequence[str] = ()) -> Result:
     logits = 3 * torch.randn(batch, vocab, device=device, generator=torch.Generator(device).manual_seed(0))
     probs, logits = logits.softmax(1), logits.bfloat16()
     top_k, top_p = torch.full((batch,), k, device=device), torch.full((batch,), p, device=device)
@@ -39,10 +42,13 @@ def run_case(batch: int, vocab: int, k: int, p: float, device: torch.device) -> 
         replay, drawn, results = measure.graphed(call), [], []
         for _ in range(_SEED_SETS):
             seeds.add_(batch)
-            drawn.append(replay().clone())
+            drawn.append(replay().to(torch.int64, copy=True))
             results.append(measure.microseconds(replay, 10))
         _check(who, torch.stack(drawn, 1), exact, k, p)
         return results
+
+    def peer_us(adapter: Any) -> float:
+        return mean(times("it", adapter.sample(probs, top_k, top_p, seeds), probs.double()))
 
     ours = times("sample", from_probs, probs.double())
     return Result(
@@ -52,6 +58,7 @@ def run_case(batch: int, vocab: int, k: int, p: float, device: torch.device) -> 
         logits_us=mean(times("sample_logits", from_logits, logits.double().softmax(1))),
         torch_us=mean(times("PyTorch", lambda: _plain(probs, k, p), probs.double())),
         floor_us=probs.nbytes / measure.read_bytes_per_us(),
+        peers=try_each(peers, "sampling", peer_us),
     )
 
 

@@ -1,12 +1,14 @@
 """Sparse MLA and the indexer's search, beside plain PyTorch and the floor, each checked against fp32."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ep_moe.benchmarks import measure, mla
 from ep_moe.benchmarks.mla import _BLOCK, _RANK, _SCALE, Result, _random
+from ep_moe.benchmarks.peers import time_beside, try_each
 from ep_moe.kernels._runtime import cdiv
 from ep_moe.kernels.indexer.search import Contexts, search
 from ep_moe.kernels.mla import sparse_mla
@@ -16,7 +18,14 @@ _PLAIN_ROWS = 128  # queries that plain PyTorch takes at a time, to fit in memor
 
 
 def run_attention(
-    heads: int, rope_dim: int, tokens: int, length: int, top_k: int, decodes: bool, device: torch.device
+    heads: int,
+    rope_dim: int,
+    tokens: int,
+    length: int,
+    top_k: int,
+    decodes: bool,
+    device: torch.device,
+    peers: Sequence[str] = (),
 ) -> Result:
     """Each query attends to `top_k` random keys of `length`. Decodes have a context each, and are graph replays."""
     width, contexts, top_k = _RANK + rope_dim, tokens if decodes else 1, min(top_k, length)
@@ -33,13 +42,16 @@ def run_attention(
 
         return torch.cat([*map(attend, q.split(_PLAIN_ROWS), slots.split(_PLAIN_ROWS))])
 
+    def peer_call(adapter: Any) -> Callable[[], Tensor]:
+        return measure.checked("it", adapter.sparse_prefill(q, cache, slots, _SCALE), expected)
+
     ours = _replayed(lambda: sparse_mla(q_latent, q_rope, latent, rope, slots, _SCALE)[0], decodes)
     theirs, expected = _replayed(lambda: plain(q.dtype), decodes), [plain(torch.float32)]
     error = measure.checked_error("ep_moe", [ours()], expected)
     measure.checked_error("PyTorch", [theirs()], expected)
-    us, torch_us = measure.microseconds(ours), measure.microseconds(theirs)
-    flops = 2 * tokens * heads * top_k * (width + _RANK)
-    return Result(us, torch_us, _floor_us(2 * width * len(slots.unique()), flops), error)
+    floor_us = _floor_us(2 * width * len(slots.unique()), 2 * tokens * heads * top_k * (width + _RANK))
+    (us,), peer_times = time_beside([ours], {} if decodes else try_each(peers, "sparse-prefill", peer_call))
+    return Result(us, measure.microseconds(theirs), floor_us, error, peer_times)
 
 
 def run_indexer(tokens: int, length: int, top_k: int, decodes: bool, device: torch.device) -> Result:

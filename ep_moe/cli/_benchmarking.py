@@ -15,20 +15,46 @@ ShapesOption = Annotated[
     ),
 ]
 JsonOption = Annotated[Path | None, typer.Option("--json", dir_okay=False, help="Also write the results to this file.")]
+PeersOption = Annotated[
+    list[str] | None, typer.Option("--peer", help="Also time this library, or with 'all' each one that is installed.")
+]
 
 
-def start_table(json_path: Path | None, label: str, columns: list[str]) -> tuple[Any, Callable[..., None]]:
+def find_peers(benchmark: str, names: list[str] | None) -> dict[str, str]:
+    """The versions of the peers to time. Those that are absent are named, which is an error unless `all` was asked."""
+    from ep_moe.benchmarks.peers import peers_of, version_of
+
+    known, names = peers_of(benchmark), names or []
+    for name in names:
+        if name not in [*known, "all"]:
+            raise typer.BadParameter(f"'{name}', expected {', '.join(known)} or all", param_hint="--peer")
+        if name != "all" and version_of(name) is None:
+            raise typer.BadParameter(f"{name} is not installed", param_hint="--peer")
+    versions = {name: version_of(name) for name in (known if "all" in names else names)}
+    if absent := [name for name, version in versions.items() if version is None]:
+        print(f"Peers that are not installed: {', '.join(absent)}")
+    return {name: version for name, version in versions.items() if version is not None}
+
+
+def start_table(
+    json_path: Path | None, label: str, columns: list[str], peers: dict[str, str] | None = None
+) -> tuple[Any, Callable[..., None]]:
     """Print the table's head. Return the device, and a function that prints a row and stores its entry."""
     from ep_moe.benchmarks import measure
 
     check_json_path(json_path)
-    device = gpu()
-    report: dict[str, Any] = {"machine": measure.machine(), "results": []}
+    device, peers = gpu(), peers or {}
+    report: dict[str, Any] = {"machine": measure.machine() | peers, "results": []}
     print(", ".join(f"{name} {value}" for name, value in report["machine"].items()))
-    _print_row(label, columns)
+    _print_row(label, [*columns, *peers])
 
     def record(label: str, cells: list[str], entry: dict[str, Any]) -> None:
-        _print_row(label, cells)
+        outcomes = entry.get("peers", {})
+        failed = {name: reason for name, reason in outcomes.items() if isinstance(reason, str)}
+        shown = {name: "failed" if name in failed else f"{us:.1f}" for name, us in outcomes.items()}
+        _print_row(label, [*cells, *(shown.get(name, "-") for name in peers)])
+        for name, reason in failed.items():
+            typer.echo(f"{name} was not timed: {reason}", err=True)
         report["results"].append(entry)
         if json_path:  # after each case, so that an interruption loses nothing
             json_path.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")

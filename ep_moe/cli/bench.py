@@ -3,12 +3,13 @@
 import re
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from ep_moe.cli._benchmarking import JsonOption, ShapesOption, parse_shape, start_table
+from ep_moe.cli._benchmarking import JsonOption, PeersOption, ShapesOption, find_peers, parse_shape, start_table
 
 app = typer.Typer(help="Time the kernels on one GPU, and check what they compute.", no_args_is_help=True)
 
@@ -25,6 +26,7 @@ def experts(
         ),
     ] = None,
     json_path: JsonOption = None,
+    peer_names: PeersOption = None,
 ) -> None:
     """Time fused_experts beside transformers' grouped_mm and the cuBLAS or memory floor."""
     from ep_moe.benchmarks.cases import WORKLOADS
@@ -36,7 +38,8 @@ def experts(
         return ["-" if number is None else f"{number:.0f}" for number in numbers] + [f"{result.error:.1e}"]
 
     columns = ["ep_moe µs", "eager µs", "transformers", "floor µs", "saved MiB", "transformers", "error"]
-    _run(run_case, shapes, {name: _workload(name) for name in workloads or WORKLOADS}, columns, cells, json_path)
+    cases, peers = {name: _workload(name) for name in workloads or WORKLOADS}, find_peers("experts", peer_names)
+    _run(partial(run_case, peers=[*peers]), shapes, cases, columns, cells, json_path, peers)
 
 
 @app.command()
@@ -92,11 +95,12 @@ def _run(
     columns: list[str],
     cells: Callable[[Any], list[str]],
     json_path: Path | None,
+    peers: dict[str, str] | None = None,
 ) -> None:
     from ep_moe.benchmarks.cases import SHAPES
 
     shapes = {name: parse_shape(name) for name in shape_names or SHAPES}
-    device, record = start_table(json_path, "workload", ["shape", *columns])
+    device, record = start_table(json_path, "workload", ["shape", *columns], peers)
     for workload_name, workload in workloads.items():
         for shape_name, shape in shapes.items():
             result = run_case(shape, workload, device)

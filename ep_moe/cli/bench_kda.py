@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ep_moe.cli._benchmarking import JsonOption, parse_sizes, start_table
+from ep_moe.cli._benchmarking import JsonOption, PeersOption, find_peers, parse_sizes, start_table
 
 _PREFILLS = ["32,8192"]
 _DECODES = ["32,64", "32,1"]
@@ -19,6 +19,7 @@ def kda(
         list[str] | None, typer.Option("--decode", help=f"HEADS,BATCH. Default: {' '.join(_DECODES)}.")
     ] = None,
     json_path: JsonOption = None,
+    peer_names: PeersOption = None,
 ) -> None:
     """Time KDA prefill and decode beside the memory floor. With a case given, the defaults do not run."""
     from ep_moe.benchmarks.kda import run_decode, run_prefill
@@ -29,9 +30,10 @@ def kda(
         *(("prefill", run_prefill, parse_sizes(text, "--prefill", "HEADS,TOKENS")) for text in prefills or ()),
         *(("decode", run_decode, parse_sizes(text, "--decode", "HEADS,BATCH")) for text in decodes or ()),
     ]
-    device, record = start_table(json_path, "workload", ["case", "scope", "ep_moe µs", "floor µs", "error"])
+    peers = find_peers("kda", peer_names)
+    device, record = start_table(json_path, "workload", ["case", "scope", "ep_moe µs", "floor µs", "error"], peers)
     for workload, run, sizes in cases:
         case = ",".join(map(str, sizes))
-        for result in run(*sizes, device):
+        for result in run(*sizes, device, [*peers]):
             cells = [case, result.scope, f"{result.us:.0f}", f"{result.floor_us:.0f}", f"{result.error:.1e}"]
             record(workload, cells, {"workload": workload, "case": case, **asdict(result)})

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ep_moe.cli._benchmarking import JsonOption, start_table
+from ep_moe.cli._benchmarking import JsonOption, PeersOption, find_peers, start_table
 
 
 def sampling(
@@ -16,6 +16,7 @@ def sampling(
     batches: Annotated[list[int] | None, typer.Option("--batch", min=1, help="Default: 1, 64 and 256.")] = None,
     vocab: int = 151936,
     json_path: JsonOption = None,
+    peer_names: PeersOption = None,
 ) -> None:
     """Time the top-k and top-p sampler beside plain PyTorch and the memory floor."""
     from ep_moe.benchmarks.sampling import run_case
@@ -25,11 +26,12 @@ def sampling(
     if not 1 <= vocab <= MAX_VOCAB:
         raise typer.BadParameter(f"{vocab}, expected 1 to {MAX_VOCAB}", param_hint="--vocab")
     columns = ["batch", "sample µs", "slowest µs", "eager µs", "logits µs", "PyTorch µs", "floor µs"]
-    device, record = start_table(json_path, "k,p", columns)
+    peers = find_peers("sampling", peer_names)
+    device, record = start_table(json_path, "k,p", columns, peers)
     for (k, p), batch in product(settings, batches or [1, 64, 256]):
-        times = asdict(run_case(batch, vocab, k, p, device))
-        entry = {"top_k": k, "top_p": p, "batch": batch, "vocab": vocab, **times}
-        record(f"{k},{p}", [str(batch), *(f"{us:.1f}" for us in times.values())], entry)
+        result = asdict(run_case(batch, vocab, k, p, device, [*peers]))
+        entry = {"top_k": k, "top_p": p, "batch": batch, "vocab": vocab, **result}
+        record(f"{k},{p}", [str(batch), *(f"{us:.1f}" for key, us in result.items() if key != "peers")], entry)
 
 
 def _filter(text: str) -> tuple[int, float]:

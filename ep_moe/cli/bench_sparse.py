@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ep_moe.cli._benchmarking import JsonOption, parse_sizes, start_table
+from ep_moe.cli._benchmarking import JsonOption, PeersOption, find_peers, parse_sizes, start_table
 
 _DEFAULTS = {
     "prefill": ["128,4096,8192"],
@@ -33,6 +33,7 @@ def sparse(
     top_k: Annotated[int, typer.Option(min=4, max=32768, help="The tokens that each query attends to.")] = 2048,
     rope: Annotated[bool, typer.Option(help="Keys have a RoPE part of 64, as in DeepSeek-V3.2.")] = True,
     json_path: JsonOption = None,
+    peer_names: PeersOption = None,
 ) -> None:
     """Time sparse MLA and the indexer beside plain PyTorch and the floor. Given a case, the defaults do not run."""
     from ep_moe.benchmarks.sparse import run_attention, run_indexer
@@ -46,11 +47,12 @@ def sparse(
     for workload, (*_, tokens, length) in cases:
         if workload.startswith("index") and length < (least := max(4, tokens if workload == "index-prefill" else 0)):
             raise typer.BadParameter(f"LENGTH is {length}, expected at least {least}", param_hint=f"--{workload}")
-    device, record = start_table(json_path, "workload", ["case", "ep_moe µs", "PyTorch µs", "floor µs", "error"])
+    peers = find_peers("sparse", peer_names)
+    device, record = start_table(json_path, "workload", ["case", "ep_moe µs", "PyTorch µs", "floor µs", "error"], peers)
     for workload, sizes in cases:
         arguments = sizes[-2], sizes[-1], top_k, workload.endswith("decode"), device
         is_index = workload.startswith("index")
-        result = run_indexer(*arguments) if is_index else run_attention(sizes[0], 64 * rope, *arguments)
+        result = run_indexer(*arguments) if is_index else run_attention(sizes[0], 64 * rope, *arguments, [*peers])
         case, times = ",".join(map(str, sizes)), [f"{us:.0f}" for us in (result.us, result.torch_us, result.floor_us)]
         entry = {"workload": workload, "case": case, "top_k": top_k, "rope": rope and not is_index, **asdict(result)}
         record(workload, [case, *times, f"{result.error:.1e}"], entry)

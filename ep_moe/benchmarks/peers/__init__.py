@@ -1,0 +1,67 @@
+"""Other libraries that do the same jobs. None is a dependency, so each adapter here is imported only to be timed.
+
+An adapter takes a benchmark's inputs, arranges them untimed as its library prefers, and returns the call to time.
+"""
+
+import importlib
+import importlib.metadata
+import importlib.util
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from ep_moe.benchmarks import measure
+
+_T = TypeVar("_T")
+_Call = Callable[[], Any]
+
+PeerTimes = dict[str, float | str]  # µs, or why the peer was not timed
+
+
+class _Peer(NamedTuple):
+    package: str
+    distribution: str
+    jobs: tuple[str, ...]
+
+
+PEERS = {
+    "sonicmoe": _Peer("sonicmoe", "sonic-moe", ("experts-train", "experts-forward")),
+    "liger": _Peer("liger_kernel", "liger-kernel", ("experts-train", "experts-forward")),
+    "vllm": _Peer("vllm", "vllm", ("experts-forward", "experts-decode")),
+    "triton_kernels": _Peer("triton_kernels", "triton-kernels", ("experts-forward", "experts-decode")),
+    "flashinfer": _Peer("flashinfer", "flashinfer-python", ("mla-decode", "sampling")),
+    "flashmla": _Peer("flash_mla", "flash-mla", ("mla-decode", "sparse-prefill")),
+    "cudnn": _Peer("torch", "torch", ("mla-prefill",)),
+    "fla": _Peer("fla", "fla-core", ("kda-prefill", "kda-decode")),
+}
+
+
+def peers_of(benchmark: str) -> list[str]:
+    return [name for name, peer in PEERS.items() if any(job.split("-")[0] == benchmark for job in peer.jobs)]
+
+
+def version_of(name: str) -> str | None:
+    """None if the peer is absent."""
+    if importlib.util.find_spec(PEERS[name].package) is None:
+        return None
+    found = importlib.metadata.distributions(name=PEERS[name].distribution)
+    return next((distribution.version for distribution in found), "unknown")
+
+
+def try_each(peers: Sequence[str], job: str, use: Callable[[Any], _T]) -> dict[str, _T | str]:
+    """`use(adapter)` for those that do the job. Where one fails or is wrong, the reason takes its place."""
+    outcomes: dict[str, _T | str] = {}
+    for name in peers:
+        if job in PEERS[name].jobs:
+            try:
+                outcomes[name] = use(importlib.import_module(f"{__name__}._{name}"))
+            except Exception as error:  # another version, a shape that it refuses, or no compiler
+                outcomes[name] = f"{type(error).__name__}: {error}"
+    return outcomes
+
+
+def time_beside(own: Sequence[_Call], theirs: dict[str, _Call | str]) -> tuple[list[float], PeerTimes]:
+    """The times of our `own` calls and of the peers', taken in turns."""
+    ready = {name: call for name, call in theirs.items() if not isinstance(call, str)}
+    times = measure.in_turns([*own, *ready.values()])
+    failed: PeerTimes = {name: reason for name, reason in theirs.items() if isinstance(reason, str)}
+    return times[: len(own)], dict(zip(ready, times[len(own) :], strict=True)) | failed
