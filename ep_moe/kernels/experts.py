@@ -8,9 +8,10 @@ from collections.abc import Callable
 from torch import Tensor
 
 from ep_moe.kernels import _checks as checks
+from ep_moe.kernels._direct import is_watched
 from ep_moe.kernels._runtime import autocast, needs_grad
 from ep_moe.kernels.activations import Activation
-from ep_moe.kernels.fused import fused_forward, fused_inference, is_watched
+from ep_moe.kernels.fused import fused_forward, fused_inference
 from ep_moe.kernels.grouped import grouped_gemm
 from ep_moe.kernels.rows import combine, spread
 from ep_moe.kernels.sort import sort_pairs

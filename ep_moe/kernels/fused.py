@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ep_moe.kernels._checks import check_values
+from ep_moe.kernels._direct import operator
 from ep_moe.kernels.activations import Activation
 from ep_moe.kernels.gemm.activation import linear_activation
 from ep_moe.kernels.gemm.activation_grad import linear_activation_grad
@@ -22,11 +23,31 @@ from ep_moe.kernels.matvec import few_experts, few_experts_suit
 from ep_moe.kernels.rows import combine_into, spread_into
 from ep_moe.kernels.sort import Order, empty_order, sort_pairs
 
-_PLAIN = (Tensor, torch.nn.Parameter)
 _Operands = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]  # x, gate_up, down and the two biases
 
 
-@torch.library.custom_op("ep_moe::fused_experts", mutates_args=())
+def _empty_results(x: Tensor, gate_up: Tensor, down: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    ids, saved_rows = rest[3], rest[-1]
+    return x.new_empty(x.shape), x.new_empty(saved_rows, gate_up.shape[1]), *empty_order(ids, down.shape[0])
+
+
+def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, ...]) -> None:
+    ctx.set_materialize_grads(False)  # or autograd would fill a gradient of zeros for the pre-activations
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.save_for_backward(*inputs[:7], *output[1:])
+    ctx.settings = inputs[7:12]
+
+
+def _backward(ctx: Any, d_out: Tensor | None, *unused: None) -> tuple:
+    if d_out is None:
+        return (None,) * 13
+    wanted = ctx.needs_input_grad
+    # No row is saved where vmap or torch.export hid from forward that a backward pass would follow.
+    grads = iter(_fused_backward(d_out, *ctx.saved_tensors, *ctx.settings, wanted[:6]))
+    return tuple(next(grads) if want else None for want in wanted)
+
+
+@operator("fused_experts", _empty_results, _save, _backward)
 def fused_forward(
     x: Tensor,
     gate_up: Tensor,
@@ -48,17 +69,6 @@ def fused_forward(
     return _through_experts(operands, weights, order, activation, num_rows, expected_rows, pre), pre, *order
 
 
-def is_watched(*tensors: Tensor | None) -> bool:
-    """True if a compiler, a transform or a tensor subclass must see the call as one operator."""
-    return (
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or any(tensor is not None and (type(tensor) not in _PLAIN or tensor.is_meta) for tensor in tensors)
-    )
-
-
 def fused_inference(
     operands: _Operands,
     weights: Tensor,
@@ -67,7 +77,7 @@ def fused_inference(
     num_rows: int,
     expected_rows: int,
 ) -> Tensor:
-    """The output alone. This is no operator, because torch's dispatch takes longer than a small batch's kernels."""
+    """The output alone, for a call that nothing watches. A token or two need no sort."""
     x, gate_up, down, gate_up_bias, down_bias = operands
     plain = activation.gated and not activation.interleaved and gate_up_bias is None and down_bias is None
     plain = plain and gate_up.is_contiguous() and down.is_contiguous() and down.numel() > 0
@@ -99,13 +109,12 @@ def _through_experts(
     return out
 
 
-@fused_forward.register_fake
-def _(x: Tensor, gate_up: Tensor, down: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    ids, saved_rows = rest[3], rest[-1]
-    return x.new_empty(x.shape), x.new_empty(saved_rows, gate_up.shape[1]), *empty_order(ids, down.shape[0])
+def _empty_gradients(d_out: Tensor, *arguments: Any) -> list[Tensor]:
+    inputs = [tensor for tensor, want in zip(arguments, arguments[-1], strict=False) if want]
+    return [empty_weight_grad(tensor) if tensor.ndim == 3 else tensor.new_empty(tensor.shape) for tensor in inputs]
 
 
-@torch.library.custom_op("ep_moe::fused_experts_backward", mutates_args=())
+@operator("fused_experts_backward", _empty_gradients)
 def _fused_backward(
     d_out: Tensor,
     x: Tensor,
@@ -169,28 +178,3 @@ def _fused_backward(
         combine_into(d_x, linear(last), positions, offsets, None)
     grads = (d_x, d_gate_up, d_down, d_gate_up_bias, d_down_bias, d_weights.to(weights.dtype) if want_weights else None)
     return [grad for grad in grads if grad is not None]
-
-
-@_fused_backward.register_fake
-def _(d_out: Tensor, *arguments: Any) -> list[Tensor]:
-    inputs = [tensor for tensor, want in zip(arguments, arguments[-1], strict=False) if want]
-    return [empty_weight_grad(tensor) if tensor.ndim == 3 else tensor.new_empty(tensor.shape) for tensor in inputs]
-
-
-def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, ...]) -> None:
-    ctx.set_materialize_grads(False)  # or autograd would fill a gradient of zeros for the pre-activations
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.save_for_backward(*inputs[:7], *output[1:])
-    ctx.settings = inputs[7:12]
-
-
-def _backward(ctx: Any, d_out: Tensor | None, *unused: None) -> tuple:
-    if d_out is None:
-        return (None,) * 13
-    wanted = ctx.needs_input_grad
-    # No row is saved where vmap or torch.export hid from forward that a backward pass would follow.
-    grads = iter(_fused_backward(d_out, *ctx.saved_tensors, *ctx.settings, wanted[:6]))
-    return tuple(next(grads) if want else None for want in wanted)
-
-
-fused_forward.register_autograd(_backward, setup_context=_save)

@@ -1,12 +1,15 @@
 """What the Gluon kernels share: descriptors for the tensor memory accelerator (TMA), and its barriers."""
 
+import functools
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+from triton.tools.ragged_tma import create_ragged_descriptor
 
 from ep_moe.kernels._runtime import gpu_of
 
@@ -31,8 +34,26 @@ def can_load(first: Tensor, *others: Tensor | None) -> bool:
 def describe(
     tensor: Tensor, box: list[int], shape: Sequence[int] = (), strides: Sequence[int] = ()
 ) -> TensorDescriptor:
-    layout = gl.NVMMASharedLayout(128, 16, len(box))
-    return TensorDescriptor(tensor, [*(shape or tensor.shape)], [*(strides or tensor.stride())], box, layout)
+    return TensorDescriptor(tensor, [*(shape or tensor.shape)], [*(strides or tensor.stride())], box, _layout(len(box)))
+
+
+def describe_rows(matrix: Tensor, box: list[int]) -> TensorDescriptor:
+    """For any span of a matrix's rows. Outside the span, loads give zeros and stores do nothing."""
+    assert matrix.shape[0] <= 2**30, "TMA addresses no more rows"
+    return describe(matrix, [1, 1, *box], *_ragged_view(matrix.shape[1], matrix.stride(0)))
+
+
+@functools.cache
+def _layout(rank: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(128, 16, rank)
+
+
+@functools.lru_cache(1024)
+def _ragged_view(width: int, stride: int) -> tuple[Sequence[int], Sequence[int]]:
+    """Its shape and strides, which do not depend on the number of rows."""
+    row = torch.empty_strided((1, width), (stride, 1), dtype=torch.float16, device="meta")
+    view = create_ragged_descriptor(row, [1, 8])
+    return view.shape, view.strides
 
 
 @gluon.jit

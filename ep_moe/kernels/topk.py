@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_moe.kernels import _checks as checks
+from ep_moe.kernels._direct import operator
 from ep_moe.kernels._runtime import cdiv, next_power_of_2, use_kernel, widen
 from ep_moe.kernels.early import admit_next, await_inputs, launch_early
 
@@ -47,7 +48,37 @@ def fused_topk(
     return weights.float(), ids, indices.T.contiguous()
 
 
-@torch.library.custom_op("ep_moe::choose_experts", mutates_args=())
+def _empty_choice(
+    logits: Tensor, bias: Tensor | None, forced: Tensor | None, top_k: int, *options: Any
+) -> tuple[Tensor, Tensor]:
+    shape, dtype = (logits.shape[0], top_k), torch.promote_types(logits.dtype, torch.float32)
+    return logits.new_empty(shape, dtype=dtype), logits.new_empty(shape, dtype=options[-1])
+
+
+def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
+    ctx.score, ctx.normalize, ctx.scale = inputs[4:7]
+    ctx.save_for_backward(inputs[0], output[1])
+
+
+def _backward(ctx: Any, d_weights: Tensor, d_ids: Tensor | None) -> tuple:
+    logits, ids = ctx.saved_tensors
+    ids, scores = ids.long(), _scores(logits, ctx.score)
+    chosen, d_chosen = scores.gather(1, ids), d_weights * ctx.scale
+    # Gradients by log-score, which stay finite however small the scores are.
+    if ctx.normalize:
+        share = chosen / _divisor(chosen)
+        d_log = share * (d_chosen - (d_chosen * share).sum(-1, keepdim=True))
+    else:
+        d_log = chosen * d_chosen
+    d_logits = torch.zeros_like(scores).scatter(1, ids, d_log)
+    if ctx.score == "sigmoid":
+        d_logits = d_logits * (1 - scores)
+    elif not ctx.normalize:  # normalising cancels the softmax's denominator
+        d_logits = d_logits - scores * d_log.sum(-1, keepdim=True)
+    return d_logits.to(logits.dtype), *[None] * 10
+
+
+@operator("choose_experts", _empty_choice, _save, _backward)
 def choose_experts(
     logits: Tensor,
     bias: Tensor | None,
@@ -91,14 +122,6 @@ def choose_experts(
     return torch.where(changed, _weigh(_scores(logits, score), ids.long(), normalize, scale), weights), ids
 
 
-@choose_experts.register_fake
-def _empty_choice(
-    logits: Tensor, bias: Tensor | None, forced: Tensor | None, top_k: int, *options: Any
-) -> tuple[Tensor, Tensor]:
-    shape, dtype = (logits.shape[0], top_k), torch.promote_types(logits.dtype, torch.float32)
-    return logits.new_empty(shape, dtype=dtype), logits.new_empty(shape, dtype=options[-1])
-
-
 def _scores(logits: Tensor, score: str) -> Tensor:
     return widen(logits).sigmoid() if score == "sigmoid" else widen(logits).softmax(-1)
 
@@ -126,32 +149,6 @@ def _choose_twin(
         kept = torch.zeros_like(group_merit, dtype=torch.bool).scatter_(1, best(group_merit, top_groups), True)
         merit = merit.where(kept[..., None], -torch.inf).flatten(1)
     return best(merit, top_k)
-
-
-def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
-    ctx.score, ctx.normalize, ctx.scale = inputs[4:7]
-    ctx.save_for_backward(inputs[0], output[1])
-
-
-def _backward(ctx: Any, d_weights: Tensor, d_ids: Tensor | None) -> tuple:
-    logits, ids = ctx.saved_tensors
-    ids, scores = ids.long(), _scores(logits, ctx.score)
-    chosen, d_chosen = scores.gather(1, ids), d_weights * ctx.scale
-    # Gradients by log-score, which stay finite however small the scores are.
-    if ctx.normalize:
-        share = chosen / _divisor(chosen)
-        d_log = share * (d_chosen - (d_chosen * share).sum(-1, keepdim=True))
-    else:
-        d_log = chosen * d_chosen
-    d_logits = torch.zeros_like(scores).scatter(1, ids, d_log)
-    if ctx.score == "sigmoid":
-        d_logits = d_logits * (1 - scores)
-    elif not ctx.normalize:  # normalising cancels the softmax's denominator
-        d_logits = d_logits - scores * d_log.sum(-1, keepdim=True)
-    return d_logits.to(logits.dtype), *[None] * 10
-
-
-choose_experts.register_autograd(_backward, setup_context=_save)
 
 
 @triton.jit

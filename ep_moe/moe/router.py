@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ep_moe.kernels import _checks as checks
-from ep_moe.kernels._runtime import widen
+from ep_moe.kernels._runtime import needs_grad, widen
 from ep_moe.kernels.topk import SCORES, choose_experts
 from ep_moe.moe.tracker import Routing, Tracker
 from ep_moe.parallel.shards import uniform_
@@ -105,9 +105,13 @@ def _logits(x: Tensor, weight: Tensor) -> Tensor:
     """Never rounded to 16 bits, where ties are common and would favour low ids."""
     with torch.autocast(x.device.type, enabled=False):
         if x.is_cuda and x.dtype == weight.dtype and x.itemsize == 2:
-            return _WideLinear.apply(x, weight)
+            return _WideLinear.apply(x, weight) if needs_grad(x, weight) else _wide_product(x, weight)
         x = widen(x)
         return x @ weight.to(x.dtype).T
+
+
+def _wide_product(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.mm(x, weight.T, out_dtype=torch.float32)
 
 
 class _WideLinear(torch.autograd.Function):
@@ -116,7 +120,7 @@ class _WideLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return torch.mm(x, weight.T, out_dtype=torch.float32)
+        return _wide_product(x, weight)
 
     @staticmethod
     def backward(ctx: Any, d_logits: Tensor) -> tuple[Tensor | None, Tensor | None]:

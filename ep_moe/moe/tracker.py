@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ep_moe.kernels._runtime import outside_selective_checkpoint, writes_into
+from ep_moe.kernels.load import add_load
 from ep_moe.kernels.sort import sort_pairs
 from ep_moe.moe.recompute import Choices, in_backward, in_reentrant_checkpoint
 
@@ -117,18 +118,7 @@ def _follows(ids: Tensor, forced: Tensor) -> bool:
     return ids.shape == forced.shape and torch.equal(ids.where(forced >= 0, -1).sort().values, forced.sort().values)
 
 
-def count_pairs(ids: Tensor, padding: Tensor | None, num_experts: int) -> Tensor:
-    """How many of the real tokens chose each expert [E]. Unlike `bincount`, it does not wait for the GPU."""
-    real = (ids >= 0) & (ids < num_experts)
-    real = real if padding is None else real & ~padding
-    counts = ids.new_zeros(num_experts, dtype=torch.int64)
-    return counts.index_add_(0, ids.clamp(0, num_experts - 1).flatten(), real.flatten().long())
-
-
 @writes_into("counts")
 def _count_pairs(counts: Tensor, ids: Tensor, served: Tensor | None, padding: Tensor | None) -> None:
-    if in_backward():  # a compiled graph that is being recomputed
-        return
-    counts[:-1] += count_pairs(ids, padding, len(counts) - 1)
-    if served is not None:
-        counts[-1] += (served < 0 if padding is None else (served < 0) & ~padding).sum()
+    if not in_backward():  # where a compiled graph is only being recomputed
+        add_load(counts, ids, served, padding)

@@ -15,8 +15,9 @@ from torch.utils._pytree import tree_leaves
 from ep_moe.integrations.experts import find_experts, use_our_kernels
 from ep_moe.integrations.routers import selection_biases, trackers_of, watch_routers
 from ep_moe.kernels._runtime import widen
+from ep_moe.kernels.load import count_pairs
 from ep_moe.moe.recompute import in_backward
-from ep_moe.moe.tracker import Forward, Tracker, count_pairs
+from ep_moe.moe.tracker import Forward, Tracker
 
 _Model = TypeVar("_Model", bound=nn.Module)
 

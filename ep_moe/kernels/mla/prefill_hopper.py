@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
+from triton.tools.ragged_tma import to_ragged_indices
 
 from ep_moe.kernels import hopper
 from ep_moe.kernels._runtime import launch
@@ -35,12 +35,11 @@ def attend(
 ) -> None:
     (tokens, heads, _), batch = out.shape, len(starts[0]) - 1
     # Past a request's last key this reads zeros, and not a neighbour's values, which may be NaN.
-    ragged = create_ragged_descriptor(kv.flatten(1), [_TILE.value, _DIM.value])
+    keys = hopper.describe_rows(kv.flatten(1), [_TILE.value, _DIM.value])
     launch(
         _hopper_prefill_kernel, count_programs(tokens, batch, heads, _TILE.value), out, out, lse,
         *(hopper.describe(q.flatten(1), [_ROWS.value, width.value]) for width in (_DIM, _ROPE)),
-        hopper.describe(kv, ragged.block_shape, ragged.shape, ragged.strides),
-        hopper.describe(k_rope, [_TILE.value, _ROPE.value]),
+        keys, hopper.describe(k_rope, [_TILE.value, _ROPE.value]),
         *starts, batch, heads, scale * softmax.LOG2_E, CAUSAL=causal, num_warps=4,
     )  # fmt: skip
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton.tools.ragged_tma import create_ragged_descriptor
 
 from ep_moe.kernels._runtime import cdiv, gpu_of, launch
 from ep_moe.kernels.activations import Activation
@@ -14,7 +13,7 @@ from ep_moe.kernels.gemm.hopper.schedule import BOX
 from ep_moe.kernels.gemm.plan import make_plan
 from ep_moe.kernels.gemm.product import Product
 from ep_moe.kernels.gemm.tiles import HopperTiles
-from ep_moe.kernels.hopper import describe
+from ep_moe.kernels.hopper import describe, describe_rows
 
 _BOX = BOX.value
 _DEFAULTS = {"sums_rows": False, "gated": False, "interleaved": False, "saved_steps": 0}
@@ -63,10 +62,7 @@ def weight_grad(out: Tensor, left: Product, right: Tensor, tiles: HopperTiles) -
 
 
 def _boxes(matrix: Tensor | None, columns: int = _BOX) -> Any:
-    if matrix is None:
-        return None
-    ragged = create_ragged_descriptor(matrix, [_BOX, columns])
-    return describe(matrix, ragged.block_shape, ragged.shape, ragged.strides)
+    return None if matrix is None else describe_rows(matrix, [_BOX, columns])
 
 
 def _multiply_rows(kernel: Any, product: Product, tiles: HopperTiles, *epilogue: Any, **constants: Any) -> None:

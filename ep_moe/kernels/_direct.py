@@ -1,0 +1,64 @@
+"""Calls that go around torch's operator dispatch, which takes longer than a small batch's kernels.
+
+A function stays registered as an operator for whatever must see it as one.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from ep_moe.kernels._runtime import needs_grad
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def is_watched(*tensors: Tensor | None) -> bool:
+    """True if a compiler, a transform or a special kind of tensor must see the call as one operator."""
+    return (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or any(t is not None and (type(t) not in _PLAIN or t.is_meta or t.is_neg()) for t in tensors)
+    )
+
+
+def operator(
+    name: str, fake: Callable, save: Callable | None = None, backward: Callable | None = None
+) -> Callable[[Callable[_P, _T]], Callable[_P, _T]]:
+    """`torch.library.custom_op`, with its fake and its autograd formula, for a function of positional arguments."""
+
+    def decorate(function: Callable[_P, _T]) -> Callable[_P, _T]:
+        registered = torch.library.custom_op(f"ep_moe::{name}", function, mutates_args=())
+        registered.register_fake(fake)
+        with_grad: Callable = registered  # which refuses a backward pass that it has no formula for
+        if save and backward:
+            registered.register_autograd(backward, setup_context=save)
+            with_grad = _autograd_function(name, function, save, backward).apply
+
+        @functools.wraps(function)
+        def call(*args: Any) -> Any:
+            tensors = [argument for argument in args if isinstance(argument, Tensor)]
+            if is_watched(*tensors):
+                return registered(*args)
+            return with_grad(*args) if needs_grad(*tensors) else function(*args)  # type: ignore[call-arg]
+
+        return call  # type: ignore[return-value]
+
+    return decorate
+
+
+def _autograd_function(name: str, function: Callable, save: Callable, backward: Callable) -> Any:
+    def forward(ctx: Any, *args: Any) -> Any:
+        output = function(*args)
+        save(ctx, args, output)
+        return output
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
