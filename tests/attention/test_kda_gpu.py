@@ -1,5 +1,7 @@
 """KDA where only a GPU can show it: bf16 at the models' width, graphs, host syncs and very large launches."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ from tests.attention.kda_layers import Server, definition, prompts, small_kda
 from tests.kernels.kda_cases import assert_follows_recurrence, kda_case, recurrence, tokens_of
 from tests.kernels.test_gpu import BF16, capture, no_host_sync
 from tests.oracles import assert_near
+from tests.processes import run_processes
 
 pytestmark = pytest.mark.gpu
 
@@ -55,6 +58,18 @@ def test_a_captured_operator_follows_new_boundaries():
         case[name].copy_(tensor)
     graph.replay()
     assert_follows_recurrence(case, *results)
+
+
+def _decode_with(starts):
+    kda(**kda_case([1, 1, 1], "cuda") | {"cu_seqlens": torch.tensor(starts, dtype=torch.int32, device="cuda")})
+    torch.cuda.synchronize()
+
+
+@pytest.mark.parametrize("starts", [[1, 1, 2, 3], [0, 1, 2, 2], [0, 2, 1, 3]])
+def test_a_decode_with_bad_boundaries_ends_with_their_name(starts):
+    (result,) = run_processes([partial(_decode_with, starts)], as_ranks=False)
+    assert result.returncode
+    assert "cu_seqlens must rise from 0" in result.stderr + result.stdout
 
 
 @pytest.mark.parametrize("length", [1, 2])

@@ -64,10 +64,12 @@ def _kda(
 ) -> tuple[Tensor, Tensor]:
     out, final = _empty_results(q, k, v, g, beta, state, cu_seqlens)
     tokens = len(q)
+    decoding = tokens <= len(final)  # the lengths are on the device, but average at most one
     if cu_seqlens is None:
         starts = torch.arange(2, dtype=torch.int32, device=q.device) * tokens
     else:
-        check_starts("cu_seqlens", cu_seqlens.contiguous(), tokens)
+        if not (decoding and q.is_cuda and cu_seqlens.dtype == torch.int32):  # where `step_through` checks them
+            check_starts("cu_seqlens", cu_seqlens.contiguous(), tokens)
         starts = cu_seqlens.int().contiguous()
     if not use_kernel(q):
         twin.recur_packed(out, final.zero_() if state is None else final.copy_(state), [q, k, v, g, beta], starts)
@@ -75,7 +77,6 @@ def _kda(
 
     q, k, v, g, beta = inputs = [tensor.contiguous() for tensor in (q, k, v, g, beta)]
     state = None if state is None else state.contiguous()
-    decoding = tokens <= len(final)  # the lengths are on the device, but average at most one
     if decoding or cu_seqlens is not None:
         step_through(out, final, state, inputs, starts, tokens if decoding else 1)
     if not decoding:

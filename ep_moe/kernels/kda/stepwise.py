@@ -16,12 +16,16 @@ _STATE_TILE = 8192  # values of the state in one program
 def step_through(
     out: Tensor, final: Tensor, initial: Tensor | None, inputs: list[Tensor], starts: Tensor, longest: int
 ) -> None:
-    """`inputs` are q, k, v, g and beta. Sequences of more than `longest` tokens are left out."""
+    """`inputs` are q, k, v, g and beta. Sequences of more than `longest` tokens are left out.
+
+    On a GPU, the kernel asserts that `starts` rise from 0 to the number of tokens.
+    """
     sequences, heads, key_dim, value_dim = final.shape
     values = min(tile_of(value_dim), _STATE_TILE // tile_of(key_dim))
     launch(
         _stepwise_kernel, sequences * heads * cdiv(value_dim, values), out, out, final, initial, *inputs, starts,
-        longest, HEADS=heads, KEY=key_dim, KEY_TILE=tile_of(key_dim), VALUE=value_dim, VALUES=values,
+        len(out), sequences, longest, HEADS=heads, KEY=key_dim, KEY_TILE=tile_of(key_dim), VALUE=value_dim,
+        VALUES=values, debug=True, sanitize_overflow=False,  # keeps our assertion, and adds none of Triton's
     )  # fmt: skip
 
 
@@ -37,20 +41,25 @@ def advance(state, k, v, g, beta):
     return state + k[:, None] * (beta * (v - tl.sum(state * k[:, None], 0)))[None, :]
 
 
-@triton.jit(do_not_specialize=["longest"], do_not_specialize_on_alignment=["starts"])
+@triton.jit(do_not_specialize=["tokens", "sequences", "longest"], do_not_specialize_on_alignment=["starts"])
 def _stepwise_kernel(
-    out, final, initial, q, k, v, g, beta, starts, longest,
+    out, final, initial, q, k, v, g, beta, starts, tokens, sequences, longest,
     HEADS: tl.constexpr, KEY: tl.constexpr, KEY_TILE: tl.constexpr, VALUE: tl.constexpr, VALUES: tl.constexpr,
 ):  # fmt: skip
     PARTS: tl.constexpr = (VALUE + VALUES - 1) // VALUES
     matrix = tl.program_id(0) // PARTS
-    start, length = span_of(starts, matrix // HEADS)
-    if length > longest:
-        return
+    sequence = matrix // HEADS
+    start, length = span_of(starts, sequence)
     key, value = tl.arange(0, KEY_TILE), tl.program_id(0) % PARTS * VALUES + tl.arange(0, VALUES)
     place = matrix.to(tl.int64) * (KEY * VALUE) + (key[:, None] * VALUE + value[None, :])
     held = (key[:, None] < KEY) & (value[None, :] < VALUE)
     state = tl.zeros((KEY_TILE, VALUES), tl.float32) if initial is None else tl.load(initial + place, held, 0.0)
+    end = start + length  # needed only now, so that the state is on its way meanwhile
+    covers = ((sequence > 0) | (start == 0)) & ((sequence < sequences - 1) | (end == tokens))
+    inside = (start >= 0) & (start <= end) & (end <= tokens)
+    tl.device_assert(covers & inside, "cu_seqlens must rise from 0 to the number of tokens, and never fall")
+    if length > longest:
+        return
     for step in range(length):
         line = (start + step).to(tl.int64) * HEADS + matrix % HEADS
         keys, values = line * KEY + key, line * VALUE + value

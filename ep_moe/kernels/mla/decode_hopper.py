@@ -2,7 +2,7 @@
 
 Shared memory holds 64 rows of queries and two tiles of 64 keys, which other warps keep filled. The output is too wide
 for one warpgroup's registers, so two take half of its columns each. The first also computes the softmax weights, and
-hands them to the second through shared memory.
+hands them to the second through shared memory. Their products then follow each other on the tensor cores.
 """
 
 from typing import Any
@@ -24,6 +24,17 @@ from ep_moe.kernels.mla.decode_loader import RANK, ROPE, TILE, load_tiles, new_r
 from ep_moe.kernels.mla.operands import Pages, with_strides
 
 _HALF = gl.constexpr(RANK.value // 2)
+_OUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, _HALF.value, 16]))
+# The same after neighbouring threads swap values, so that a 16-bit store fills whole 32-byte sectors.
+_STORED = gl.constexpr(
+    gl.DistributedLinearLayout(
+        reg_bases=[[0, 1], [0, 2], [0, 16], [0, 32], [0, 64], [0, 128], [8, 0]],
+        lane_bases=[[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]],
+        warp_bases=[[16, 0], [32, 0]],
+        block_bases=[],
+        shape=[TILE.value, _HALF.value],
+    )
+)
 
 
 def suits(q_latent: Tensor, q_rope: Tensor | None, pages: Pages) -> bool:
@@ -81,20 +92,42 @@ def _score(queries, keys, stage, HAS_ROPE: gl.constexpr, LAYOUT: gl.constexpr):
 
 
 @gluon.jit
+def _computed_now(value):
+    """Keeps the compiler from putting off the arithmetic until after the next wait."""
+    return gl.inline_asm_elementwise("", "=r,0", [value], gl.float32, False, 1)
+
+
+@gluon.jit
+def _places(first_row, SECOND: gl.constexpr, LAYOUT: gl.constexpr):
+    row = first_row + gl.arange(0, TILE, gl.SliceLayout(1, LAYOUT))
+    return row, gl.arange(SECOND * _HALF, (SECOND + 1) * _HALF, gl.SliceLayout(0, LAYOUT))
+
+
+@gluon.jit
+def _store_half(results, share, request, start, length, out, lse, first_row, rows, SECOND: gl.constexpr):
+    if shares.record_span(results, share, request, start, length, TILE):
+        row, column = _places(first_row, SECOND, _STORED)
+        rounded = gl.convert_layout(out.to(results.out.dtype.element_ty), _STORED)
+        shares.store_whole(results, request, rounded, gl.convert_layout(lse, row.type.layout), row, column, rows, RANK)
+    else:
+        piece_row, piece_column = _places(first_row, SECOND, _OUT)
+        shares.store_piece(results, share, start, out, lse, piece_row, piece_column, rows, RANK)
+
+
+@gluon.jit
 def _sum_half(
     results, table, queries, keys, mail, work, sizes,
     BLOCK_SIZE: gl.constexpr, BY_SLOT: gl.constexpr, HAS_ROPE: gl.constexpr, SECOND: gl.constexpr,
 ):  # fmt: skip
     SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TILE, 16])
-    OUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, _HALF, 16])
     SCORE_ROWS: gl.constexpr = gl.SliceLayout(1, SCORES)
-    OUT_ROWS: gl.constexpr = gl.SliceLayout(1, OUT)
+    OUT_ROWS: gl.constexpr = gl.SliceLayout(1, _OUT)
     share, request, start, first_row, seq_lens, capacity, table_width, blocks = work
     rows, heads, scale = sizes
     queries_filled, queries_freed = queries[2], queries[3]
     latents, keys_filled, keys_freed = keys[0], keys[2], keys[3]
-    # A letter holds a tile's weights and decay, or at the end of a piece its totals and peaks.
-    mailed_weights, mailed_rows, sent, read = mail
+    # A letter holds a tile's decay, which its weights follow, or at the end of a piece its totals and peaks.
+    mailed_weights, mailed_rows, sent, weighed, read = mail
     pieces_done, tiles_done, letters = 0, 0, 0  # they give the barriers' phases
     while start < share[2]:
         length, possible = shares.read_length(seq_lens, request, True, capacity)
@@ -103,13 +136,14 @@ def _sum_half(
             if not BY_SLOT:
                 end_key = gl.minimum(end * TILE, length)
                 possible &= _blocks_exist(table, table_width, request, first * TILE, end_key, blocks, BLOCK_SIZE)
-            summed = gl.zeros([TILE, _HALF], gl.float32, OUT)
+            summed = gl.zeros([TILE, _HALF], gl.float32, _OUT)
             if SECOND:
                 for _ in range(first, end):
                     mbarrier.wait(keys_filled.index(tiles_done % 2), tiles_done // 2 % 2)
                     mbarrier.wait(sent.index(0), letters % 2)
-                    summed *= mailed_rows.index(0).load(OUT_ROWS)[:, None]
+                    summed = _computed_now(summed * mailed_rows.index(0).load(OUT_ROWS)[:, None])
                     values = hopper.matrix(latents, tiles_done % 2).slice(_HALF, _HALF, 1)
+                    mbarrier.wait(weighed.index(0), tiles_done % 2)
                     summed = warpgroup_mma_wait(0, [warpgroup_mma(mailed_weights, values, summed, is_async=True)])
                     hopper.signal(keys_freed.index(tiles_done % 2))
                     hopper.signal(read.index(0))
@@ -131,23 +165,25 @@ def _sum_half(
                     if (tile + 1) * TILE > seen_by_all:
                         key = gl.arange(0, TILE, gl.SliceLayout(0, SCORES))[None, :] - overhang(tile, length)
                         products = gl.where((key >= 0) & (key < seen[:, None] - tile * TILE), products, -float("inf"))
-                    weights, decay, peak = softmax.advance(products, peak, scale)
-                    rounded = weights.to(mailed_weights.dtype)
+                    decay, peak = softmax.raise_peak(products, peak, scale)
                     mbarrier.wait(read.index(0), letters % 2 ^ 1)
-                    mailed_weights.store(rounded)
                     mailed_rows.index(0).store(decay)
-                    fence_async_shared()
                     hopper.signal(sent.index(0))
+                    weights = softmax.weigh(products, peak, scale)
+                    rounded = weights.to(mailed_weights.dtype)
                     summed *= gl.convert_layout(decay, OUT_ROWS)[:, None]
-                    operand = gl.convert_layout(rounded, gl.DotOperandLayout(0, OUT, 2))
+                    operand = gl.convert_layout(rounded, gl.DotOperandLayout(0, _OUT, 2))
                     values = hopper.matrix(latents, tiles_done % 2).slice(0, _HALF, 1)
                     summing = warpgroup_mma(operand, values, summed, is_async=True)
+                    mailed_weights.store(rounded)
+                    fence_async_shared()
+                    hopper.signal(weighed.index(0))  # so every warp is also done with the queries
+                    mbarrier.arrive(queries_freed.index(0), pred=tile == end - 1)
                     total = total * decay + gl.sum(weights, 1)
                     summed, operand = warpgroup_mma_wait(0, [summing, operand])
                     hopper.signal(keys_freed.index(tiles_done % 2))
                     tiles_done, letters = tiles_done + 1, letters + 1
                 if first < end:
-                    hopper.signal(queries_freed.index(0))
                     pieces_done += 1
                 mbarrier.wait(read.index(0), letters % 2 ^ 1)
                 mailed_rows.index(0).store(total)
@@ -156,9 +192,7 @@ def _sum_half(
             letters += 1
             checked = gl.where(possible, gl.convert_layout(total, OUT_ROWS), float("nan"))
             out, lse = softmax.finish(summed, checked, gl.convert_layout(peak, OUT_ROWS))
-            row = first_row + gl.arange(0, TILE, OUT_ROWS)
-            column = gl.arange(SECOND * _HALF, (SECOND + 1) * _HALF, gl.SliceLayout(0, OUT))
-            shares.store_piece(results, share, request, start, length, out, lse, row, column, rows, RANK, TILE)
+            _store_half(results, share, request, start, length, out, lse, first_row, rows, SECOND)
         start += shares.cost_of(length, TILE)
         request += 1
 
@@ -173,6 +207,7 @@ def _hopper_decode_kernel(
     mail = (
         gl.allocate_shared_memory(q_latent.dtype, [TILE, TILE], gl.NVMMASharedLayout(128, 16)),
         gl.allocate_shared_memory(gl.float32, [2, TILE], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        hopper.new_barriers(1, 1),
         hopper.new_barriers(1, 1),
         hopper.new_barriers(1, 1),
     )

@@ -102,6 +102,9 @@ def _decode_kernel(
                 summed = tl.dot(weights.to(queries.dtype), latents, summed * decay[:, None], input_precision="ieee")
             out, lse = softmax.finish(summed, tl.where(possible & (tl.sum(strays) == 0), total, float("nan")), peak)
             column = tl.arange(0, RANK_TILE)
-            shares.store_piece(results, share, request, start, length, out, lse, row, column, rows, RANK, KEYS)
+            if shares.record_span(results, share, request, start, length, KEYS):
+                shares.store_whole(results, request, out, lse, row, column, rows, RANK)
+            else:
+                shares.store_piece(results, share, start, out, lse, row, column, rows, RANK)
         start += shares.cost_of(length, KEYS)
         request += 1

@@ -12,7 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels._runtime import cdiv, launch, next_power_of_2
+from ep_moe.kernels._runtime import cdiv, next_power_of_2
+from ep_moe.kernels.early import await_inputs, launch_early
 from ep_moe.kernels.mla import softmax
 
 LANES = tl.constexpr(256)  # requests that are looked at together
@@ -47,9 +48,10 @@ def join_pieces(results: Results, workers: int) -> None:
     else:
         pieces, block_rows, columns = (256, 1, 32) if batch * rows <= 32 else (128, 1, 128)
     columns = min(columns, next_power_of_2(rank))
-    launch(
-        _join_kernel, batch * cdiv(rows, block_rows) * cdiv(rank, columns), results.out, results, rows,
-        RANK=rank, PIECES=pieces, ROWS=block_rows, COLUMNS=columns,
+    run = cdiv(batch, workers)  # of so many requests in a row, about one is split
+    launch_early(
+        _join_kernel, cdiv(batch, run) * cdiv(rows, block_rows) * cdiv(rank, columns), results.out,
+        results, batch, run, rows, RANK=rank, PIECES=pieces, ROWS=block_rows, COLUMNS=columns,
     )  # fmt: skip
 
 
@@ -118,37 +120,55 @@ def find_piece(share, start, length, KEYS: tl.constexpr):
 
 
 @triton.jit
-def store_piece(
-    results, share, request, start, length, out, lse, row, column, rows, RANK: tl.constexpr, KEYS: tl.constexpr
-):
-    """Store out [row, column] and lse [row]: as the result if the share held the whole request, or else as a piece."""
+def record_span(results, share, request, start, length, KEYS: tl.constexpr):
+    """Tell the join which workers hold the request, if this is the first. Return whether it holds all of it."""
     worker, low, high, workers, total = share
     stop = start + tl.maximum((length + KEYS - 1) // KEYS, 1)
-    opens = start >= low
-    if opens:
+    if start >= low:
         tl.store(results.spans + 2 * request, worker)
         tl.store(results.spans + 2 * request + 1, ((stop.to(tl.int64) * workers - 1) // total).to(tl.int32))
-    inside = (row < rows)[:, None] & (column < RANK)[None, :]
-    if opens & (stop <= high):
-        line = request.to(tl.int64) * rows + row
-        tl.store(results.out + line[:, None] * RANK + column[None, :], out, inside)
-        tl.store(results.lse + line, lse, row < rows)
-    else:
-        line = (2 * worker + opens.to(tl.int64)) * rows + row
-        tl.store(results.partial_out + line[:, None] * RANK + column[None, :], out, inside)
-        tl.store(results.partial_lse + line, lse, row < rows)
+    return (start >= low) & (stop <= high)
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _join_kernel(results, rows, RANK: tl.constexpr, PIECES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+@triton.jit
+def _store(outs, lses, index, out, lse, row, column, rows, RANK: tl.constexpr):
+    line = index.to(tl.int64) * rows + row
+    tl.store(outs + line[:, None] * RANK + column[None, :], out, (row < rows)[:, None] & (column < RANK)[None, :])
+    tl.store(lses + line, lse, row < rows)
+
+
+@triton.jit
+def store_whole(results, request, out, lse, row, column, rows, RANK: tl.constexpr):
+    """Store out [row, column] and lse [row] as the request's result."""
+    _store(results.out, results.lse, request, out, lse, row, column, rows, RANK)
+
+
+@triton.jit
+def store_piece(results, share, start, out, lse, row, column, rows, RANK: tl.constexpr):
+    piece = 2 * share[0] + (start >= share[1]).to(tl.int32)
+    _store(results.partial_out, results.partial_lse, piece, out, lse, row, column, rows, RANK)
+
+
+@triton.jit(do_not_specialize=["batch", "run", "rows"])
+def _join_kernel(
+    results, batch, run, rows,
+    RANK: tl.constexpr, PIECES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    await_inputs(EARLY)
     block, row_blocks = tl.program_id(0) // tl.cdiv(RANK, COLUMNS), tl.cdiv(rows, ROWS)
-    request = (block // row_blocks).to(tl.int64)
+    row = block % row_blocks * ROWS + tl.arange(0, ROWS)[None, :, None]
+    column = tl.program_id(0) % tl.cdiv(RANK, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
+    start = block // row_blocks * run
+    for request in range(start, tl.minimum(start + run, batch)):
+        _join_request(results, tl.cast(request, tl.int64), row, column, rows, RANK, PIECES)
+
+
+@triton.jit
+def _join_request(results, request, row, column, rows, RANK: tl.constexpr, PIECES: tl.constexpr):
     first, last = tl.load(results.spans + 2 * request), tl.load(results.spans + 2 * request + 1)
     if first < last:
-        row = block % row_blocks * ROWS + tl.arange(0, ROWS)[None, :, None]
-        column = tl.program_id(0) % tl.cdiv(RANK, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
-        peak, total = tl.full((1, ROWS, 1), softmax.LOWEST, tl.float32), tl.zeros((1, ROWS, 1), tl.float32)
-        summed = tl.zeros((1, ROWS, COLUMNS), tl.float32)
+        peak, total = tl.full(row.shape, softmax.LOWEST, tl.float32), tl.zeros(row.shape, tl.float32)
+        summed = tl.zeros((1, row.shape[1], column.shape[2]), tl.float32)
         for base in range(first, last + 1, PIECES):
             worker = base + tl.arange(0, PIECES)[:, None, None]
             line, exists = (2 * worker + (worker == first).to(tl.int64)) * rows + row, (worker <= last) & (row < rows)

@@ -15,10 +15,21 @@ LOWEST = tl.constexpr(-1e30)
 
 
 @triton.jit
-def advance(products, peak, scale):
-    """Take in unscaled products [rows, keys]. Return their weights, the factor for older sums, and the new peak."""
+def raise_peak(products, peak, scale):
+    """The factor for older sums, and the new peak, after unscaled products [rows, keys]."""
     new_peak = tl.maximum(peak, tl.max(products, 1) * scale)
-    return tl.exp2(products * scale - new_peak[:, None]), tl.exp2(peak - new_peak), new_peak
+    return tl.exp2(peak - new_peak), new_peak
+
+
+@triton.jit
+def weigh(products, peak, scale):
+    return tl.exp2(products * scale - peak[:, None])
+
+
+@triton.jit
+def advance(products, peak, scale):
+    decay, peak = raise_peak(products, peak, scale)
+    return weigh(products, peak, scale), decay, peak
 
 
 @triton.jit
