@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib import metadata
 from typing import Any, TypeVar
 
@@ -36,11 +37,11 @@ def graphed(call: Callable[[], _T]) -> Callable[[], _T]:
     with torch.cuda.graph(graph):
         result = call()
 
-    def replay() -> _T:
+    def replay(keeps_inputs_alive: Callable[[], _T]) -> _T:
         graph.replay()
         return result
 
-    return replay
+    return partial(replay, call)
 
 
 def saved_mib(forward: Callable[[], Tensor]) -> float:

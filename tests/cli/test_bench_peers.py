@@ -111,3 +111,10 @@ def test_turns_cancel_a_card_that_slows_steadily(monkeypatch):
     heat = iter(range(100))
     monkeypatch.setattr(measure, "microseconds", lambda call: call() + next(heat))
     assert measure.in_turns([lambda: 10, lambda: 20, lambda: 30]) == [13.5, 23.5, 33.5]
+
+
+@pytest.mark.gpu
+def test_a_graph_keeps_the_inputs_that_only_its_call_holds():
+    replay = measure.graphed(torch.ones(2**24, device="cuda").neg)
+    overwriting = torch.zeros(2**24, device="cuda")
+    assert torch.equal(replay(), overwriting - 1)

@@ -22,9 +22,9 @@ def _swiglu(pre):
 
 def experts(inputs: Inputs) -> Callable[[], Tensor]:
     x, gate_up, down, ids, weights = inputs
-    # It reads the weights from logits, and expects a token's experts in rising order.
+    # It reads the weights from logits, and expects a token's experts in rising order. int16 would overflow its masks.
     logits = x.new_zeros(len(x), len(down)).scatter_(1, ids, weights.log().to(x.dtype))
-    rising, activation = ids.sort().values.short(), FusedActivation(FnSpecs("swiglu", _swiglu, ()), (), 2)
+    rising, activation = ids.sort().values.int(), FusedActivation(FnSpecs("swiglu", _swiglu, ()), (), 2)
 
     def forward() -> Tensor:
         routed, gather, scatter = routing(logits, ids.shape[1], expt_indx=rising)
