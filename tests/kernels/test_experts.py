@@ -73,6 +73,11 @@ def test_tokens_are_gathered_without_the_padding_of_their_rows(triton_device, gp
 
 
 @pytest.mark.gpu
+def test_tokens_as_wide_as_deepseeks():
+    check_experts(experts_case(2500, 7168, 256, 3, 2, "cuda", torch.bfloat16))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 32, 256, 3001])
 @pytest.mark.parametrize("shape", [(2048, 768, 128, 8), (1024, 512, 32, 8), (2048, 3584, 8, 2)], ids=str)
 def test_model_shapes_with_skewed_routing(shape, tokens):
@@ -159,7 +164,8 @@ def test_rows_past_the_expected_ones_are_computed_again(any_device, name, expect
     case["ids"][::4, 0] = -1
     experts = functools.partial(fused_experts, expected_pairs=expected)
     check_experts(case, experts, **ACTIVATIONS[name])
-    assert len(experts(**case, **ACTIVATIONS[name]).grad_fn.saved_tensors[7]) == expected * 3 // 2
+    out = experts(**case, **ACTIVATIONS[name])  # torch 2.11 frees what was saved along with the output
+    assert len(out.grad_fn.saved_tensors[7]) == expected * 3 // 2
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 """Tile shapes by kernel and shape class. benchmarks/sweep_tiles.py times the alternatives."""
 
+import math
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -38,6 +39,7 @@ class HopperTiles:
 _FP32 = Tiles(64, 64, 32, 4, 3)
 _PORTABLE = Tiles(128, 128, 64, 8, 3, parts=2)
 _HOPPER = HopperTiles()
+_WIDE_TOKENS = HopperTiles(group=8)  # sixteen tiles of them would not stay in L2
 
 # Few rows per expert: the time goes to reading weights, so tiles are narrow and deep, to keep many bytes in flight.
 _DECODE = ((8, Tiles(16, 64, 256, 4, 3)), (40, Tiles(32, 128, 128, 4, 3)))
@@ -55,7 +57,9 @@ def choose_tiles(rows_per_expert: float, *matrices: Tensor | None, gathered: boo
         if rows_per_expert <= most_rows:
             return tiles
     reachable = _can_gather(first) if gathered else suits_tma(first)
-    return _HOPPER if gpu_of(first.device).is_hopper and reachable and all(map(suits_tma, others)) else _PORTABLE
+    if not (gpu_of(first.device).is_hopper and reachable and all(map(suits_tma, others))):
+        return _PORTABLE
+    return _WIDE_TOKENS if gathered and math.isfinite(rows_per_expert) and first.shape[1] > 6144 else _HOPPER
 
 
 def gathers_on_hopper(tokens: Tensor, weight: Tensor, num_rows: int) -> bool:
