@@ -43,7 +43,8 @@ def _backward(ctx: Any, d_out: Tensor | None, *unused: None) -> tuple:
         return (None,) * 13
     wanted = ctx.needs_input_grad
     # No row is saved where vmap or torch.export hid from forward that a backward pass would follow.
-    grads = iter(_fused_backward(d_out, *ctx.saved_tensors, *ctx.settings, wanted[:6]))
+    arguments: tuple = d_out, *ctx.saved_tensors, *ctx.settings, wanted[:6]
+    grads = iter(_fused_backward(*arguments))
     return tuple(next(grads) if want else None for want in wanted)
 
 
