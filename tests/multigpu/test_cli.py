@@ -81,11 +81,11 @@ def test_a_full_disk_stops_every_rank_with_one_message(checkpoint):
 def _interrupt_rank_1():
     launch, steps = Runner.launch, []
 
-    def launch_and_count(*args):
+    def launch_and_count(*args, **options):
         steps.append(None)
         if len(steps) == 12 and os.environ["RANK"] == "1":
             signal.raise_signal(signal.SIGINT)
-        return launch(*args)
+        return launch(*args, **options)
 
     Runner.launch = launch_and_count
 
