@@ -13,6 +13,8 @@ from ep_moe.benchmarks.cases import SHAPES, WORKLOADS
 from ep_moe.estimates.kernel_times import CURVES, Curve, experts_in_use
 
 RESULTS = Path(__file__).parent / "results"
+# At the other counts, quantised kernels leave the GPU or their tiles partly idle, which the curve has no term for.
+_QUANTIZED_TOKENS = (32, 8192)
 
 
 class Time(NamedTuple):
@@ -21,13 +23,14 @@ class Time(NamedTuple):
     us: float
 
 
-def measured(weights: str) -> list[Time]:
+def measured(weights: str, quantized_tokens: tuple[int, ...] = _QUANTIZED_TOKENS) -> list[Time]:
     if weights == "bf16":
         results = json.loads((RESULTS / "h100-experts.json").read_text())["results"]
         forward = [result for result in results if not WORKLOADS[result["workload"]].training]
         return [Time(result["shape"], WORKLOADS[result["workload"]].tokens, result["us"]) for result in forward]
     results = json.loads((RESULTS / "h100-quantized.json").read_text())["results"]
-    return [Time(each["shape"], each["tokens"], each["us"]) for each in results if each["format"].lower() == weights]
+    times = [Time(each["shape"], each["tokens"], each["us"]) for each in results if each["format"].lower() == weights]
+    return [time for time in times if time.tokens in quantized_tokens]
 
 
 def ratios(curve: Curve, times: list[Time]) -> np.ndarray:
@@ -65,3 +68,6 @@ if __name__ == "__main__":
         print(f"{weights}: {len(times)} times give {read:.0f} GB/s, {tflops:.0f} TFLOP/s and {pair_ns:.1f} ns a pair")
         print(f"  the package's curve is off by at most {abs(ratios(curve, times) - 1).max():.1%}")
         print(f"  a shape that is left out of the fit, by at most {abs(np.concatenate(unseen) - 1).max():.1%}")
+        for tokens in () if weights == "bf16" else (1, 256):
+            errors = ratios(curve, measured(weights, (tokens,))) - 1
+            print(f"  at {tokens} tokens, which are not fitted, by {errors.min():+.0%} to {errors.max():+.0%}")

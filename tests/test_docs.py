@@ -1,6 +1,7 @@
-"""The Python examples in the README and the manual run as they are printed."""
+"""The Python examples in the README and the manual run as they are printed, and the chart shows the stored results."""
 
 import functools
+import json
 import re
 import runpy
 
@@ -37,6 +38,18 @@ def test_examples(tmp_path, page, ranks, printed):
 def test_the_inference_guide_on_a_tiny_model(tmp_path):
     folder = save_tiny_checkpoint(tmp_path / "model", chat_template=CHAT_TEMPLATE)
     assert run_examples(tmp_path, "docs/inference.md", 2, model=folder).count("ratio 1.0") == 4
+
+
+def test_the_chart_shows_each_case_that_has_a_peer():
+    """If it no longer does, run `python -m benchmarks.chart`."""
+    ratios = [
+        f"{min(case['peers'].values()) / case['us']:.2f}"
+        for name in ("experts", "mla", "sparse", "kda", "sampling")
+        for case in json.loads((ROOT / f"benchmarks/results/h100-{name}.json").read_text())["results"]
+        if case["peers"]
+    ]
+    assert len(ratios) > 20
+    assert re.findall(r">(\d\.\d\d)</text>", (ROOT / "docs/speed.svg").read_text(encoding="utf-8")) == ratios
 
 
 def run_examples(tmp_path, page, ranks, model=GRANITE):
