@@ -184,7 +184,8 @@ class Dispatcher:
         expected: int | None = int(most * self._placement.shares[self.rank])
         if trip.pairs is not None:
             most, expected = trip.pairs, None
-        return Dispatched(values, marks.slots, weights, most, expected, scales, Handle(trip, marks, dtype, may_wait))
+        handle = Handle(trip, marks, dtype, values.shape[1], may_wait)
+        return Dispatched(values, marks.slots, weights, most, expected, scales, handle)
 
     @torch.compiler.disable
     def _run_across(
@@ -235,6 +236,6 @@ def _has_fp8(device: torch.device) -> bool:
 
 @torch.compiler.disable
 def _send_back(out: Tensor, handle: Handle) -> Pending[Tensor]:
-    check_shape("out", out, handle.trip.rows, "hidden")
+    check_shape("out", out, handle.trip.rows, handle.hidden_size)  # the only width that all ranks agreed on
     check_operands(**{"the dispatched tokens": handle.marks.slots, "out": out})
     return exchange.send_back(handle.trip, handle.marks, out.to(handle.dtype))

@@ -17,6 +17,7 @@ class Handle(NamedTuple):
     trip: Trip
     marks: Marks
     dtype: torch.dtype
+    hidden_size: int
     may_wait: bool  # for the device, to count the pairs
 
 

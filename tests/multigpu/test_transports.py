@@ -284,3 +284,17 @@ def _stay_away(device, transport):
 @pytest.mark.parametrize("transport", ["peer", "peer_static"])
 def test_a_wait_has_a_time_limit(run_with_peers, transport):
     run_with_peers(2, _stay_away, transport)
+
+
+def _combine_narrower(device, transport):
+    dispatcher = Dispatcher(2, **TRANSPORTS[transport])
+    x, ids = torch.full((2, 128), dist.get_rank() + 1.0, device=device), torch.tensor([[0], [1]], device=device)
+    here = dispatcher.dispatch(x, ids, torch.ones(2, 1, device=device)).wait()
+    with pytest.raises(ValueError, match=r"out has shape .*, expected \[\d+, 128\]"):
+        dispatcher.combine(here.x[:, : 32 << dist.get_rank()], here.handle)
+    assert torch.equal(dispatcher.combine(here.x, here.handle).wait(), x)
+
+
+@every_transport
+def test_results_of_another_width_are_refused(run_with_peers, transport):
+    run_with_peers(2, _combine_narrower, transport)
