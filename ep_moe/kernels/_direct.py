@@ -25,8 +25,13 @@ def is_watched(*tensors: Tensor | None) -> bool:
         or torch.jit.is_tracing()
         or torch._C._are_functorch_transforms_active()
         or torch._C._len_torch_dispatch_stack() > 0
-        or any(t is not None and (type(t) not in _PLAIN or t.is_meta or t.is_neg()) for t in tensors)
+        or any(tensor is not None and not _holds_its_values(tensor) for tensor in tensors)
     )
+
+
+def _holds_its_values(tensor: Tensor) -> bool:
+    """torch can leave a negation pending, or zeros without memory, until its dispatch needs them."""
+    return type(tensor) in _PLAIN and not (tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor())
 
 
 def operator(

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ep_moe.kernels._checks import check_values
+from ep_moe.kernels._checks import check_operands, check_values
 from ep_moe.kernels._direct import operator
 from ep_moe.kernels.activations import Activation
 from ep_moe.kernels.gemm.activation import linear_activation
@@ -41,6 +41,7 @@ def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, ...]) -> None:
 def _backward(ctx: Any, d_out: Tensor | None, *unused: None) -> tuple:
     if d_out is None:
         return (None,) * 13
+    check_operands(gradient=d_out)
     wanted = ctx.needs_input_grad
     # No row is saved where vmap or torch.export hid from forward that a backward pass would follow.
     arguments: tuple = d_out, *ctx.saved_tensors, *ctx.settings, wanted[:6]

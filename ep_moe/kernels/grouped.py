@@ -74,6 +74,7 @@ def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
 
 
 def _backward(ctx: Any, d_out: Tensor) -> tuple:
+    checks.check_operands(gradient=d_out)
     x, weight, offsets = ctx.saved_tensors
     d_out = d_out.contiguous()
     return (

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ep_moe.kernels._checks import check_operands
 from ep_moe.kernels._runtime import cdiv, launch, next_power_of_2, use_kernel, widen, writes_into
 from ep_moe.kernels.early import await_inputs, launch_early
 
@@ -101,6 +102,7 @@ def _save_spread(ctx: Any, inputs: tuple, output: Tensor) -> None:
 
 
 def _spread_backward(ctx: Any, d_rows: Tensor) -> tuple:
+    check_operands(gradient=d_rows)
     positions, offsets = ctx.saved_tensors
     return combine(d_rows, positions, offsets, None), None, None, None
 
@@ -112,6 +114,7 @@ def _save_combine(ctx: Any, inputs: tuple, output: Tensor) -> None:
 
 
 def _combine_backward(ctx: Any, d_out: Tensor) -> tuple:
+    check_operands(gradient=d_out)
     rows, positions, offsets, weights = ctx.saved_tensors
     if weights is None:  # callers without weights sum every row, so none is left unwritten
         return spread(d_out, positions, offsets, ctx.num_rows), None, None, None
