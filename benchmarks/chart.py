@@ -6,14 +6,15 @@ python -m benchmarks.chart
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-RESULTS = Path(__file__).parent / "results"
-CHART = Path(__file__).parents[1] / "docs" / "speed.svg"
+from benchmarks.fit_kernel_times import RESULTS
+
+_CHART = Path(__file__).parents[1] / "docs" / "speed.svg"
 
 _PANELS: dict[str, dict[str, Callable[[dict[str, Any]], str]]] = {
     "Experts": {"experts": lambda case: f"{case['workload']} {case['shape']}"},
@@ -26,20 +27,15 @@ _PANELS: dict[str, dict[str, Callable[[dict[str, Any]], str]]] = {
 }
 
 
-class Bar(NamedTuple):
-    label: str
-    ratio: float
-
-
-def bars(panel: str) -> Iterator[Bar]:
+def _bars(panel: str) -> Iterator[tuple[str, float]]:
     for benchmark, label in _PANELS[panel].items():
         for case in json.loads((RESULTS / f"h100-{benchmark}.json").read_text())["results"]:
             if times := [us for us in case["peers"].values() if not isinstance(us, str)]:
-                yield Bar(label(case), min(times) / case["us"])
+                yield label(case), min(times) / case["us"]
 
 
 def _draw(axes: Axes, panel: str) -> None:
-    labels, ratios = zip(*bars(panel), strict=True)
+    labels, ratios = zip(*_bars(panel), strict=True)
     colours = ["#2a78b8" if ratio >= 1 else "#d1652c" for ratio in ratios]
     drawn = axes.barh(labels, [ratio - 1 for ratio in ratios], left=1, color=colours)
     axes.bar_label(drawn, [f"{ratio:.2f}" for ratio in ratios], padding=3)
@@ -49,14 +45,14 @@ def _draw(axes: Axes, panel: str) -> None:
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def draw(path: Path) -> None:
+def main() -> None:
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "ep_moe", "font.size": 9}):
         figure = Figure(figsize=(10, 5), layout="constrained")
         for axes, panel in zip(figure.subplots(1, len(_PANELS)), _PANELS, strict=True):
             _draw(axes, panel)
         figure.supxlabel("The best peer's time over ep_moe's, on one H100. Above 1, ep_moe is faster.")
-        figure.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None)
+        figure.savefig(_CHART, metadata={"Date": None, "Creator": None})
 
 
 if __name__ == "__main__":
-    draw(CHART)
+    main()
