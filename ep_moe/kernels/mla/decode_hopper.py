@@ -92,12 +92,6 @@ def _score(queries, keys, stage, HAS_ROPE: gl.constexpr, LAYOUT: gl.constexpr):
 
 
 @gluon.jit
-def _computed_now(value):
-    """Keeps the compiler from putting off the arithmetic until after the next wait."""
-    return gl.inline_asm_elementwise("", "=r,0", [value], gl.float32, False, 1)
-
-
-@gluon.jit
 def _places(first_row, SECOND: gl.constexpr, LAYOUT: gl.constexpr):
     row = first_row + gl.arange(0, TILE, gl.SliceLayout(1, LAYOUT))
     return row, gl.arange(SECOND * _HALF, (SECOND + 1) * _HALF, gl.SliceLayout(0, LAYOUT))
@@ -141,7 +135,7 @@ def _sum_half(
                 for _ in range(first, end):
                     mbarrier.wait(keys_filled.index(tiles_done % 2), tiles_done // 2 % 2)
                     mbarrier.wait(sent.index(0), letters % 2)
-                    summed = _computed_now(summed * mailed_rows.index(0).load(OUT_ROWS)[:, None])
+                    summed *= mailed_rows.index(0).load(OUT_ROWS)[:, None]
                     values = hopper.matrix(latents, tiles_done % 2).slice(_HALF, _HALF, 1)
                     mbarrier.wait(weighed.index(0), tiles_done % 2)
                     summed = warpgroup_mma_wait(0, [warpgroup_mma(mailed_weights, values, summed, is_async=True)])
