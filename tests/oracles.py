@@ -87,3 +87,10 @@ def with_gradients(out, inputs, seed=0):
 def assert_all_near(actual, expected, dtype):
     for name, tensor in actual.items():
         assert_near(tensor, expected[name], dtype, name)
+
+
+def repacking_saved_tensors():
+    """Backward gets each saved tensor's values in every other element of a new one."""
+    return torch.autograd.graph.saved_tensors_hooks(
+        lambda saved: torch.stack([saved.detach(), torch.zeros_like(saved)], -1), lambda packed: packed[..., 0]
+    )

@@ -44,7 +44,7 @@ def attend_prefills(
 
     def attend(key_slots: Tensor, key_starts: Tensor | None) -> tuple[Tensor, Tensor]:
         latents, k_rope = cache._read(key_slots)
-        return mla_prefill(q, expand(latents), k_rope, prefill.query_start_loc, key_starts, scale)
+        return mla_prefill(q, expand(latents), k_rope, prefill.query_start_loc, key_starts, float(scale))
 
     # New tokens too are read back from the cache, so that an FP8 cache rounds alike however a prompt is cut.
     out, lse = attend(slots, None)

@@ -45,11 +45,15 @@ def check_same_dtype(**tensors: Tensor | None) -> None:
 
 
 def check_operands(**tensors: Tensor | None) -> None:
-    """One device, and no forward-mode tangent, which torch would silently drop at a custom operator."""
     _check_same("device", tensors)
     for name, tensor in tensors.items():
-        if tensor is not None and unpack_dual(tensor).tangent is not None:
-            raise ValueError(f"{name} has a forward-mode tangent, but ep_moe differentiates in reverse mode only")
+        check_no_tangent(name, tensor)
+
+
+def check_no_tangent(name: str, tensor: Tensor | None) -> None:
+    """torch would silently drop it at a custom operator."""
+    if tensor is not None and unpack_dual(tensor).tangent is not None:
+        raise ValueError(f"{name} has a forward-mode tangent, but ep_moe differentiates in reverse mode only")
 
 
 def _check_same(attribute: str, tensors: dict[str, Tensor | None]) -> None:

@@ -9,7 +9,9 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
+from ep_moe.kernels._checks import check_no_tangent
 from ep_moe.kernels._runtime import needs_grad
 
 _P = ParamSpec("_P")
@@ -35,7 +37,7 @@ def _holds_its_values(tensor: Tensor) -> bool:
 
 
 def operator(
-    name: str, fake: Callable, save: Callable | None = None, backward: Callable | None = None
+    name: str, fake: Callable, backward: Callable | None = None, save: Callable = lambda ctx, inputs, output: None
 ) -> Callable[[Callable[_P, _T]], Callable[_P, _T]]:
     """`torch.library.custom_op`, with its fake and its autograd formula, for a function of positional arguments."""
 
@@ -43,9 +45,10 @@ def operator(
         registered = torch.library.custom_op(f"ep_moe::{name}", function, mutates_args=())
         registered.register_fake(fake)
         with_grad: Callable = registered  # which refuses a backward pass that it has no formula for
-        if save and backward:
-            registered.register_autograd(backward, setup_context=save)
-            with_grad = _autograd_function(name, function, save, backward).apply
+        if backward:
+            formula = _refusing_tangents(backward)
+            registered.register_autograd(formula, setup_context=save)
+            with_grad = _autograd_function(name, function, save, formula).apply
 
         @functools.wraps(function)
         def call(*args: Any) -> Any:
@@ -57,6 +60,35 @@ def operator(
         return call  # type: ignore[return-value]
 
     return decorate
+
+
+def writes_into(*buffers: str) -> Callable[[Callable[_P, None]], Callable[_P, None]]:
+    """Hide a function that fills `buffers`, its first arguments, from torch.compile. Eager calls stay direct."""
+
+    def decorate(function: Callable[_P, None]) -> Callable[_P, None]:
+        operator = torch.library.custom_op(f"ep_moe::{function.__name__}", function, mutates_args=buffers)
+
+        @functools.wraps(function)
+        def call(*args: _P.args, **kwargs: _P.kwargs) -> None:
+            if torch.compiler.is_compiling():
+                operator(*args, **kwargs)
+                return
+            function(*args, **kwargs)
+            # Autograd cannot see a kernel's writes, and would use a saved tensor that has since been overwritten.
+            increment_version([buffer for buffer in args[: len(buffers)] if isinstance(buffer, Tensor)])
+
+        return call
+
+    return decorate
+
+
+def _refusing_tangents(backward: Callable) -> Callable:
+    def formula(ctx: Any, *gradients: Tensor | None) -> Any:
+        for gradient in gradients:
+            check_no_tangent("gradient", gradient)
+        return backward(ctx, *gradients)
+
+    return formula
 
 
 def _autograd_function(name: str, function: Callable, save: Callable, backward: Callable) -> Any:

@@ -1,17 +1,13 @@
 """Which implementation runs on a device, and how kernels are launched."""
 
 import functools
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple, ParamSpec
+from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
-from torch.autograd.graph import increment_version
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
-
-_P = ParamSpec("_P")
 
 
 class Gpu(NamedTuple):
@@ -50,28 +46,10 @@ def launch(kernel: Any, programs: int, on: Tensor, *args: Any, **options: Any) -
             kernel[(programs,)](*args, **options)
 
 
-def writes_into(*buffers: str) -> Callable[[Callable[_P, None]], Callable[_P, None]]:
-    """Hide a function that fills `buffers`, its first arguments, from torch.compile. Eager calls stay direct."""
-
-    def decorate(function: Callable[_P, None]) -> Callable[_P, None]:
-        operator = torch.library.custom_op(f"ep_moe::{function.__name__}", function, mutates_args=buffers)
-
-        @functools.wraps(function)
-        def call(*args: _P.args, **kwargs: _P.kwargs) -> None:
-            if torch.compiler.is_compiling():
-                operator(*args, **kwargs)
-                return
-            function(*args, **kwargs)
-            # Autograd cannot see a kernel's writes, and would use a saved tensor that has since been overwritten.
-            increment_version([buffer for buffer in args[: len(buffers)] if isinstance(buffer, Tensor)])
-
-        return call
-
-    return decorate
-
-
 def needs_grad(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    wanted = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    # Inference mode records nothing even inside `enable_grad`. torch.compile cannot ask for it.
+    return wanted and (torch.compiler.is_compiling() or not torch.is_inference_mode_enabled())
 
 
 def outside_selective_checkpoint() -> AbstractContextManager:

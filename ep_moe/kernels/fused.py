@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ep_moe.kernels._checks import check_operands, check_values
+from ep_moe.kernels._checks import check_values
 from ep_moe.kernels._direct import operator
 from ep_moe.kernels.activations import Activation
 from ep_moe.kernels.gemm.activation import linear_activation
@@ -41,7 +41,6 @@ def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, ...]) -> None:
 def _backward(ctx: Any, d_out: Tensor | None, *unused: None) -> tuple:
     if d_out is None:
         return (None,) * 13
-    check_operands(gradient=d_out)
     wanted = ctx.needs_input_grad
     # No row is saved where vmap or torch.export hid from forward that a backward pass would follow.
     arguments: tuple = d_out, *ctx.saved_tensors, *ctx.settings, wanted[:6]
@@ -49,7 +48,7 @@ def _backward(ctx: Any, d_out: Tensor | None, *unused: None) -> tuple:
     return tuple(next(grads) if want else None for want in wanted)
 
 
-@operator("fused_experts", _empty_results, _save, _backward)
+@operator("fused_experts", _empty_results, _backward, _save)
 def fused_forward(
     x: Tensor,
     gate_up: Tensor,
@@ -140,6 +139,7 @@ def _fused_backward(
     """The wanted gradients among those of x, gate_up, down, gate_up_bias, down_bias and weights."""
     want_x, want_gate_up, want_down, want_gate_up_bias, want_down_bias, want_weights = wanted
     d_x = d_gate_up = d_down = d_gate_up_bias = d_down_bias = None
+    pre, offsets, pairs = pre.contiguous(), offsets.contiguous(), pairs.contiguous()  # a hook may have repacked them
     pairs, activation, late_pre = pairs[:num_rows], Activation(name, limit, interleaved), None
     if len(pre) < num_rows:
         late_pre = x.new_empty(num_rows, pre.shape[1])

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ep_moe.kernels import _checks as checks
+from ep_moe.kernels._direct import operator
 from ep_moe.kernels._runtime import autocast
 from ep_moe.kernels.gemm.linear import linear
 from ep_moe.kernels.gemm.product import Product
@@ -34,49 +35,14 @@ def grouped_gemm(x: Tensor, weight: Tensor, offsets: Tensor, *, bias: Tensor | N
     return _grouped_gemm(x, weight, offsets.clone(memory_format=torch.contiguous_format), bias)
 
 
-@torch.library.custom_op("ep_moe::grouped_gemm", mutates_args=())
-def _grouped_gemm(x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None) -> Tensor:
-    in_order = (offsets[1:] >= offsets[:-1]).all() & (offsets[0] >= 0) & (offsets[-1] <= len(x))
-    checks.check_values(in_order, "offsets must not decrease, and must lie between 0 and the number of rows in x")
-    out = linear(Product(x, weight, offsets), bias)
-    zero_outside(out, offsets)
-    return out
-
-
-@_grouped_gemm.register_fake
-def _(x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None) -> Tensor:
-    return x.new_empty(x.shape[0], weight.shape[1])
-
-
-@torch.library.custom_op("ep_moe::grouped_weight_grad", mutates_args=())
-def _weight_grad(d_out: Tensor, x: Tensor, offsets: Tensor, weight: Tensor) -> Tensor:
-    return weight_grad(d_out, x, offsets, weight)
-
-
-@_weight_grad.register_fake
-def _(d_out: Tensor, x: Tensor, offsets: Tensor, weight: Tensor) -> Tensor:
-    return empty_weight_grad(weight)
-
-
-@torch.library.custom_op("ep_moe::grouped_bias_grad", mutates_args=())
-def _bias_grad(d_out: Tensor, offsets: Tensor) -> Tensor:
-    return bias_grad(d_out, offsets)
-
-
-@_bias_grad.register_fake
-def _(d_out: Tensor, offsets: Tensor) -> Tensor:
-    return d_out.new_empty(offsets.shape[0] - 1, d_out.shape[1])
-
-
 def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
     ctx.has_bias = inputs[3] is not None and inputs[3].requires_grad
     ctx.save_for_backward(*inputs[:3])
 
 
 def _backward(ctx: Any, d_out: Tensor) -> tuple:
-    checks.check_operands(gradient=d_out)
     x, weight, offsets = ctx.saved_tensors
-    d_out = d_out.contiguous()
+    d_out, offsets = d_out.contiguous(), offsets.contiguous()
     return (
         _grouped_gemm(d_out, weight.mT, offsets, None) if ctx.needs_input_grad[0] else None,
         _weight_grad(d_out, x, offsets, weight) if ctx.needs_input_grad[1] else None,
@@ -85,4 +51,20 @@ def _backward(ctx: Any, d_out: Tensor) -> tuple:
     )
 
 
-_grouped_gemm.register_autograd(_backward, setup_context=_save)
+@operator("grouped_gemm", lambda x, weight, *_: x.new_empty(x.shape[0], weight.shape[1]), _backward, _save)
+def _grouped_gemm(x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None) -> Tensor:
+    in_order = (offsets[1:] >= offsets[:-1]).all() & (offsets[0] >= 0) & (offsets[-1] <= len(x))
+    checks.check_values(in_order, "offsets must not decrease, and must lie between 0 and the number of rows in x")
+    out = linear(Product(x, weight, offsets), bias)
+    zero_outside(out, offsets)
+    return out
+
+
+@operator("grouped_weight_grad", lambda d_out, x, offsets, weight: empty_weight_grad(weight))
+def _weight_grad(d_out: Tensor, x: Tensor, offsets: Tensor, weight: Tensor) -> Tensor:
+    return weight_grad(d_out, x, offsets, weight)
+
+
+@operator("grouped_bias_grad", lambda d_out, offsets: d_out.new_empty(offsets.shape[0] - 1, d_out.shape[1]))
+def _bias_grad(d_out: Tensor, offsets: Tensor) -> Tensor:
+    return bias_grad(d_out, offsets)

@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels._checks import check_operands
-from ep_moe.kernels._runtime import cdiv, launch, next_power_of_2, use_kernel, widen, writes_into
+from ep_moe.kernels._direct import operator, writes_into
+from ep_moe.kernels._runtime import cdiv, launch, next_power_of_2, use_kernel, widen
 from ep_moe.kernels.early import await_inputs, launch_early
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -52,21 +52,57 @@ def zero_outside(rows: Tensor, offsets: Tensor) -> None:
         rows[offsets[-1] :] = 0
 
 
-@torch.library.custom_op("ep_moe::spread", mutates_args=())
+def _empty_rows(x: Tensor, positions: Tensor, offsets: Tensor | None, num_rows: int) -> Tensor:
+    return x.new_empty(num_rows, x.shape[1])
+
+
+def _empty_tokens(rows: Tensor, positions: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
+    return rows.new_empty(positions.shape[0], rows.shape[1])
+
+
+def _empty_gradients(d_out: Tensor, rows: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    weights = others[-1]
+    return rows.new_empty(rows.shape), weights.new_empty(weights.shape)
+
+
+def _save_spread(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[1:3])
+
+
+def _spread_backward(ctx: Any, d_rows: Tensor) -> tuple:
+    positions, offsets = ctx.saved_tensors
+    return combine(d_rows, positions, offsets, None), None, None, None
+
+
+def _save_combine(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    rows, positions, offsets, weights = inputs
+    ctx.num_rows = rows.shape[0]
+    ctx.save_for_backward(None if weights is None else rows, positions, offsets, weights)
+
+
+def _combine_backward(ctx: Any, d_out: Tensor) -> tuple:
+    rows, positions, offsets, weights = ctx.saved_tensors
+    if weights is None:  # callers without weights sum every row, so none is left unwritten
+        return spread(d_out, positions, offsets, ctx.num_rows), None, None, None
+    d_rows, d_weights = _combine_grad(d_out, rows, positions, offsets, weights)
+    return d_rows, None, None, d_weights
+
+
+@operator("spread", _empty_rows, _spread_backward, _save_spread)
 def spread(x: Tensor, positions: Tensor, offsets: Tensor | None, num_rows: int) -> Tensor:
     rows = _empty_rows(x, positions, offsets, num_rows)
     spread_into(rows, x, positions, offsets)
     return rows
 
 
-@torch.library.custom_op("ep_moe::combine", mutates_args=())
+@operator("combine", _empty_tokens, _combine_backward, _save_combine)
 def combine(rows: Tensor, positions: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
     out = _empty_tokens(rows, positions, offsets, weights)
     combine_into(out, rows, positions, offsets, weights)
     return out
 
 
-@torch.library.custom_op("ep_moe::combine_grad", mutates_args=())
+@operator("combine_grad", _empty_gradients)
 def _combine_grad(
     d_out: Tensor, rows: Tensor, positions: Tensor, offsets: Tensor | None, weights: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -80,50 +116,6 @@ def _combine_grad(
         d_rows[positions[token, slot]] = (d_terms * weights[token, slot, None]).to(rows.dtype)
         d_weights[token, slot] = (d_terms * rows[positions[token, slot]]).sum(1).to(weights.dtype)
     return d_rows, d_weights
-
-
-@spread.register_fake
-def _empty_rows(x: Tensor, positions: Tensor, offsets: Tensor | None, num_rows: int) -> Tensor:
-    return x.new_empty(num_rows, x.shape[1])
-
-
-@combine.register_fake
-def _empty_tokens(rows: Tensor, positions: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
-    return rows.new_empty(positions.shape[0], rows.shape[1])
-
-
-@_combine_grad.register_fake
-def _(d_out: Tensor, rows: Tensor, positions: Tensor, offsets: Tensor | None, weights: Tensor) -> tuple[Tensor, Tensor]:
-    return rows.new_empty(rows.shape), weights.new_empty(weights.shape)
-
-
-def _save_spread(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[1:3])
-
-
-def _spread_backward(ctx: Any, d_rows: Tensor) -> tuple:
-    check_operands(gradient=d_rows)
-    positions, offsets = ctx.saved_tensors
-    return combine(d_rows, positions, offsets, None), None, None, None
-
-
-def _save_combine(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    rows, positions, offsets, weights = inputs
-    ctx.num_rows = rows.shape[0]
-    ctx.save_for_backward(None if weights is None else rows, positions, offsets, weights)
-
-
-def _combine_backward(ctx: Any, d_out: Tensor) -> tuple:
-    check_operands(gradient=d_out)
-    rows, positions, offsets, weights = ctx.saved_tensors
-    if weights is None:  # callers without weights sum every row, so none is left unwritten
-        return spread(d_out, positions, offsets, ctx.num_rows), None, None, None
-    d_rows, d_weights = _combine_grad(d_out, rows, positions, offsets, weights)
-    return d_rows, None, None, d_weights
-
-
-spread.register_autograd(_spread_backward, setup_context=_save_spread)
-combine.register_autograd(_combine_backward, setup_context=_save_combine)
 
 
 def _contiguous(tensor: Tensor | None) -> Tensor | None:

@@ -12,7 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels._runtime import cdiv, launch, use_kernel, writes_into
+from ep_moe.kernels._direct import writes_into
+from ep_moe.kernels._runtime import cdiv, launch, use_kernel
 from ep_moe.kernels.early import admit_next, await_inputs, launch_early
 
 _DIRECT_PAIRS = 4096

@@ -78,7 +78,7 @@ def _backward(ctx: Any, d_weights: Tensor, d_ids: Tensor | None) -> tuple:
     return d_logits.to(logits.dtype), *[None] * 10
 
 
-@operator("choose_experts", _empty_choice, _save, _backward)
+@operator("choose_experts", _empty_choice, _backward, _save)
 def choose_experts(
     logits: Tensor,
     bias: Tensor | None,

@@ -88,5 +88,6 @@ class _Finish(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple:
-        ctx.way_back.flights.append(ctx.way_back.reverse(Marks(*ctx.saved_tensors), *grads))
+        marks = Marks(*(saved.contiguous() for saved in ctx.saved_tensors))  # a hook may have repacked them
+        ctx.way_back.flights.append(ctx.way_back.reverse(marks, *grads))
         return None, grads[0].new_empty(0), None, None

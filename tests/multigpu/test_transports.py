@@ -14,7 +14,7 @@ from ep_moe.parallel import Dispatcher, dispatched, symmetric
 from tests.moe.layers import expected_of, random_tokens, results_of, small_moe
 from tests.multigpu.test_layer import expected_here
 from tests.multigpu.transports import MAX_TOKENS, TRANSPORTS, WORLDS, split_for_training
-from tests.oracles import assert_all_near, assert_near
+from tests.oracles import assert_all_near, assert_near, repacking_saved_tensors
 
 TOKENS = {"uneven": [MAX_TOKENS, 1, 0, 5], "first_empty": [0, 5, 3, 0], "none": [0, 0, 0, 0]}
 every_transport = pytest.mark.parametrize("transport", TRANSPORTS)
@@ -64,6 +64,16 @@ def test_two_micro_batches_in_16_bits(run_with_peers, transport, world):
 @every_transport
 def test_activation_checkpointing(run_with_peers, transport):
     run_with_peers(2, _train, transport, [3, 2], (), torch.float32, False)
+
+
+def _train_repacked(device, transport):
+    with repacking_saved_tensors():
+        _train(device, transport, [3, 2])
+
+
+@every_transport
+def test_saved_tensors_may_come_back_with_other_strides(run_with_peers, transport):
+    run_with_peers(2, _train_repacked, transport)
 
 
 def _results_by_transport(device):

@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels._runtime import cdiv, launch, use_kernel, writes_into
+from ep_moe.kernels._direct import writes_into
+from ep_moe.kernels._runtime import cdiv, launch, use_kernel
 
 _CHUNK = tl.constexpr(1024)
 

@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels._runtime import launch, next_power_of_2, use_kernel, widen, writes_into
+from ep_moe.kernels._direct import writes_into
+from ep_moe.kernels._runtime import launch, next_power_of_2, use_kernel, widen
 
 
 @writes_into("keys", "tail")

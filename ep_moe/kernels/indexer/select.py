@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels._runtime import launch, next_power_of_2, use_kernel, writes_into
+from ep_moe.kernels._direct import writes_into
+from ep_moe.kernels._runtime import launch, next_power_of_2, use_kernel
 
 MAX_SELECTED = 8192  # a program holds one value for each in registers
 

@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels._runtime import launch, next_power_of_2, use_kernel, widen, writes_into
+from ep_moe.kernels._direct import writes_into
+from ep_moe.kernels._runtime import launch, next_power_of_2, use_kernel, widen
 from ep_moe.kernels.indexer.pools import normalise, row_moments
 from ep_moe.kernels.mla.operands import with_strides
 from ep_moe.kernels.mla.store import rotate, rotation_at, turn_queries

@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels._runtime import launch, use_kernel, writes_into
+from ep_moe.kernels._direct import writes_into
+from ep_moe.kernels._runtime import launch, use_kernel
 from ep_moe.kernels.kda import twin
 from ep_moe.kernels.kda.features import activate, gated_norm, log_decay, sizes_of
 from ep_moe.kernels.kda.packing import Requests, find_slot

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ep_moe.kernels import _checks as checks
+from ep_moe.kernels._direct import operator
 from ep_moe.kernels._runtime import use_kernel
 from ep_moe.kernels.kda import twin
 from ep_moe.kernels.kda.chunks import prepare_chunks
@@ -58,7 +59,12 @@ def _count_sequences(cu_seqlens: Tensor | None) -> int:
     return 1 if cu_seqlens is None else cu_seqlens.shape[0] - 1
 
 
-@torch.library.custom_op("ep_moe::kda", mutates_args=())
+def _empty_results(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    shape = _count_sequences(others[-1]), *q.shape[1:], v.shape[2]
+    return v.new_empty(v.shape), v.new_empty(shape, dtype=torch.promote_types(v.dtype, torch.float32))
+
+
+@operator("kda", _empty_results)
 def _kda(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor | None, cu_seqlens: Tensor | None
 ) -> tuple[Tensor, Tensor]:
@@ -82,9 +88,3 @@ def _kda(
     if not decoding:
         scan_chunks(out, final, state, prepare_chunks(q, k, v, g, beta, starts, 2), v, starts, 2)
     return out, final
-
-
-@_kda.register_fake
-def _empty_results(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    shape = _count_sequences(others[-1]), *q.shape[1:], v.shape[2]
-    return v.new_empty(v.shape), v.new_empty(shape, dtype=torch.promote_types(v.dtype, torch.float32))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ep_moe.kernels._direct import operator
 from ep_moe.kernels._runtime import use_kernel, widen
 from ep_moe.kernels.mla import decode_hopper, decode_portable
 from ep_moe.kernels.mla.operands import Pages, check_queries, check_scale, checked_pages
@@ -36,12 +37,17 @@ def mla_decode(
     if q_rope is not None and q_rope.shape[-1] == 0:
         q_rope = None
     pages = checked_pages(q_latent, q_rope, latent_cache, rope_cache, latent_scales, block_table, seq_lens)
-    queries = [None if q is None else q.flatten(1, -2) for q in (q_latent, q_rope)]
-    out, lse = attend_pages(*queries, *pages, q_latent.shape[-2], scale)
+    rope_rows = None if q_rope is None else q_rope.flatten(1, -2)
+    out, lse = attend_pages(q_latent.flatten(1, -2), rope_rows, *pages, q_latent.shape[-2], float(scale))
     return out.view(q_latent.shape), lse.view(q_latent.shape[:-1])
 
 
-@torch.library.custom_op("ep_moe::mla_decode", mutates_args=())
+def _empty_results(q_latent: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    wide = torch.promote_types(q_latent.dtype, torch.float32)
+    return q_latent.new_empty(q_latent.shape), q_latent.new_empty(q_latent.shape[:-1], dtype=wide)
+
+
+@operator("mla_decode", _empty_results)
 def attend_pages(
     q_latent: Tensor,
     q_rope: Tensor | None,
@@ -67,12 +73,6 @@ def attend_pages(
             attend = decode_portable.attend
         attend(out, lse, q_latent, q_rope, pages, heads, scale)
     return out, lse
-
-
-@attend_pages.register_fake
-def _empty_results(q_latent: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    wide = torch.promote_types(q_latent.dtype, torch.float32)
-    return q_latent.new_empty(q_latent.shape), q_latent.new_empty(q_latent.shape[:-1], dtype=wide)
 
 
 def _attend_twin(

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_moe.kernels import _checks as checks
+from ep_moe.kernels._direct import operator
 from ep_moe.kernels._runtime import cdiv, launch, next_power_of_2, use_kernel
 
 
@@ -28,7 +29,11 @@ def merge_attention(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) 
     return _merge(out_a, lse_a, out_b, lse_b)
 
 
-@torch.library.custom_op("ep_moe::merge_attention", mutates_args=())
+def _empty_merged(out_a: Tensor, lse_a: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    return out_a.new_empty(out_a.shape), lse_a.new_empty(lse_a.shape)
+
+
+@operator("merge_attention", _empty_merged)
 def _merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
     out, lse = _empty_merged(out_a, lse_a)
     if not use_kernel(out_a):
@@ -46,11 +51,6 @@ def _merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[
         WIDTH=out.shape[2], ROWS=rows, COLUMNS=columns,
     )  # fmt: skip
     return out, lse
-
-
-@_merge.register_fake
-def _empty_merged(out_a: Tensor, lse_a: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    return out_a.new_empty(out_a.shape), lse_a.new_empty(lse_a.shape)
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ep_moe.kernels._direct import operator
 from ep_moe.kernels._runtime import launch, next_power_of_2, use_kernel, widen
 from ep_moe.kernels.mla import prefill_hopper, softmax
 from ep_moe.kernels.mla.prefill_tiles import count_programs, find_tile
@@ -19,7 +20,12 @@ from ep_moe.kernels.mla.prefill_tiles import count_programs, find_tile
 _TWIN_ROWS = 256  # bounds the scores that the twin holds
 
 
-@torch.library.custom_op("ep_moe::mla_prefill", mutates_args=())
+def _empty_results(q: Tensor, kv: Tensor, k_rope: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    value_dim, wide = kv.shape[2] - q.shape[2] + k_rope.shape[1], torch.promote_types(q.dtype, torch.float32)
+    return q.new_empty(*q.shape[:2], value_dim), q.new_empty(q.shape[:2], dtype=wide)
+
+
+@operator("mla_prefill", _empty_results)
 def mla_prefill(
     q: Tensor, kv: Tensor, k_rope: Tensor, query_starts: Tensor, key_starts: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor]:
@@ -39,12 +45,6 @@ def mla_prefill(
     with torch.autocast(q.device.type, enabled=False):
         attend(out, lse, *operands, tuple(each.contiguous() for each in starts), causal, scale)
     return out, lse
-
-
-@mla_prefill.register_fake
-def _empty_results(q: Tensor, kv: Tensor, k_rope: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    value_dim, wide = kv.shape[2] - q.shape[2] + k_rope.shape[1], torch.promote_types(q.dtype, torch.float32)
-    return q.new_empty(*q.shape[:2], value_dim), q.new_empty(q.shape[:2], dtype=wide)
 
 
 def _attend_twin(

@@ -10,7 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_moe.kernels import _checks as checks
-from ep_moe.kernels._runtime import launch, use_kernel, writes_into
+from ep_moe.kernels._direct import writes_into
+from ep_moe.kernels._runtime import launch, use_kernel
 from ep_moe.kernels.mla.decode import attend_pages
 from ep_moe.kernels.mla.operands import MAX_KEYS, check_queries, check_scale, check_work, checked_caches
 
@@ -50,7 +51,7 @@ def sparse_mla(
         rope, scales = (None if part is None else part[0][:, None] for part in (rope, scales))
     packed, counts = slots.new_empty(slots.shape, dtype=torch.int32), slots.new_empty(tokens, dtype=torch.int32)
     pack_slots(packed, counts, slots.contiguous(), capacity)
-    return attend_pages(q_latent, q_rope, latent, rope, scales, packed, counts, True, q_latent.shape[1], scale)
+    return attend_pages(q_latent, q_rope, latent, rope, scales, packed, counts, True, q_latent.shape[1], float(scale))
 
 
 @writes_into("packed", "counts")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ep_moe.kernels import _checks as checks
+from ep_moe.kernels._direct import operator
 from ep_moe.kernels._runtime import autocast
 from ep_moe.kernels.activations import Activation
 from ep_moe.kernels.quant import fp8_hopper
@@ -111,7 +112,11 @@ def _parts(weight: QuantizedWeight) -> tuple[str, Tensor, Tensor, Sequence[int]]
     return weight.format, weight.values, weight.scales, weight.block_size
 
 
-@torch.library.custom_op("ep_moe::quantized_linear", mutates_args=())
+def _refuse_backward(ctx: Any, d_out: Tensor) -> NoReturn:
+    raise RuntimeError("quantised weights are for inference and have no backward pass: dequantize them to train")
+
+
+@operator("quantized_linear", lambda x, format, values, *_: x.new_empty(x.shape[0], values.shape[0]), _refuse_backward)
 def _linear(
     x: Tensor, format: str, values: Tensor, scales: Tensor, block: Sequence[int], bias: Tensor | None, fp8: bool
 ) -> Tensor:
@@ -124,7 +129,7 @@ def _linear(
     return out
 
 
-@torch.library.custom_op("ep_moe::quantized_experts", mutates_args=())
+@operator("quantized_experts", lambda x, *_: x.new_empty(x.shape), _refuse_backward)
 def _experts(
     x: Tensor, ids: Tensor, weights: Tensor,
     up_format: str, up_values: Tensor, up_scales: Tensor, up_block: Sequence[int], up_bias: Tensor | None,
@@ -168,13 +173,3 @@ def _sorted(ids: Tensor, experts: int, num_rows: int) -> Order:
     if num_rows < ids.numel():
         checks.check_values(order.offsets[-1] <= num_rows, "more ids are in range than max_pairs allows")
     return order
-
-
-def _refuse_backward(ctx: Any, d_out: Tensor) -> NoReturn:
-    raise RuntimeError("quantised weights are for inference and have no backward pass: dequantize them to train")
-
-
-_linear.register_fake(lambda x, format, values, *rest: x.new_empty(x.shape[0], values.shape[0]))
-_experts.register_fake(lambda x, *rest: x.new_empty(x.shape))
-_linear.register_autograd(_refuse_backward)
-_experts.register_autograd(_refuse_backward)
