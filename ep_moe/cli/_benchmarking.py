@@ -67,8 +67,15 @@ def _print_row(label: str, cells: Iterable[str]) -> None:
 
 
 def check_json_path(path: Path | None) -> None:
-    if path and not path.parent.is_dir():
-        raise typer.BadParameter(f"the folder '{path.parent}' does not exist", param_hint="--json")
+    if path is None:
+        return
+    try:
+        existed = path.exists()
+        path.open("a").close()
+    except OSError as error:
+        raise typer.BadParameter(f"cannot write '{path}': {error.strerror}", param_hint="--json") from None
+    if not existed:
+        path.unlink()
 
 
 def gpu() -> Any:
@@ -82,12 +89,16 @@ def gpu() -> Any:
 
 def parse_shape(text: str) -> Any:
     from ep_moe.benchmarks.cases import NAMED_SHAPES, Shape
+    from ep_moe.kernels._checks import MAX_EXPERTS
 
     if text in NAMED_SHAPES:
         return NAMED_SHAPES[text]
     sizes = [int(size) if size.strip().isdecimal() else 0 for size in text.split(",")]
     if len(sizes) != 4 or min(sizes) < 1 or sizes[3] > sizes[2]:
         expected = f"{', '.join(NAMED_SHAPES)}, or HIDDEN,WIDTH,EXPERTS,TOP_K with TOP_K at most EXPERTS"
+        raise typer.BadParameter(f"'{text}', expected {expected}", param_hint="--shape")
+    if sizes[0] % 8 or sizes[1] % 8 or sizes[2] > MAX_EXPERTS:  # torch's `grouped_mm` takes no other widths
+        expected = f"HIDDEN and WIDTH in multiples of 8, and at most {MAX_EXPERTS} EXPERTS"
         raise typer.BadParameter(f"'{text}', expected {expected}", param_hint="--shape")
     return Shape(*sizes)
 

@@ -87,9 +87,12 @@ def test_a_wrong_result_is_not_timed(run, monkeypatch):
     [
         ("--shape", "llama"),
         ("--shape", "8,8,2,3"),
+        ("--shape", "100,50,4,2"),
+        ("--shape", "8,8,9000,1"),
         ("--workload", "train"),
         ("--workload", "train-8-even"),
         ("--json", "no/a.json"),
+        pytest.param("--json", "a" * 300, id="long-name"),
     ],
 )
 def test_a_bad_option_is_named(run, option, value):

@@ -107,6 +107,15 @@ def test_a_peer_that_cannot_be_timed_is_refused(run, install, command, name, mes
     assert message in " ".join(result.stderr.replace("│", " ").split())
 
 
+def test_a_peer_that_fails_while_it_is_timed_does_not_lose_the_others(monkeypatch):
+    monkeypatch.setattr(measure, "microseconds", lambda call: call())
+    theirs = {"tires": iter([20]).__next__, "lasts": lambda: 30, "absent": "a reason"}
+    assert peers.time_beside([lambda: 10], theirs) == (
+        [10],
+        {"tires": "StopIteration: ", "lasts": 30, "absent": "a reason"},
+    )
+
+
 def test_turns_cancel_a_card_that_slows_steadily(monkeypatch):
     heat = iter(range(100))
     monkeypatch.setattr(measure, "microseconds", lambda call: call() + next(heat))

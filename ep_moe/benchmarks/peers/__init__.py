@@ -7,6 +7,7 @@ import importlib
 import importlib.metadata
 import importlib.util
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from ep_moe.benchmarks import measure
@@ -15,6 +16,10 @@ _T = TypeVar("_T")
 _Call = Callable[[], Any]
 
 PeerTimes = dict[str, float | str]  # µs, or why the peer was not timed
+
+
+class _PeerError(Exception):
+    """Holds the peer's name, and why it failed."""
 
 
 class _Peer(NamedTuple):
@@ -55,13 +60,31 @@ def try_each(peers: Sequence[str], job: str, use: Callable[[Any], _T]) -> dict[s
             try:
                 outcomes[name] = use(importlib.import_module(f"{__name__}._{name}"))
             except Exception as error:  # another version, a shape that it refuses, or no compiler
-                outcomes[name] = f"{type(error).__name__}: {error}"
+                outcomes[name] = _reason(error)
     return outcomes
 
 
 def time_beside(own: Sequence[_Call], theirs: dict[str, _Call | str]) -> tuple[list[float], PeerTimes]:
     """The times of our `own` calls and of the peers', taken in turns."""
-    ready = {name: call for name, call in theirs.items() if not isinstance(call, str)}
-    times = measure.in_turns([*own, *ready.values()])
+    ready = {name: partial(_call_peer, name, call) for name, call in theirs.items() if not isinstance(call, str)}
     failed: PeerTimes = {name: reason for name, reason in theirs.items() if isinstance(reason, str)}
-    return times[: len(own)], dict(zip(ready, times[len(own) :], strict=True)) | failed
+    while True:
+        try:
+            times = measure.in_turns([*own, *ready.values()])
+        except _PeerError as error:  # out of memory, say, now that every peer's copy of the weights exists
+            name, reason = error.args
+            failed[name] = reason
+            del ready[name]
+        else:
+            return times[: len(own)], dict(zip(ready, times[len(own) :], strict=True)) | failed
+
+
+def _call_peer(name: str, call: _Call) -> Any:
+    try:
+        return call()
+    except Exception as error:
+        raise _PeerError(name, _reason(error)) from None
+
+
+def _reason(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
