@@ -80,6 +80,8 @@ def _start_step(total, ring, turn, ADDS: gl.constexpr, GROUP: gl.constexpr, PLAN
     else:
         right = ring.rights.index(stage).reshape([PLAN.n, BOX]).permute((1, 0))
     mbarrier.wait(ring.filled.index(stage), phase)
+    if PLAN.gathers:
+        fence_async_shared()  # unlike TMA, the copies are not ordered with the tensor cores' reads
     return warpgroup_mma(left, right, total, use_acc=ADDS, is_async=True)
 
 
