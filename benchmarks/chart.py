@@ -4,6 +4,7 @@ python -m benchmarks.chart
 """
 
 import json
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,7 @@ def _bars(panel: str) -> Iterator[tuple[str, float]]:
     for benchmark, label in _PANELS[panel].items():
         for case in json.loads((RESULTS / f"h100-{benchmark}.json").read_text())["results"]:
             if times := [us for us in case["peers"].values() if not isinstance(us, str)]:
-                yield label(case), min(times) / case["us"]
+                yield label(case), min(*times, case.get("torch_us", math.inf)) / case["us"]
 
 
 def _draw(axes: Axes, panel: str) -> None:

@@ -43,7 +43,7 @@ def test_the_inference_guide_on_a_tiny_model(tmp_path):
 def test_the_chart_shows_each_case_that_has_a_peer():
     """If it no longer does, run `python -m benchmarks.chart`."""
     ratios = [
-        f"{min(case['peers'].values()) / case['us']:.2f}"
+        f"{min([*case['peers'].values(), case.get('torch_us', 1e9)]) / case['us']:.2f}"
         for name in ("experts", "mla", "sparse", "kda", "sampling")
         for case in json.loads((ROOT / f"benchmarks/results/h100-{name}.json").read_text())["results"]
         if case["peers"]
