@@ -78,6 +78,14 @@ def test_tokens_as_wide_as_deepseeks():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_thousands_of_rows_that_end_in_half_a_tile(interleaved):
+    case = experts_case(4160, 136, 72, 4, 2, "cuda", torch.bfloat16, bias=True)
+    case["ids"] = torch.tensor([[0, 3]] * 4159 + [[1, 3]], device="cuda")  # 4159, 1, 0 and 4160 rows
+    check_experts(case, interleaved=interleaved)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 32, 256, 3001])
 @pytest.mark.parametrize("shape", [(2048, 768, 128, 8), (1024, 512, 32, 8), (2048, 3584, 8, 2)], ids=str)
 def test_model_shapes_with_skewed_routing(shape, tokens):
