@@ -31,6 +31,9 @@ class HopperTiles:
     stages: int = 4
     slots: int = 2  # boxes of results that a warpgroup can have on their way out
     group: int = 16
+    # A warpgroup without rows multiplies zeros. All tiles then take equally long, so programs load shared operands
+    # at the same moment, which costs L2 less.
+    in_step: bool = False
 
     m = 128
     n = 256
@@ -38,8 +41,8 @@ class HopperTiles:
 
 _FP32 = Tiles(64, 64, 32, 4, 3)
 _PORTABLE = Tiles(128, 128, 64, 8, 3, parts=2)
-_HOPPER = HopperTiles()
-_WIDE_TOKENS = HopperTiles(group=8)  # sixteen tiles of them would not stay in L2
+_WIDE_TOKENS = 6144  # sixteen tiles of wider ones would not stay in L2
+_MANY_ROWS = 2048  # for an expert, beside which half a tile of zeros is little
 
 # Few rows per expert: the time goes to reading weights, so tiles are narrow and deep, to keep many bytes in flight.
 _DECODE = ((8, Tiles(16, 64, 256, 4, 3)), (40, Tiles(32, 128, 128, 4, 3)))
@@ -59,7 +62,10 @@ def choose_tiles(rows_per_expert: float, *matrices: Tensor | None, gathered: boo
     reachable = _can_gather(first) if gathered else suits_tma(first)
     if not (gpu_of(first.device).is_hopper and reachable and all(map(suits_tma, others))):
         return _PORTABLE
-    return _WIDE_TOKENS if gathered and math.isfinite(rows_per_expert) and first.shape[1] > 6144 else _HOPPER
+    if math.isinf(rows_per_expert):
+        return HopperTiles()
+    group = 8 if gathered and first.shape[1] > _WIDE_TOKENS else 16
+    return HopperTiles(group=group, in_step=rows_per_expert >= _MANY_ROWS)
 
 
 def gathers_on_hopper(tokens: Tensor, weight: Tensor, num_rows: int) -> bool:

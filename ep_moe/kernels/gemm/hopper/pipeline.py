@@ -1,4 +1,4 @@
-"""The main loop that the Hopper GEMMs share. Each warpgroup takes 64 rows of a tile, and rests if they do not exist.
+"""The main loop that the Hopper GEMMs share. Each warpgroup takes 64 rows of a tile, and may rest if there are none.
 
 A kernel supplies its epilogue as `FINISH`, which gets results in boxes of 64 by 64, and sends them on with `store_box`.
 """
@@ -95,7 +95,7 @@ def _work(
     while tile.expert < sizes.experts:
         height, steps = schedule.height_and_steps(sizes, tile.length, PLAN)
         end = turn + steps
-        if tile.row < height:
+        if PLAN.in_step or tile.row < height:
             unset = gl.zeros([BOX, PLAN.n], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, PLAN.n, 16]))
             running = _start_step(unset, ring, turn, False, GROUP, PLAN)
             begun = () if BEGIN is None else BEGIN(operands, tile, ring, end)
