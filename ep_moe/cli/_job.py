@@ -1,10 +1,13 @@
 """The ranks that run one command, and how they fail together."""
 
+import itertools
+import json
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import NoReturn, TypeVar
+from dataclasses import dataclass, field
+from typing import NoReturn, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -17,12 +20,15 @@ from ep_moe.parallel.agreement import everyone, gather
 
 _T = TypeVar("_T")
 
+_PATIENCE = 30.0  # seconds that a failed rank waits for the others
+
 
 @dataclass(frozen=True)
 class Job:
     device: torch.device
     rank: int
     world: int
+    _blocks: Iterator[int] = field(default_factory=itertools.count, init=False)
 
     def gather(self, value: _T) -> list[_T]:
         """Every rank's `value`, in rank order, on every rank."""
@@ -30,12 +36,15 @@ class Job:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Run a block without collectives. If it raises CommandError on any rank, all exit and rank 0 says why."""
+        """Run a block. If it raises CommandError on any rank, all exit and rank 0 says why."""
         message = None
         try:
             yield
         except CommandError as error:
             message = str(error)
+        if self.world > 1 and (abandoned := self._meet(message)) is not None:
+            _report(abandoned)
+            raise typer.Exit(1)  # without leaving the group, which would wait for the others too
         messages = self.gather(message)
         failed = [rank for rank, text in enumerate(messages) if text is not None]
         if not failed:
@@ -45,6 +54,22 @@ class Job:
             _report(f"{messages[failed[0]]}{where}")
         self.gather(None)  # torchrun stops every rank as soon as one exits, so let rank 0 print first.
         _exit_failed()
+
+    def _meet(self, failure: str | None) -> str | None:
+        """Return the failure of a rank that has given up waiting for the others to end the block, if one has.
+
+        They may be in one of the block's collectives, where a different one would hang, so this uses the store.
+        """
+        group = cast(dist.ProcessGroup, everyone())
+        store = dist.PrefixStore(f"ep_moe/block-{next(self._blocks)}", group.get_group_store())
+        if store.add("ended", 1) == self.world:
+            store.compare_set("verdict", "", json.dumps(None))
+        if failure is not None:
+            deadline = time.monotonic() + _PATIENCE
+            while not store.check(["verdict"]) and time.monotonic() < deadline:
+                time.sleep(0.05)
+            store.compare_set("verdict", "", json.dumps(f"{failure} (on rank {self.rank})"))  # the first one stands
+        return json.loads(store.get("verdict")) if store.check(["verdict"]) else None
 
 
 @contextmanager

@@ -64,7 +64,6 @@ def read_skeleton(name: str) -> tuple[Decoder, bool]:
 
 
 def load_engine(name: str, dtype: str, job: Job, tokenizer: Any, **sizes: Any) -> Engine:
-    """If it fails on one rank, it fails on all."""
     with failing_as(f"cannot load the weights of '{name}'"):
         chosen = None if dtype == "auto" else getattr(torch, dtype)
         return Engine.from_pretrained(name, dtype=chosen, device=job.device, tokenizer=tokenizer, **sizes)

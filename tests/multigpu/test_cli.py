@@ -1,12 +1,21 @@
 """The command line on several ranks: forked, and under torchrun through the scripts in launch/."""
 
+import functools
 import os
 import signal
 import sys
+import time
+from dataclasses import replace
 
 import pytest
 import torch
+import typer
 
+from ep_moe.cli import _job
+from ep_moe.cli._errors import CommandError
+from ep_moe.cli._options import Device
+from ep_moe.engine import engine, memory
+from ep_moe.engine.balancing import Balancer
 from ep_moe.engine.runner import Runner
 from tests.cli.commands import (
     CHAT_TEMPLATE,
@@ -123,24 +132,60 @@ def test_a_model_missing_on_one_node_ends_both_with_one_message(checkpoint, tmp_
     assert message.endswith("(on rank 1)")
 
 
-def _break_rank_1():
-    def crash(*args, **kwargs):
-        raise RuntimeError("rank 1 broke")
+def _fail_long_before_rank_0_comes(gone):
+    _job._PATIENCE = 0.1
+    try:
+        with _job.start_job(Device.cpu) as job, job.together():
+            if job.rank == 1:
+                raise CommandError("no such model")
+            while not gone.exists():
+                time.sleep(0.05)
+    except typer.Exit as end:
+        gone.touch()
+        sys.exit(end.exit_code)
 
+
+def test_a_rank_that_comes_long_after_a_failure_also_names_it(tmp_path):
+    for result in run_processes([functools.partial(_fail_long_before_rank_0_comes, tmp_path / "gone")] * 2):
+        assert result.returncode == 1
+        assert "error: no such model (on rank 1)" in result.stderr.splitlines()
+
+
+def _crash(*args, **kwargs):
+    raise RuntimeError("rank 1 broke")
+
+
+def _break_a_step():
     if os.environ["RANK"] == "1":
-        Runner.launch = crash
+        Balancer.before_step = _crash
 
 
-def test_a_rank_that_crashes_exits_without_waiting_for_the_others(checkpoint):
-    first, second = run_processes([ep_moe_call("generate", checkpoint, "a", "b", prepare=_break_rank_1)] * 2)
+def _break_the_trial_step():
+    """Loading sizes a GPU's cache by trial steps, in which the other rank waits for this one's tokens."""
+    _job._PATIENCE = 2
+    if not torch.cuda.is_available():
+        engine.blocks_that_fit = lambda model, limits, *_: memory._run_full_steps(
+            model, replace(limits, max_step_tokens=8)
+        )
+    if os.environ["RANK"] == "1":
+        Runner.launch = _crash
+
+
+every_crash = pytest.mark.parametrize("prepare", [_break_a_step, _break_the_trial_step])
+
+
+@every_crash
+def test_a_rank_that_crashes_exits_without_waiting_for_the_others(checkpoint, prepare):
+    first, second = run_processes([ep_moe_call("generate", checkpoint, "a", "b", prepare=prepare)] * 2)
     assert first.returncode != 0
     assert second.returncode == 1
     assert "RuntimeError: rank 1 broke" in second.stderr
 
 
 @pytest.mark.slow_on_cpu
-def test_a_crash_on_one_rank_ends_the_job(checkpoint):
-    code = f"from {__name__} import _break_rank_1; from ep_moe.cli.main import main; _break_rank_1(); main()"
+@every_crash
+def test_a_crash_on_one_rank_ends_the_job(checkpoint, prepare):
+    code = f"from {__name__} import {prepare.__name__} as prepare; from ep_moe.cli.main import main; prepare(); main()"
     rank = [sys.executable, "-c", code, "generate", checkpoint, "a", "b"]
     result = finish(start([sys.executable, *TORCHRUN, "--nproc-per-node", 2, "--no-python", *rank]))
     assert result.returncode == 1
