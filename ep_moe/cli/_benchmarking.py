@@ -75,7 +75,7 @@ def check_json_path(path: Path | None) -> None:
     except OSError as error:
         raise typer.BadParameter(f"cannot write '{path}': {error.strerror}", param_hint="--json") from None
     if not existed:
-        path.unlink()
+        path.resolve().unlink()  # of a link, the file that was just made
 
 
 def gpu() -> Any:

@@ -101,6 +101,14 @@ def test_a_bad_option_is_named(run, option, value):
     assert option in result.stderr
 
 
+def test_json_is_written_through_a_link_to_a_new_file(run, tmp_path):
+    link, target = tmp_path / "latest.json", tmp_path / "out.json"
+    link.symlink_to(target)
+    assert run("permute", "--shape", "64,32,4,2", "--tokens", 9, "--json", link).exit_code == 0
+    assert link.is_symlink()
+    assert json.loads(target.read_text())["results"]
+
+
 def test_without_a_gpu_it_says_so(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     result = CliRunner().invoke(app, ["bench", "experts"])
