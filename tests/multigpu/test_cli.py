@@ -6,6 +6,7 @@ import signal
 import sys
 import time
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -145,8 +146,16 @@ def _fail_long_before_rank_0_comes(gone):
         sys.exit(end.exit_code)
 
 
-def test_a_rank_that_comes_long_after_a_failure_also_names_it(tmp_path):
-    for result in run_processes([functools.partial(_fail_long_before_rank_0_comes, tmp_path / "gone")] * 2):
+def _fail_so_after_a_restart(gone):
+    """torchrun keeps its store when it restarts the ranks."""
+    with mock.patch.object(_job, "_leave_group"), _job.start_job(Device.cpu) as job, job.together():
+        pass
+    _fail_long_before_rank_0_comes(gone)
+
+
+@pytest.mark.parametrize("fail", [_fail_long_before_rank_0_comes, _fail_so_after_a_restart])
+def test_a_rank_that_comes_long_after_a_failure_also_names_it(tmp_path, fail):
+    for result in run_processes([functools.partial(fail, tmp_path / "gone")] * 2):
         assert result.returncode == 1
         assert "error: no such model (on rank 1)" in result.stderr.splitlines()
 
