@@ -100,7 +100,8 @@ class Runner:
     def routing_of(self, request: Request) -> Tensor:
         """[layers, tokens, K] on the host, for a finished request that still has its blocks."""
         block_size = self._limits.block_size
-        slots = (torch.tensor(request.blocks)[:, None] * block_size + torch.arange(block_size)).flatten()
+        blocks = torch.tensor(request.blocks, device="cpu")
+        slots = (blocks[:, None] * block_size + torch.arange(block_size, device="cpu")).flatten()
         routing = self._routing[slots[: len(request.tokens) - 1].to(self._routing.device)].cpu().transpose(0, 1)
         return torch.nn.functional.pad(routing, (0, 0, 0, 1), value=-1).contiguous()
 

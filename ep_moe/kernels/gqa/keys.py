@@ -40,10 +40,10 @@ def attend_twin(out: Tensor, queries: Tensor, query_lens: list[int], context: Co
     for blocks, length, q, result in zip(
         table, seq_lens.tolist(), queries.split(query_lens), out.split(query_lens), strict=True
     ):
-        key = torch.arange(length)
+        key = torch.arange(length, device=out.device)
         keys, values = widen(cache[blocks[key // cache.shape[3]], :, :, key % cache.shape[3]]).unbind(1)
         scores = torch.einsum("tmgd,smd->mgts", widen(q).unflatten(1, (cache.shape[2], -1)), keys) * scale
-        distance = torch.arange(length - len(q), length)[:, None] - key
+        distance = torch.arange(length - len(q), length, device=out.device)[:, None] - key
         weights = scores.where((distance >= 0) & (distance < (window or length)), -torch.inf).softmax(3)
         result.copy_(torch.einsum("mgts,smd->tmgd", weights, values).flatten(1, 2))
 

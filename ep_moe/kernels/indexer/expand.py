@@ -33,12 +33,12 @@ def write_expansion(
             K=pools.shape[1], POOL=pool, WIDTH=width, BLOCK_SIZE=block_size,
         )  # fmt: skip
         return
-    member, seen = torch.arange(pool), lengths[:, None]
+    member, seen = torch.arange(pool, device=out.device), lengths[:, None]
     pooled = (pools[..., None] * pool + member).where(pools[..., None] >= 0, -1).flatten(1)
     tail = (seen - seen % pool + member).where(member < seen % pool, -1)
     places = torch.cat([pooled, tail], 1)[:, :width]
     if table is not None and table.numel():
-        exists, rows = places >= 0, (torch.arange(tokens) if requests is None else requests)[:, None]
+        exists, rows = places >= 0, (torch.arange(tokens, device=out.device) if requests is None else requests)[:, None]
         blocks = table[rows * exists, places * exists // block_size]
         places = (blocks * block_size + places % block_size).where(exists, -1)
     out.copy_(places)

@@ -43,7 +43,7 @@ def store_pools(
         return (other >= 0) & (other < len(k)) & (slots[other.clamp(0, len(k) - 1)] == slots[token] + step)
 
     new, token = torch.stack([k, gates], 1), torch.nonzero(slots >= 0)[:, 0]
-    last, back = token[slots[token] % pool == pool - 1], torch.arange(1 - pool, 1)
+    last, back = token[slots[token] % pool == pool - 1], torch.arange(1 - pool, 1, device=k.device)
     members = new[(last[:, None] + back).clamp(min=0)].transpose(1, 2)
     members = members.where(came_now(last[:, None], back)[:, None, :, None], tail[slots[last] // block_size])
     raw, logits = widen(members).unbind(1)

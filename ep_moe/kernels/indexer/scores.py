@@ -74,10 +74,10 @@ def _score_twin(
     counts: Tensor,
     scale: float,
 ) -> None:
-    requests = torch.arange(len(q)) if requests is None else requests
+    requests = torch.arange(len(q), device=q.device) if requests is None else requests
     for request in requests[counts > 0].unique().tolist():
         own = torch.nonzero(requests == request)[:, 0]
-        key = torch.arange(int(counts[own].max()))
+        key = torch.arange(int(counts[own].max()), device=q.device)
         seen = widen(keys[table[request, key // keys.shape[1]], key % keys.shape[1]])
         for token in own.split(max(1, 2**24 // (len(key) * q.shape[1]))):
             with torch.autocast("cpu", enabled=False):

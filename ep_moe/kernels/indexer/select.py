@@ -39,7 +39,7 @@ def write_best(best: Tensor, scores: Tensor, lengths: Tensor, pool: int) -> None
         )  # fmt: skip
         return
     counts = (lengths // pool)[:, None]
-    visible = scores.where(torch.arange(width) < counts, -torch.inf)
+    visible = scores.where(torch.arange(width, device=scores.device) < counts, -torch.inf)
     chosen = visible.argsort(dim=1, descending=True, stable=True)[:, :k].sort(1).values
     best.fill_(-1)[:, :width] = chosen.where(chosen < counts, -1)
 

@@ -79,11 +79,11 @@ def _attend_twin(
     out: Tensor, lse: Tensor, q_latent: Tensor, q_rope: Tensor | None, pages: Pages, heads: int, scale: float
 ) -> None:
     blocks, block_size, _ = pages.latent.shape
-    tokens_after = torch.arange(out.shape[1] - 1, -1, -1)[:, None] // heads
+    tokens_after = torch.arange(out.shape[1] - 1, -1, -1, device=out.device)[:, None] // heads
     for request, length in enumerate(pages.seq_lens.tolist()):
         if not 0 <= length <= pages.capacity:
             raise ValueError(f"seq_lens[{request}] is {length}, expected 0 to {pages.capacity}, the most that fit")
-        key = torch.arange(length)
+        key = torch.arange(length, device=out.device)
         if pages.table is None:
             block, offset = key * 0, key
         elif pages.by_slot:

@@ -58,8 +58,8 @@ def _attend_twin(
             seen = slice(key_start, rows.stop if causal else key_end)
             scores = torch.einsum("tnd,snd->tns", widen(q[rows]), keys[seen]) * scale
             if causal:
-                future = torch.arange(seen.start, seen.stop) > torch.arange(rows.start, rows.stop)[:, None, None]
-                scores.masked_fill_(future, -torch.inf)
+                key, query = (torch.arange(each.start, each.stop, device=q.device) for each in (seen, rows))
+                scores.masked_fill_(key > query[:, None, None], -torch.inf)
             lse[rows] = scores.logsumexp(2)
             out[rows] = torch.einsum("tns,snd->tnd", scores.softmax(2), values[seen])
 
