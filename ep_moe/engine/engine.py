@@ -27,6 +27,7 @@ from ep_moe.integrations.experts import plan_splits
 from ep_moe.integrations.sharding import keep_shares
 from ep_moe.kernels._checks import FLOAT_DTYPES, check_choice, check_range
 from ep_moe.kernels._runtime import cdiv
+from ep_moe.kernels.quant.operators import check_fp8_activations
 from ep_moe.models.decoder import Decoder
 from ep_moe.models.families import build_model
 from ep_moe.models.loading import checksum, load, open_checkpoint
@@ -105,6 +106,7 @@ class Engine:
                 check_range("cache_tokens", cache_tokens, max_seq_len or 2, 2**30, "one sequence must fit")
             if not 0 < memory_fraction <= 1:
                 raise ValueError(f"memory_fraction is {memory_fraction}, expected above 0 and at most 1")
+            check_fp8_activations(fp8_activations)
             check_choice("dispatch_dtype", dispatch_dtype, (None, torch.float8_e4m3fn))
             if rebalance_every is not None:
                 check_range("rebalance_every", rebalance_every, 1)

@@ -10,7 +10,13 @@ from ep_moe.kernels._runtime import autocast
 from ep_moe.kernels.activations import Activation
 from ep_moe.kernels.quant import QuantizedWeight, quantized_experts, quantized_linear
 from ep_moe.kernels.quant.fp8_rows import Fp8Rows
-from ep_moe.kernels.quant.operators import check_experts, check_linear, experts_on_fp8_rows, takes_fp8_activations
+from ep_moe.kernels.quant.operators import (
+    check_experts,
+    check_fp8_activations,
+    check_linear,
+    experts_on_fp8_rows,
+    takes_fp8_activations,
+)
 from ep_moe.parallel import Dispatched, Dispatcher
 from ep_moe.parallel.dispatched import bytes_for_pair
 
@@ -69,6 +75,7 @@ class QuantizedExperts(nn.Module):
     ) -> None:
         super().__init__()
         check_experts(gate_up_proj, down_proj, gate_up_bias, down_bias, Activation(activation, limit))
+        check_fp8_activations(fp8_activations)
         _, self.hidden_size, self.intermediate_size = down_proj.shape
         self.gate_up, self.down = _Packed(gate_up_proj), _Packed(down_proj)
         self.gate_up_proj_bias, self.down_proj_bias = _frozen(gate_up_bias), _frozen(down_bias)

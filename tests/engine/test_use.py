@@ -195,6 +195,17 @@ def test_bad_calls_are_refused_before_any_step(engine, monkeypatch):
     assert_usable(engine)
 
 
+def test_the_default_device_changes_nothing(engine, device):
+    params = [GREEDY, SamplingParams(max_tokens=4, seed=1, top_p=0.8), SamplingParams(max_tokens=4)]
+    prompts, runs = prompts_of(3), []
+    for default in ("cpu", "meta", device):
+        torch.manual_seed(0)
+        with torch.device(default):
+            answers = engine.generate(prompts, [replace(each, routing=True) for each in params])
+        runs.append([(done.token_ids, done.routing.tolist()) for done in answers])
+    assert runs[0] == runs[1] == runs[2]
+
+
 def test_a_dropped_engine_frees_its_memory_at_once(folder_of, device):
     engine = engine_of(folder_of(FAMILY), device)
     assert_usable(engine)
@@ -239,6 +250,7 @@ def test_bad_parameters(name, values):
         {"memory_fraction": 1.5},
         {"dtype": torch.int8},
         {"device": "meta"},
+        {"fp8_activations": "off"},
     ],
 )
 def test_bad_options(folder_of, options):

@@ -159,6 +159,9 @@ def test_bad_input_is_named():
         (lambda: experts(x[:, :31], ids, weights), r"x has shape \[5, 31\]"),
         (lambda: experts(x, ids[:4], weights), "ids has shape"),
         (lambda: quantized_experts(x, gate_up, down, ids, weights, max_pairs=-1), "max_pairs is -1"),
+        (lambda: quantized_linear(x, linear.weight, fp8_activations="off"), "fp8_activations is 'off'"),
+        (lambda: quantized_experts(x, gate_up, down, ids, weights, fp8_activations="off"), "fp8_activations is 'off'"),
+        (lambda: QuantizedExperts(gate_up, down, fp8_activations="off"), "fp8_activations is 'off'"),
         (lambda: split(x, ids, weights), "hold 4 experts, expected this rank's 8"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):

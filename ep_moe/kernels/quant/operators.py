@@ -31,6 +31,7 @@ def quantized_linear(
     weight in blocks of 128 by 128.
     """
     check_linear(weight, bias)
+    check_fp8_activations(fp8_activations)
     checks.check_last_size("x", x, weight.shape[1])
     x = autocast(x)
     checks.check_float("x", x)
@@ -61,6 +62,7 @@ def quantized_experts(
     """
     limit = None if limit is None else float(limit)
     check_experts(gate_up_proj, down_proj, gate_up_bias, down_bias, Activation(activation, limit))
+    check_fp8_activations(fp8_activations)
     x = autocast(x)
     checks.check_routed(x, ids, weights)
     checks.check_shape("x", x, "tokens", down_proj.shape[1])
@@ -79,6 +81,11 @@ def takes_fp8_activations(x: Tensor, gate_up: QuantizedWeight, down: QuantizedWe
     experts, _, width = down.shape
     gains = num_rows > _FEW_ROWS_PER_EXPERT * experts and width % 128 == 0
     return gains and fp8_hopper.suits(x, gate_up) and fp8_hopper.suits(x, down)
+
+
+def check_fp8_activations(allowed: bool) -> None:
+    """A value such as "off" would count as true, and cost precision."""
+    checks.check_choice("fp8_activations", allowed, (True, False))
 
 
 def check_linear(weight: QuantizedWeight, bias: Tensor | None) -> None:
