@@ -25,7 +25,7 @@ class Curve(NamedTuple):
 
 
 CURVES = {
-    "bf16": Curve(16, 3076, 577, 0.4),
+    "bf16": Curve(16, 2984, 622, 1.8),
     "fp8": Curve(8 + 32 / 128**2, 2737, 1019, 3.8),
     "q4_k": Curve(4.5, 2145, 358, 9.7),
 }
