@@ -52,10 +52,19 @@ def compile_only() -> Iterator[list[Any]]:
         yield compiled
 
 
-def resources(kernel: Any) -> Resources:
+def _dump(kernel: Any, option: str) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", report)[0]
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, file.name], text=True)
+
+
+def resources(kernel: Any) -> Resources:
+    registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", _dump(kernel, "-res-usage"))[0]
     return Resources(int(registers), int(stack), kernel.metadata.shared)
+
+
+def is_serialized(kernel: Any) -> bool:
+    """True if ptxas waits for every tensor-core instruction, as it does where it cannot follow the accumulator."""
+    multiplies = re.findall(r"HGMMA.*;", _dump(kernel, "-sass"))
+    return bool(multiplies) and all("gsb0" in instruction for instruction in multiplies)

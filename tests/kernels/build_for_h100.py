@@ -6,11 +6,11 @@ from collections import Counter
 
 import torch
 
-from benchmarks.compile_only import compile_only
+from benchmarks.compile_only import compile_only, is_serialized
 from ep_moe import kernels
 
 
-def sweep(lengths):
+def sweep(lengths, **options):
     def leaf(*shape):
         return torch.empty(shape, dtype=torch.bfloat16, requires_grad=True)
 
@@ -18,7 +18,7 @@ def sweep(lengths):
         for tokens in lengths:
             x = leaf(tokens, 128)
             weights, ids, _ = kernels.fused_topk(x, torch.zeros(tokens, 16), 2, True)
-            out = kernels.fused_experts(x, leaf(16, 256, 128), leaf(16, 128, 128), ids, weights)
+            out = kernels.fused_experts(x, leaf(16, 256, 128), leaf(16, 128, 128), ids, weights, **options)
             out.backward(torch.empty_like(out))
             rows, _, offsets, inverse, _ = kernels.moe_permute(x, None, ids, 16)
             out = torch.empty_like(x)
@@ -30,9 +30,11 @@ def sweep(lengths):
 if __name__ == "__main__":
     first = sweep(round(20000 ** (step / 49)) for step in range(50))
     second = sweep([*random.Random(0).sample(range(1, 20000), 40), *(2**power for power in range(10))])
+    interleaved = sweep([1000, 20000], interleaved=True)
     report = {
         "variants": Counter(kernel.name for kernel in first.values()),
         "new_in_second_sweep": len(second.keys() - first.keys()),
         "most_shared_bytes": max(kernel.metadata.shared for kernel in first.values()),
+        "serialized": [kernel.name for kernel in (first | interleaved).values() if is_serialized(kernel)],
     }
     print(json.dumps(report))

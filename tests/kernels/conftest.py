@@ -26,10 +26,11 @@ def many_tokens(monkeypatch):
         monkeypatch.setattr(module, "use_kernel", lambda tensor: tensor.is_cuda)
 
 
-@pytest.fixture(params=["hopper", "portable"])
+@pytest.fixture(params=["hopper", "hopper-tall", "portable"])
 def gpu_path(request, triton_device, many_tokens, monkeypatch):
-    """Runs the test on the tiles of each kind of GPU."""
-    hopper = request.param == "hopper"
+    """Runs the test on the tiles of each kind of GPU, and on Hopper's tiles of either height, whatever the size."""
+    hopper = request.param != "portable"
     if hopper and not tiles.gpu_of(triton_device).is_hopper:
         pytest.skip("needs a Hopper GPU: Gluon has no interpreter")
     monkeypatch.setattr(tiles, "gpu_of", lambda device: Gpu(hopper, 3))
+    monkeypatch.setattr(tiles, "_TALL_ROWS", 0 if request.param == "hopper-tall" else torch.inf)

@@ -38,3 +38,4 @@ def test_kernels_build_for_an_h100_in_few_variants_whatever_the_token_count():
     assert max(report["variants"].values()) <= 10, report["variants"]
     assert report["new_in_second_sweep"] == 0
     assert report["most_shared_bytes"] <= 227 * 1024
+    assert not report["serialized"]

@@ -49,7 +49,8 @@ def _activate_into(
     elif out.numel():
         gated = activation.gated and not activation.interleaved
         outputs = (out, *gate_and_up(pre, activation))
-        tiles = product.tiles(*outputs, gated=gated)
+        spills = bias is not None or (pre is not None and (activation.limit is not None or activation.name == "gelu"))
+        tiles = product.tiles(*outputs, gated=gated, tall=not spills)
         bias = None if bias is None else bias.contiguous()
         if isinstance(tiles, HopperTiles):
             hopper.linear_activation(outputs, product, bias, activation, tiles)

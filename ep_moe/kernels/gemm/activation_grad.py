@@ -51,7 +51,7 @@ def linear_activation_grad(
         return d_pre, weighted, d_weights
 
     grads = (d_pre, None) if activation.interleaved else gate_and_up(d_pre, activation)
-    tiles = product.tiles(weighted, *gate_and_up(shares[0][1], activation), *grads)
+    tiles = product.tiles(weighted, *gate_and_up(shares[0][1], activation), *grads, tall=False)
     partial_sums = weights.new_zeros(*weights.shape, cdiv(width, tiles.n), dtype=torch.float32)
     for share, source in shares:
         matrices = weighted, *gate_and_up(source, activation), *grads

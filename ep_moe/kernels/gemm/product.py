@@ -30,6 +30,10 @@ class Product(NamedTuple):
     def num_rows(self) -> int:
         return (self.x if self.pairs is None else self.pairs).shape[0]
 
+    @property
+    def rows_per_expert(self) -> float:
+        return (self.num_rows if self.expected_rows is None else self.expected_rows) / self.weight.shape[0]
+
     def most_row_tiles(self, height: int) -> int:
         return min(self.num_rows, (self.num_rows + self.weight.shape[0] * (height - 1)) // height)
 
@@ -45,10 +49,9 @@ class Product(NamedTuple):
         result = wide_product(self.inputs(rows), self.weight[expert].T)
         return result if bias is None else result + bias[expert]
 
-    def tiles(self, *others: Tensor | None, gated: bool = False) -> Tiles | HopperTiles:
+    def tiles(self, *others: Tensor | None, gated: bool = False, tall: bool = True) -> Tiles | HopperTiles:
         weight = self.weight.mT if self.weight.stride(2) != 1 and not gated else self.weight
-        rows = self.num_rows if self.expected_rows is None else self.expected_rows
-        return choose_tiles(rows / weight.shape[0], self.x, weight, *others, gathered=self.pairs is not None)
+        return choose_tiles(self.rows_per_expert, self.x, weight, *others, gathered=self.pairs is not None, tall=tall)
 
     def launch(self, kernel: Any, tiles: Tiles, *epilogue: Any, gated: bool = False, **constants: Any) -> None:
         """Run `kernel(x, weight, offsets, pairs, sizes, *epilogue, PLAN, **constants)`."""

@@ -1,6 +1,5 @@
 """Tile shapes by kernel and shape class. benchmarks/sweep_tiles.py times the alternatives."""
 
-import math
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -26,8 +25,9 @@ class Tiles:
 
 @dataclass(frozen=True)
 class HopperTiles:
-    """For the kernels in `hopper`, whose two warpgroups fix the tile's size."""
+    """For the kernels in `hopper`, whose two or three warpgroups each take 64 rows of a tile."""
 
+    warpgroups: int = 2
     stages: int = 4
     slots: int = 2  # boxes of results that a warpgroup can have on their way out
     group: int = 16
@@ -35,34 +35,43 @@ class HopperTiles:
     # at the same moment, which costs L2 less.
     in_step: bool = False
 
-    m = 128
     n = 256
+
+    @property
+    def m(self) -> int:
+        return 64 * self.warpgroups
 
 
 _FP32 = Tiles(64, 64, 32, 4, 3)
 _PORTABLE = Tiles(128, 128, 64, 8, 3, parts=2)
 _WIDE_TOKENS = 6144  # sixteen tiles of wider ones would not stay in L2
 _MANY_ROWS = 2048  # for an expert, beside which half a tile of zeros is little
+_TALL_ROWS = 384  # for an expert. Tall tiles were faster at 512, and slower at 256.
 
 # Few rows per expert: the time goes to reading weights, so tiles are narrow and deep, to keep many bytes in flight.
 _DECODE = ((8, Tiles(16, 64, 256, 4, 3)), (40, Tiles(32, 128, 128, 4, 3)))
 
 
-def choose_tiles(rows_per_expert: float, *matrices: Tensor | None, gathered: bool = False) -> Tiles | HopperTiles:
+def choose_tiles(
+    rows_per_expert: float, *matrices: Tensor | None, gathered: bool = False, sums_rows: bool = False, tall: bool = True
+) -> Tiles | HopperTiles:
     """`matrices` are all that a kernel moves, each viewed so that its last axis should be the contiguous one.
 
-    The first may be `gathered` by rows. A weight's gradient has no small tiles, and passes infinitely many rows.
+    The first may be `gathered` by rows. A weight's gradient `sums_rows`, and has no small tiles.
+    Tiles may be `tall` if the epilogue can do with the few registers that three warpgroups leave it.
     """
     first, *others = [matrix for matrix in matrices if matrix is not None]
     if first.itemsize == 4:
         return _FP32
     for most_rows, tiles in _DECODE:
-        if rows_per_expert <= most_rows:
+        if rows_per_expert <= most_rows and not sums_rows:
             return tiles
     reachable = _can_gather(first) if gathered else suits_tma(first)
     if not (gpu_of(first.device).is_hopper and reachable and all(map(suits_tma, others))):
         return _PORTABLE
-    if math.isinf(rows_per_expert):
+    if tall and rows_per_expert >= _TALL_ROWS:
+        return HopperTiles(warpgroups=3, stages=3, group=11 if sums_rows else 6)
+    if sums_rows:
         return HopperTiles()
     group = 8 if gathered and first.shape[1] > _WIDE_TOKENS else 16
     return HopperTiles(group=group, in_step=rows_per_expert >= _MANY_ROWS)

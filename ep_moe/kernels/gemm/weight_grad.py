@@ -3,8 +3,6 @@
 A program sums over all of an expert's rows by itself, so there are no atomics, and an expert with no rows gets zeros.
 """
 
-import math
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -40,7 +38,7 @@ def weight_grad(left: Tensor, right: Tensor, offsets: Tensor, weight: Tensor) ->
 def weight_grad_into(out: Tensor, d_result: Tensor, product: Product) -> None:
     """The gradient of the product's weight. Its rows may be gathered only where `gathers_on_hopper` holds."""
     if product.pairs is not None:
-        tiles = choose_tiles(math.inf, product.x, d_result, gathered=True)
+        tiles = choose_tiles(product.rows_per_expert, product.x, d_result, gathered=True, sums_rows=True)
         assert isinstance(tiles, HopperTiles)
         hopper.weight_grad(out.mT, product, d_result, tiles)
     elif out.is_contiguous():
@@ -63,7 +61,7 @@ def _multiply_into(out: Tensor, left: Tensor, right: Tensor, offsets: Tensor) ->
             out[expert] = wide_product(left[rows].T, right[rows])
         return
     experts, n, k = out.shape
-    tiles = choose_tiles(math.inf, left, right, out)
+    tiles = choose_tiles(len(left) / experts, left, right, out, sums_rows=True)
     if isinstance(tiles, HopperTiles):
         hopper.weight_grad(out, Product(left, out, offsets), right, tiles)
     else:

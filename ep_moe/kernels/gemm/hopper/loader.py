@@ -38,7 +38,7 @@ class Ring(NamedTuple):
 @gluon.jit
 def new_ring(box, right, PLAN: gl.constexpr):
     """`box` is any descriptor of boxes."""
-    lefts = hopper.new_buffers(box, PLAN.stages), hopper.new_buffers(box, PLAN.stages)
+    lefts = [hopper.new_buffers(box, PLAN.stages) for _ in (0, 1, 2)[: PLAN.warpgroups]]
     filled = hopper.new_barriers(PLAN.stages, 1 + 128 * PLAN.gathers)
     return Ring(lefts, hopper.new_buffers(right, PLAN.stages), filled, hopper.new_barriers(PLAN.stages, len(lefts)))
 
@@ -52,6 +52,7 @@ def stage_and_phase(turn, PLAN: gl.constexpr):
 @gluon.jit
 def saved_buffer(ring, stage, GROUP: gl.constexpr, SIDE: gl.constexpr, PLAN: gl.constexpr):
     """Where a warpgroup's box of saved gates or up values lies: in a quarter of the right operand's buffer."""
+    gl.static_assert(PLAN.warpgroups == 2, "only two warpgroups' saved boxes fit in a stage")
     SHAPE: gl.constexpr = [4 * PLAN.stages, 1, 1, BOX, BOX]
     if _RENAMED:
         boxes = ring.rights.reinterpret(ring.rights.dtype, SHAPE, ring.lefts[0].layout)
@@ -76,10 +77,11 @@ def _load_rows(matrix, tile, row, column, barrier, buffer):
 
 
 @gluon.jit
-def _load_pairs(pairs, tile, first):
-    """The pairs of two boxes of rows, and -1 past the expert's last."""
+def _load_pairs(pairs, tile, first, BOXES: gl.constexpr):
+    """The pairs of two or three boxes of rows, and -1 past the expert's last."""
     row = first + gl.arange(0, BOX, gl.SliceLayout(1, _COPIES))
-    return [gl.load(pairs + tile.start + rows, rows < tile.length, -1) for rows in (row, row + BOX)]
+    boxes = (row, row + BOX, row + 2 * BOX)[:BOXES]
+    return [gl.load(pairs + tile.start + rows, rows < tile.length, -1) for rows in boxes]
 
 
 @gluon.jit
@@ -108,9 +110,9 @@ def _load_right(right, tile, depth, barrier, buffer, PLAN: gl.constexpr):
 def _load_step(sources, ring, tile, step, turn, pairs, PLAN: gl.constexpr):
     """`pairs` are those of each warpgroup's box, if rows are gathered."""
     depth = step * BOX
-    stage, filled = _claim(ring, turn + step, PLAN.n // BOX + (0 if PLAN.gathers else 2), PLAN)
+    stage, filled = _claim(ring, turn + step, PLAN.n // BOX + (0 if PLAN.gathers else PLAN.warpgroups), PLAN)
     _load_right(sources.right, tile, depth, filled, ring.rights.index(stage), PLAN)
-    for group in gl.static_range(2):
+    for group in gl.static_range(PLAN.warpgroups):
         own = tile.row + group * BOX
         row, column = (depth, own) if PLAN.sums_rows else (own, depth)
         if PLAN.gathers:
@@ -124,15 +126,15 @@ def _load_step(sources, ring, tile, step, turn, pairs, PLAN: gl.constexpr):
 @gluon.jit
 def _load_steps(sources, ring, tile, steps, turn, PLAN: gl.constexpr):
     if PLAN.gathers and PLAN.sums_rows:  # each step has its own pairs, so they are read two steps ahead
-        pairs = _load_pairs(sources.pairs, tile, 0)
+        pairs = _load_pairs(sources.pairs, tile, 0, 2)
         for first in range(0, steps, 2):
-            coming = _load_pairs(sources.pairs, tile, (first + 2) * BOX)
+            coming = _load_pairs(sources.pairs, tile, (first + 2) * BOX, 2)
             for step in gl.static_range(2):
                 if first + step < steps:
-                    _load_step(sources, ring, tile, first + step, turn, (pairs[step], pairs[step]), PLAN)
+                    _load_step(sources, ring, tile, first + step, turn, [pairs[step] for _ in ring.lefts], PLAN)
             pairs = coming
     else:
-        pairs = _load_pairs(sources.pairs, tile, tile.row) if PLAN.gathers else ()
+        pairs = _load_pairs(sources.pairs, tile, tile.row, PLAN.warpgroups) if PLAN.gathers else ()
         for step in range(steps):
             _load_step(sources, ring, tile, step, turn, pairs, PLAN)
 

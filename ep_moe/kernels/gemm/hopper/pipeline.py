@@ -10,7 +10,6 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     mbarrier,
     tma,
     warpgroup_mma,
-    warpgroup_mma_init,
     warpgroup_mma_wait,
 )
 from triton.tools.ragged_tma import to_ragged_indices
@@ -86,25 +85,32 @@ def _start_step(total, ring, turn, ADDS: gl.constexpr, GROUP: gl.constexpr, PLAN
 
 
 @gluon.jit
+def _end_step(running, ring, turn, PLAN: gl.constexpr):
+    """The stage is freed before the next is waited for. Meanwhile the other warpgroups keep the tensor cores busy."""
+    total = warpgroup_mma_wait(0, [running])
+    _free(ring, turn, PLAN)
+    return total
+
+
+@gluon.jit
 def _work(
     sizes, ring, mailbox, outbox, operands,
     BEGIN: gl.constexpr, FINISH: gl.constexpr, GROUP: gl.constexpr, PLAN: gl.constexpr,
 ):  # fmt: skip
+    # ptxas holds an instruction to the registers that a thread starts with: beside three warpgroups, too few for 256.
+    COLUMNS: gl.constexpr = 256 if PLAN.warpgroups == 2 else 128
     number, turn, sent = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     tile = schedule.take(mailbox, number, GROUP * BOX)
     while tile.expert < sizes.experts:
         height, steps = schedule.height_and_steps(sizes, tile.length, PLAN)
         end = turn + steps
         if PLAN.in_step or tile.row < height:
-            unset = gl.zeros([BOX, PLAN.n], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, PLAN.n, 16]))
+            unset = gl.zeros([BOX, PLAN.n], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS, 16]))
             running = _start_step(unset, ring, turn, False, GROUP, PLAN)
             begun = () if BEGIN is None else BEGIN(operands, tile, ring, end)
+            total = _end_step(running, ring, turn, PLAN)
             for step in range(turn + 1, end):
-                running = _start_step(running, ring, step, True, GROUP, PLAN)
-                running = warpgroup_mma_init(warpgroup_mma_wait(1, [running]))
-                _free(ring, step - 1, PLAN)
-            total = warpgroup_mma_wait(0, [running])
-            _free(ring, end - 1, PLAN)
+                total = _end_step(_start_step(total, ring, step, True, GROUP, PLAN), ring, step, PLAN)
             sent = FINISH(operands, sizes, tile, _boxes(total, PLAN), outbox, sent, begun, GROUP, PLAN)
         else:
             for step in range(turn, end + PLAN.saved_steps):
@@ -122,12 +128,25 @@ def run(sources, offsets, counter, sizes, operands, BEGIN: gl.constexpr, FINISH:
     ring, mailbox = new_ring(operands[0], sources.right, PLAN), schedule.new_mailbox(PLAN.m // BOX)
     outboxes = [hopper.new_buffers(operands[0], PLAN.slots) for _ in ring.lefts]
     fence_async_shared()
-    gl.warp_specialize(
-        [
-            (_work, (sizes, ring, mailbox, outboxes[0], operands, BEGIN, FINISH, 0, PLAN)),
-            (_work, (sizes, ring, mailbox, outboxes[1], operands, BEGIN, FINISH, 1, PLAN)),
-            (load_tiles, (sources, offsets, counter, sizes, ring, mailbox, PLAN)),
-        ],
-        [4, 4 if PLAN.gathers else 1],
-        [232, 40],
-    )
+    LOADERS: gl.constexpr = 4 if PLAN.gathers else 1
+    if PLAN.warpgroups == 2:
+        gl.warp_specialize(
+            [
+                (_work, (sizes, ring, mailbox, outboxes[0], operands, BEGIN, FINISH, 0, PLAN)),
+                (_work, (sizes, ring, mailbox, outboxes[1], operands, BEGIN, FINISH, 1, PLAN)),
+                (load_tiles, (sources, offsets, counter, sizes, ring, mailbox, PLAN)),
+            ],
+            [4, LOADERS],
+            [232, 40],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_work, (sizes, ring, mailbox, outboxes[0], operands, BEGIN, FINISH, 0, PLAN)),
+                (_work, (sizes, ring, mailbox, outboxes[1], operands, BEGIN, FINISH, 1, PLAN)),
+                (_work, (sizes, ring, mailbox, outboxes[2], operands, BEGIN, FINISH, 2, PLAN)),
+                (load_tiles, (sources, offsets, counter, sizes, ring, mailbox, PLAN)),
+            ],
+            [4, 4, LOADERS],
+            [160, 160, 32],
+        )
