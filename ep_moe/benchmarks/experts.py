@@ -59,14 +59,16 @@ def run_case(shape: Shape, workload: Workload, device: torch.device, peers: Sequ
     their_error = measure.checked_error("transformers", step(theirs), expected)
     if workload.decoding:
         (us,), peer_times = time_beside([our_step], try_each(peers, "experts-decode", peer_step))
-        floor_us = _reading_us(inputs)
+        floor_us, their_us = _reading_us(inputs), measure.microseconds(partial(step, theirs))
     else:
         peer_steps = try_each(peers, "experts-train" if workload.training else "experts-forward", peer_step)
-        (us, floor_us), peer_times = time_beside([our_step, _balanced_gemms(inputs, workload.training)], peer_steps)
+        own = [our_step, _balanced_gemms(inputs, workload.training)]
+        (us, floor_us), peer_times = time_beside(own, peer_steps, sustained=True)
+        their_us = measure.sustained_microseconds(partial(step, theirs))
     return Result(
         us=us,
         eager_us=measure.microseconds(partial(step, ours)) if workload.decoding else us,
-        transformers_us=measure.microseconds(partial(step, theirs)),
+        transformers_us=their_us,
         floor_us=floor_us,
         error=error,
         transformers_error=their_error,

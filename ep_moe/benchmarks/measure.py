@@ -1,9 +1,11 @@
 """Times, memory and the card's own limits."""
 
 import gc
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import metadata
+from statistics import fmean
 from typing import Any, TypeVar
 
 import torch
@@ -25,9 +27,29 @@ def microseconds(call: Callable[[], Any], milliseconds: int = 200) -> float:
     return 1000 * do_bench(call, warmup=milliseconds // 4, rep=milliseconds, return_mode="median")
 
 
-def in_turns(calls: Sequence[Callable[[], Any]]) -> list[float]:
-    """`microseconds` for each, there and back after a lead-in, because the card slows as it heats."""
-    times = [microseconds(call) for call in (calls[-1], *calls, *reversed(calls))][1:]
+def sustained_microseconds(call: Callable[[], Any]) -> float:
+    """The mean over one second, for calls that reach the power limit: an H100's clock then swings with that period."""
+    flushed, spans = torch.empty(2**28, dtype=torch.uint8, device="cuda"), []
+    call()  # loads its kernels
+    torch.cuda.synchronize()
+    deadline = time.perf_counter() + 1
+    while time.perf_counter() < deadline:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        flushed.zero_()
+        start.record()
+        call()
+        end.record()
+        spans.append((start, end))
+        if len(spans) > 2:
+            spans[-3][1].synchronize()  # or the host would run far ahead of the second
+    torch.cuda.synchronize()
+    return 1000 * fmean(start.elapsed_time(end) for start, end in spans)
+
+
+def in_turns(calls: Sequence[Callable[[], Any]], sustained: bool = False) -> list[float]:
+    """The time of each, there and back after a lead-in, because the card slows as it heats."""
+    clock = sustained_microseconds if sustained else microseconds
+    times = [clock(call) for call in (calls[-1], *calls, *reversed(calls))][1:]
     return [(times[index] + times[~index]) / 2 for index in range(len(calls))]
 
 

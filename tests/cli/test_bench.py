@@ -19,7 +19,8 @@ def run(device, monkeypatch):
         monkeypatch.setattr("ep_moe.cli._benchmarking.gpu", lambda: device)
         monkeypatch.setattr(measure, "graphed", lambda call: call)
         monkeypatch.setattr(measure, "machine", lambda: {"gpu": "none"})
-        for name in ("microseconds", "saved_mib", "peak_gib", "read_bytes_per_us", "copy_bytes_per_us"):
+        clocks = ("microseconds", "sustained_microseconds")
+        for name in (*clocks, "saved_mib", "peak_gib", "read_bytes_per_us", "copy_bytes_per_us"):
             monkeypatch.setattr(measure, name, lambda call=list, **options: (call(), 1.0)[1])
     return lambda *arguments: CliRunner().invoke(app, ["bench", *map(str, arguments)], catch_exceptions=False)
 

@@ -3,7 +3,7 @@
 import json
 import sys
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
@@ -120,6 +120,31 @@ def test_turns_cancel_a_card_that_slows_steadily(monkeypatch):
     heat = iter(range(100))
     monkeypatch.setattr(measure, "microseconds", lambda call: call() + next(heat))
     assert measure.in_turns([lambda: 10, lambda: 20, lambda: 30]) == [13.5, 23.5, 33.5]
+
+
+def test_a_sustained_time_does_not_depend_on_where_in_the_clocks_swing_it_starts(monkeypatch):
+    now = 0.0
+
+    def call():  # 100 a second, in 8 ms each and then in 20 ms each
+        nonlocal now
+        now += 0.008 if now % 1 < 2 / 3 else 0.02
+
+    class Event:
+        def __init__(self, enable_timing):
+            self.synchronize = list
+
+        def record(self):
+            self.at = now
+
+        def elapsed_time(self, end):
+            return 1000 * (end.at - self.at)
+
+    monkeypatch.setattr(measure, "time", SimpleNamespace(perf_counter=lambda: now))
+    cuda = SimpleNamespace(Event=Event, synchronize=list)
+    monkeypatch.setattr(measure, "torch", SimpleNamespace(cuda=cuda, empty=lambda *_, **__: torch.empty(1), uint8=None))
+    for start in (0.0, 0.3, 0.7):
+        now = start
+        assert measure.sustained_microseconds(call) == pytest.approx(10_000, rel=0.02)
 
 
 @pytest.mark.gpu

@@ -64,13 +64,15 @@ def try_each(peers: Sequence[str], job: str, use: Callable[[Any], _T]) -> dict[s
     return outcomes
 
 
-def time_beside(own: Sequence[_Call], theirs: dict[str, _Call | str]) -> tuple[list[float], PeerTimes]:
+def time_beside(
+    own: Sequence[_Call], theirs: dict[str, _Call | str], sustained: bool = False
+) -> tuple[list[float], PeerTimes]:
     """The times of our `own` calls and of the peers', taken in turns."""
     ready = {name: partial(_call_peer, name, call) for name, call in theirs.items() if not isinstance(call, str)}
     failed: PeerTimes = {name: reason for name, reason in theirs.items() if isinstance(reason, str)}
     while True:
         try:
-            times = measure.in_turns([*own, *ready.values()])
+            times = measure.in_turns([*own, *ready.values()], sustained)
         except _PeerError as error:  # out of memory, say, now that every peer's copy of the weights exists
             name, reason = error.args
             failed[name] = reason
