@@ -74,6 +74,17 @@ def run_processes(calls, *, as_ranks=True, kill_when=lambda: False, timeout=TIME
     return results
 
 
+def restartable_launcher():
+    """A `run_processes` that, as torchrun does, keeps one store for every start of its ranks."""
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True)
+    return lambda calls: run_processes([functools.partial(_on_kept_store, store.port, call) for call in calls])
+
+
+def _on_kept_store(port, call):
+    os.environ.update(MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
+    call()
+
+
 def output_of(module):
     """What `python -m module` prints. In that process, Triton compiles the kernels and does not interpret them."""
     script = functools.partial(runpy.run_module, module, run_name="__main__")

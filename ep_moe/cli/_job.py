@@ -4,7 +4,6 @@ import itertools
 import json
 import sys
 import time
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -29,7 +28,6 @@ class Job:
     device: torch.device
     rank: int
     world: int
-    name: str  # torchrun keeps its store when it restarts the ranks, so each job needs keys of its own
     _blocks: Iterator[int] = field(default_factory=itertools.count, init=False)
 
     def gather(self, value: _T) -> list[_T]:
@@ -63,7 +61,7 @@ class Job:
         They may be in one of the block's collectives, where a different one would hang, so this uses the store.
         """
         group = cast(dist.ProcessGroup, everyone())
-        store = dist.PrefixStore(f"ep_moe/{self.name}/block-{next(self._blocks)}", group.get_group_store())
+        store = dist.PrefixStore(f"ep_moe/block-{next(self._blocks)}", group.get_group_store())
         if store.add("ended", 1) == self.world:
             store.compare_set("verdict", "", json.dumps(None))
         if failure is not None:
@@ -82,7 +80,7 @@ def start_job(device: Device | None) -> Iterator[Job]:
     except ValueError as error:
         _report(str(error))
         _exit_failed()
-    yield Job(chosen, dist.get_rank(), dist.get_world_size(), name=gather(uuid.uuid4().hex, everyone())[0])
+    yield Job(chosen, dist.get_rank(), dist.get_world_size())
     # Not after an unexpected exception: that could wait for ranks that are inside a collective. Exiting ends them.
     _leave_group()
 

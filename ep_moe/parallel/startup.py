@@ -2,6 +2,8 @@
 
 import os
 import socket
+import time
+import uuid
 from datetime import timedelta
 
 import torch
@@ -23,15 +25,50 @@ def init_distributed(device: str | None = None, *, timeout: float = 600) -> torc
     chosen = _claim_gpu() if on_gpu else torch.device("cpu")
     if not dist.is_initialized():
         alone = "RANK" not in os.environ
+        store, rank, world = (dist.HashStore(), 0, 1) if alone else _meet(timeout)
         dist.init_process_group(
             "nccl" if on_gpu else "gloo",
             timeout=timedelta(seconds=timeout),
-            store=dist.HashStore() if alone else None,
-            rank=0 if alone else -1,
-            world_size=1 if alone else -1,
+            store=store,
+            rank=rank,
+            world_size=world,
             device_id=chosen if on_gpu and not alone else None,
         )
     return chosen
+
+
+def _meet(timeout: float) -> tuple[dist.Store, int, int]:
+    """An unused part of the launcher's store, this rank, and the number of ranks.
+
+    torchrun keeps its store when it restarts the ranks, with the dead ones' addresses in it, and its count of restarts
+    differs between nodes. So rank 0 picks a new name, and the others ask for it under keys that nobody has used.
+    """
+    store, rank, world = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
+    ours = dist.PrefixStore("ep_moe", store)
+    name = _hand_out_name(ours, world, timeout) if rank == 0 else _ask_for_name(ours, timeout)
+    return dist.PrefixStore(name, ours), rank, world
+
+
+def _hand_out_name(store: dist.Store, world: int, timeout: float) -> str:
+    name, answered, deadline = uuid.uuid4().hex, 0, time.monotonic() + timeout
+    while (present := 1 + store.add(f"took/{name}", 0)) < world:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"only {present} of {world} ranks started within {timeout:g} seconds")
+        asked = store.add("asked", 0)
+        for ticket in range(answered + 1, asked + 1):  # those of dead ranks too, which look the same
+            store.set(f"answer/{ticket}", name)
+        answered = asked
+        time.sleep(0.01)
+    return name
+
+
+def _ask_for_name(store: dist.Store, timeout: float) -> str:
+    try:
+        name = store.get(f"answer/{store.add('asked', 1)}").decode()
+    except dist.DistStoreError as error:
+        raise TimeoutError(f"rank 0 did not start within {timeout:g} seconds") from error
+    store.add(f"took/{name}", 1)
+    return name
 
 
 def _claim_gpu() -> torch.device:

@@ -6,7 +6,6 @@ import signal
 import sys
 import time
 from dataclasses import replace
-from unittest import mock
 
 import pytest
 import torch
@@ -31,7 +30,7 @@ from tests.cli.commands import (
     stock_answers,
 )
 from tests.marks import slow_on_cpu
-from tests.processes import free_port, run_processes
+from tests.processes import as_one, free_port, restartable_launcher, run_processes
 from tests.tiny_models import save_tiny_checkpoint
 
 
@@ -146,16 +145,17 @@ def _fail_long_before_rank_0_comes(gone):
         sys.exit(end.exit_code)
 
 
-def _fail_so_after_a_restart(gone):
-    """torchrun keeps its store when it restarts the ranks."""
-    with mock.patch.object(_job, "_leave_group"), _job.start_job(Device.cpu) as job, job.together():
+def _end_a_block():
+    with _job.start_job(Device.cpu) as job, job.together():
         pass
-    _fail_long_before_rank_0_comes(gone)
 
 
-@pytest.mark.parametrize("fail", [_fail_long_before_rank_0_comes, _fail_so_after_a_restart])
-def test_a_rank_that_comes_long_after_a_failure_also_names_it(tmp_path, fail):
-    for result in run_processes([functools.partial(fail, tmp_path / "gone")] * 2):
+@pytest.mark.parametrize("restarted", [False, True])
+def test_a_rank_that_comes_long_after_a_failure_also_names_it(tmp_path, restarted):
+    launch = restartable_launcher() if restarted else run_processes
+    if restarted:
+        assert as_one(launch([_end_a_block] * 2)).returncode == 0
+    for result in launch([functools.partial(_fail_long_before_rank_0_comes, tmp_path / "gone")] * 2):
         assert result.returncode == 1
         assert "error: no such model (on rank 1)" in result.stderr.splitlines()
 
