@@ -129,24 +129,13 @@ def run(sources, offsets, counter, sizes, operands, BEGIN: gl.constexpr, FINISH:
     outboxes = [hopper.new_buffers(operands[0], PLAN.slots) for _ in ring.lefts]
     fence_async_shared()
     LOADERS: gl.constexpr = 4 if PLAN.gathers else 1
-    if PLAN.warpgroups == 2:
-        gl.warp_specialize(
-            [
-                (_work, (sizes, ring, mailbox, outboxes[0], operands, BEGIN, FINISH, 0, PLAN)),
-                (_work, (sizes, ring, mailbox, outboxes[1], operands, BEGIN, FINISH, 1, PLAN)),
-                (load_tiles, (sources, offsets, counter, sizes, ring, mailbox, PLAN)),
-            ],
-            [4, LOADERS],
-            [232, 40],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_work, (sizes, ring, mailbox, outboxes[0], operands, BEGIN, FINISH, 0, PLAN)),
-                (_work, (sizes, ring, mailbox, outboxes[1], operands, BEGIN, FINISH, 1, PLAN)),
-                (_work, (sizes, ring, mailbox, outboxes[2], operands, BEGIN, FINISH, 2, PLAN)),
-                (load_tiles, (sources, offsets, counter, sizes, ring, mailbox, PLAN)),
-            ],
-            [4, 4, LOADERS],
-            [160, 160, 32],
-        )
+    gl.warp_specialize(
+        [
+            (_work, (sizes, ring, mailbox, outboxes[group], operands, BEGIN, FINISH, group, PLAN))
+            if group < PLAN.warpgroups
+            else (load_tiles, (sources, offsets, counter, sizes, ring, mailbox, PLAN))
+            for group in (0, 1, 2, 3)[: PLAN.warpgroups + 1]
+        ],
+        [4, LOADERS] if PLAN.warpgroups == 2 else [4, 4, LOADERS],
+        [232, 40] if PLAN.warpgroups == 2 else [160, 160, 32],
+    )
