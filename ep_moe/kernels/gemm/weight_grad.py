@@ -42,26 +42,27 @@ def weight_grad_into(out: Tensor, d_result: Tensor, product: Product) -> None:
         assert isinstance(tiles, HopperTiles)
         hopper.weight_grad(out.mT, product, d_result, tiles)
     elif out.is_contiguous():
-        _multiply_into(out, d_result, product.x, product.offsets)
+        _multiply_into(out, d_result, product.x, product.offsets, product.rows_per_expert)
     else:
-        _multiply_into(out.mT, product.x, d_result, product.offsets)
+        _multiply_into(out.mT, product.x, d_result, product.offsets, product.rows_per_expert)
 
 
 def bias_grad(rows: Tensor, offsets: Tensor, scale: Tensor | None = None) -> Tensor:
     """Each expert's sum of rows [E, N], weighted by `scale` [R] if it is given."""
     out = rows.new_empty(len(offsets) - 1, 1, rows.shape[1])
-    _multiply_into(out, rows.new_ones(len(rows), 1) if scale is None else scale[:, None].to(rows.dtype), rows, offsets)
+    factors = rows.new_ones(len(rows), 1) if scale is None else scale[:, None].to(rows.dtype)
+    _multiply_into(out, factors, rows, offsets, len(rows) / len(out))
     return out.squeeze(1)
 
 
-def _multiply_into(out: Tensor, left: Tensor, right: Tensor, offsets: Tensor) -> None:
+def _multiply_into(out: Tensor, left: Tensor, right: Tensor, offsets: Tensor, rows_per_expert: float) -> None:
     if not use_kernel(out):
         out.zero_()
         for expert, rows in spans(offsets):
             out[expert] = wide_product(left[rows].T, right[rows])
         return
     experts, n, k = out.shape
-    tiles = choose_tiles(len(left) / experts, left, right, out, sums_rows=True)
+    tiles = choose_tiles(rows_per_expert, left, right, out, sums_rows=True)
     if isinstance(tiles, HopperTiles):
         hopper.weight_grad(out, Product(left, out, offsets), right, tiles)
     else:
