@@ -116,5 +116,5 @@ def _timed(
     scope: str, call: Callable[[], Any], graph: bool, moved: Sequence[Tensor], error: float, theirs: dict[str, Any]
 ) -> Result:
     floor_us = sum(tensor.nbytes for tensor in moved) / measure.copy_bytes_per_us()
-    (us,), peer_times = time_beside([measure.graphed(call) if graph else call], theirs)
+    (us,), peer_times = time_beside([measure.graphed(call) if graph else call], theirs, sustained=not graph)
     return Result(scope, us, floor_us, error, peer_times)

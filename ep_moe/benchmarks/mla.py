@@ -69,7 +69,7 @@ def run_prefill(heads: int, tokens: int, device: torch.device, peers: Sequence[s
     measure.checked_error("SDPA", [theirs()], expected)
     floor_us = heads * tokens * tokens * (2 * _HEAD + _ROPE) / flops_per_us()
     calls = try_each(peers, "mla-prefill", lambda adapter: measure.checked("it", adapter.mla_prefill(theirs), expected))
-    (us, torch_us), peer_times = time_beside([ours, theirs], calls)
+    (us, torch_us), peer_times = time_beside([ours, theirs], calls, sustained=True)
     return Result(us, torch_us, floor_us, error, peer_times)
 
 

@@ -50,8 +50,9 @@ def run_attention(
     error = measure.checked_error("ep_moe", [ours()], expected)
     measure.checked_error("PyTorch", [theirs()], expected)
     floor_us = _floor_us(2 * width * len(slots.unique()), 2 * tokens * heads * top_k * (width + _RANK))
-    (us,), peer_times = time_beside([ours], {} if decodes else try_each(peers, "sparse-prefill", peer_call))
-    return Result(us, measure.microseconds(theirs), floor_us, error, peer_times)
+    calls = {} if decodes else try_each(peers, "sparse-prefill", peer_call)
+    (us, torch_us), peer_times = time_beside([ours, theirs], calls, sustained=not decodes)
+    return Result(us, torch_us, floor_us, error, peer_times)
 
 
 def run_indexer(tokens: int, length: int, top_k: int, decodes: bool, device: torch.device) -> Result:
@@ -88,7 +89,7 @@ def run_indexer(tokens: int, length: int, top_k: int, decodes: bool, device: tor
     expected = ranked(exact.topk(count).values)
     error = measure.checked_error("ep_moe", ranked(exact.gather(1, chosen).where(slots >= 0, -torch.inf)), expected)
     measure.checked_error("PyTorch", ranked(exact.gather(1, theirs())), expected)
-    us, torch_us = measure.microseconds(ours), measure.microseconds(theirs)
+    us, torch_us = measure.in_turns([ours, theirs], sustained=not decodes)
     flops = 2 * int((lengths // _POOL).sum()) * _INDEX_HEADS * _INDEX_WIDTH
     return Result(us, torch_us, _floor_us(keys.nbytes, flops), error)
 
