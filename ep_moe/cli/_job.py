@@ -77,7 +77,7 @@ def start_job(device: Device | None) -> Iterator[Job]:
     """Join the other ranks, if torchrun started any."""
     try:
         chosen = init_distributed(device and device.value)
-    except ValueError as error:
+    except (ValueError, TimeoutError) as error:
         _report(str(error))
         _exit_failed()
     yield Job(chosen, dist.get_rank(), dist.get_world_size())

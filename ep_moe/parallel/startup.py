@@ -44,6 +44,8 @@ def _meet(timeout: float) -> tuple[dist.Store, int, int]:
     differs between nodes. So rank 0 picks a new name, and the others ask for it under keys that nobody has used.
     """
     store, rank, world = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
+    if rank == 0:
+        store.delete_key("exception_dump")  # NCCL marks a failure here, under no prefix, and aborts ranks that see it
     ours = dist.PrefixStore("ep_moe", store)
     name = _hand_out_name(ours, world, timeout) if rank == 0 else _ask_for_name(ours, timeout)
     return dist.PrefixStore(name, ours), rank, world

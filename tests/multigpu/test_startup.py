@@ -8,7 +8,9 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+import typer
 
+from ep_moe.cli import _job
 from ep_moe.parallel import init_distributed
 from tests.cli.commands import TORCHRUN, finish, start
 from tests.processes import as_one, restartable_launcher
@@ -43,6 +45,38 @@ def test_a_rank_that_never_starts_is_an_error_and_does_not_spoil_the_next_start(
     assert waited.returncode == 1
     assert ("only 1 of 2 ranks" if absent else "rank 0 did not") in waited.stderr.splitlines()[-1]
     _assert_counted(launch([functools.partial(_count_ranks, 1), _count_ranks]))
+
+
+def _launchers_store():
+    return next(dist.rendezvous("env://"))[0]
+
+
+def _mark_a_failure_as_nccl_does():
+    _launchers_store().set("exception_dump", bytes(4))
+
+
+def _count_ranks_on_a_clean_store():
+    init_distributed(timeout=60)
+    assert not _launchers_store().check(["exception_dump"])
+    _count_ranks()
+
+
+def test_restarted_ranks_do_not_inherit_nccls_mark_of_a_failure():
+    launch = restartable_launcher()
+    assert launch([_mark_a_failure_as_nccl_does])[0].returncode == 0
+    _assert_counted(launch([_count_ranks_on_a_clean_store] * 2))
+
+
+def _start_an_impatient_job():
+    _job.init_distributed = functools.partial(init_distributed, timeout=1)
+    with pytest.raises(typer.Exit), _job.start_job(None):
+        pass
+
+
+def test_a_command_names_a_rank_that_never_starts_without_a_traceback():
+    waited = restartable_launcher()([_start_an_impatient_job, list])[0]
+    assert waited.returncode == 0, waited.stderr
+    assert "error: only 1 of 2 ranks started" in waited.stderr
 
 
 def _crash_once():
