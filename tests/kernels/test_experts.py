@@ -88,7 +88,7 @@ def test_thousands_of_rows_that_end_in_half_a_tile(interleaved):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["swiglu", "gpt_oss"])
+@pytest.mark.parametrize("name", ["swiglu", "geglu", "gpt_oss"])
 def test_experts_that_end_at_each_warpgroups_first_and_last_row(gpu_path, name):
     rows = torch.tensor([1, 64, 65, 0, 128, 129, 192, 193, 384, 385])
     case = activation_case(name, rows.sum().item(), 392, 200, len(rows), 1, "cuda", torch.bfloat16)

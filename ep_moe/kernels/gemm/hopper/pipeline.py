@@ -125,7 +125,7 @@ def _work(
 @gluon.jit
 def run(sources, offsets, counter, sizes, operands, BEGIN: gl.constexpr, FINISH: gl.constexpr, PLAN: gl.constexpr):
     """The epilogue's `operands` start with a descriptor of boxes. `BEGIN` may add to them as each tile starts."""
-    ring, mailbox = new_ring(operands[0], sources.right, PLAN), schedule.new_mailbox(PLAN.m // BOX)
+    ring, mailbox = new_ring(operands[0], sources.right, PLAN), schedule.new_mailbox(PLAN.warpgroups)
     outboxes = [hopper.new_buffers(operands[0], PLAN.slots) for _ in ring.lefts]
     fence_async_shared()
     LOADERS: gl.constexpr = 4 if PLAN.gathers else 1
