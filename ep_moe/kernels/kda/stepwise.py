@@ -63,10 +63,10 @@ def _stepwise_kernel(
     for step in range(length):
         line = (start + step).to(tl.int64) * HEADS + matrix % HEADS
         keys, values = line * KEY + key, line * VALUE + value
-        query, strength = load_wide(q + keys, key < KEY), tl.load(beta + line).to(tl.float32)
-        state = advance(
-            state, load_wide(k + keys, key < KEY), load_wide(v + values, value < VALUE),
-            load_wide(g + keys, key < KEY), strength,
-        )  # fmt: skip
+        by_key = [tl.load(tensor + keys, key < KEY, 0.0) for tensor in (q, k, g)]
+        target, strength = load_wide(v + values, value < VALUE), tl.load(beta + line).to(tl.float32)
+        tl.debug_barrier()  # or Triton would wait for each load, to widen it, before it starts the next
+        query, written, decay = [vector.to(tl.float32) for vector in by_key]
+        state = advance(state, written, target, decay, strength)
         tl.store(out + values, tl.sum(state * query[:, None], 0), value < VALUE)
     tl.store(final + place, state, held)
