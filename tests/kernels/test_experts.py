@@ -92,7 +92,6 @@ def test_thousands_of_rows_that_end_in_half_a_tile(interleaved):
 def test_experts_that_end_at_each_warpgroups_first_and_last_row(gpu_path, name):
     rows = torch.tensor([1, 64, 65, 0, 128, 129, 192, 193, 384, 385])
     case = activation_case(name, rows.sum().item(), 392, 200, len(rows), 1, "cuda", torch.bfloat16)
-    case = {key: tensor for key, tensor in case.items() if "bias" not in key}  # with which tiles are never tall
     case["ids"] = torch.repeat_interleave(rows)[torch.randperm(rows.sum(), generator=torch.manual_seed(0)), None].cuda()
     check_experts(case, **ACTIVATIONS[name])
 

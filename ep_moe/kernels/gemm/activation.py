@@ -49,8 +49,7 @@ def _activate_into(
     elif out.numel():
         gated = activation.gated and not activation.interleaved
         outputs = (out, *gate_and_up(pre, activation))
-        spills = bias is not None or (pre is not None and (activation.limit is not None or activation.name == "gelu"))
-        tiles = product.tiles(*outputs, gated=gated, tall=not spills)
+        tiles = product.tiles(*outputs, gated=gated)
         bias = None if bias is None else bias.contiguous()
         if isinstance(tiles, HopperTiles):
             hopper.linear_activation(outputs, product, bias, activation, tiles)

@@ -18,7 +18,7 @@ def linear(product: Product, bias: Tensor | None = None) -> Tensor:
         for expert, rows in spans(product.offsets):
             out[rows] = product.twin(expert, rows, bias)
     elif out.numel():
-        tiles, bias = product.tiles(out, tall=bias is None), None if bias is None else bias.contiguous()
+        tiles, bias = product.tiles(out), None if bias is None else bias.contiguous()
         if isinstance(tiles, HopperTiles):
             hopper.linear(out, product, bias, tiles)
         else:
