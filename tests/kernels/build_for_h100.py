@@ -10,10 +10,11 @@ from benchmarks.compile_only import compile_only, is_serialized
 from ep_moe import kernels
 
 
-def sweep(lengths, **options):
-    def leaf(*shape):
-        return torch.empty(shape, dtype=torch.bfloat16, requires_grad=True)
+def leaf(*shape):
+    return torch.empty(shape, dtype=torch.bfloat16, requires_grad=True)
 
+
+def sweep(lengths, **options):
     with compile_only() as compiled:
         for tokens in lengths:
             x = leaf(tokens, 128)
@@ -30,11 +31,16 @@ def sweep(lengths, **options):
 if __name__ == "__main__":
     first = sweep(round(20000 ** (step / 49)) for step in range(50))
     second = sweep([*random.Random(0).sample(range(1, 20000), 40), *(2**power for power in range(10))])
-    interleaved = sweep([1000, 20000], interleaved=True)
+    built = first | sweep([1000, 20000], interleaved=True)
+    # The epilogues that need the most registers, on the tiles that have the fewest.
+    # down_bias is frozen because its gradient indexes by the sort, which does not run here.
+    biases = {"gate_up_bias": leaf(16, 256), "down_bias": leaf(16, 128).detach()}
+    built |= sweep([20000], activation="gelu", **biases)
+    built |= sweep([20000], activation="gpt_oss", limit=7.0, interleaved=True, **biases)
     report = {
         "variants": Counter(kernel.name for kernel in first.values()),
         "new_in_second_sweep": len(second.keys() - first.keys()),
-        "most_shared_bytes": max(kernel.metadata.shared for kernel in first.values()),
-        "serialized": [kernel.name for kernel in (first | interleaved).values() if is_serialized(kernel)],
+        "most_shared_bytes": max(kernel.metadata.shared for kernel in built.values()),
+        "serialized": [kernel.name for kernel in built.values() if is_serialized(kernel)],
     }
     print(json.dumps(report))
