@@ -1,5 +1,6 @@
 """Files that a kill leaves either as they were or complete, and that say which format they have."""
 
+import fcntl
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -18,6 +19,17 @@ def replacing(path: Path) -> Iterator[Path]:
         flush(path.parent)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Hold the lock on the file `path`, which is made if it is missing. A kill releases it."""
+    with path.open("ab") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise OSError(f"another job is using '{path}': wait for it to end, or choose another output") from error
+        yield
 
 
 def flush(path: Path) -> None:

@@ -14,7 +14,8 @@ import torch.distributed as dist
 import typer
 
 from ep_moe.cli._errors import CommandError
-from ep_moe.cli._options import Device
+from ep_moe.cli._options import DEFAULT_TIMEOUT, Device
+from ep_moe.cli._terminal import shown
 from ep_moe.parallel import init_distributed
 from ep_moe.parallel.agreement import everyone, gather
 
@@ -73,10 +74,10 @@ class Job:
 
 
 @contextmanager
-def start_job(device: Device | None) -> Iterator[Job]:
+def start_job(device: Device | None, timeout: float = DEFAULT_TIMEOUT) -> Iterator[Job]:
     """Join the other ranks, if torchrun started any."""
     try:
-        chosen = init_distributed(device and device.value)
+        chosen = init_distributed(device and device.value, timeout=timeout)
     except (ValueError, TimeoutError) as error:
         _report(str(error))
         _exit_failed()
@@ -86,7 +87,7 @@ def start_job(device: Device | None) -> Iterator[Job]:
 
 
 def _report(message: str) -> None:
-    print(f"error: {message}", file=sys.stderr, flush=True)
+    print(shown(f"error: {message}", sys.stderr), file=sys.stderr, flush=True)
 
 
 def _leave_group() -> None:

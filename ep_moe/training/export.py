@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from ep_moe.integrations.weights import INDEX, SINGLE_FILE
+from ep_moe.integrations.hub import INDEX, SINGLE_FILE
 from ep_moe.kernels._checks import FLOAT_DTYPES, check_choice
 from ep_moe.parallel.agreement import is_first, together
 from ep_moe.parallel.shards import whole
