@@ -21,14 +21,14 @@ from ep_moe.models.settings import UnsupportedModelError
 from ep_moe.models.vocabulary import try_tokenizer
 
 
-def read_config(name: str, *, is_file: bool = False) -> Any:
+def read_config(name: str, *, is_file: bool = False, revision: str | None = None) -> Any:
     """The model's config, once it is known to describe a language model whose experts we can split."""
     with _finding(name, is_file):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     if getattr(config, "quantization_config", None):
         raise CommandError(f"the model '{name}' is quantised: use a bfloat16, float16 or float32 checkpoint")
     with failing_as(f"the model '{name}' is not a causal language model"), torch.device("meta"):
-        skeleton = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        skeleton = _auto_class(config).from_config(config, trust_remote_code=False)
     counts = [len(module.down_proj) for module in skeleton.modules() if is_experts(module)]
     if not counts:
         raise CommandError(
@@ -69,8 +69,8 @@ def load_engine(name: str, dtype: str, job: Job, tokenizer: Any, **sizes: Any) -
         return Engine.from_pretrained(name, dtype=chosen, device=job.device, tokenizer=tokenizer, **sizes)
 
 
-def load_tokenizer(name: str) -> Any:
-    tokenizer, problem = try_tokenizer(name)
+def load_tokenizer(name: str, revision: str | None = None) -> Any:
+    tokenizer, problem = try_tokenizer(name, revision=revision)
     if tokenizer is None:
         raise CommandError(f"the model '{name}' {problem}")
     return tokenizer
@@ -84,13 +84,14 @@ def load_model(name: str, config: Any, dtype: str, job: Job) -> Any:
     return model.to(job.device)
 
 
-def load_whole_model(name: str, config: Any, dtype: str, job: Job) -> Any:
+def load_whole_model(name: str, config: Any, dtype: str, job: Job, revision: str | None = None) -> Any:
     """On the host."""
     if job.rank > 0:
         transformers.logging.disable_progress_bar()
     with failing_as(f"cannot load the weights of '{name}'"):
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        model, report = _auto_class(config).from_pretrained(
             name,
+            revision=revision,
             config=config,
             dtype=dtype,
             use_safetensors=True,
@@ -104,6 +105,12 @@ def load_whole_model(name: str, config: Any, dtype: str, job: Job) -> Any:
     if missing := sorted(report["missing_keys"]):  # transformers would fill them at random
         raise CommandError(f"the checkpoint of '{name}' lacks {len(missing)} tensors, such as {missing[0]}")
     return model
+
+
+def _auto_class(config: Any) -> Any:
+    """Some families, such as GLM-5.3, have their language head only on the multimodal class."""
+    text_only = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return transformers.AutoModelForCausalLM if text_only else transformers.AutoModelForImageTextToText
 
 
 @contextmanager
