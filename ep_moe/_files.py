@@ -1,11 +1,12 @@
 """Files that a kill leaves either as they were or complete, and that say which format they have."""
 
 import fcntl
+import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 
 @contextmanager
@@ -25,11 +26,47 @@ def replacing(path: Path) -> Iterator[Path]:
 def locked(path: Path) -> Iterator[None]:
     """Hold the lock on the file `path`, which is made if it is missing. A kill releases it."""
     with path.open("ab") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise OSError(f"another job is using '{path}': wait for it to end, or choose another output") from error
+        _lock(file, path)
         yield
+
+
+@contextmanager
+def locked_folder(folder: Path) -> Iterator[None]:
+    """Hold the lock on `folder`, which is made if it is missing. The lock's file is there only meanwhile."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / ".lock"
+    with path.open("ab") as file:
+        _lock(file, folder)
+        if not (path.exists() and os.path.samestat(path.stat(), os.fstat(file.fileno()))):
+            raise _busy(folder)  # its holder removed the file between our opening and locking it
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def _lock(file: IO[bytes], what: Path) -> None:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError as error:
+        raise _busy(what) from error
+
+
+def _busy(what: Path) -> OSError:
+    return OSError(f"another job is using '{what}': wait for it to end, or choose another output")
+
+
+def write_json(path: Path, content: Any) -> None:
+    with replacing(path) as draft:
+        draft.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"'{path}' is truncated or damaged: {error}") from error
+    return content if isinstance(content, dict) else {}
 
 
 def flush(path: Path) -> None:
@@ -40,8 +77,11 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
-def check_format(path: Path, header: Mapping[str, Any], name: str, version: int) -> None:
+def check_format(path: Path, header: Mapping[str, Any], name: str, version: int) -> int:
+    """Return the file's version, which may be any up to `version`."""
     if header.get("format") != name:
         raise ValueError(f"'{path}' is not an {name}")
-    if str(header.get("version")) != str(version):
-        raise ValueError(f"'{path}' has format version {header.get('version')}, but this ep_moe reads {version}")
+    found, known = header.get("version"), [str(number) for number in range(1, version + 1)]
+    if str(found) not in known:
+        raise ValueError(f"'{path}' has format version {found}, but this ep_moe reads {' and '.join(known)}")
+    return int(header["version"])

@@ -1,0 +1,67 @@
+"""Knows files, models and tokenizers by their content, whatever their names."""
+
+import hashlib
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from ep_moe.integrations.hub import weight_files
+from ep_moe.parallel.agreement import Group, gather, together
+
+_READERS = 8  # threads on each rank: one hashes more slowly than a disk reads
+
+
+def file_digests(paths: Sequence[Path], group: Group) -> list[str]:
+    """The SHA-256 of each of this rank's files. Every rank calls it, and a file that several see is read by one."""
+    with together(group):
+        identities = [_identity(path) for path in paths]
+    seen_by = defaultdict(list)
+    for rank, theirs in enumerate(gather(identities, group)):
+        for identity in dict.fromkeys(theirs):
+            seen_by[identity].append(rank)
+    readers = {identity: ranks[turn % len(ranks)] for turn, (identity, ranks) in enumerate(seen_by.items())}
+    me = 0 if group is None else group.rank()
+    own = {identity: path for identity, path in zip(identities, paths, strict=True) if readers[identity] == me}
+    with together(group), ThreadPoolExecutor(_READERS) as pool:
+        found = dict(zip(own, pool.map(_sha256, own.values()), strict=True))
+    known = {identity: digest for share in gather(found, group) for identity, digest in share.items()}
+    return [known[identity] for identity in identities]
+
+
+def model_digest(name: str, revision: str | None, group: Group) -> str:
+    """Of the config and the weights of a folder or Hub model, which is downloaded, or of a GGUF or config file."""
+    from transformers.utils import cached_file
+
+    with together(group):
+        if Path(name).is_file():
+            paths = [Path(name)]
+        else:
+            paths = [Path(cached_file(name, "config.json", revision=revision)), *weight_files(name, revision=revision)]
+    return digest_of(file_digests(paths, group))
+
+
+def tokenizer_digest(tokenizer: Any) -> str:
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    rules = tokenizer.get_vocab() if backend is None else json.loads(backend.to_str())
+    return digest_of([rules, tokenizer.chat_template, tokenizer.special_tokens_map])
+
+
+def digest_of(value: Any) -> str:
+    """Of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def _identity(path: Path) -> tuple[str | int, ...]:
+    """Equal on the machines that share a file system, which the device's number is not."""
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} is not a file" if path.exists() else f"{path} does not exist")
+    status = path.stat()
+    return path.name, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
