@@ -1,12 +1,12 @@
 """The ranks that run one command, and how they fail together."""
 
-import itertools
 import json
+import math
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import NoReturn, TypeVar, cast
 
 import torch
@@ -18,6 +18,7 @@ from ep_moe.cli._options import DEFAULT_TIMEOUT, Device
 from ep_moe.cli._terminal import shown
 from ep_moe.parallel import init_distributed
 from ep_moe.parallel.agreement import everyone, gather
+from ep_moe.parallel.timeouts import SlowBlock
 
 _T = TypeVar("_T")
 
@@ -29,7 +30,6 @@ class Job:
     device: torch.device
     rank: int
     world: int
-    _blocks: Iterator[int] = field(default_factory=itertools.count, init=False)
 
     def gather(self, value: _T) -> list[_T]:
         """Every rank's `value`, in rank order, on every rank."""
@@ -37,16 +37,19 @@ class Job:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Run a block. If it raises CommandError on any rank, all exit and rank 0 says why."""
+        """Run a block, which may take any time. If it raises CommandError on any rank, all exit and rank 0 says why."""
         message = None
-        try:
-            yield
-        except CommandError as error:
-            message = str(error)
-        if self.world > 1 and (abandoned := self._meet(message)) is not None:
+        with SlowBlock(cast(dist.ProcessGroup, everyone())) if self.world > 1 else nullcontext() as block:
+            try:
+                yield
+            except CommandError as error:
+                message = str(error)
+        if block and (abandoned := self._meet(block, message)) is not None:
             _report(abandoned)
             raise typer.Exit(1)  # without leaving the group, which would wait for the others too
         messages = self.gather(message)
+        if block:
+            block.clear()
         failed = [rank for rank, text in enumerate(messages) if text is not None]
         if not failed:
             return
@@ -56,21 +59,18 @@ class Job:
         self.gather(None)  # torchrun stops every rank as soon as one exits, so let rank 0 print first.
         _exit_failed()
 
-    def _meet(self, failure: str | None) -> str | None:
+    def _meet(self, block: SlowBlock, failure: str | None) -> str | None:
         """Return the failure of a rank that has given up waiting for the others to end the block, if one has.
 
         They may be in one of the block's collectives, where a different one would hang, so this uses the store.
         """
-        group = cast(dist.ProcessGroup, everyone())
-        store = dist.PrefixStore(f"ep_moe/block-{next(self._blocks)}", group.get_group_store())
-        if store.add("ended", 1) == self.world:
-            store.compare_set("verdict", "", json.dumps(None))
-        if failure is not None:
-            deadline = time.monotonic() + _PATIENCE
-            while not store.check(["verdict"]) and time.monotonic() < deadline:
-                time.sleep(0.05)
-            store.compare_set("verdict", "", json.dumps(f"{failure} (on rank {self.rank})"))  # the first one stands
-        return json.loads(store.get("verdict")) if store.check(["verdict"]) else None
+        deadline = time.monotonic() + (math.inf if failure is None else _PATIENCE)
+        try:
+            all_ended = block.wait(give_up=lambda: time.monotonic() > deadline or block.store.check(["verdict"]))
+        except TimeoutError as error:
+            all_ended, failure = False, failure or str(error)
+        verdict = None if all_ended else f"{failure} (on rank {self.rank})"
+        return json.loads(block.store.compare_set("verdict", "", json.dumps(verdict)))  # the first one stands
 
 
 @contextmanager

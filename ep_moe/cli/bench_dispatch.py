@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from ep_moe.cli._benchmarking import JsonOption, check_json_path, gpu, parse_sizes, start_table
+from ep_moe.cli._options import DEFAULT_TIMEOUT, TimeoutOption
 
 _FORM = "HIDDEN,EXPERTS,TOP_K"
 
@@ -19,6 +20,7 @@ def dispatch(
         int, typer.Option(min=1, max=16, help="Without torchrun: the ranks that one card stands for.")
     ] = 8,
     json_path: JsonOption = None,
+    timeout: TimeoutOption = DEFAULT_TIMEOUT,
 ) -> None:
     """Under torchrun, time dispatch and combine beside all_to_all_single. Alone, time their kernels on one card."""
     import torch
@@ -30,7 +32,7 @@ def dispatch(
     if top_k > experts:
         raise typer.BadParameter(f"'{shape}', expected TOP_K of at most EXPERTS", param_hint="--shape")
     gpu()
-    with start_job(None) as job:
+    with start_job(None, timeout) as job:
         has_fp8 = all(job.gather(torch.cuda.get_device_capability() >= (8, 9)))
         cases = list(product(tokens or [4096, 128], ["fp8", "bf16"] if has_fp8 else ["bf16"]))
         if job.world == 1:

@@ -1,16 +1,16 @@
 """`ep-moe doctor`: what is installed, what each rank will run on, and whether the ranks can reach each other."""
 
-from ep_moe.cli._options import DeviceOption
+from ep_moe.cli._options import DEFAULT_TIMEOUT, DeviceOption, TimeoutOption
 
 
-def doctor(device: DeviceOption = None) -> None:
+def doctor(device: DeviceOption = None, timeout: TimeoutOption = DEFAULT_TIMEOUT) -> None:
     """Report versions, devices and the kernel path, and how tokens travel between the ranks."""
     from rich.console import Console
 
     from ep_moe.cli._checks import check_all_to_all, check_dispatch, describe_rank, versions
     from ep_moe.cli._job import start_job
 
-    with start_job(device) as job:
+    with start_job(device, timeout) as job:
         console = Console(quiet=job.rank > 0, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
         def show(label: str, value: str) -> None:

@@ -18,8 +18,10 @@ from ep_moe.integrations.experts import Split, attach_dispatcher, check_even, fo
 from ep_moe.integrations.routers import selection_biases, watch_routers
 from ep_moe.parallel import Dispatcher, init_distributed
 from ep_moe.parallel.agreement import check_same, everyone, together
+from ep_moe.parallel.devices import own_gpu
 from ep_moe.parallel.meshes import check_ep_size
 from ep_moe.parallel.shards import copy_from_first
+from ep_moe.parallel.timeouts import inherit_timeout
 
 __all__ = ["initialize"]
 
@@ -92,9 +94,16 @@ def _start() -> Any:
         init_distributed()
     for name, value in (("RANK", dist.get_rank()), ("WORLD_SIZE", dist.get_world_size()), ("LOCAL_RANK", 0)):
         os.environ.setdefault(name, str(value))
-    if torch.cuda.is_available() and int(os.environ["LOCAL_RANK"]) >= torch.cuda.device_count():
-        os.environ["LOCAL_RANK"] = str(torch.cuda.current_device())  # DeepSpeed takes it for the card's number
+    if deepspeed.get_accelerator().device_name() == "cuda":
+        # DeepSpeed takes the local rank for the card's number, and wants Open MPI's to be the same.
+        card = own_gpu()
+        torch.cuda.set_device(card)
+        for name in {"LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"} & os.environ.keys():
+            os.environ[name] = str(card.index)
     deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False)
+    # It makes its groups with torch's default timeout, some of them only when it first needs them.
+    backend = deepspeed.comm.comm.cdb
+    backend.new_group = lambda ranks: inherit_timeout(type(backend).new_group(backend, ranks))
     return deepspeed
 
 

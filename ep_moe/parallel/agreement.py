@@ -4,8 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
+
+from ep_moe.parallel.devices import on_own_gpu
+from ep_moe.parallel.timeouts import SlowBlock
+from ep_moe.parallel.timeouts import timeout_of as timeout_of
 
 _T = TypeVar("_T")
 
@@ -20,30 +23,38 @@ def is_first(group: Group) -> bool:
     return group is None or group.rank() == 0
 
 
-def timeout_of(group: dist.ProcessGroup, device: torch.device) -> float:
-    """The seconds after which the group's collectives give up."""
-    return group._get_backend(device).options._timeout.total_seconds()  # type: ignore[attr-defined]
-
-
 def gather(value: _T, group: Group) -> list[_T]:
     """Every rank's `value`, in rank order, on every rank."""
     if group is None or group.size() == 1:
         return [value]
     values: list[Any] = [None] * group.size()
-    dist.all_gather_object(values, value, group)
+    with on_own_gpu(group):
+        dist.all_gather_object(values, value, group)
     return values
 
 
 @contextmanager
 def together(group: Group) -> Iterator[None]:
-    """Run a block that has no collectives. If it raises on any rank, it raises on all."""
-    try:
+    """Run a block that has no collectives, and may take any time. If it raises on any rank, it raises on all."""
+    if group is None or group.size() == 1:
         yield
+        return
+    block = SlowBlock(group)
+
+    def share(failure: tuple[type[Exception], str] | None) -> list[tuple[type[Exception], str] | None]:
+        block.wait()
+        failures = gather(failure, group)
+        block.clear()
+        return failures
+
+    try:
+        with block:
+            yield
     except Exception as error:
         kinds = (ValueError, TypeError, FileNotFoundError, OSError)
-        gather((next((kind for kind in kinds if isinstance(error, kind)), RuntimeError), str(error)), group)
+        share((next((kind for kind in kinds if isinstance(error, kind)), RuntimeError), str(error)))
         raise
-    for rank, failure in enumerate(gather(None, group)):
+    for rank, failure in enumerate(share(None)):
         if failure is not None:
             raise failure[0](f"{failure[1]} (on rank {rank})")
 

@@ -11,11 +11,11 @@ from torch import Tensor
 from ep_moe.kernels._runtime import cdiv
 from ep_moe.kernels.transfer.address import Homes
 from ep_moe.parallel import handshake, peer
-from ep_moe.parallel.agreement import timeout_of
 from ep_moe.parallel.all_to_all import ExactTrip, PaddedTrip
 from ep_moe.parallel.channel import Channel, open_channel, raise_reported
 from ep_moe.parallel.symmetric import NoPeerMemoryError
 from ep_moe.parallel.terms import PEER_MEMORY_CHOICES, REFUSAL, Terms, check_agreement
+from ep_moe.parallel.timeouts import timeout_of
 from ep_moe.parallel.trip import Trip
 
 

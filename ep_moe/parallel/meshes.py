@@ -14,6 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ep_moe.kernels._checks import check_range
 from ep_moe.parallel.agreement import everyone, gather, together
+from ep_moe.parallel.devices import own_gpu
+from ep_moe.parallel.timeouts import inherit_timeout
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Meshes:
     @property
     def device(self) -> torch.device:
         kind = self.dense.device_type
-        return torch.device(kind, torch.cuda.current_device()) if kind == "cuda" else torch.device(kind)
+        return own_gpu() if kind == "cuda" else torch.device(kind)
 
 
 def build_meshes(device_type: str, ep_size: int | None, mesh: DeviceMesh | None) -> Meshes:
@@ -37,7 +39,10 @@ def build_meshes(device_type: str, ep_size: int | None, mesh: DeviceMesh | None)
     if len(shapes) > 1 or sorted(torch.tensor(grids).flatten().tolist()) != list(range(dist.get_world_size())):
         raise ValueError(f"the ranks disagree on ep_size or on the mesh: they ask for the grids {grids}")
     ranks = tuple(torch.tensor(grids).flatten().tolist())
-    return _meshes(device_type if mesh is None else mesh.device_type, ranks, grid.shape, everyone())
+    device_type = device_type if mesh is None else mesh.device_type
+    if device_type == "cuda":
+        torch.cuda.set_device(own_gpu())  # FSDP2 and DTensor put their tensors on this thread's current device
+    return _meshes(device_type, ranks, grid.shape, everyone())
 
 
 def check_ep_size(ep_size: int, ranks: int) -> None:
@@ -72,7 +77,10 @@ def _grid(ep_size: int | None, mesh: DeviceMesh | None) -> Tensor:
 def _meshes(device_type: str, ranks: tuple[int, ...], shape: torch.Size, _world: object) -> Meshes:
     def build(grids: Tensor, *names: str) -> DeviceMesh:
         kept = tuple(name for name in names if name != "replicate" or shape[0] > 1)
-        return DeviceMesh(device_type, grids, mesh_dim_names=("grid", *names))[kept]
+        mesh = DeviceMesh(device_type, grids, mesh_dim_names=("grid", *names))
+        for group in mesh.get_all_groups():
+            inherit_timeout(group)
+        return mesh[kept]
 
     grids = torch.tensor(ranks).view(-1, *shape)
     experts = build(grids, "replicate", "shard", "ep")

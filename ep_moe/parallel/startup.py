@@ -1,40 +1,53 @@
-"""Joins the process group that torchrun has prepared."""
+"""Joins the process group that a launcher has prepared, on the right GPU."""
 
+import json
 import os
 import socket
 import time
 import uuid
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from ep_moe.kernels._checks import check_choice
+from ep_moe.parallel.devices import device_for, keep_gpu, parse_device
+
+_DEFAULT_TIMEOUT = 600
 
 
-def init_distributed(device: str | None = None, *, timeout: float = 600) -> torch.device:
+def init_distributed(device: torch.device | str | None = None, *, timeout: float | None = None) -> torch.device:
     """Start the default process group, on NCCL for "cuda" and gloo for "cpu", and return this rank's device.
 
-    Without torchrun the group has one rank. With more ranks than GPUs, ranks share the cards: the results are right,
-    but the ranks take turns. A collective fails after `timeout` seconds.
+    Without a launcher the group has one rank. A GPU chosen by number, or by `torch.cuda.set_device`, is kept. Ranks may
+    share a card: the results are right, but they take turns. A collective fails after `timeout` seconds (600).
     """
-    check_choice("device", device, (None, "cpu", "cuda"))
-    if device == "cuda" and not torch.cuda.is_available():
-        raise ValueError("device is 'cuda', but torch finds no GPU")
-    on_gpu = device != "cpu" and torch.cuda.is_available()
-    chosen = _claim_gpu() if on_gpu else torch.device("cpu")
-    if not dist.is_initialized():
-        alone = "RANK" not in os.environ
-        store, rank, world = (dist.HashStore(), 0, 1) if alone else _meet(timeout)
-        dist.init_process_group(
-            "nccl" if on_gpu else "gloo",
-            timeout=timedelta(seconds=timeout),
-            store=store,
-            rank=rank,
-            world_size=world,
-            device_id=chosen if on_gpu and not alone else None,
-        )
-    return chosen
+    if timeout is not None and not timeout > 0:
+        raise ValueError(f"timeout is {timeout}, expected a positive number of seconds")
+    device = parse_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    on_gpu = device.type == "cuda"
+    if dist.group.WORLD is not None:
+        if timeout is not None:
+            dist.group.WORLD.set_timeout(timedelta(seconds=timeout))
+        device = device_for(device, dist.group.WORLD)
+        if on_gpu:
+            torch.cuda.set_device(device)
+        return device
+
+    timeout, alone = timeout or _DEFAULT_TIMEOUT, "RANK" not in os.environ
+    store, rank, world = (dist.HashStore(), 0, 1) if alone else _meet(timeout)
+    if on_gpu:
+        device = keep_gpu(_claim_gpu(device.index, store, rank, world))
+        torch.cuda.set_device(device)
+    dist.init_process_group(
+        "nccl" if on_gpu else "gloo",
+        timeout=timedelta(seconds=timeout),
+        store=store,
+        rank=rank,
+        world_size=world,
+        device_id=device if on_gpu and not alone else None,
+    )
+    return device
 
 
 def _meet(timeout: float) -> tuple[dist.Store, int, int]:
@@ -73,17 +86,27 @@ def _ask_for_name(store: dist.Store, timeout: float) -> str:
     return name
 
 
-def _claim_gpu() -> torch.device:
-    local_rank, local_ranks = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    gpus = torch.cuda.device_count()
-    if local_ranks > gpus:
+def _claim_gpu(index: int | None, store: dist.Store, rank: int, world: int) -> torch.device:
+    def gather(name: str, value: object) -> list[Any]:
+        store.set(f"{name}/{rank}", json.dumps(value))
+        return [json.loads(theirs) for theirs in store.multi_get([f"{name}/{other}" for other in range(world)])]
+
+    host, current = socket.gethostname(), torch.cuda.current_device()
+    hosts, currents = zip(*gather("host", (host, current)), strict=True)
+    neighbours = [other for other in range(world) if hosts[other] == host]
+    if index is None:
+        # Device 0 may be a choice or the default. It is a choice if the program moved other ranks of this host.
+        has_chosen = any(currents[other] for other in neighbours)
+        local_rank = int(os.environ.get("LOCAL_RANK", neighbours.index(rank)))
+        index = current if has_chosen else local_rank % torch.cuda.device_count()
+    # Numbers say nothing between processes: Slurm and Ray show each rank its own card as device 0.
+    cards = gather("card", str(torch.cuda.get_device_properties(index).uuid))
+    if len({cards[other] for other in neighbours}) < len(neighbours):
         # NCCL refuses two ranks on one card of a host, so each rank poses as a host of its own.
-        os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-{local_rank}"
+        os.environ["NCCL_HOSTID"] = f"{host}-{rank}"
         os.environ.setdefault("NCCL_RAS_ENABLE", "0")
         os.environ.setdefault("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
-        if int(os.environ["WORLD_SIZE"]) == local_ranks:
+        if len(neighbours) == world:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
             os.environ.setdefault("NCCL_IB_DISABLE", "1")
-    device = torch.device("cuda", local_rank % gpus)
-    torch.cuda.set_device(device)
-    return device
+    return torch.device("cuda", index)

@@ -68,8 +68,7 @@ def test_restarted_ranks_do_not_inherit_nccls_mark_of_a_failure():
 
 
 def _start_an_impatient_job():
-    _job.init_distributed = functools.partial(init_distributed, timeout=1)
-    with pytest.raises(typer.Exit), _job.start_job(None):
+    with pytest.raises(typer.Exit), _job.start_job(None, timeout=1):
         pass
 
 

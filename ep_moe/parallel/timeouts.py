@@ -1,0 +1,85 @@
+"""How long ranks wait for each other: a collective for its timeout, and a slow block for as long as it shows life."""
+
+import itertools
+import threading
+import time
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any, Self
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+
+_BEATS_PER_TIMEOUT = 8
+_ENDED = 2**40  # added to a rank's count of heartbeats
+
+_block_numbers: WeakKeyDictionary[dist.ProcessGroup, Iterator[int]] = WeakKeyDictionary()
+
+
+def timeout_of(group: Any, device: torch.device | None = None) -> float:
+    """The seconds after which the group's collectives give up."""
+    return group._get_backend(device or group._device_types[0]).options._timeout.total_seconds()
+
+
+def inherit_timeout(group: Any) -> Any:
+    """Give a new group the default group's timeout, in place of torch's default, and return it."""
+    if isinstance(group, dist.ProcessGroup):  # a rank that is not a member gets a number
+        group.set_timeout(timedelta(seconds=timeout_of(dist.group.WORLD)))
+    return group
+
+
+class SlowBlock:
+    """A block that every rank of a group enters, and that may take any time, as a download may.
+
+    While a rank is inside, a thread sends heartbeats to the group's store. The others `wait` there and not in a
+    collective, so the timeout applies only to a rank that is silent.
+    """
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        number = next(_block_numbers.setdefault(group, itertools.count()))
+        self._ranks, self._rank, self._timeout = dist.get_process_group_ranks(group), dist.get_rank(), timeout_of(group)
+        self.store = dist.PrefixStore(f"ep_moe/{self._ranks[0]}/block-{number}", group.get_group_store())
+        self._left = threading.Event()
+        self._heart = threading.Thread(target=self._beat, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._heart.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._left.set()
+        self._heart.join()
+        self.store.add(str(self._rank), _ENDED)
+        self.store.add("ended", 1)
+
+    def wait(self, give_up: Callable[[], bool] = lambda: False) -> bool:
+        """True once all ranks have left the block, or False as soon as `give_up()`. A silent rank is a TimeoutError."""
+        start = checked = time.monotonic()
+        heard = dict.fromkeys(self._ranks, (0, start))  # each rank's count, and when it last changed
+        while self.store.add("ended", 0) < len(self._ranks):
+            if give_up():
+                return False
+            if (now := time.monotonic()) - checked > self._timeout / _BEATS_PER_TIMEOUT:
+                checked = now
+                for rank, (before, since) in list(heard.items()):
+                    if (count := self.store.add(str(rank), 0)) >= _ENDED:
+                        del heard[rank]
+                    elif count != before:
+                        heard[rank] = count, now
+                    elif now - since > self._timeout:
+                        raise TimeoutError(
+                            f"rank {rank} has died or hangs: it was silent for {self._timeout:g} seconds"
+                        )
+            time.sleep(min((now - start) / 20, 0.25))
+        return True
+
+    def clear(self) -> None:
+        """Free the store's keys. Call it after a collective that follows `wait`, when no rank reads them."""
+        self.store.delete_key(str(self._rank))
+        if self._rank == self._ranks[0]:
+            self.store.delete_key("ended")
+
+    def _beat(self) -> None:
+        while not self._left.wait(self._timeout / _BEATS_PER_TIMEOUT):
+            self.store.add(str(self._rank), 1)
