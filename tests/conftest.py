@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.stand_in_hub import StandInHub, connect
+
 HAS_GPU = torch.cuda.is_available()
 
 # Triton reads the variable as each kernel is defined. Later it only selects between kernel and twin.
@@ -51,6 +53,15 @@ def _free_gpu_memory():
 def folder_of(tmp_path_factory):
     """The folder of a family's tiny checkpoint in tests/engine/models.py."""
     return functools.partial(importlib.import_module("tests.engine.models").saved, tmp_path_factory.mktemp("families"))
+
+
+@pytest.fixture
+def hub(tmp_path_factory, monkeypatch):
+    """A stand-in for the Hugging Face Hub, which this process then uses, with an empty cache."""
+    server = StandInHub(tmp_path_factory.mktemp("hub-cache"))
+    connect(server.url, server.cache, monkeypatch.setattr)
+    yield server
+    server.stop()
 
 
 @pytest.fixture

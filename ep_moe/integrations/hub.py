@@ -1,29 +1,135 @@
-"""Finds a model's files, in a folder or on the Hugging Face Hub."""
+"""Finds a model's files, in a folder or at one commit on the Hugging Face Hub."""
 
 import json
+import os
+import re
+import socket
 from pathlib import Path
-from typing import Any
+
+from ep_moe.parallel.agreement import Group, check_same, gather, together
 
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 
+# transformers goes on without one of these if its download fails, with other stop tokens or no chat template.
+_OPTIONAL_FILES = (
+    "generation_config.json",
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "chat_template.jinja",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
 
-def weight_files(name_or_path: str, **hub_options: Any) -> list[Path]:
-    """The safetensors files of a folder, or of a model on the Hub, which are downloaded if need be."""
-    from transformers.utils import cached_file
 
-    def fetch(filename: str) -> Path | None:
-        found = cached_file(name_or_path, filename, _raise_exceptions_for_missing_entries=False, **hub_options)
-        return None if found is None else Path(found)
+class _UnreachableError(OSError):
+    """The Hub gave no answer, so nobody knows whether it has the file."""
 
-    if single := fetch(SINGLE_FILE):
-        return [single]
-    if not (index := fetch(INDEX)):
-        raise FileNotFoundError(f"'{name_or_path}' has neither {SINGLE_FILE} nor {INDEX}: pickled weights are not read")
+
+def pin_revision(name: str | os.PathLike, revision: str | None, group: Group) -> str | None:
+    """The commit from which all ranks read a model on the Hub, or None for a local path. Every rank calls it.
+
+    Without a connection it is the commit in rank 0's cache. A failure raises on all ranks.
+    """
+    name, host = os.fspath(name), socket.gethostname()
+    is_local = os.path.exists(name)
+    check_same("the model", "a local path" if is_local else f"'{name}' at '{revision or 'main'}' on the Hub", group)
+    if is_local:
+        return None
+    # One rank asks for each host, so that each host's cache can resolve the name offline.
+    asks = gather(host, group).index(host) == (0 if group is None else group.rank())
+    with together(group):
+        commit = _resolve(name, revision) if asks else ""
+    commit = gather(commit, group)[0]
+    with together(group):
+        if asks:
+            _download_optional_files(name, commit)
+    return commit
+
+
+def model_file(name: str, filename: str, revision: str | None = None) -> Path | None:
+    """A file of a folder or of a model on the Hub, or None if it has no such file. A failed download raises."""
+    from huggingface_hub import is_offline_mode
+
+    try:
+        return _find(name, filename, revision)
+    except _UnreachableError:
+        if not is_offline_mode():
+            raise
+        return None
+
+
+def weight_files(name: str, revision: str | None = None) -> list[Path]:
+    """The safetensors files of a folder, or of one commit of a model on the Hub, which are downloaded if need be."""
+    if not os.path.isdir(name):
+        revision = _resolve(name, revision)
+    try:
+        if single := _find(name, SINGLE_FILE, revision):
+            return [single]
+    except _UnreachableError:
+        if not _is_cached(name, INDEX, revision):
+            raise
+    if not (index := _find(name, INDEX, revision)):
+        raise FileNotFoundError(f"'{name}' has neither {SINGLE_FILE} nor {INDEX}: pickled weights are not read")
     try:
         filenames = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
     except (ValueError, KeyError) as error:
         raise ValueError(f"'{index}' is truncated or damaged: {error!r}") from error
-    files = {filename: fetch(filename) for filename in filenames}
-    if missing := [filename for filename, path in files.items() if path is None]:
-        raise FileNotFoundError(f"'{name_or_path}' lacks {missing[0]}, which its {INDEX} lists")
-    return [path for path in files.values() if path is not None]
+    files = []
+    for filename in filenames:
+        if not (path := _find(name, filename, revision)):
+            raise FileNotFoundError(f"'{name}' lacks {filename}, which its {INDEX} lists")
+        files.append(path)
+    return files
+
+
+def _resolve(name: str, revision: str | None) -> str:
+    if _is_commit(revision):
+        return str(revision)
+    if not (config := _find(name, "config.json", revision)):
+        raise FileNotFoundError(f"'{name}' on the Hub has no config.json")
+    return config.parent.name  # the cache keeps it as snapshots/COMMIT/config.json
+
+
+def _download_optional_files(name: str, commit: str) -> None:
+    try:
+        for filename in _OPTIONAL_FILES:
+            model_file(name, filename, commit)
+    except _UnreachableError:
+        # `hf download` fills the cache without a record of the files that a model lacks.
+        if not (_is_cached(name, SINGLE_FILE, commit) or _is_cached(name, INDEX, commit)):
+            raise
+
+
+def _find(name: str, filename: str, revision: str | None) -> Path | None:
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    if os.path.isdir(name):
+        return path if (path := Path(name, filename)).is_file() else None
+    try:
+        # A commit never changes, so the cache also knows which files it lacks.
+        if _is_commit(revision) and (known := try_to_load_from_cache(name, filename, revision=revision)):
+            return Path(known) if isinstance(known, str) else None
+        return Path(hf_hub_download(name, filename, revision=revision))
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except errors.HFValidationError as error:
+        raise FileNotFoundError(f"'{name}' is neither a folder nor the name of a model on the Hub") from error
+    except Exception as error:  # those of its HTTP client too
+        # Where the cache cannot help, the client puts a general error around the real one.
+        is_wrapped = isinstance(error, errors.LocalEntryNotFoundError)
+        cause = (error.__cause__ or error) if is_wrapped else error
+        if type(cause) is errors.HfHubHTTPError and cause.response.status_code == 404 and _is_commit(revision):
+            return None  # a mirror's answer, without the Hub's header that says what is missing
+        kind = _UnreachableError if is_wrapped and not isinstance(cause, errors.HfHubHTTPError) else OSError
+        reason = " ".join(str(cause).split()) or type(cause).__name__
+        raise kind(f"'{name}' is not a folder, and its {filename} could not be downloaded: {reason}") from error
+
+
+def _is_cached(name: str, filename: str, revision: str | None) -> bool:
+    from huggingface_hub import try_to_load_from_cache
+
+    return isinstance(try_to_load_from_cache(name, filename, revision=revision), str)
+
+
+def _is_commit(revision: str | None) -> bool:
+    return re.fullmatch("[0-9a-f]{40}", revision or "") is not None
