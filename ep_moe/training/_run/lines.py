@@ -1,0 +1,110 @@
+"""Reads a user's file line by line, and tells from its content whether it is JSONL, plain text, or neither."""
+
+import csv
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+MAX_LINE = 64_000_000  # characters
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+
+_HEAD_LINES, _HEAD_SIZE = 64, 1 << 20  # how much of a file decides what it is
+_SIGNATURES = {
+    rb"version https://(git-lfs|hawser)\.github\.com/spec/": "a Git LFS pointer, not the data: run `git lfs pull`",
+    rb"PAR1[\x00-\x1f]": "a Parquet file: convert it to JSONL",
+    rb"ARROW1\0|\xff\xff\xff\xff": "an Arrow file: convert it to JSONL",
+    rb"\x1f\x8b": "compressed with gzip: unpack it",
+    rb"\x28\xb5\x2f\xfd": "compressed with zstd: unpack it",
+    rb"\xfd7zXZ": "compressed with xz: unpack it",
+    rb"BZh\d1AY&SY": "compressed with bzip2: unpack it",
+    rb"PK\x03\x04": "a zip archive, or an Office document: unpack it, or save it as text",
+    rb"%PDF-\d": "a PDF: extract its text",
+}
+_OBJECT = re.compile(r"""\s*\{\s*(["'])[^\n]{0,200}?\1\s*:""")
+_ARRAY = re.compile(r"""\s*\[\s*(\[\s*)?(\{\s*"|"[^\n]*"\s*(,\s*"|\]\s*\Z))""")
+_COLUMN = re.compile(
+    r"text|prompt|completion|messages|conversations?|instruction|input|output|question|answer|response|content", re.I
+)
+
+
+class Lines(NamedTuple):
+    is_json: bool
+    numbered: Iterator[tuple[int, str]]  # from 1, with blank lines and line ends
+
+
+@contextmanager
+def open_lines(path: Path, jsonl: bool = False) -> Iterator[Lines]:
+    """Reads once, so `path` may be a pipe. Raises ValueError, with the path, for anything but JSONL and UTF-8 text."""
+    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        numbered = _numbered(path, file)
+        head, size = [], 0
+        for number, line in numbered:
+            head.append((number, line))
+            size += len(line)
+            if size >= _HEAD_SIZE or (number >= _HEAD_LINES and line.strip()):
+                break
+        filled = [line for _, line in head if line.strip()]
+        yield Lines(_is_json(path, filled) or jsonl, chain(head, numbered))
+
+
+def parse_json(line: str) -> Any:
+    try:
+        return json.loads(line)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"not JSON ({error.msg}, column {error.colno}): expected one object on each line") from error
+    except RecursionError as error:
+        raise ValueError("the JSON is nested too deeply") from error
+
+
+def _numbered(path: Path, file: TextIO) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), start=1):
+        if number == 1:
+            for signature, what in _SIGNATURES.items():
+                if re.match(signature, line[:64].encode(errors="surrogateescape")):
+                    raise ValueError(f"{path} is {what}")
+        if len(line) > MAX_LINE and not line.endswith("\n"):
+            raise ValueError(f"{path}, line {number}: longer than the limit of {MAX_LINE:,} characters: split it")
+        if "\0" in line or not (line.isascii() or line == line.encode(errors="replace").decode()):
+            raise ValueError(f"{path}, line {number}: not UTF-8 text: save the file as UTF-8")
+        yield number, line
+
+
+def _is_json(path: Path, lines: list[str]) -> bool:
+    start = "".join(line[:1000] for line in lines[:8])
+    if _ARRAY.match(start):
+        raise ValueError(f"{path} is a JSON array, expected one object on each line: convert it with `jq -c '.[]'`")
+    if _OBJECT.match(start) and lines[0].strip() == "{":
+        raise ValueError(f"{path} is indented JSON, expected one object on each line: convert it with `jq -c`")
+    # Most lines count too, so that a title above JSONL is an error, and does not turn the rest into text.
+    if _OBJECT.match(start) or 2 * sum(bool(_OBJECT.match(line)) for line in lines) >= max(len(lines), 1):
+        return True
+    if path.suffix.lower() in (".csv", ".tsv") or _is_table(lines):
+        raise ValueError(f"{path} is a CSV or TSV table: convert it to JSONL, with one object for each row")
+    return path.suffix.lower() in JSON_SUFFIXES
+
+
+def _is_table(lines: list[str]) -> bool:
+    """Whether a row of column names is followed by rows of as many cells."""
+    for delimiter in ",;\t":
+        rows: list[list[str]] = []
+        with suppress(csv.Error):  # a cell past the module's limit
+            rows.extend(islice(csv.reader(lines, delimiter=delimiter), 8))
+        if len(rows) < 2:
+            continue
+        names, cells = rows[0], rows[1:-1] or rows[1:]  # the last row may be incomplete
+        known = any(_COLUMN.fullmatch(name.strip()) for name in names)
+        if len(names) == 1:
+            is_table = known and names[0].islower()
+        elif known:  # in prose, a space follows the comma and there is more than one word
+            is_table = all(re.fullmatch(r"(\w[\w .:-]{0,40})?| \w+", name) for name in names)
+            is_table = is_table and (len(cells[0]) == len(names) or len(rows) == 2)
+        else:
+            is_table = all(re.fullmatch(r"[^\W\d][\w.-]*", name) for name in names)
+            is_table = is_table and all(len(row) == len(names) for row in cells)
+        if is_table:
+            return True
+    return False
