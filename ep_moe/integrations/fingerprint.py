@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from ep_moe.integrations.hub import weight_files
+from ep_moe.integrations.hub import model_file, weight_files
 from ep_moe.parallel.agreement import Group, gather, together
 
 _READERS = 8  # threads on each rank: one hashes more slowly than a disk reads
@@ -33,14 +33,23 @@ def file_digests(paths: Sequence[Path], group: Group) -> list[str]:
 
 def model_digest(name: str, revision: str | None, group: Group) -> str:
     """Of the config and the weights of a folder or Hub model, which is downloaded, or of a GGUF or config file."""
-    from transformers.utils import cached_file
-
     with together(group):
-        if Path(name).is_file():
-            paths = [Path(name)]
-        else:
-            paths = [Path(cached_file(name, "config.json", revision=revision)), *weight_files(name, revision=revision)]
+        paths = _model_files(name, revision)
     return digest_of(file_digests(paths, group))
+
+
+def check_same_model(name: str, revision: str | None, group: Group) -> None:
+    """Refuse ranks whose models differ. No weights are read if all have one Hub commit, or see the very same files."""
+    if all(commit is not None and commit == revision for commit in gather(revision, group)):
+        return
+    with together(group):
+        identities = [_identity(path) for path in _model_files(name, revision)]
+    if all(theirs == identities for theirs in gather(identities, group)):
+        return
+    models = gather((name, model_digest(name, revision, group)), group)
+    for rank, (other, digest) in enumerate(models):
+        if digest != models[0][1]:
+            raise ValueError(f"the model '{other}' on rank {rank} differs from '{models[0][0]}' on rank 0")
 
 
 def tokenizer_digest(tokenizer: Any) -> str:
@@ -52,6 +61,12 @@ def tokenizer_digest(tokenizer: Any) -> str:
 def digest_of(value: Any) -> str:
     """Of anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def _model_files(name: str, revision: str | None) -> list[Path]:
+    if Path(name).is_file():
+        return [Path(name)]
+    return [model_file(name, "config.json", revision) or Path(name, "config.json"), *weight_files(name, revision)]
 
 
 def _identity(path: Path) -> tuple[str | int, ...]:
