@@ -4,7 +4,7 @@ import fcntl
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -56,6 +56,17 @@ def _busy(what: Path) -> OSError:
     return OSError(f"another job is using '{what}': wait for it to end, or choose another output")
 
 
+@contextmanager
+def writing_with_torch() -> Iterator[None]:
+    """`torch.save` follows a failed write with a RuntimeError of its own. Raise the cause, such as a full disk."""
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        raise
+
+
 def write_json(path: Path, content: Any) -> None:
     with replacing(path) as draft:
         draft.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
@@ -67,6 +78,15 @@ def read_json(path: Path) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise ValueError(f"'{path}' is truncated or damaged: {error}") from error
     return content if isinstance(content, dict) else {}
+
+
+def check_replaceable(path: Path, what: str, *keys: str) -> None:
+    """Refuse to overwrite a file, unless it is empty or an earlier `what`: a JSON object with these keys."""
+    if path.is_file() and path.stat().st_size:
+        with path.open("rb") as file, suppress(ValueError, RecursionError):
+            if file.read(1) == b"{" and read_json(path).keys() >= set(keys):
+                return
+        raise FileExistsError(f"'{path}' exists and is no {what}: remove it, or name another file")
 
 
 def flush(path: Path) -> None:

@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
+from ep_moe._files import check_replaceable
+
 ShapesOption = Annotated[
     list[str] | None,
     typer.Option(
@@ -70,10 +72,13 @@ def check_json_path(path: Path | None) -> None:
     if path is None:
         return
     try:
+        check_replaceable(path, "benchmark report", "machine", "results")
         existed = path.exists()
         path.open("a").close()
     except OSError as error:
-        raise typer.BadParameter(f"cannot write '{path}': {error.strerror}", param_hint="--json") from None
+        raise typer.BadParameter(
+            f"cannot write '{path}': {error.strerror}" if error.strerror else str(error), param_hint="--json"
+        ) from None
     if not existed:
         path.resolve().unlink()  # of a link, the file that was just made
 

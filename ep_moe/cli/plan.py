@@ -2,14 +2,17 @@
 
 import json
 import math
+import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from ep_moe._files import check_replaceable
 from ep_moe.cli._benchmarking import JsonOption
 from ep_moe.cli._errors import CommandError, failing_as
+from ep_moe.cli._terminal import shown
 from ep_moe.estimates.kernel_times import PACK_GB_PER_S
 from ep_moe.estimates.layer import MAX_EP_SIZE, Estimate, Link, Setup, ep_sizes, estimate
 from ep_moe.estimates.sizes import Sizes, sizes_of
@@ -72,13 +75,13 @@ def plan(
         tables = [
             [estimate(sizes, setup, size, count) for size in ep_sizes(sizes, gpus)] for count in tokens or [64, 8192]
         ]
-        _print_assumptions(model, sizes, setup)
+        _print_assumptions(shown(model, sys.stdout), sizes, setup)
         for rows in tables:
             _print_table(rows, gpu_gib)
         if json_path:
             _write_json(json_path, model, sizes, setup, gpu_gib, [row for rows in tables for row in rows])
     except CommandError as error:
-        typer.echo(f"error: {error}", err=True)
+        typer.echo(shown(f"error: {error}", sys.stderr), err=True)
         raise typer.Exit(1) from error
 
 
@@ -126,4 +129,5 @@ def _write_json(path: Path, model: str, sizes: Sizes, setup: Setup, gpu_gib: flo
         "results": [row._asdict() | {"fits": _fits(row, gpu_gib)} for row in rows],
     }
     with failing_as(f"cannot write '{path}'"):
+        check_replaceable(path, "plan", "modelled", "results")
         path.write_text(json.dumps(report, indent=1) + "\n", encoding="utf-8")

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ep_moe._files import check_format, replacing
+from ep_moe._files import check_format, check_replaceable, read_json, replacing
 from ep_moe.kernels._checks import check_expert_count, check_shape
 from ep_moe.parallel.placement import Placement
 
@@ -53,17 +53,15 @@ class Placements:
         """Write JSON with a line for each layer. Call it on one rank."""
         header = json.dumps({"format": _FORMAT, "version": _VERSION, "num_experts": self.num_experts}, indent=1)
         lines = ",\n".join(f"  {json.dumps(layer)}" for layer in self.layers)
+        check_replaceable(Path(path), _FORMAT, "format", "num_experts", "layers")
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         with replacing(Path(path)) as draft:
             draft.write_text(f'{header[:-2]},\n "layers": [\n{lines}\n ]\n}}\n', encoding="utf-8")
 
     @classmethod
     def load(cls, path: str | os.PathLike) -> Self:
-        try:
-            content = json.loads(Path(path).read_bytes())
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"'{path}' is truncated or damaged: {error}") from error
-        check_format(Path(path), content if isinstance(content, dict) else {}, _FORMAT, _VERSION)
+        content = read_json(Path(path))
+        check_format(Path(path), content, _FORMAT, _VERSION)
         try:
             return cls(content["num_experts"], content["layers"])
         except KeyError as error:

@@ -102,6 +102,14 @@ def test_a_bad_option_is_named(run, option, value):
     assert option in result.stderr
 
 
+def test_json_replaces_only_an_earlier_report(run, tmp_path):
+    command = ["permute", "--shape", "64,32,4,2", "--tokens", 9, "--json", tmp_path / "out.json"]
+    assert [run(*command).exit_code for _ in range(2)] == [0, 0]
+    (tmp_path / "out.json").write_text('{"model_type": "mixtral"}')
+    assert run(*command).exit_code == 2
+    assert (tmp_path / "out.json").read_text() == '{"model_type": "mixtral"}'
+
+
 def test_json_is_written_through_a_link_to_a_new_file(run, tmp_path):
     link, target = tmp_path / "latest.json", tmp_path / "out.json"
     link.symlink_to(target)

@@ -99,3 +99,12 @@ def test_the_manual_shows_what_the_command_prints(run):
     page = (ROOT / "docs/planning.md").read_text(encoding="utf-8")
     folder, *arguments = shlex.split(re.search(r"^ep-moe plan (.*)", page, re.MULTILINE)[1])
     assert f"```text\n{run(*arguments, folder=folder, model_type='deepseek_v3').stdout}```" in page
+
+
+def test_json_replaces_only_an_earlier_plan(run, tmp_path):
+    for _ in range(2):
+        assert run("--gpus", 2, "--json", "plan.json").exit_code == 0
+    (config,) = tmp_path.glob("*/config.json")
+    result = run("--gpus", 2, "--json", config)
+    assert (result.exit_code, "exists and is no plan" in result.stderr) == (1, True)
+    assert json.loads(config.read_text()) == {"model_type": "mixtral"}

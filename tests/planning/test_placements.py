@@ -84,3 +84,10 @@ def test_copies_share_an_experts_tokens():
     # The ranks get 4 + 1 + 1 and 4 + 10 tokens.
     assert STORED.imbalance(torch.tensor([[8, 1, 1, 10], [0, 0, 0, 0]])).tolist() == [1.4, 1]
     assert Placements(2, [[[0, 1], []]]).imbalance([[3, 5]]).tolist() == [2]
+
+
+def test_save_replaces_only_placements(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "mixtral"}')
+    with pytest.raises(FileExistsError, match=r"config\.json' exists"):
+        STORED.save(tmp_path / "config.json")
+    assert (tmp_path / "config.json").read_text() == '{"model_type": "mixtral"}'
