@@ -1,35 +1,27 @@
-"""Checkpoints that load at any world size.
-
-A checkpoint is a folder with `checkpoint.json` and the `state-*` folder that it names, a torch.distributed.checkpoint
-one. A save writes a new state folder and then replaces the JSON file, so at every moment one whole state is named.
-"""
+"""Checkpoints that load at any world size: a model's and an optimizer's tensors, and the plain values beside them."""
 
 import io
-import json
 import os
 import pickle
-import shutil
-import uuid
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ep_moe._files import check_format, flush, replacing
+from ep_moe.integrations.checksums import CHECKSUMS, check_archive, check_checksums, write_checksums
 from ep_moe.integrations.routers import selection_biases
 from ep_moe.integrations.weights import check_shapes
-from ep_moe.parallel.agreement import check_same, gather, is_first, together
+from ep_moe.parallel.agreement import gather, is_first, together
 from ep_moe.training.adapters import adapter_settings
 from ep_moe.training.balance import reset_load
+from ep_moe.training.dcp_files import check_parts, read_index, read_state, write_state
 from ep_moe.training.optimizer_state import PREFIX, describe_optimizer, empty_state, restore_optimizer
 from ep_moe.training.state import check_can_load, group_of, logical_state, plain_name
+from ep_moe.training.state_folders import named_state, new_state
 
-_FORMAT, _VERSION = "ep_moe checkpoint", 1
-_MANIFEST, _OBJECTS = "checkpoint.json", "objects.pt"
-_STATE_FOLDERS = "state-" + "[0-9a-f]" * 32
+_OBJECTS = "objects.pt"
 
 
 def save_checkpoint(
@@ -46,8 +38,6 @@ def save_checkpoint(
     parameters that need no gradient are left out, and loading leaves them as they are.
     """
     path, group = Path(path), group_of(model)
-    check_same("the checkpoint's path", str(path), group)
-    folder = path / gather(f"state-{uuid.uuid4().hex}", group)[0]
     with together(group):
         state = logical_state(model)
         parameters = model.named_parameters(remove_duplicate=False)
@@ -61,30 +51,34 @@ def save_checkpoint(
             optimizer=description,
             extra=extra or {},
         )
-        folder.mkdir(parents=True, exist_ok=True)
-    try:
-        writer = dcp.FileSystemWriter(folder)
-        dcp.save(tensors | moments, storage_writer=writer, process_group=group, no_dist=group is None)
-    except dcp.CheckpointException as error:  # every rank gets it, and it is no Exception
-        shutil.rmtree(folder, ignore_errors=True)
-        raise OSError(f"cannot save the checkpoint '{path}': {next(iter(error.failures.values()))[0]}") from error
-    with together(group):
-        if is_first(group):
-            _commit(folder, objects)
+    with new_state(path, group) as folder:
+        written = write_state(folder, tensors | moments, group)
+        with together(group):
+            if is_first(group):
+                (folder / _OBJECTS).write_bytes(objects)
+                written.append(folder / _OBJECTS)
+        write_checksums(folder, written, group)
 
 
 def load_checkpoint(path: str | os.PathLike, model: nn.Module, optimizer: Optimizer | None = None) -> dict[str, Any]:
     """Fill `model` and `optimizer` in place, and return the checkpoint's `extra`. Every rank calls it.
 
-    A checkpoint that is truncated or does not fit is refused before anything changes.
+    A checkpoint that is damaged or does not fit is refused before anything changes.
     """
     path = Path(path)
     source, group = f"the checkpoint '{path}'", getattr(model, "_training_group", None)
     with together(group):
         check_can_load(model)
-        folder = _whole_state_folder(path)
-        objects = torch.load(folder / _OBJECTS, map_location="cpu", weights_only=True)
-        stored: dict[str, Any] = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+        folder = named_state(path)
+    if has_checksums := any(gather((folder / CHECKSUMS).exists(), group)):
+        check_checksums(folder, group)
+    with together(group):
+        index = read_index(folder)
+        if not has_checksums:
+            check_archive(folder / _OBJECTS, folder / _OBJECTS)
+            check_parts(folder, index, group)
+        objects = _read_objects(folder / _OBJECTS)
+        stored: dict[str, Any] = index.state_dict_metadata
         if objects["adapters"] != adapter_settings(model):
             raise ValueError(
                 f"{source} has the adapters {objects['adapters']}, but the model has {adapter_settings(model)}"
@@ -97,19 +91,12 @@ def load_checkpoint(path: str | os.PathLike, model: nn.Module, optimizer: Optimi
         check_shapes(source, shapes, {key: tensor.shape for key, tensor in tensors.items()})
         moments = {} if optimizer is None else empty_state(source, model, optimizer, objects["optimizer"], stored)
     with together(group):
-        try:  # each rank reads its own parts, which takes no collective
-            dcp.load(tensors | moments, storage_reader=dcp.FileSystemReader(folder), no_dist=True)
-        except dcp.CheckpointException as error:
-            raise ValueError(f"{source} is damaged: {next(iter(error.failures.values()))[0]}") from error
+        read_state(folder, index, tensors | moments)
     model.load_state_dict({key: objects["model"].get(plain_name(key), value) for key, value in state.items()})
     if optimizer is not None:
         restore_optimizer(model, optimizer, objects["optimizer"], moments)
     reset_load(model)
     return objects["extra"]
-
-
-def has_checkpoint(path: Path) -> bool:
-    return (path / _MANIFEST).exists()
 
 
 def _serialize(**objects: Any) -> bytes:
@@ -122,35 +109,8 @@ def _serialize(**objects: Any) -> bytes:
     return buffer.getvalue()
 
 
-def _commit(folder: Path, objects: bytes) -> None:
-    (folder / _OBJECTS).write_bytes(objects)
-    flush(folder / _OBJECTS)
-    flush(folder)
-    sizes = {file.name: file.stat().st_size for file in sorted(folder.iterdir())}
-    written = {entry.relative_path for entry in dcp.FileSystemReader(folder).read_metadata().storage_data.values()}
-    if unseen := written - sizes.keys():
-        raise OSError(
-            f"the first rank cannot see {min(unseen)} in '{folder}': save to a file system that all ranks share"
-        )
-    manifest = {"format": _FORMAT, "version": _VERSION, "state": folder.name, "files": sizes}
-    with replacing(folder.parent / _MANIFEST) as draft:
-        draft.write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
-    for older in set(folder.parent.glob(_STATE_FOLDERS)) - {folder}:
-        shutil.rmtree(older, ignore_errors=True)
-
-
-def _whole_state_folder(path: Path) -> Path:
-    if not has_checkpoint(path):
-        raise FileNotFoundError(f"'{path}' holds no checkpoint: it has no {_MANIFEST}")
+def _read_objects(path: Path) -> dict[str, Any]:
     try:
-        manifest = dict(json.loads((path / _MANIFEST).read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"'{path / _MANIFEST}' is truncated or damaged: {error}") from error
-    check_format(path, manifest, _FORMAT, _VERSION)
-    folder = path / manifest["state"]
-    for name, size in manifest["files"].items():
-        if not (folder / name).is_file():
-            raise FileNotFoundError(f"the checkpoint is incomplete: '{folder / name}' is missing")
-        if (found := (folder / name).stat().st_size) != size:
-            raise ValueError(f"'{folder / name}' is truncated or damaged: it has {found} bytes, expected {size}")
-    return folder
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise ValueError(f"'{path}' is damaged: it holds more than plain values and tensors") from error

@@ -172,8 +172,8 @@ def test_a_broken_or_mismatched_checkpoint_is_refused_by_name(run_ranks, tmp_pat
         refused(f"{file.name}' is missing", error=FileNotFoundError)
         file.write_bytes(content)
     manifest = tmp_path / "run/checkpoint.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
-    refused("format version 2")
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 3}))
+    refused("format version 3")
     manifest.write_text("{")
     refused("checkpoint.json' is truncated")
 

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from ep_moe.integrations import deepspeed
 from ep_moe.training._run.recipe import Recipe
-from ep_moe.training.checkpoint import has_checkpoint, load_checkpoint, save_checkpoint
+from ep_moe.training.checkpoint import load_checkpoint, save_checkpoint
 from ep_moe.training.clipping import clip_grad_norm_
+from ep_moe.training.state_folders import has_checkpoint
 
 _BETAS = (0.9, 0.95)
 

@@ -1,0 +1,120 @@
+"""Writes and reads the tensors of a state with torch.distributed.checkpoint, and runs nothing that its files name."""
+
+import io
+import pickle
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
+
+from ep_moe._files import writing_with_torch
+from ep_moe.integrations.checksums import check_archive, listed_file
+from ep_moe.parallel.agreement import Group, is_first
+
+_INDEX = ".metadata"
+_RECORDS = {
+    "torch": {"Size"},
+    "torch.serialization": {"_get_layout"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed.checkpoint.metadata": {
+        "BytesStorageMetadata",
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    },
+}
+
+
+def write_state(folder: Path, tensors: dict[str, Tensor], group: Group) -> list[Path]:
+    """Return the files that this rank wrote. A failure is raised on every rank."""
+    try:
+        with _quietly():
+            dcp.save(tensors, storage_writer=_Writer(folder), process_group=group, no_dist=group is None)
+    except dcp.CheckpointException as error:  # which is no Exception
+        raise OSError(f"cannot save the checkpoint '{folder.parent}': {_first_failure(error)}") from error
+    rank = 0 if group is None else group.rank()
+    return [*folder.glob(f"__{rank}_*.distcp"), *([folder / _INDEX] if is_first(group) else [])]
+
+
+def read_index(folder: Path) -> Metadata:
+    """torch would unpickle it without limits."""
+    try:
+        with (folder / _INDEX).open("rb") as file:
+            index = _IndexUnpickler(file).load()
+        if not all(isinstance(entry, TensorStorageMetadata) for entry in index.state_dict_metadata.values()):
+            raise ValueError("it lists something other than tensors")
+        names = {place.relative_path for place in index.storage_data.values()}
+    except Exception as error:  # a damaged pickle raises any kind
+        raise ValueError(f"'{folder / _INDEX}' is damaged: {error}") from error
+    for name in names:
+        listed_file(folder, name, _INDEX)
+    return index
+
+
+def check_parts(folder: Path, index: Metadata, group: Group) -> None:
+    """For version 1, which has no checksums: check this rank's share of the stored parts by their own CRCs."""
+    rank, world = (0, 1) if group is None else (group.rank(), group.size())
+    for place in list(index.storage_data.values())[rank::world]:
+        with (folder / place.relative_path).open("rb") as file:
+            file.seek(place.offset)
+            check_archive(folder / place.relative_path, io.BytesIO(file.read(place.length)))
+
+
+def read_state(folder: Path, index: Metadata, tensors: dict[str, Tensor]) -> None:
+    """Fill this rank's parts of `tensors`, which takes no collective."""
+    try:
+        with _quietly():
+            dcp.load(tensors, storage_reader=_Reader(folder, index), planner=_TensorsOnly(), no_dist=True)
+    except dcp.CheckpointException as error:
+        raise ValueError(f"the checkpoint '{folder.parent}' is damaged: {_first_failure(error)}") from error
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """With `no_dist`, torch warns that it works in one process, which is the intent."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is ")
+        yield
+
+
+def _first_failure(error: dcp.CheckpointException) -> BaseException:
+    return next(iter(error.failures.values()))[0]
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name == "PosixPath":  # where the state was saved, from a module that differs between Pythons
+            return PurePosixPath
+        if name in _RECORDS.get(module, ()) or (module == "torch" and isinstance(vars(torch).get(name), torch.dtype)):
+            return super().find_class(module, name)
+        raise pickle.UnpicklingError(f"it names {module}.{name}, which has no place in a checkpoint")
+
+
+class _Writer(dcp.FileSystemWriter):
+    def write_data(self, *args: Any, **kwargs: Any) -> Any:
+        with writing_with_torch():
+            return super().write_data(*args, **kwargs)
+
+
+class _Reader(dcp.FileSystemReader):
+    def __init__(self, folder: Path, index: Metadata) -> None:
+        super().__init__(folder)
+        self._index = index
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        return self._index
+
+
+class _TensorsOnly(dcp.DefaultLoadPlanner):
+    def load_bytes(self, *args: Any, **kwargs: Any) -> None:
+        raise ValueError("it holds a pickled object in place of a tensor")

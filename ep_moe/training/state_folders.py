@@ -1,0 +1,93 @@
+"""The folder of a checkpoint: `checkpoint.json`, and the one `state-*` folder that it names.
+
+A save writes a new state folder and then replaces the JSON file, so at every moment one whole state is named.
+"""
+
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from ep_moe._files import check_format, flush, locked_folder, read_json, write_json
+from ep_moe.integrations.checksums import CHECKSUMS, listed_file
+from ep_moe.parallel.agreement import Group, check_same, gather, is_first, together
+
+_FORMAT, _VERSION = "ep_moe checkpoint", 2
+_MANIFEST = "checkpoint.json"
+_STATE = re.compile(r"state-[0-9a-f]{32}")
+
+
+def has_checkpoint(path: Path) -> bool:
+    return (path / _MANIFEST).exists()
+
+
+@contextmanager
+def new_state(path: Path, group: Group) -> Iterator[Path]:
+    """Yield an empty folder, which is the checkpoint after the block. If the block raises, it must on all ranks."""
+    check_same("the checkpoint's path", str(path), group)
+    folder = path / gather(f"state-{uuid.uuid4().hex}", group)[0]
+    with ExitStack() as stack:
+        with together(group):
+            if is_first(group):
+                stack.enter_context(locked_folder(path))
+                remove_orphans(path)
+                stack.callback(remove_orphans, path)
+                _mark_of(folder).touch()
+                flush(path)
+                folder.mkdir()
+        yield folder
+        with together(group):
+            if is_first(group):
+                sizes = {file.name: file.stat().st_size for file in sorted(folder.iterdir())}
+                write_json(
+                    path / _MANIFEST, {"format": _FORMAT, "version": _VERSION, "state": folder.name, "files": sizes}
+                )
+            stack.close()
+
+
+def remove_orphans(path: Path) -> None:
+    """Remove what saves left beside the named state, and refuse a folder in which that cannot be told."""
+    states = {folder for folder in path.glob("state-*") if _STATE.fullmatch(folder.name)}
+    if has_checkpoint(path):
+        states.remove(_read_manifest(path)[0])
+    elif unnamed := sorted(folder.name for folder in states if not _mark_of(folder).exists()):
+        raise ValueError(
+            f"'{path}' holds {unnamed[0]}, but no {_MANIFEST}: bring that file back, or move the folder away"
+        )
+    for folder in states:
+        shutil.rmtree(folder, ignore_errors=True)  # NFS keeps a file that another machine still has open
+    for mark in path.glob(".state-*.unfinished"):
+        if has_checkpoint(path) or not (path / mark.stem[1:]).exists():
+            mark.unlink()
+
+
+def named_state(path: Path) -> Path:
+    """The state's folder, once all its files are there with their sizes."""
+    if not has_checkpoint(path):
+        raise FileNotFoundError(f"'{path}' holds no checkpoint: it has no {_MANIFEST}")
+    folder, sizes = _read_manifest(path)
+    for name, size in sizes.items():
+        if (found := listed_file(folder, name, _MANIFEST).stat().st_size) != size:
+            raise ValueError(
+                f"'{folder / name}' is truncated or damaged: it has {found} bytes, {_MANIFEST} says {size}"
+            )
+    return folder
+
+
+def _read_manifest(path: Path) -> tuple[Path, dict[str, Any]]:
+    manifest = read_json(path / _MANIFEST)
+    version = check_format(path / _MANIFEST, manifest, _FORMAT, _VERSION)
+    state, sizes = str(manifest.get("state")), manifest.get("files")
+    if not _STATE.fullmatch(state) or not isinstance(sizes, dict) or (version > 1 and CHECKSUMS not in sizes):
+        raise ValueError(f"'{path / _MANIFEST}' is damaged: it does not name a state and its files")
+    if not (path / state).is_dir():
+        raise FileNotFoundError(f"the checkpoint is incomplete: '{path / state}' is missing, which {_MANIFEST} names")
+    return path / state, sizes
+
+
+def _mark_of(folder: Path) -> Path:
+    """Tells a first save that was killed from a whole state that has lost its JSON file."""
+    return folder.with_name(f".{folder.name}.unfinished")
