@@ -61,7 +61,7 @@ def test_files_as_users_save_them(tmp_path, name, clean):
     checksums = set()
     for text in (clean, "\ufeff" + clean, clean.replace("\n", "\r\n"), clean.rstrip("\n"), clean + "\n \n"):
         with _opened(tmp_path, name, text.encode()) as corpus:
-            checksums.add(corpus.checksum)
+            checksums.add(corpus.digest)
     assert len(checksums) == 1
 
 
@@ -69,8 +69,8 @@ def test_files_as_users_save_them(tmp_path, name, clean):
     ("line", "message"),
     [
         (b'{"text": "a"', "not JSON"),
-        (b'["a"]', 'either "text" or "messages"'),
-        (b'{"prompt": "a"}', 'either "text" or "messages"'),
+        (b'[1]', 'one of "text", "messages"'),
+        (b'{"prompt": "a"}', 'one of "text", "messages"'),
         (b'{"text": 5}', "expected a string"),
         (b'{"text": "\\ud800"}', "surrogate"),
         ('{"text": "é"}'.encode("latin-1"), "not UTF-8"),

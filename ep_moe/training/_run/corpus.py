@@ -3,29 +3,71 @@
 The result does not depend on the number of ranks, so a run can resume on another.
 """
 
-import zlib
+import hashlib
+from array import array
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
 from ep_moe.parallel.agreement import Group, gather, together
-from ep_moe.training._run.documents import read_documents
-from ep_moe.training._run.encoding import Encoder
+from ep_moe.training._run.documents import Document, read_documents
+from ep_moe.training._run.encoding import Encoder, Example
 
 
 @dataclass(frozen=True)
 class Corpus:
     files: list[np.ndarray]  # each rank's tokens, as `Encoder` gives them
     pieces: np.ndarray  # [N, 3]: file, start, and the number of inputs, which is one less than that of tokens
-    checksum: int
+    digest: str  # of the tokens, which of them are targets, and their order
+    cut: int  # chats that lost targets at their end
+    skipped: int  # chats with no target, or none within a sequence
+    stop_token_ids: list[int]  # those that end the answers, at which generation must stop
+    left_out: dict[str, int]  # what the template omits by design, and in how many chats
+
+    @property
+    def checksum(self) -> int:
+        return int(self.digest[:12], 16)
 
     def tokens(self, piece: int) -> np.ndarray:
         file, start, length = self.pieces[piece]
         return self.files[file][start : start + length + 1]
+
+
+@dataclass
+class _Share:
+    """What one rank has read."""
+
+    rank: int
+    pieces: array = field(default_factory=lambda: array("q"))  # for each, its document's number, then as in Corpus
+    digest: int = 0  # a sum over the documents, which any number of ranks can share
+    written: int = 0
+    cut: int = 0
+    skipped: int = 0
+    stop_token_ids: set[int] = field(default_factory=set)
+    left_out: Counter[str] = field(default_factory=Counter)
+
+    def add(self, number: int, example: Example, seq_len: int, file: BinaryIO) -> None:
+        tokens = example.tokens
+        if example.has_prompt:
+            tokens = tokens[: seq_len + 1]
+            if (tokens[1:] >= 0).any():
+                self.cut += bool((example.tokens[seq_len + 1 :] >= 0).any())
+            else:
+                self.skipped += 1
+        for start in range(0, len(tokens) - 1, seq_len):
+            if ((targets := tokens[start + 1 : start + 1 + seq_len]) >= 0).any():
+                self.pieces.extend((number, self.rank, self.written + start, len(targets)))
+        self.stop_token_ids |= example.stop_token_ids
+        self.left_out.update(example.left_out)
+        content = tokens.astype("<i4").tobytes()
+        self.digest += int.from_bytes(hashlib.sha512(number.to_bytes(8) + content).digest())
+        self.written += file.write(content) // 4
 
 
 @contextmanager
@@ -35,32 +77,38 @@ def open_corpus(
     """The tokens lie in files whose names start with `scratch`, until the block ends."""
     rank, world = (0, 1) if group is None else (group.rank(), group.size())
     names = [scratch.with_name(f"{scratch.name}-{other}") for other in range(world)]
-    pieces: list[tuple[int, int, int, int]] = []
-    checksum = written = 0
+    own = _Share(rank)
     try:
         with together(group), names[rank].open("wb") as file:
             for number, document in enumerate(chain.from_iterable(map(read_documents, paths))):
-                if number % world != rank:
-                    continue
-                try:
-                    tokens = np.array(encode(document.parse()), dtype=np.int32)
-                    if (largest := np.maximum(tokens, ~tokens).max(initial=0)) >= vocab_size:
-                        raise ValueError(
-                            f"the tokenizer gives id {largest}, but the model's vocab_size is {vocab_size}"
-                        )
-                except Exception as error:  # a chat template may raise any kind
-                    raise ValueError(f"{document.place}: {error}") from error
-                for start in range(0, len(tokens) - 1, seq_len):
-                    if ((targets := tokens[start + 1 : start + 1 + seq_len]) >= 0).any():
-                        pieces.append((number, rank, written + start, len(targets)))
-                checksum += zlib.crc32(tokens.tobytes(), number)
-                written += file.write(tokens.tobytes()) // tokens.itemsize
-        shares = gather((np.array(pieces, dtype=np.int64).reshape(-1, 4), checksum), group)
-        table = np.concatenate([share for share, _ in shares])
+                if number % world == rank:
+                    own.add(number, _example(document, encode, vocab_size), seq_len, file)
+        shares = gather(own, group)
+        table = np.concatenate([np.array(share.pieces, dtype=np.int64).reshape(-1, 4) for share in shares])
+        skipped = sum(share.skipped for share in shares)
         with together(group):
             if not len(table):
-                raise ValueError(f"there is nothing to predict in {', '.join(map(str, paths))}")
-            files = [np.memmap(name, np.int32, "r") if name.stat().st_size else np.empty(0) for name in names]
-        yield Corpus(files, table[table[:, 0].argsort(kind="stable"), 1:], sum(own for _, own in shares))
+                why = f": no chat has a target within --seq-len, {seq_len} tokens" if skipped else ""
+                raise ValueError(f"there is nothing to predict in {', '.join(map(str, paths))}{why}")
+            files = [np.memmap(name, "<i4", "r") if name.stat().st_size else np.empty(0) for name in names]
+        yield Corpus(
+            files,
+            table[table[:, 0].argsort(kind="stable"), 1:],
+            digest=hashlib.sha256(sum(share.digest for share in shares).to_bytes(72)).hexdigest(),
+            cut=sum(share.cut for share in shares),
+            skipped=skipped,
+            stop_token_ids=sorted(set().union(*(share.stop_token_ids for share in shares))),
+            left_out=dict(sorted(sum((share.left_out for share in shares), Counter()).items())),
+        )
     finally:
         names[rank].unlink(missing_ok=True)
+
+
+def _example(document: Document, encode: Encoder, vocab_size: int) -> Example:
+    try:
+        example = encode.example(document.parse())
+        if (largest := np.maximum(example.tokens, ~example.tokens).max(initial=0)) >= vocab_size:
+            raise ValueError(f"the tokenizer gives id {largest}, but the model's vocab_size is {vocab_size}")
+    except Exception as error:  # a tokenizer may raise any kind
+        raise ValueError(f"{document.place}: {error}") from error
+    return example

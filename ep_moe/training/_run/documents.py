@@ -1,13 +1,22 @@
-"""Reads plain text and JSONL into documents, each of which knows its file and line."""
+"""Reads plain text and JSONL into documents, each of which knows its file and line, and says what a record holds."""
 
 import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-_TEXT_BLOCK = 1 << 20  # characters: a tokenizer needs many times a text's size in memory
+from ep_moe.training._run.lines import open_lines, parse_json
+from ep_moe.training._run.messages import Chat, normalize_messages, read_chat
+
+_TEXT_BLOCK = 1 << 20  # characters
+_FORMS = '"text", "messages", or "prompt" and "completion"'
+# Fields that other programs apply. All the rest are the user's own columns.
+_FOREIGN_FIELDS = {
+    "system": "make it the first message",
+    "functions": 'write it as "tools"',
+    "documents": 'put it in "chat_template_kwargs", or rename it',
+    "weight": 'put "weight": 0 or 1 on a message, or rename it',
+} | dict.fromkeys(("image", "images", "audio", "audios", "video", "videos"), "only text is supported")
 
 
 class Document(NamedTuple):
@@ -15,17 +24,11 @@ class Document(NamedTuple):
     source: str
     is_json: bool
 
-    def parse(self) -> dict[str, Any]:
-        """A record with either `text` or `messages`. Raises ValueError, without the place."""
+    def parse(self) -> Any:
+        """The record. Raises ValueError, without the place."""
         if not self.is_json:
             return {"text": self.source}
         record = parse_json(self.source)
-        if not isinstance(record, dict) or (record.get("text") is None) == (record.get("messages") is None):
-            raise ValueError('expected an object with either "text" or "messages"')
-        if record.get("messages") is not None:
-            _check_lesson(record["messages"])
-        elif not isinstance(record["text"], str):
-            raise ValueError(f'"text" is {record["text"]!r:.40}, expected a string')
         try:
             json.dumps(record, ensure_ascii=False).encode()
         except UnicodeEncodeError as error:
@@ -33,55 +36,71 @@ class Document(NamedTuple):
         return record
 
 
+class Completion(NamedTuple):
+    prompt: str
+    completion: str
+
+
 def read_documents(path: Path) -> Iterator[Document]:
     """Each line of a JSONL file, or a text file whole, in blocks if it is very long."""
-    is_json = path.suffix.lower() in JSON_SUFFIXES
+    if not path.is_file():  # every rank reads it, which a pipe does not allow
+        raise FileNotFoundError(f"{path} is not a file" if path.exists() else f"{path} does not exist")
     lines: list[str] = []
     size, first, empty = 0, 1, True
-    for number, line in _lines(path):
-        empty = empty and not line.strip()
-        lines.append(line)
-        size += len(line)
-        if is_json or size >= _TEXT_BLOCK:
-            if text := "".join(lines).strip():
-                yield Document(f"{path}, line {first}", text if is_json else "".join(lines), is_json)
-            lines, size, first = [], 0, number + 1
+    with open_lines(path) as (is_json, numbered):
+        for number, line in numbered:
+            empty = empty and not line.strip()
+            lines.append(line)
+            size += len(line)
+            if is_json or size >= _TEXT_BLOCK:
+                if text := "".join(lines).strip():
+                    yield Document(f"{path}, line {first}", text if is_json else "".join(lines), is_json)
+                lines, size, first = [], 0, number + 1
     if empty:
         raise ValueError(f"{path} is empty")
     if text := "".join(lines).rstrip():
         yield Document(f"{path}, line {first}", text, is_json)
 
 
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    if not path.is_file():  # every rank reads it, which a pipe does not allow
-        raise FileNotFoundError(f"{path} is not a file" if path.exists() else f"{path} does not exist")
-    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-        for number, line in enumerate(file, start=1):
-            if "\0" in line or not (line.isascii() or line == line.encode(errors="replace").decode()):
-                raise ValueError(f"{path}, line {number}: not UTF-8 text: save the file as UTF-8")
-            yield number, line
+def read_record(record: Any) -> str | Completion | Chat:
+    """A null field counts as absent. Beside "text" or "messages", a lone "prompt" is one of the user's columns."""
+    fields = {key: value for key, value in record.items() if value is not None} if isinstance(record, dict) else {}
+    paired = "prompt" in fields and "completion" in fields
+    if paired + ("text" in fields) + ("messages" in fields) != 1:
+        raise ValueError(f"expected an object with one of {_FORMS}, but it has {sorted(fields)!r:.80}")
+    if "text" in fields:
+        if not isinstance(fields["text"], str):
+            raise ValueError(f'"text" is {fields["text"]!r:.40}, expected a string')
+        return fields["text"]
+    for name, advice in _FOREIGN_FIELDS.items():
+        if fields.get(name, "") not in ("", []):
+            raise ValueError(f'"{name}" would have no effect: {advice}')
+    if not paired:
+        return _chat(fields["messages"], fields)
+
+    prompt, completion = fields["prompt"], fields["completion"]
+    if fields.get("label") is False:
+        raise ValueError('"label" is false, which marks a completion not to learn: remove the line')
+    if isinstance(prompt, list) and isinstance(completion, list):
+        messages = normalize_messages(prompt + completion)
+        return _chat([message | {"weight": 0} for message in messages[: len(prompt)]] + messages[len(prompt) :], fields)
+    if not isinstance(prompt, str) or not isinstance(completion, str):
+        raise ValueError('"prompt" and "completion" must both be strings, or both be lists of messages')
+    for name in ("tools", "chat_template_kwargs"):
+        if fields.get(name) not in (None, "", [], {}, "[]", "{}"):
+            raise ValueError(f'"{name}" needs "prompt" and "completion" as lists of messages, not as strings')
+    return Completion(prompt, completion)
 
 
-def parse_json(line: str) -> Any:
-    try:
-        return json.loads(line)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"not JSON ({error.msg}, column {error.colno}): expected one object on each line") from error
-
-
-def check_messages(messages: Any) -> None:
-    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
-        raise ValueError('"messages" must be a list of objects with "role" and "content"')
-    for number, message in enumerate(messages, start=1):
-        if message.get("role") not in _ROLES:  # templates skip other roles silently
-            raise ValueError(f"message {number} has the role {message.get('role')!r}, expected {', '.join(_ROLES)}")
-        if not isinstance(message.get("content"), str):
-            raise ValueError(f"message {number} has the content {message.get('content')!r:.40}, expected a string")
-
-
-def _check_lesson(messages: Any) -> None:
-    check_messages(messages)
-    if messages and messages[0]["role"] == "assistant":
+def _chat(messages: Any, fields: dict[str, Any]) -> Chat:
+    chat = read_chat(messages, fields.get("tools"), fields.get("chat_template_kwargs"))
+    if chat.messages[0]["role"] == "assistant":
         raise ValueError("the chat starts with the assistant: expected a message before its first")
-    if not any(message["role"] == "assistant" for message in messages):
+    if not any(message["role"] == "assistant" for message in chat.messages):
         raise ValueError("the chat has no assistant message to learn from")
+    return chat
+
+
+from ep_moe.training._run.lines import JSON_SUFFIXES as JSON_SUFFIXES  # noqa: E402
+
+check_messages = normalize_messages

@@ -1,80 +1,167 @@
 """From a record to token ids. A token that is context only, and not to be predicted, is stored as `~id`."""
 
-import os
 import re
+from bisect import bisect_right
 from datetime import datetime
-from typing import Any
+from functools import lru_cache
+from itertools import accumulate
+from typing import Any, NamedTuple
 
-# Stands for a special token's name inside a message, so that the user's text stays text.
-_HIDDEN = re.compile("\U000ffffd(\\d+)\U000ffffd")
-_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+import numpy as np
+
+from ep_moe.training._run.documents import Completion, read_record
+from ep_moe.training._run.messages import Chat, Message
+from ep_moe.training._run.template import (
+    END_THINK,
+    REASONING,
+    THINK,
+    TOOLS,
+    USER,
+    ChatEncoder,
+    ChatTemplate,
+    Part,
+    leaves_out,
+    split_reasoning,
+)
+from ep_moe.training._run.tokenizing import LONGEST_WHOLE, any_of
+from ep_moe.training._run.tracing import Trace
+from ep_moe.training._run.turns import Span, Turns
+
+
+class Example(NamedTuple):
+    tokens: np.ndarray
+    has_prompt: bool = False  # so that a later piece of it cannot stand alone
+    stop_token_ids: frozenset[int] = frozenset()
+    left_out: frozenset[str] = frozenset()  # what the template does not write, by design
+
+
+class _Insert(NamedTuple):
+    place: int
+    text: str
+    learnt: bool
+    from_user: bool = False
 
 
 class Encoder:
     def __init__(self, tokenizer: Any, started: datetime) -> None:
-        self._tokenizer, self._started = tokenizer, started
-        special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
-        self._special = sorted(special, key=lambda name: (-len(name), name))
-        self._any_special = re.compile("|".join(map(re.escape, self._special)) or "(?!)")
+        """Some templates hold the date, which must not change when a run resumes on another day than `started`."""
+        self._tokenizer, self._chats = tokenizer, ChatEncoder(tokenizer, started)
+        self._tokenizing = self._chats.tokenizing
+        # A template may also use tags that its tokenizer spells out, as when it comes from another model.
+        marker = re.compile(any_of(name for name in self._tokenizing.added if name.strip()) + r"|<[^<>\s]{1,40}>")
+        self._turns = lru_cache(maxsize=64)(lambda template: Turns(template, marker, tokenizer.eos_token))
 
-    def __call__(self, record: dict[str, Any]) -> list[int]:
-        return self._text(record["text"]) if record.get("text") is not None else self._chat(record)
+    def __call__(self, record: Any) -> list[int]:
+        return self.example(record).tokens.tolist()
 
-    def _text(self, text: str) -> list[int]:
-        ids = self._tokenizer(text, split_special_tokens=True, verbose=False)["input_ids"] if text else []
+    def example(self, record: Any) -> Example:
+        """Raises ValueError, without the record's place."""
+        content = read_record(record)
+        if isinstance(content, Chat):
+            return self._chat(content)
+        return self._completion(content) if isinstance(content, Completion) else self._text(content)
+
+    def _text(self, text: str) -> Example:
+        if len(text) <= LONGEST_WHOLE:
+            ids = self._tokenizer(text, split_special_tokens=True, verbose=False)["input_ids"] if text else []
+            return Example(self._ended(ids))
+        before, after = self._tokenizing.around
+        return Example(self._ended(before, self._tokenizing.plain(text)[:, 0], after))
+
+    def _completion(self, pair: Completion) -> Example:
+        """They are tokenized as one text, as the model would have read them."""
+        before, after = self._tokenizing.around
+        tokens = self._tokenizing.plain(pair.prompt + pair.completion)
+        ids = self._ended(before, tokens[:, 0], after)
+        context = len(before) + np.count_nonzero(tokens[:, 2] <= len(pair.prompt))
+        ids[:context] = ~ids[:context]
+        return Example(ids, True, frozenset({self._tokenizer.eos_token_id} - {None}))
+
+    def _ended(self, *pieces: Any) -> np.ndarray:
+        ids = np.concatenate([np.asarray(piece, dtype=np.int32) for piece in pieces])
         end = self._tokenizer.eos_token_id
-        return [*ids, end] if ids and end not in (None, ids[-1]) else ids
+        return np.append(ids, np.int32(end)) if len(ids) and end not in (None, ids[-1]) else ids
 
-    def _chat(self, record: dict[str, Any]) -> list[int]:
-        """Only the assistant's turns are predicted."""
-        if not self._tokenizer.chat_template:
-            raise ValueError('the tokenizer has no chat template, so the data must be "text"')
-        messages = [message | {"content": self._hide(message["content"])} for message in record["messages"]]
-        tools = record.get("tools")
-        # Some templates hold the date, which must not change when a run resumes on another day.
-        template = self._tokenizer.get_chat_template(tools=tools)
-        template = _TODAY.sub(lambda call: repr(self._started.strftime(call[2])), template)
+    def _chat(self, chat: Chat) -> Example:
+        template, messages = self._chats.template(chat), chat.messages
+        finder = self._turns(template)
+        tagged = template.tagged(messages, chat.tools)
+        missing = template.left_out(messages, tagged)
+        # A template that writes calls but has no place for their tools leaves those to the system message.
+        if Part(-1, TOOLS) in missing and (template.reads_tools or not template.writes_calls):
+            raise leaves_out(Part(-1, TOOLS), messages)
+        reasoning = ""
+        if (last := Part(len(messages) - 1, REASONING)) in missing and messages[-1].get("weight", 1):
+            if not _reasons_inline(template):
+                raise leaves_out(last, messages)
+            missing.remove(last)
+            reasoning, answer = _without_reasoning(messages[-1])
+            messages = [*messages[:-1], answer]
+            tagged = template.tagged(messages, chat.tools)
 
-        def render(count: int, **options: bool) -> str:
-            chat = messages[:count]
-            return self._tokenizer.apply_chat_template(chat, tools, chat_template=template, tokenize=False, **options)
+        trace = template.render(messages, chat.tools)
+        turns = finder.find(messages, chat.tools, trace, tagged)
+        inserts = [_Insert(turn.spans[-1][1], turn.appended, True) for turn in turns if turn.appended]
+        if reasoning:
+            prompt = "".join(finder.prompt_after(messages[-2]["role"]))
+            inserts += _reasoning_at(trace.text, turns[-1].spans[0][0], prompt, reasoning)
+        ends = {token for turn in turns for token in turn.ends} - finder.inner_tokens
+        return Example(
+            self._masked(trace, [span for turn in turns for span in turn.spans], inserts),
+            has_prompt=True,
+            stop_token_ids=frozenset(self._tokenizing.added[token] for token in ends & self._tokenizing.added.keys()),
+            left_out=frozenset(TOOLS if part.name == TOOLS else "the reasoning of earlier turns" for part in missing),
+        )
 
-        text, answers = render(len(messages)), []
-        for index, message in enumerate(messages):
-            if message["role"] == "assistant":
-                prompt = render(index, add_generation_prompt=True)
-                start = len(os.path.commonprefix([text, prompt]))  # noqa: RUF071 (these are no paths)
-                answers.append(range(start, _end_of_answer(text, start, render(index + 1), message["content"])))
-        return [token if any(at in span for span in answers) else ~token for token, at in self._tokens(text)]
-
-    def _hide(self, content: str) -> str:
-        return self._any_special.sub(lambda name: f"\U000ffffd{self._special.index(name[0])}\U000ffffd", content)
-
-    def _tokens(self, text: str) -> list[tuple[int, int]]:
-        """Each token with the place of its last character."""
-        tokens: list[tuple[int, int]] = []
-        start = 0
-        for index, part in enumerate(_HIDDEN.split(text)):
-            hidden = index % 2 == 1
-            encoded = self._tokenizer(
-                self._special[int(part)] if hidden else part,
-                add_special_tokens=False,
-                split_special_tokens=hidden,
-                return_offsets_mapping=True,
-                verbose=False,
-            )
-            ends = [start if hidden else start + end - 1 for _, end in encoded["offset_mapping"]]
-            tokens += zip(encoded["input_ids"], ends, strict=True)
-            start += len(part) + 2 * hidden
-        return tokens
+    def _masked(self, trace: Trace, spans: list[Span], inserts: list[_Insert]) -> np.ndarray:
+        """A token is learnt if any of its text is."""
+        learnt = np.zeros(len(trace.text), dtype=bool)
+        for start, end in spans:
+            learnt[start:end] = True
+        inserts = sorted(inserts, key=lambda insert: insert.place)
+        places = [insert.place for insert in inserts]
+        shifts = [0, *accumulate(len(insert.text) for insert in inserts)]
+        literal = {place + shifts[bisect_right(places, place)] for place in trace.literal}
+        texts, masks, start = [], [], 0
+        for insert, shift in zip(inserts, shifts, strict=False):
+            texts += [trace.text[start : insert.place], insert.text]
+            masks += [learnt[start : insert.place], np.full(len(insert.text), insert.learnt)]
+            start = insert.place
+            if insert.from_user:
+                literal |= {start + shift + name.start() for name in self._tokenizing.special.finditer(insert.text)}
+        ids, starts, ends = self._tokenizing.mixed("".join([*texts, trace.text[start:]]), literal).T
+        counts = np.cumsum(np.concatenate([[False], *masks, learnt[start:]]), dtype=np.int32)
+        # Some tokenizers give a token of spaces no length.
+        return np.where(counts[ends] > counts[np.minimum(starts, np.maximum(ends - 1, 0))], ids, ~ids)
 
 
-def _end_of_answer(text: str, start: int, up_to_it: str, content: str) -> int:
-    if text.startswith(up_to_it):
-        return len(up_to_it)
-    # The template writes a turn differently when it is the last, as with reasoning. Take it up to its end marker.
-    last_line = content.strip().rpartition("\n")[2]
-    if (found := text.find(last_line, start)) < 0:
-        raise ValueError("the chat template leaves out an assistant message")
-    marker = re.match(r"\s*<[^<>]*>", text[found + len(last_line) :])
-    return found + len(last_line) + (marker.end() if marker else 0)
+@lru_cache(maxsize=64)
+def _reasons_inline(template: ChatTemplate) -> bool:
+    """Whether the model writes `<think>` blocks, although its template, made for prompts alone, writes none."""
+    prompt = template.probe(USER, prompt=True)
+    opening = prompt.trace.text[prompt.places(0)[-1] :] if prompt else END_THINK
+    if END_THINK in opening:
+        return False
+    inline = template.probe(USER, {"role": "assistant", "content": f"{THINK}t{END_THINK}a"})
+    return opening.rstrip().endswith(THINK) or bool(inline and inline.missing() == [Part(1, REASONING)])
+
+
+def _without_reasoning(message: Message) -> tuple[str, Message]:
+    _, inline, closing, content = split_reasoning(message)
+    answer = message | {"content": content.lstrip("\n") if closing else content}
+    reasonings = [text.strip() for text in (answer.pop("reasoning_content", ""), inline) if text.strip()]
+    if len(reasonings) != 1:
+        raise ValueError("the last message has reasoning both in its content and in a field: keep one")
+    return reasonings[0], answer
+
+
+def _reasoning_at(text: str, start: int, prompt: str, reasoning: str) -> list[_Insert]:
+    """The block that the model wrote at `start`, before the answer that the template keeps."""
+    opened = prompt.rstrip().endswith(THINK)
+    opening = prompt[prompt.rindex(THINK) :] if opened else THINK + "\n"
+    space = opening[len(THINK) :]
+    return [
+        _Insert(start, "" if text.endswith(opening, 0, start) else opening, not opened),
+        _Insert(start, reasoning, True, from_user=True),
+        _Insert(start, space if text.startswith(END_THINK, start) else space + END_THINK + 2 * space, True),
+    ]

@@ -25,7 +25,7 @@ class Batch(NamedTuple):
 class Sequences:
     def __init__(self, corpus: Corpus, pieces: np.ndarray, seq_len: int, seed: int) -> None:
         self._corpus, self._seq_len, self._seed = corpus, seq_len, seed
-        self._rows = _pack(pieces, corpus.pieces[pieces, 2], seq_len)
+        self._rows = pack(pieces, corpus.pieces[pieces, 2], seq_len)
         self._epoch, self._order = -1, torch.empty(0)
 
     def __len__(self) -> int:
@@ -56,7 +56,11 @@ class Sequences:
 
 def hold_out(corpus: Corpus, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """The pieces to train on, and those to evaluate on."""
-    order = _permutation(len(corpus.pieces), seed).numpy()
+    return split_pieces(len(corpus.pieces), fraction, seed)
+
+
+def split_pieces(pieces: int, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    order = _permutation(pieces, seed).numpy()
     count = min(int(np.ceil(fraction * len(order))), _MOST_HELD_OUT, len(order) - 1)
     return order[count:], order[:count]
 
@@ -65,7 +69,7 @@ def _permutation(count: int, seed: int) -> Tensor:
     return torch.randperm(count, generator=torch.Generator().manual_seed(seed))
 
 
-def _pack(pieces: np.ndarray, lengths: np.ndarray, seq_len: int) -> list[list[int]]:
+def pack(pieces: np.ndarray, lengths: np.ndarray, seq_len: int) -> list[list[int]]:
     """Longest first, each into the fullest row that has room. No piece is split, and little is left for padding."""
     rows: list[list[int]] = []
     by_room: dict[int, list[list[int]]] = defaultdict(list)

@@ -213,7 +213,10 @@ def leaves_out(part: Part, messages: list[Message]) -> ValueError:
     if part.name == TOOLS:
         return ValueError('the chat template leaves out "tools": describe them in a message, or use another template')
     whose = f"message {part.message + 1} ({messages[part.message]['role']})"
-    return ValueError(f"the chat template leaves out {part.name} of {whose}: remove it, or use another template")
+    switch = ', turn thinking on in "chat_template_kwargs"' * (part.name == REASONING)
+    return ValueError(
+        f"the chat template leaves out {part.name} of {whose}: remove it{switch}, or use another template"
+    )
 
 
 def split_reasoning(message: Message) -> tuple[str, str, str, str]:

@@ -1,0 +1,250 @@
+"""Finds what the model writes in a rendered chat: each assistant turn, from its prompt to the token that ends it.
+
+The trace says which output belongs to a message. How the template opens and closes a turn is read from small chats.
+The same is done to the tagged chat, where each part of a turn must lie inside the turn, and no other part.
+"""
+
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable
+from functools import cached_property
+from typing import NamedTuple
+
+from ep_moe.training._run.messages import Message
+from ep_moe.training._run.template import ANSWER, CALL, RESULT, USER, ChatTemplate, Tagged
+from ep_moe.training._run.tracing import Trace
+
+# A template that has no loop over the messages, and no generation blocks, runs twice for each answer.
+MAX_UNTRACED_MESSAGES = 200
+
+Span = tuple[int, int]
+
+
+class Turn(NamedTuple):
+    message: int
+    spans: list[Span]  # several if the template writes the tools' results inside the turn
+    ends: list[str]  # the token that ends each, if it is one
+    appended: str = ""  # the end of the turn, where the template does not write it
+
+
+class _Tail(NamedTuple):
+    """What follows the last string of the first answer in a small chat."""
+
+    inside: str  # as part of that message
+    outside: str
+
+
+class Turns:
+    def __init__(self, template: ChatTemplate, marker: re.Pattern[str], eos: str | None) -> None:
+        """`marker` matches an added token."""
+        self._template, self._marker, self._eos = template, marker, eos
+        self._atom = re.compile(rf"{marker.pattern}|\w+|.", re.S)
+        self._prompts: dict[str, list[str]] = {}
+
+    def find(self, messages: list[Message], tools: object, trace: Trace, tagged: Tagged) -> list[Turn]:
+        """The turns that are learnt. `trace` and `tagged` are the template's output for these messages."""
+        turns = self._turns(messages, trace, lambda count: self._template.render(messages[:count], tools))
+        twins = self._turns(messages, tagged.trace, lambda count: self._template.tagged(messages[:count], tools).trace)
+        places: dict[int, list[list[int]]] = {}
+        for number, found in tagged.trace.tags.items():
+            places.setdefault(tagged.parts[number // 2].message, []).append(found)
+        starts = sorted(
+            (place, tagged.parts[number // 2].message)
+            for number, found in tagged.trace.tags.items()
+            for place in found
+            if number % 2 == 0
+        )
+        for at, twin in enumerate(twins):
+            own = places.get(twin.message, [])
+            inside = (starts[bisect_left(starts, (start,)) : bisect_left(starts, (end,))] for start, end in twin.spans)
+            if not _holds(twin.spans, own) or any(owner != twin.message for some in inside for _, owner in some):
+                raise _unclear(twin.message, "it mixes it with other messages")
+            # The template's own marks decide, unless they leave out a part of the turn or its end.
+            marked = _within(twin.spans, tagged.trace.marks)
+            if _holds(marked, own + [[end] for _, end in twin.spans]):
+                turns[at] = turns[at]._replace(spans=_within(turns[at].spans, trace.marks) or turns[at].spans)
+        return turns
+
+    def prompt_after(self, role: str) -> list[str]:
+        """The words and tokens that the generation prompt writes in place of the start of the assistant's message."""
+        if role not in self._prompts:
+            before = {"user": [USER], "tool": [USER, CALL, RESULT], "assistant": [USER, ANSWER]}
+            prompt = self._prompt(before.get(role) or [USER | {"role": role}])
+            if prompt is None:
+                prompt = self._added_prompt() if role == "user" else "".join(self.prompt_after("user"))
+            self._prompts[role] = self._atom.findall(prompt)
+        return self._prompts[role]
+
+    @cached_property
+    def inner_tokens(self) -> set[str]:
+        """Those that more of the same turn may follow, so that generation must not stop at them."""
+        probe = self._template.probe(USER, ANSWER | {"reasoning_content": "t"})
+        places = probe.places(1) if probe else []
+        return set(self._marker.findall(probe.trace.text, places[0], places[-1])) if probe and places else set()
+
+    def _turns(self, messages: list[Message], trace: Trace, render: Callable[[int], Trace]) -> list[Turn]:
+        turns = []
+        for index, (start, end) in _passes(messages, trace, render).items():
+            if messages[index].get("weight", 1):
+                for atom in self.prompt_after(messages[index - 1]["role"]):
+                    if not trace.text.startswith(atom, start, end):
+                        break
+                    start += len(atom)
+                turns.append(self._turn(messages, index, trace.text, start, end))
+        return turns
+
+    def _turn(self, messages: list[Message], index: int, text: str, start: int, end: int) -> Turn:
+        following = messages[index + 1]["role"] if index + 1 < len(messages) else None
+        calls = "tool_calls" in messages[index]
+        if not self._endings:
+            return self._open_turn(index, text, start, end, following, calls)
+        spans, ends = [], []
+        if calls and following == "tool" and self._around_results:
+            opening, closing = self._around_results
+            first, last = text.find(opening, start, end), text.rfind(closing, start, end)
+            if not 0 <= first < last:
+                raise _unclear(index, "it does not write the tools' results where it usually does")
+            spans, ends, start = [(start, first + len(opening))], [opening], last + len(closing)
+            if not text[start:end].strip() or text[start:end].strip() in self._endings:
+                return Turn(index, spans, ends)
+        body = text[start:end].rstrip()
+        for ending, token in self._endings.items():
+            if body.endswith(ending):
+                return Turn(index, [*spans, (start, start + len(body) - len(ending) + len(token))], [*ends, token])
+        if spans:  # the text beside the calls comes after their results, and runs on into the next answer
+            return Turn(index, [*spans, (start, end)], ends)
+        if calls and (rest := self._rest_of_call) and body.endswith(rest[0]):
+            return Turn(index, [(start, start + len(body))], self._marker.findall(rest[1])[-1:], rest[1])
+        raise _unclear(index, "it writes no token to end it")
+
+    def _open_turn(self, index: int, text: str, start: int, end: int, following: str | None, calls: bool) -> Turn:
+        """Nothing closes a message, so the model stops by writing the token that opens the next."""
+        tail = (calls and self._tail(USER, CALL, RESULT, ANSWER)) or self._tail(USER, ANSWER, USER, ANSWER)
+        usual = tail and self._leading_marker(tail.outside, 0)
+        if usual and following != "assistant":
+            if written := self._leading_marker(text, end):
+                return Turn(index, [(start, end + len(written))], [written.lstrip()])
+            if following is None:
+                return Turn(index, [(start, end)], [usual.lstrip()], usual)
+        elif tail and tail.inside and not usual:  # a template of plain text, in which a line break ends a turn
+            return Turn(index, [(start, end)], [])
+        raise _unclear(index, "it writes no token to end it")
+
+    def _leading_marker(self, text: str, start: int) -> str:
+        found = re.compile(rf"\s*(?:{self._marker.pattern})").match(text, start)
+        return found[0] if found else ""
+
+    @cached_property
+    def _answer_endings(self) -> dict[str, str]:
+        endings = {}
+        for tail in (self._tail(USER, ANSWER, USER, ANSWER), self._tail(USER, ANSWER)):
+            if tail and (inside := tail.inside.strip()):
+                # The end token may be the last of several, and the start of the next message may follow it.
+                atoms = self._atom.findall(inside)
+                run = next((at for at, atom in enumerate(atoms) if atom.isspace()), len(atoms))
+                last = atoms.index(self._eos) if self._eos in atoms[:run] else run - 1
+                endings["".join(atoms[last:])] = atoms[last]
+        return dict(sorted(endings.items(), key=lambda ending: -len(ending[0])))
+
+    @cached_property
+    def _endings(self) -> dict[str, str]:
+        """How the output for a message may end, each with the token at its start, which ends the turn."""
+        endings = dict(self._answer_endings)
+        if not endings or ((tail := self._tail(USER, ANSWER, USER, ANSWER)) and not tail.inside.strip()):
+            return {}
+        for tail in (self._tail(USER, CALL), not self._around_results and self._tail(USER, CALL, RESULT, ANSWER)):
+            if tail and not self._rest_of_call and not tail.inside.rstrip().endswith(tuple(endings)):
+                last = self._atom.findall(tail.inside.rstrip())[-1:]
+                endings |= {token: token for token in last if self._marker.fullmatch(token)}
+        return endings
+
+    @cached_property
+    def _rest_of_call(self) -> tuple[str, str] | None:
+        """For a template that closes a turn of two calls, but not one of a single call: its end, and what it lacks."""
+        one, two = self._tail(USER, CALL), self._tail(USER, CALL | {"tool_calls": CALL["tool_calls"] * 2})
+        if not one or not two or not two.inside.startswith(one.inside):
+            return None
+        rest = two.inside[len(one.inside) :].rstrip()
+        return (one.inside.rstrip(), rest) if rest.endswith(tuple(self._answer_endings.values())) else None
+
+    @cached_property
+    def _around_results(self) -> tuple[str, str] | None:
+        """For a template that writes the results of calls inside the turn: the tokens before and after them."""
+        messages = [USER, CALL, RESULT, ANSWER]
+        probe, alone = self._template.probe(*messages), self._tail(USER, CALL)
+        if not probe or not alone or not (result := probe.places(2)) or not (span := self._pass(messages, probe, 1)):
+            return None
+        if result[0] >= span[1]:
+            return None
+        before = self._marker.findall(probe.trace.text, probe.places(1)[-1], result[0])
+        after = self._marker.findall(probe.trace.text, result[-1], span[1])
+        after = [token for token in after if token not in self._answer_endings.values()]
+        # The model stops at the last token that a call shares with one whose result is not there yet.
+        shared = [
+            token for token, same in zip(before, self._marker.findall(alone.inside), strict=False) if token == same
+        ]
+        return (shared[-1], after[-1]) if shared and after else None
+
+    def _tail(self, *messages: Message) -> _Tail | None:
+        probe = self._template.probe(*messages)
+        if not probe or not (places := probe.places(1)) or not (span := self._pass(list(messages), probe, 1)):
+            return None
+        return _Tail(probe.trace.text[places[-1] : span[1]], probe.trace.text[span[1] :])
+
+    def _prompt(self, before: list[Message]) -> str | None:
+        prompt, whole = self._template.probe(*before, prompt=True), self._template.probe(*before, ANSWER)
+        if not prompt or not whole or not (span := self._pass([*before, ANSWER], whole, len(before))):
+            return None
+        if not (ours := prompt.places(len(before) - 1)) or not (theirs := whole.places(len(before) - 1)):
+            return None
+        rest, shared = prompt.trace.text[ours[-1] :], whole.trace.text[theirs[-1] : span[0]]
+        return rest[len(shared) :] if rest.startswith(shared) else None
+
+    def _added_prompt(self) -> str:
+        without, prompt = (self._template.render([USER], prompt=on).text for on in (False, True))
+        shared = next((at for at, pair in enumerate(zip(without, prompt, strict=False)) if len(set(pair)) > 1), None)
+        return prompt[len(without) if shared is None else shared :]
+
+    def _pass(self, messages: list[Message], probe: Tagged, index: int) -> Span | None:
+        try:
+            return _passes(messages, probe.trace, lambda count: self._template.render(messages[:count]))[index]
+        except ValueError:
+            return None
+
+
+def _passes(messages: list[Message], trace: Trace, render: Callable[[int], Trace]) -> dict[int, Span]:
+    """The output for each of the assistant's messages. `render` gives that of the first so many messages."""
+    indices = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    for spans in (trace.answers, trace.marks):
+        if len(spans) == len(indices) and any(start < end for start, end in spans):
+            return dict(zip(indices, spans, strict=True))
+    if len(messages) > MAX_UNTRACED_MESSAGES:
+        raise ValueError(
+            f"the chat has {len(messages)} messages, past the limit of {MAX_UNTRACED_MESSAGES} for a template "
+            "that has neither a loop over them nor {% generation %} blocks"
+        )
+    passes = {}
+    for index in indices:
+        before, through = render(index).text, render(index + 1).text
+        if not (through.startswith(before) and trace.text.startswith(through)):
+            raise _unclear(index, "its output for the messages so far changes with those that follow")
+        passes[index] = len(before), len(through)
+    return passes
+
+
+def _within(spans: list[Span], marks: list[Span]) -> list[Span]:
+    """The marked parts of `spans`. Both are in order."""
+    parts = []
+    for start, end in spans:
+        touching = marks[bisect_right(marks, start, key=lambda mark: mark[1]) : bisect_left(marks, (end,))]
+        parts += [(max(start, first), min(end, last)) for first, last in touching]
+    return parts
+
+
+def _holds(spans: list[Span], places: list[list[int]]) -> bool:
+    """Whether one of each list of places lies in a span."""
+    return all(any(start <= place <= end for place in some for start, end in spans) for some in places)
+
+
+def _unclear(index: int, why: str) -> ValueError:
+    return ValueError(f"cannot tell what the model writes for message {index + 1} under this chat template: {why}")
