@@ -7,7 +7,8 @@ just the experts that this rank holds.
 import copy
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +22,36 @@ from ep_moe.integrations.hub import weight_files
 from ep_moe.parallel.shards import fill_from, local, own_slices
 
 _QUANTISED = ("F8", "F4", "F6")
+_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")
+_LAYER = re.compile(r".*?\.\d+\.")
+
+
+def plain_name(name: str) -> str:
+    """Without the steps that torch.compile and the checkpoint wrapper add."""
+    return _WRAPPERS.sub("", name)
+
+
+def layer_of(name: str) -> str:
+    """The name up to its first number, such as "model.layers.3.", or "" if it has none."""
+    return match[0] if (match := _LAYER.match(name)) else ""
+
+
+def checksum(tensors: Mapping[str, Tensor]) -> int:
+    """CRC-32 of the names, shapes, dtypes and bytes of tensors on the CPU."""
+    total = 0
+    for name in sorted(tensors):
+        tensor = tensors[name].contiguous()
+        total = zlib.crc32(f"{name} {list(tensor.shape)} {tensor.dtype}".encode(), total)
+        if tensor.numel():
+            total = zlib.crc32(tensor.view(-1).view(torch.uint8).numpy().data, total)
+    return total
+
+
+def same_values(first: Any, second: Any) -> bool:
+    """Compares two lazy slices, some rows at a time."""
+    blocks = (slice(start, start + 4096) for start in range(0, first.get_shape()[0], 4096))
+    same_shape = first.get_shape() == second.get_shape()
+    return same_shape and all(torch.equal(first[rows].double(), second[rows].double()) for rows in blocks)
 
 
 def open_tensors(path: Path) -> Any:
@@ -76,6 +107,7 @@ def pin_disk_names(model: nn.Module) -> None:
         if hasattr(module, "_get_dtype_plan") and getattr(module, "_weight_conversions", None) is None:
             from transformers.conversion_mapping import get_model_conversion_mapping
 
+            vars(module)["_origin"] = None
             rules = get_model_conversion_mapping(module, add_legacy=False)
             vars(module)["_weight_conversions"] = [rule for rule in rules if type(rule).__name__ != "PrefixChange"]
 
@@ -87,6 +119,9 @@ class Source:
     target: str
     converter: Any  # None if one stored tensor is the target as it stands
     parts: dict[str, list[tuple[str, Any]]] = field(default_factory=dict)  # by pattern: (key, lazy slice)
+
+    def only_part(self) -> Any:
+        return next(iter(self.parts.values()))[0][1]
 
     def shapes(self, model: Any) -> dict[str, torch.Size]:
         converted = self._convert(model, lambda part: torch.empty(part.get_shape(), device="meta"))
@@ -102,7 +137,7 @@ class Source:
     def read_into(self, model: Any, state: dict[str, Tensor]) -> None:
         tensor = state[self.target]
         if self.converter is None:
-            fill_from(tensor, next(iter(self.parts.values()))[0][1])
+            fill_from(tensor, self.only_part())
         elif not self._stacks_experts():
             for name, converted in self._convert(model, lambda part: part[...]).items():
                 fill_from(state[name], converted)
@@ -116,7 +151,7 @@ class Source:
 
     def _convert(self, model: Any, read: Callable[[Any], Tensor], chosen: slice = slice(None)) -> dict[str, Tensor]:
         if self.converter is None:
-            return {self.target: read(next(iter(self.parts.values()))[0][1])}
+            return {self.target: read(self.only_part())}
         converter = copy.deepcopy(self.converter)
         for pattern, parts in self.parts.items():
             for key, part in parts[chosen]:
@@ -128,27 +163,42 @@ class Source:
         return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in converted.items()}
 
 
-def match_sources(model: Any, stored: dict[str, Any]) -> tuple[list[Source], list[str]]:
-    """Group the `stored` lazy slices by what they make in `model`. Also return the keys that it has no use for."""
+def targets_of(
+    model: Any, keys: Iterable[str], tensors: Mapping[str, Tensor], own_rules: bool = True
+) -> dict[str, tuple[str, Any, str]]:
+    """For each stored key: its name in a model with these `tensors`, its converter if any, and the pattern that fits.
+
+    A model that has no rules of its own yet is given its family's.
+    """
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
 
-    rules, state = get_model_conversion_mapping(model), model.state_dict()
-    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-    renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
+    if not own_rules or getattr(model, "_weight_conversions", None) is None:
+        model._weight_conversions = get_model_conversion_mapping(model)
+    converters = [rule for rule in model._weight_conversions if isinstance(rule, WeightConverter)]
+    renamings = [rule for rule in model._weight_conversions if not isinstance(rule, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    targets = {}
+    for key in sorted(keys, key=dot_natural_key):
+        target, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, tensors)
+        if target not in tensors and key in tensors:
+            target, pattern = key, None
+        targets[key] = target, by_pattern.get(pattern), pattern or key
+    return targets
+
+
+def match_sources(model: Any, stored: dict[str, Any]) -> tuple[list[Source], list[str]]:
+    """Group the `stored` lazy slices by what they make in `model`. Also return the keys that it has no use for."""
+    state = model.state_dict()
     ignored = [r"rotary_emb\.inv_freq", *(model._keys_to_ignore_on_load_unexpected or ())]
     sources: dict[str, Source] = {}
     unused = []
-    for key in sorted(stored, key=dot_natural_key):
+    for key, (target, converter, pattern) in targets_of(model, stored, state).items():
         if stored[key].get_dtype().startswith(_QUANTISED):
             raise ValueError(f"{key} has dtype {stored[key].get_dtype()}: quantised weights cannot be trained")
-        target, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
-        if target not in state and key in state:
-            target, pattern = key, None
         if target in state:
-            source = sources.setdefault(target, Source(target, by_pattern.get(pattern)))
-            source.parts.setdefault(pattern or key, []).append((key, stored[key]))
+            source = sources.setdefault(target, Source(target, converter))
+            source.parts.setdefault(pattern, []).append((key, stored[key]))
         elif not any(re.search(expression, target) for expression in ignored):
             unused.append(key)
     for source in sources.values():

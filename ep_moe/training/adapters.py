@@ -8,17 +8,21 @@ from typing import Any, NamedTuple, TypeVar
 from torch import Tensor, nn
 
 from ep_moe.integrations.experts import find_experts, forbid_save_pretrained, matrices_of, use_our_kernels
+from ep_moe.integrations.origin import note_origin
+from ep_moe.integrations.routers import selection_biases
 from ep_moe.integrations.weights import check_shapes
 from ep_moe.kernels._checks import check_range
 from ep_moe.moe.lora import LoRA
-from ep_moe.parallel.agreement import is_first, together
-from ep_moe.parallel.shards import fill_from, whole
+from ep_moe.parallel.agreement import gather, is_first, together
+from ep_moe.parallel.shards import fill_from
+from ep_moe.training.changes import changed_names, note_changed, watch_changes
 from ep_moe.training.expert_shards import as_dtensor
 from ep_moe.training.files import read_tensors, write_tensors
-from ep_moe.training.state import check_can_load, group_of, logical_state, plain_name
+from ep_moe.training.rounding import converted
+from ep_moe.training.state import check_can_load, group_of, logical_state, plain_name, whole_value
 
 _Model = TypeVar("_Model", bound=nn.Module)
-_FORMAT, _VERSION = "ep_moe adapter file", 1
+_FORMAT, _VERSION = "ep_moe adapter file", 2  # version 1 holds only adapters
 
 
 def add_lora(model: _Model, rank: int, *, alpha: float | None = None) -> _Model:
@@ -35,7 +39,9 @@ def add_lora(model: _Model, rank: int, *, alpha: float | None = None) -> _Model:
         raise ValueError(f"{type(model).__name__} already has adapters")
     if any(getattr(m, "dispatcher", None) is not None and not hasattr(m, "_expert_mesh") for m in found.values()):
         raise ValueError("the experts are already split: add adapters before shard_experts or deepspeed.initialize")
+    note_origin(model)
     model.requires_grad_(False)
+    watch_changes(model)
     for module in found.values():
         use_our_kernels(module)
         module.lora = _adapter_for(module, rank, alpha)
@@ -44,21 +50,27 @@ def add_lora(model: _Model, rank: int, *, alpha: float | None = None) -> _Model:
 
 
 def save_adapters(path: str | os.PathLike, model: nn.Module) -> None:
-    """Write the adapters of all experts to one safetensors file. Every rank calls it."""
+    """Write the adapters of all experts to one safetensors file. Every rank calls it.
+
+    The file also holds the other weights that were trained, and buffers such as the routers' selection biases.
+    """
+    group, tensors = group_of(model), {}
     if not (settings := adapter_settings(model)):
         raise ValueError(f"{type(model).__name__} has no adapters: call add_lora first")
-    group, tensors = group_of(model), {}
-    for name, tensor in _adapter_tensors(model).items():
-        gathered = whole(tensor)
+    model = model.module if hasattr(type(model), "save_16bit_model") else model  # inside DeepSpeed's engine
+    state, parameters = logical_state(model), {plain_name(name): p for name, p in model.named_parameters()}
+    changed = {*adapter_names(model), *changed_names(model)}.intersection(state)
+    for name in sorted(changed.union(*gather(changed, group))):
+        gathered = whole_value(state[name], parameters.get(name))
         if is_first(group):
-            tensors[name] = gathered.cpu()
+            tensors[name] = gathered.to("cpu", copy=True)
     with together(group):
         if is_first(group):
             write_tensors(path, tensors, _FORMAT, _VERSION, **{key: str(value) for key, value in settings.items()})
 
 
 def load_adapters(path: str | os.PathLike, model: _Model) -> _Model:
-    """Fill the model's adapters from `save_adapters`' file, adding them if it has none. Returns the model."""
+    """Fill the model from `save_adapters`' file, adding adapters if it has none. Returns the model."""
     with together(group_of(model)):
         check_can_load(model)
         tensors, notes = read_tensors(path, _FORMAT, _VERSION)
@@ -66,7 +78,7 @@ def load_adapters(path: str | os.PathLike, model: _Model) -> _Model:
         settings = adapter_settings(model)
         if settings not in (None, {"rank": rank, "alpha": alpha}):
             raise ValueError(f"'{path}' has rank {rank} and alpha {alpha}, but the model's adapters have {settings}")
-        wanted = {
+        wanted = {name: tensor.shape for name, tensor in logical_state(model).items() if name in tensors} | {
             plain_name(name): parameter.shape
             for prefix, module in find_experts(model).items()
             for name, parameter in LoRA(*_sizes(module), rank, alpha, "meta").named_parameters(_lora_path(prefix))
@@ -74,8 +86,11 @@ def load_adapters(path: str | os.PathLike, model: _Model) -> _Model:
         check_shapes(f"'{path}'", {name: tensor.shape for name, tensor in tensors.items()}, wanted)
     if settings is None:
         add_lora(model, rank, alpha=alpha)
-    for name, tensor in _adapter_tensors(model).items():
-        fill_from(tensor, tensors[name])
+    selection_biases(model)  # makes them fp32
+    state = logical_state(model)
+    for name, tensor in tensors.items():
+        fill_from(state[name], converted(name, tensor, state[name].dtype))
+    note_changed(parameter for name, parameter in model.named_parameters() if plain_name(name) in tensors)
     return model
 
 
@@ -97,14 +112,17 @@ class Adapter(NamedTuple):
     def map(self, function: Callable[[Tensor], Tensor]) -> "Adapter":
         return self._replace(b=function(self.b), a=function(self.a))
 
+    def update(self, experts: int | slice) -> Tensor:
+        """What it adds to the matrices of those experts, in fp64."""
+        update = self.scale * self.b[experts].double() @ self.a[experts].double()
+        return update.mT if self.transposed else update
+
     def merged(self, matrices: Tensor, expert: int) -> Tensor:
-        """That expert's matrix with its update, in fp64."""
-        update = self.scale * self.b[expert].double() @ self.a[expert].double()
-        return matrices[expert] + (update.T if self.transposed else update)
+        return matrices[expert] + self.update(expert)
 
 
 def adapters_by_matrix(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Adapter]:
-    """By the name of the matrices that each one changes. `state` is the model's `logical_state`."""
+    """By the name of the matrices that each one changes. `state` holds the model's tensors by their plain names."""
     adapters = {}
     for path, module in find_experts(model).items():
         if (lora := getattr(module, "lora", None)) is not None:
@@ -113,11 +131,6 @@ def adapters_by_matrix(model: nn.Module, state: dict[str, Tensor]) -> dict[str, 
                 b, a = (state[plain_name(f"{path}.lora.{name}_{side}")] for side in "ba")
                 adapters[plain_name(f"{path}.{matrix}")] = Adapter(b, a, lora.scale, transposed)
     return adapters
-
-
-def _adapter_tensors(model: nn.Module) -> dict[str, Tensor]:
-    state = logical_state(model)
-    return {name: state[name] for name in adapter_names(model)}
 
 
 def _lora_path(experts_path: str) -> str:

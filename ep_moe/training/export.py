@@ -1,126 +1,118 @@
 """Writes a trained model as a folder that stock transformers loads."""
 
-import copy
-import json
 import os
-import re
-import shutil
-from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import nn
 
-from ep_moe.integrations.hub import INDEX, SINGLE_FILE
+from ep_moe.integrations.origin import Origin, note_origin, origin_of
 from ep_moe.kernels._checks import FLOAT_DTYPES, check_choice
-from ep_moe.parallel.agreement import is_first, together
-from ep_moe.parallel.shards import whole
-from ep_moe.training.adapters import adapter_names, adapters_by_matrix
-from ep_moe.training.state import group_of, logical_state, plain_name
+from ep_moe.parallel.agreement import Group, is_first, together
+from ep_moe.training.export_config import generation_config, save_config, save_processor
+from ep_moe.training.export_folder import Draft, drafting
+from ep_moe.training.export_weights import Weights
+from ep_moe.training.files import naming_a_full_disk
+from ep_moe.training.state import group_of
 
-_LAYER = re.compile(r".*?\.\d+\.")
 
-
-def export_pretrained(model: nn.Module, path: str | os.PathLike, *, dtype: torch.dtype | None = None) -> None:
-    """Write the config, and safetensors under the family's names on disk, with any adapters merged in.
+def export_pretrained(
+    model: nn.Module,
+    path: str | os.PathLike,
+    *,
+    dtype: torch.dtype | None = None,
+    tokenizer: Any = None,
+    stop_token_ids: Iterable[int] = (),
+    source: str | os.PathLike | None = None,
+    carry_over: bool = True,
+) -> None:
+    """Write the model under the family's names on disk, with adapters merged, in place of the one in `path`.
 
     Every rank calls it. The first one writes, and holds one layer at a time. `dtype` defaults to the weights' own.
+    The model will stop at `stop_token_ids` and at the EOS of `tokenizer`, which is saved with it. What training did
+    not load of its checkpoint is carried over, from the folder `source` if that checkpoint has moved.
     """
-    path, group = Path(path), group_of(model)
-    drafts = path / ".export.partial"
-    with together(group):
-        check_choice("dtype", dtype, (None, *FLOAT_DTYPES))
-        inner = _transformers_model(model)
-        weights = _Weights(inner, dtype)
-        if is_first(group):
-            shutil.rmtree(drafts, ignore_errors=True)
-            drafts.mkdir(parents=True)
-    files: dict[str, str] = {}
-    size = 0
-    for number, names in enumerate(weights.by_layer, start=1):
-        layer = {name: weights.gather(name, keep=is_first(group)) for name in names}
-        with together(group):
+    path, source = Path(path), None if source is None else Path(source)
+    group, draft = group_of(model), None
+    with ExitStack() as stack:
+        with together(group), naming_a_full_disk(path):
+            check_choice("dtype", dtype, (None, *FLOAT_DTYPES))
+            if source is not None and not carry_over:
+                raise ValueError(f"source is '{source}', but carry_over is False")
+            inner = _transformers_model(model)
+            note_origin(inner)
+            origin = origin_of(inner, source) if carry_over and is_first(group) else None
+            weights = Weights(inner, dtype, origin.wide if origin else {})
+            generation = generation_config(inner, tokenizer, stop_token_ids)
             if is_first(group):
-                filename = f"model-{number:05}-of-{len(weights.by_layer):05}.safetensors"
-                layer = _as_on_disk(inner, layer)
-                save_file(layer, drafts / filename, {"format": "pt"})
-                files |= dict.fromkeys(layer, filename)
-                size += sum(tensor.nbytes for tensor in layer.values())
-        del layer
-    with together(group):
-        if is_first(group):
-            index = {"metadata": {"total_size": size}, "weight_map": files}
-            (drafts / INDEX).write_text(json.dumps(index, indent=1) + "\n", encoding="utf-8")
-            _save_configs(inner, weights.dtype, drafts)
-            _publish(drafts, path)
-
-
-class _Weights:
-    def __init__(self, model: Any, dtype: torch.dtype | None) -> None:
-        self._state = logical_state(model)
-        parameters = {plain_name(name): parameter for name, parameter in model.named_parameters()}
-        own_dtype = max(parameters.values(), key=Tensor.numel).dtype
-        self.dtype = dtype or own_dtype
-        self._cast = {name for name, parameter in parameters.items() if parameter.dtype == own_dtype}
-        self._precise = list(model._get_dtype_plan(self.dtype))
-        self._adapters = adapters_by_matrix(model, self._state)
-
-        tied = {plain_name(name) for name, _ in model.named_parameters(remove_duplicate=False)} - parameters.keys()
-        skipped = {*tied, *adapter_names(model), *(model._keys_to_ignore_on_save or ())}
-        layers = defaultdict(list)
-        for name in self._state:
-            if name not in skipped:
-                layers[match[0] if (match := _LAYER.match(name)) else ""].append(name)
-        self.by_layer = list(layers.values())
-
-    def gather(self, name: str, keep: bool) -> Any:
-        """The tensor on the CPU, or None for a rank that only helps to gather it."""
-        tensor = whole(self._state[name])
-        adapter = self._adapters[name].map(whole) if name in self._adapters else None
-        if not keep:
-            return None
-        cast = name in self._cast and not any(re.search(p.replace("*", ".*"), name) for p in self._precise)
-        out = tensor.to("cpu", self.dtype if cast else tensor.dtype, copy=True)
-        if adapter is not None:
-            for expert in range(len(tensor)):
-                out[expert] = adapter.merged(tensor, expert)
-        return out
+                onto_source = _is_source(path, inner, source)
+                if onto_source and (weights.has_adapters or not carry_over):
+                    raise ValueError(f"the export would lose the base model in '{path}': choose another folder")
+                draft = stack.enter_context(drafting(path))
+                for tensors in origin.unloaded_tensors(source) if origin else ():
+                    draft.add_shard(tensors)
+        for names in weights.by_layer:
+            _write_layer(weights, names, draft, group, path)
+        with together(group), naming_a_full_disk(path):
+            if draft is not None:
+                save_config(inner, origin, weights.dtype, weights.untied, draft.path)
+                if generation is not None:
+                    # Not its save_pretrained, which refuses some settings that published models have.
+                    generation.to_json_file(draft.path / "generation_config.json")
+                if tokenizer is not None:
+                    tokenizer.save_pretrained(draft.path)
+                if origin is not None:
+                    _check_names(inner, origin, draft.keys | weights.left_out)
+                    save_processor(origin, draft.path)
+                draft.publish(keep_others=onto_source)
+                stack.close()
 
 
 def _transformers_model(model: nn.Module) -> Any:
-    """The model inside wrappers such as torch.compile's or DeepSpeed's engine."""
+    """The model inside wrappers such as torch.compile's, PEFT's or DeepSpeed's engine."""
     from transformers import PreTrainedModel
 
     inner = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
-    if inner is None or set(inner.parameters()) != set(model.parameters()):
+    if inner is None:
         raise TypeError(f"model is a {type(model).__name__}, expected a transformers model: use save_checkpoint")
+    inside = set(inner.parameters())
+    if outside := [name for name, parameter in model.named_parameters() if parameter not in inside]:
+        raise TypeError(
+            f"model is a {type(model).__name__} whose {outside[0]} has no place in an export, expected a transformers "
+            "model: use save_checkpoint"
+        )
     return inner
 
 
-def _as_on_disk(model: Any, layer: dict[str, Tensor]) -> dict[str, Tensor]:
-    from transformers.core_model_loading import revert_weight_conversion
-
-    return {name: tensor.contiguous() for name, tensor in revert_weight_conversion(model, layer).items()}
-
-
-def _save_configs(model: Any, dtype: torch.dtype, folder: Path) -> None:
-    config = copy.deepcopy(model.config)
-    config.architectures, config.dtype = [type(model).__name__.removeprefix("FSDP")], dtype
-    for part in config.sub_configs:
-        if (sub_config := getattr(config, part, None)) is not None:
-            sub_config.dtype = dtype
-    config.save_pretrained(folder)
-    if model.can_generate():
-        # Not its save_pretrained, which refuses some settings that published models have.
-        model.generation_config.to_json_file(folder / "generation_config.json")
+def _is_source(path: Path, model: Any, source: Path | None) -> bool:
+    folders = [source, getattr(model._origin, "folder", None)]
+    return any(folder is not None and folder.resolve() == path.resolve() for folder in folders)
 
 
-def _publish(drafts: Path, path: Path) -> None:
-    """The index goes first and comes back last, so a folder with files of two exports never loads."""
-    for older in (path / INDEX, path / SINGLE_FILE, *path.glob("model-?????-of-?????.safetensors")):
-        older.unlink(missing_ok=True)
-    for file in sorted(drafts.iterdir(), key=lambda file: file.name == INDEX):
-        file.replace(path / file.name)
-    drafts.rmdir()
+def _write_layer(weights: Weights, names: list[str], draft: Draft | None, group: Group, path: Path) -> None:
+    layer, failure = {}, None
+    for name in names:
+        gathered = weights.gather(name)
+        try:
+            if draft is not None and failure is None:
+                layer[name] = weights.finish(name, *gathered)
+        except Exception as error:  # the other ranks go on gathering this layer
+            failure = error
+        del gathered
+    with together(group), naming_a_full_disk(path):
+        if failure is not None:
+            raise failure
+        if draft is not None:
+            draft.add_shard(weights.as_on_disk(layer))
+
+
+def _check_names(model: Any, origin: Origin, written: set[str]) -> None:
+    """The source's architecture finds the language model only under the source's names."""
+    if type(model.config) is not type(origin.config) and (missing := origin.loaded - written):
+        raise ValueError(
+            f"the export would lack {min(missing)}, which a {origin.config.model_type} needs: "
+            "pass carry_over=False to export the language model alone"
+        )

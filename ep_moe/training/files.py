@@ -1,24 +1,70 @@
 """Versioned files of tensors."""
 
+import errno
 import os
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from safetensors.torch import save_file
 from torch import Tensor
 
 from ep_moe._files import check_format, replacing
-from ep_moe.integrations.weights import open_tensors
+from ep_moe.integrations.hub import SINGLE_FILE
+from ep_moe.integrations.weights import checksum, open_tensors
 
 
 def write_tensors(path: str | os.PathLike, tensors: dict[str, Tensor], name: str, version: int, **notes: str) -> None:
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    with replacing(Path(path)) as draft:
-        tensors = {key: tensor.cpu().contiguous() for key, tensor in tensors.items()}
-        save_file(tensors, draft, {"format": name, "version": str(version), **notes})
+    """Replaces only an empty file, or one of the same format."""
+    path = Path(path)
+    if path.exists() and not _has_format(path, name):
+        raise FileExistsError(f"'{path}' exists and is not an {name}: remove it, or name another file")
+    if path.name == SINGLE_FILE and path.with_name("config.json").exists():
+        raise ValueError(f"transformers would take '{path}' for the model in that folder: name another file")
+    with naming_a_full_disk(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as draft:
+            tensors = {key: tensor.cpu().contiguous() for key, tensor in tensors.items()}
+            header = {"format": name, "version": str(version), "checksum": str(_checksum(tensors, notes))}
+            save_file(tensors, draft, header | notes)
 
 
 def read_tensors(path: str | os.PathLike, name: str, version: int) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors and the notes."""
     with open_tensors(Path(path)) as file:
-        notes = file.metadata() or {}
-        check_format(Path(path), notes, name, version)
-        return {key: file.get_tensor(key) for key in file.keys()}, notes  # noqa: SIM118 (it is no dict)
+        header = file.metadata() or {}
+        check_format(Path(path), header, name, version)
+        tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (it is no dict)
+    notes = {key: value for key, value in header.items() if key not in ("format", "version", "checksum")}
+    if "checksum" in header and header["checksum"] != str(_checksum(tensors, notes)):
+        raise ValueError(f"'{path}' is damaged: it does not match its checksum")
+    return tensors, notes
+
+
+@contextmanager
+def naming_a_full_disk(path: Path) -> Iterator[None]:
+    """safetensors and tokenizers raise errors of their own for a failed write, with the system's number in the text."""
+    try:
+        yield
+    except Exception as error:
+        found = re.search(r"\(os error (\d+)\)", str(error))
+        code = error.errno if isinstance(error, OSError) else found and int(found[1])
+        if code in (errno.ENOSPC, errno.EDQUOT):
+            raise OSError(code, f"the disk is full, so '{path}' was not written ({os.strerror(code)})") from error
+        if code and not isinstance(error, OSError):
+            raise OSError(code, f"'{path}' was not written ({os.strerror(code)})") from error
+        raise
+
+
+def _checksum(tensors: dict[str, Tensor], notes: dict[str, str]) -> int:
+    return zlib.crc32(repr(sorted(notes.items())).encode(), checksum(tensors))
+
+
+def _has_format(path: Path, name: str) -> bool:
+    if not path.is_file():
+        return False
+    with suppress(ValueError), open_tensors(path) as file:
+        return (file.metadata() or {}).get("format") == name
+    return path.stat().st_size == 0

@@ -3,8 +3,9 @@
 import os
 import re
 import warnings
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,13 +14,20 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from ep_moe.integrations.experts import owner_of
-from ep_moe.integrations.weights import check_shapes, match_sources, stored_tensors
+from ep_moe.integrations.fingerprint import check_same_model
+from ep_moe.integrations.hub import model_file, pin_revision, weight_files
+from ep_moe.integrations.origin import read_origin
+from ep_moe.integrations.weights import Source, check_shapes, match_sources, same_values, stored_tensors
 from ep_moe.kernels._checks import FLOAT_DTYPES, check_choice
 from ep_moe.parallel import init_distributed
-from ep_moe.parallel.agreement import everyone, gather, together
+from ep_moe.parallel.agreement import Group, everyone, gather, is_first, together
+from ep_moe.parallel.meshes import build_meshes
 from ep_moe.parallel.shards import fill_from
+from ep_moe.training.export_folder import check_export
 from ep_moe.training.fsdp import parallelize
 from ep_moe.training.state import group_of
+
+_NOT_ATTRIBUTES = ("attn_implementation", "experts_implementation")
 
 
 def from_pretrained(
@@ -38,24 +46,30 @@ def from_pretrained(
 
     `dtype` defaults to the checkpoint's. `overrides` change its config, as `attn_implementation` does.
     """
-    import transformers
-
     name = os.fspath(name_or_path)
-    if not torch.distributed.is_initialized():
-        init_distributed()
+    group = _ranks_of_model(ep_size, mesh)
+    with _sharing_errors(group):
+        commit = pin_revision(name, revision, group)
+        with together(group):
+            if commit is None and revision not in (None, "main"):
+                raise ValueError(f"revision is {revision!r}, but '{name}' is a local path")
+            if (config_file := model_file(name, "config.json", commit)) is None:
+                raise FileNotFoundError(f"'{name}' has no config.json")
+            folder = config_file.parent
+            model = skeleton(_read_config(name, folder, overrides), dtype)
+            _set_generation_config(model, folder, overrides)
+            weight_files(name, commit)  # downloads them into `folder`
+        check_same_model(name, commit, group)
+        _check_same_config(model, group)
+        check_export(folder, group)
     with ExitStack() as files:
         with together(everyone()):
-            config, unknown = transformers.AutoConfig.from_pretrained(
-                name, revision=revision, trust_remote_code=False, return_unused_kwargs=True, **overrides
-            )
-            if unknown := sorted(unknown.keys() & overrides.keys()):
-                raise TypeError(f"the config of '{name}' has no setting {unknown[0]!r}")
-            model = _skeleton(config, dtype)
-            stored = files.enter_context(stored_tensors(name, revision=revision))
+            stored = files.enter_context(stored_tensors(str(folder)))
             sources, unused = match_sources(model, stored)
+            _untie_what_differs(model, sources)
             _check_complete(name, model, {key: size for s in sources for key, size in s.shapes(model).items()})
-            with suppress(OSError):  # a model need not have one
-                model.generation_config = transformers.GenerationConfig.from_pretrained(name, revision=revision)
+            model._origin = read_origin(model, folder, stored, writes=is_first(group))
+        model.name_or_path = model.config.name_or_path = name
         if unused:
             warnings.warn(
                 f"the model has no use for {len(unused)} tensors of '{name}', such as {unused[0]}", stacklevel=2
@@ -83,7 +97,11 @@ def from_config(
     """A parallelized language model with fresh weights. The first rank's seed gives the same ones at any world size."""
     import transformers
 
-    model, source = _skeleton(config, dtype), _skeleton(config, dtype)
+    group = _ranks_of_model(ep_size, mesh)
+    with _sharing_errors(group):
+        with together(group):
+            model, source = skeleton(config, dtype), skeleton(config, dtype)
+        _check_same_config(model, group)
     device = _materialize(
         model, ep_size=ep_size, mesh=mesh, mp_policy=mp_policy, max_tokens=max_tokens, micro_batches=micro_batches
     )
@@ -113,7 +131,8 @@ def from_config(
     return model
 
 
-def _skeleton(config: Any, dtype: torch.dtype | None) -> Any:
+def skeleton(config: Any, dtype: torch.dtype | None = None) -> Any:
+    """The language model of `config` on the meta device."""
     import transformers
 
     check_choice("dtype", dtype, (None, *FLOAT_DTYPES, torch.float64))
@@ -130,6 +149,73 @@ def _skeleton(config: Any, dtype: torch.dtype | None) -> Any:
             if re.search(pattern.replace("*", ".*"), name) and tensor.is_floating_point():
                 tensor.data = tensor.data.to(precise)
     return model.train()
+
+
+def _ranks_of_model(ep_size: int | None, mesh: DeviceMesh | None) -> Group:
+    if not torch.distributed.is_initialized():
+        init_distributed()
+    return everyone() if mesh is None else build_meshes("cpu", ep_size, mesh).group
+
+
+def _sharing_errors(group: Group) -> AbstractContextManager[None]:
+    """Around collectives of `group`, whose errors must also reach the ranks of other meshes."""
+    return (
+        nullcontext() if group is None or group.size() == torch.distributed.get_world_size() else together(everyone())
+    )
+
+
+def _read_config(name: str, folder: Path, overrides: dict[str, Any]) -> Any:
+    """transformers drops some keywords silently, and applies others to a part of the config that training lacks."""
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if overrides.get("experts_implementation", "ep_moe") != "ep_moe":
+        raise TypeError("experts_implementation cannot be chosen: split experts always run on ep_moe's kernels")
+    text = config.get_text_config()
+    uses_whole = text is config or type(skeleton(config).config) is type(config)
+    of_text = {key: value for key, value in overrides.items() if hasattr(text, key)} | overrides.get("text_config", {})
+    of_whole = {key: value for key, value in overrides.items() if key in _NOT_ATTRIBUTES or hasattr(config, key)}
+    used = {*_NOT_ATTRIBUTES, *(key for key in of_text if hasattr(text, key)), *(of_whole if uses_whole else ())}
+    given = {*overrides, *of_text} - ({"text_config"} if text is not config else set())
+    if unknown := given - used:
+        raise TypeError(f"the config of '{name}' has no setting {min(unknown)!r} that training uses")
+    if text is not config and of_text:
+        of_whole["text_config"] = of_text
+    return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, **of_whole)
+
+
+def _set_generation_config(model: Any, folder: Path, overrides: dict[str, Any]) -> None:
+    import transformers
+
+    if (folder / "generation_config.json").is_file():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+        for key in overrides.keys() & vars(model.generation_config).keys():
+            setattr(model.generation_config, key, overrides[key])
+
+
+def _check_same_config(model: Any, group: Group) -> None:
+    config = model.config
+    settings = config.to_dict() | {"attn_implementation": config._attn_implementation, "_name_or_path": None}
+    first, *others = gather(settings, group)
+    for rank, theirs in enumerate(others, start=1):
+        for key in sorted(first.keys() | theirs.keys()):
+            if repr(first.get(key)) != repr(theirs.get(key)):
+                raise ValueError(
+                    f"the ranks have different models: {key} is {first.get(key)} on rank 0 "
+                    f"but {theirs.get(key)} on rank {rank}"
+                )
+
+
+def _untie_what_differs(model: Any, sources: list[Source]) -> None:
+    """As in transformers, the stored values count for more than the config."""
+    stored = {source.target: source.only_part() for source in sources if source.converter is None}
+    ties = model.all_tied_weights_keys
+    for name, other in list(ties.items()):
+        if name in stored and other in stored and not same_values(stored[name], stored[other]):
+            setattr(*owner_of(model, name), nn.Parameter(torch.empty_like(model.get_parameter(name))))
+            del ties[name]
+            if not ties:  # or the next tie_weights() would drop the head
+                model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
 
 
 def _check_complete(name: str, model: Any, stored: dict[str, torch.Size]) -> None:

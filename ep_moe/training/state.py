@@ -1,26 +1,22 @@
 """A model's tensors as the unsharded model has them: under its own keys, and with experts in logical order."""
 
-import re
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from ep_moe.integrations._deepspeed_saving import master_of
 from ep_moe.integrations.deepspeed import LOCAL_EXPERTS
+from ep_moe.integrations.weights import plain_name
 from ep_moe.parallel.agreement import Group, everyone
-
-_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")
-
-
-def plain_name(name: str) -> str:
-    """Without the steps that torch.compile and the checkpoint wrapper add."""
-    return _WRAPPERS.sub("", name)
+from ep_moe.parallel.shards import whole
 
 
 def group_of(model: nn.Module) -> Group:
     """The ranks that hold `model` between them."""
-    return getattr(model, "_training_group", everyone())
+    inside = (vars(module)["_training_group"] for module in model.modules() if "_training_group" in vars(module))
+    return next(inside, everyone())
 
 
 def logical_state(model: nn.Module) -> dict[str, Any]:
@@ -32,6 +28,15 @@ def logical_state(model: nn.Module) -> dict[str, Any]:
             split = getattr(parameter, "allreduce", True) is False
             state[name] = DTensor.from_local(parameter.detach(), mesh, [Shard(0) if split else Replicate()])
     return {plain_name(key): value for key, value in state.items()}
+
+
+def whole_value(tensor: Tensor, parameter: Tensor | None) -> Tensor:
+    """Gather `parameter`'s entry in `logical_state`, in fp32 if DeepSpeed trains such a copy. Every rank calls it."""
+    if parameter is None or (master := master_of(parameter)) is None:
+        return whole(tensor)
+    return whole(
+        DTensor.from_local(master, tensor.device_mesh, tensor.placements) if isinstance(tensor, DTensor) else master
+    )
 
 
 def deepspeed_experts(model: nn.Module) -> dict[str, Any]:

@@ -1,0 +1,202 @@
+"""Remembers the checkpoint that a model was loaded from, so that an export can hold what training did not load."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ep_moe.integrations.hub import INDEX, SINGLE_FILE, pin_revision
+from ep_moe.integrations.peft import family_names
+from ep_moe.integrations.weights import checksum, layer_of, plain_name, stored_tensors, targets_of
+
+_ADVICE = "pass source=, a folder with that checkpoint, or carry_over=False to export only what training loaded"
+_PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "chat_template.json",
+)
+
+
+@dataclass
+class Origin:
+    folder: Path
+    config: Any
+    files: dict[str, bytes]  # config.json, and the processor's
+    loaded: set[str]  # the stored tensors that the model holds
+    unloaded: dict[str, int]  # the checksums of the others
+    wide: dict[str, Tensor]  # the few that a 16-bit checkpoint stores in fp32, by their names in the model
+
+    def unloaded_tensors(self, folder: Path | None) -> Iterator[dict[str, Tensor]]:
+        """A layer of experts at a time, and all others together. `folder` holds the checkpoint if it has moved."""
+        if not self.unloaded:
+            return
+        folder, layers = folder or self.folder, defaultdict(list)
+        for key in self.unloaded:
+            layers[layer_of(key) if "expert" in key else ""].append(key)
+
+        def lost(key: str) -> str:
+            return f"'{folder}' does not hold {key} as it was at loading, and training has no copy: {_ADVICE}"
+
+        if not _has_weights(folder):
+            raise FileNotFoundError(lost(min(self.unloaded)))
+        with stored_tensors(str(folder)) as stored:
+            for keys in layers.values():
+                tensors = {key: stored[key][...].clone() for key in keys if key in stored}
+                for key in keys:
+                    if key not in tensors or checksum({key: tensors[key]}) != self.unloaded[key]:
+                        raise ValueError(lost(key))
+                yield tensors
+
+
+def note_origin(model: nn.Module) -> None:
+    """Call it before the weights change, and before FSDP2 gives the model a class that transformers does not know."""
+    found = [module for module in model.modules() if hasattr(type(module), "_get_dtype_plan")]
+    if found and "_origin" not in vars(found[0]):
+        vars(found[0])["_origin"] = _find_origin(found[0])
+    for module in found:
+        if getattr(module, "_weight_conversions", None) is None:
+            from transformers.conversion_mapping import get_model_conversion_mapping
+
+            rules = get_model_conversion_mapping(module, add_legacy=False)
+            vars(module)["_weight_conversions"] = [rule for rule in rules if type(rule).__name__ != "PrefixChange"]
+
+
+def origin_of(model: Any, source: Path | None) -> Origin | None:
+    """None for a model with fresh weights. `source` is the checkpoint's folder, in case it could not be found."""
+    note_origin(model)
+    origin = model._origin
+    if source is not None and origin is None:
+        raise ValueError(f"source is '{source}', but the model was not loaded from a checkpoint as a language model")
+    if source is not None and isinstance(origin, str):
+        with stored_tensors(str(source)) as stored:
+            return read_origin(model, source, stored)
+    if isinstance(origin, str) and _may_be_partial(model):
+        raise FileNotFoundError(
+            f"the checkpoint of this {model.config.model_type} may hold more than training loaded, but {origin}: "
+            f"{_ADVICE}"
+        )
+    return None if isinstance(origin, str) else origin
+
+
+def read_origin(model: Any, folder: Path, stored: Mapping[str, Any], writes: bool = True) -> Origin:
+    """Also keeps the naming rules that this checkpoint follows. Only a rank that `writes` reads any tensors."""
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if type(model.config) not in (type(config), type(config.get_text_config())):
+        raise ValueError(f"'{folder}' holds a {config.model_type}, but the model is a {model.config.model_type}")
+    quantised = bool(getattr(config, "quantization_config", None))
+    tensors = _tensors(model)
+    targets = targets_of(model, stored, tensors, own_rules=not quantised)
+    used = {id(converter) for target, converter, _ in targets.values() if target in tensors}
+    # Multi-token prediction layers may store their experts in another way than the layers that were loaded.
+    model._weight_conversions = [
+        rule for rule in model._weight_conversions if (id(rule) in used if _converts(rule) else rule.was_used())
+    ]
+
+    cut = config.get_text_config().num_hidden_layers != model.config.get_text_config().num_hidden_layers
+    parts = {_part_of(name) for name in tensors}
+    lists = {re.sub(r"\d+\.$", "", part) for part in parts}
+
+    def is_unloaded(target: str) -> bool:
+        part = _part_of(target)
+        if target in tensors or target.endswith("rotary_emb.inv_freq") or (quantised and part in parts):
+            return False
+        return not (cut and re.sub(r"\d+\.$", "", part) in lists)  # layers that the caller took out stay out
+
+    unloaded = [key for key, (target, _, _) in targets.items() if is_unloaded(target)]
+    if quantised and (packed := [key for key in unloaded if not stored[key].get_dtype().endswith(("F16", "F32"))]):
+        raise ValueError(f"{packed[0]} in '{folder}' is quantised, and cannot go into an export of plain weights")
+    largest = max(stored.values(), key=lambda part: torch.Size(part.get_shape()).numel())
+    wide = {
+        target: stored[key][...].clone()
+        for key, (target, converter, _) in targets.items()
+        if writes and target in tensors and not converter and stored[key].get_dtype() == "F32" != largest.get_dtype()
+    }
+    names = [name for name in ("config.json", *_PROCESSOR_FILES) if (folder / name).is_file()]
+    return Origin(
+        folder.resolve(),
+        config,
+        {name: (folder / name).read_bytes() for name in names},
+        {key for key, (target, _, _) in targets.items() if target in tensors},
+        {key: checksum({key: stored[key][...]}) for key in unloaded if writes},
+        wide,
+    )
+
+
+def _converts(rule: Any) -> bool:
+    from transformers.core_model_loading import WeightConverter
+
+    return isinstance(rule, WeightConverter)
+
+
+def _part_of(name: str) -> str:
+    """The tensor's layer, or outside the layers its module."""
+    return layer_of(name) or name.rpartition(".")[0]
+
+
+def _tensors(model: Any) -> dict[str, Tensor]:
+    named = chain(model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False))
+    tensors = {plain_name(name): tensor for name, tensor in named}
+    return {own: tensors[name] for name, own in family_names(model, tensors).items()}
+
+
+def _find_origin(model: Any) -> Origin | str | None:
+    """For a model that transformers loaded, which keeps only a name. A string says why there is no telling."""
+    name = str(model.name_or_path)
+    if getattr(model, "_weight_conversions", None) is None or name in ("", "None") or not model.can_generate():
+        return None
+    try:
+        scores = {folder: _likeness(model, folder) for folder in _folders(name) if _has_weights(folder)}
+        if max(scores.values(), default=0) <= 0.5:
+            return f"no folder or cached download of '{name}' has the model's weights as safetensors"
+        folder = max(scores, key=scores.__getitem__)
+        if not Path(name).is_dir() and _is_multimodal(model.config):
+            pin_revision(name, folder.name, None)  # downloads the processor's files
+        with stored_tensors(str(folder)) as stored:
+            return read_origin(model, folder, stored)
+    except (OSError, ValueError) as error:  # training can go on without it
+        return f"it cannot be read ({error})"
+
+
+def _folders(name: str) -> list[Path]:
+    """The folder, or the commits of that name in the Hub's cache, the latest download first."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    if Path(name).is_dir():
+        return [Path(name)]
+    commits = Path(HF_HUB_CACHE, f"models--{name.replace('/', '--')}").glob("snapshots/*")
+    return sorted(commits, key=lambda folder: -folder.stat().st_mtime)
+
+
+def _has_weights(folder: Path) -> bool:
+    return (folder / INDEX).is_file() or (folder / SINGLE_FILE).is_file()
+
+
+def _likeness(model: Any, folder: Path) -> float:
+    """The share of the model's matrices that begin as they do in `folder`."""
+    tensors, same = _tensors(model), []
+    with stored_tensors(str(folder)) as stored:
+        for key, (target, converter, _) in targets_of(model, stored, tensors).items():
+            tensor, part = tensors.get(target), stored[key]
+            plain = not converter and len(part.get_shape()) == 2 and part.get_dtype().endswith(("F16", "F32"))
+            if plain and tensor is not None and not tensor.is_meta:
+                ours, theirs = tensor.detach()[:1].cpu(), part[:1].to(tensor.dtype)
+                same.append(torch.equal(ours.bfloat16(), theirs.bfloat16()))
+    return sum(same) / max(len(same), 1)
+
+
+def _is_multimodal(config: Any) -> bool:
+    return config.get_text_config() is not config or config.base_config_key == "text_config"
+
+
+def _may_be_partial(model: Any) -> bool:
+    predicts_more = getattr(model.config, "num_nextn_predict_layers", 0)
+    return bool(_is_multimodal(model.config) or predicts_more or model._keys_to_ignore_on_load_unexpected)

@@ -1,0 +1,85 @@
+"""Writes the files of an export beside its weights: the config, the generation config and the processor's."""
+
+import copy
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ep_moe.integrations.origin import Origin
+from ep_moe.kernels._checks import check_range
+
+
+def save_config(model: Any, origin: Origin | None, dtype: torch.dtype, untied: bool, folder: Path) -> None:
+    config = copy.deepcopy(model.config)
+    if origin is not None and type(config) is not type(origin.config):  # training loaded the language model alone
+        text, config = config, copy.deepcopy(origin.config)
+        config.text_config = text
+    config.architectures = (origin and origin.config.architectures) or [type(model).__name__.removeprefix("FSDP")]
+    for part in (config, config.get_text_config()) if untied else ():
+        part.tie_word_embeddings = False
+    for name in ("auto_map", "quantization_config"):  # no remote code is copied, and no weight is quantised
+        for part in _parts(config):
+            vars(part).pop(name, None)
+    for part in _parts(config):
+        part.dtype = dtype
+    if origin is None or _settings(config) != _settings(origin.config):
+        config.save_pretrained(folder)
+    else:  # in the source's own words, which other programs may need
+        settings = _with_dtype(json.loads(origin.files["config.json"]), str(dtype).removeprefix("torch."), config)
+        (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+
+
+def save_processor(origin: Origin, folder: Path) -> None:
+    """After the tokenizer, whose chat template replaces the processor's."""
+    skipped = {"config.json", *(["chat_template.json"] if (folder / "chat_template.jinja").exists() else [])}
+    for name in origin.files.keys() - skipped:
+        (folder / name).write_bytes(origin.files[name])
+
+
+def generation_config(model: Any, tokenizer: Any, stop_token_ids: Iterable[int]) -> Any:
+    """The model's, stopping at these tokens too. None for a model that does not generate."""
+    text_config = model.config.get_text_config()
+    added = [*stop_token_ids, *_as_list(getattr(tokenizer, "eos_token_id", None))]
+    for token in added:
+        check_range("a stop token's id", token, 0, text_config.vocab_size - 1, "the model's vocabulary")
+    if not model.can_generate():
+        return None
+    config = copy.deepcopy(model.generation_config)
+    own = _as_list(config.eos_token_id) or _as_list(getattr(text_config, "eos_token_id", None))
+    if not set(added) <= set(_as_list(config.eos_token_id)):
+        config.eos_token_id, config._from_model_config = list(dict.fromkeys([*own, *added])), False
+    return config
+
+
+def _as_list(ids: Any) -> list[int]:
+    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+
+
+def _parts(config: Any) -> list[Any]:
+    inner = [part for name in config.sub_configs if (part := getattr(config, name, None)) is not None]
+    return [config, *(each for part in inner for each in _parts(part))]
+
+
+def _settings(config: Any) -> Any:
+    """Those that say what the model computes."""
+
+    def kept(settings: Any) -> Any:
+        if not isinstance(settings, dict):
+            return settings
+        ignored = ("dtype", "auto_map", "quantization_config", "transformers_version", "_name_or_path")
+        return {key: kept(value) for key, value in settings.items() if key not in ignored}
+
+    return kept(config.to_dict())
+
+
+def _with_dtype(settings: dict[str, Any], dtype: str, config: Any) -> dict[str, Any]:
+    for name in ("auto_map", "quantization_config", "transformers_weights"):
+        settings.pop(name, None)
+    settings |= dict.fromkeys([name for name in ("dtype", "torch_dtype") if name in settings] or ["dtype"], dtype)
+    for name in config.sub_configs:
+        if isinstance(settings.get(name), dict):
+            _with_dtype(settings[name], dtype, getattr(config, name))
+    return settings

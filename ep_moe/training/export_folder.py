@@ -1,0 +1,252 @@
+"""Replaces the model in a folder in one step, and leaves the folder's other files alone.
+
+A model is many files, and the folder itself may be a mount point that cannot be renamed. So each name first becomes a
+symbolic link through `current`, which leads to the old files. One rename points `current` at the new ones, and those
+then take the links' places. Wherever a kill stops this, all names lead to one model, and the next export finishes.
+"""
+
+import errno
+import json
+import os
+import shutil
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ep_moe._files import check_format, flush, locked_folder, read_json
+from ep_moe.integrations.hub import INDEX, SINGLE_FILE
+from ep_moe.integrations.weights import checksum, open_tensors
+from ep_moe.parallel.agreement import Group, gather, together
+
+MANIFEST = "ep_moe_export.json"
+_FORMAT, _VERSION = "ep_moe export", 1
+_WORK = ".export.partial"
+_CONFIG = "config.json"
+# transformers reads each of these if it is there, also beside the files of another tokenizer.
+_TOKENIZER_FILES = (
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+
+
+class Draft:
+    """The files of the next export. They are written to `path`, and the shards through `add_shard`."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self.path = folder, folder / _WORK / "new"
+        self._shards: list[tuple[list[str], int]] = []  # keys and checksum
+        self._size = 0
+
+    @property
+    def keys(self) -> set[str]:
+        return {key for keys, _ in self._shards for key in keys}
+
+    def add_shard(self, tensors: dict[str, Tensor]) -> None:
+        if repeated := self.keys & tensors.keys():
+            raise ValueError(f"two tensors would be stored as {min(repeated)}")
+        file, expected = self.path / f"{len(self._shards)}.safetensors", checksum(tensors)
+        save_file(tensors, file, {"format": "pt"})
+        flush(file)
+        self._shards.append((list(tensors), expected))
+        self._size += sum(tensor.nbytes for tensor in tensors.values())
+
+    def publish(self, keep_others: bool) -> None:
+        """`keep_others` keeps what the older export wrote beside its weights, unless this one has it too."""
+        checksums, weight_map = {}, {}
+        for number, (keys, known) in enumerate(self._shards):
+            name = f"model-{number + 1:05}-of-{len(self._shards):05}.safetensors"
+            (self.path / f"{number}.safetensors").replace(self.path / name)
+            if file_checksum(self.path / name) != known:
+                raise OSError(f"'{self.path / name}' does not read back as it was written")
+            checksums[name] = known
+            weight_map |= dict.fromkeys(keys, name)
+        _write_json(self.path / INDEX, {"metadata": {"total_size": self._size}, "weight_map": weight_map})
+        checksums |= {name: file_checksum(self.path / name) for name in _files(self.path) if name not in checksums}
+        _write_json(self.path / MANIFEST, {"format": _FORMAT, "version": _VERSION, "checksums": checksums})
+        written = _written_by_export(self._folder)
+        older = _weights(self._folder) | (set() if keep_others else written)
+        if "tokenizer_config.json" in checksums:
+            older |= self._set_aside_tokenizer(checksums, written)
+        for name in _files(self.path):
+            flush(self.path / name)
+        _replace(self._folder, older)
+
+    def _set_aside_tokenizer(self, checksums: dict[str, int], written: set[str]) -> set[str]:
+        """The user's own files must not mix with the new tokenizer, and are kept under other names."""
+        found = {name for name in _TOKENIZER_FILES if (self._folder / name).is_file()}
+        for name in found - written:
+            if (known := file_checksum(self._folder / name)) != checksums.get(name):
+                shutil.copyfile(self._folder / name, self.path / f"{name}.replaced-{known:08x}")
+        return found
+
+
+@contextmanager
+def drafting(folder: Path) -> Iterator[Draft]:
+    """Lock `folder`, and clear what a killed export left in it."""
+    with locked_folder(folder):
+        _settle(folder)
+        _check_replaceable(folder)
+        try:
+            draft = Draft(folder)
+            draft.path.mkdir(parents=True)
+            if (folder / _CONFIG).exists():
+                _check_links(folder)
+            yield draft
+        finally:
+            _settle(folder)
+
+
+def file_checksum(path: Path) -> int:
+    if path.suffix != ".safetensors":
+        return zlib.crc32(path.read_bytes())
+    with open_tensors(path) as file:
+        return checksum({key: file.get_tensor(key) for key in file.keys()})  # noqa: SIM118 (it is no dict)
+
+
+def check_export(folder: Path, group: Group) -> None:
+    """If `folder` holds an export, compare its weights with their checksums. The ranks share the reading."""
+    with together(group):
+        known = _manifest(folder)
+        if not (folder / INDEX).is_file() or file_checksum(folder / INDEX) != known.get(INDEX):
+            known = {}  # something else has since saved a model here
+    shards = [name for name in known if name.endswith(".safetensors")]
+    readers = [rank for rank, theirs in enumerate(gather(shards, group)) if theirs == shards]
+    with together(group):
+        for name in shards[readers.index(0 if group is None else group.rank()) :: len(readers)]:
+            if file_checksum(folder / name) != known[name]:
+                raise ValueError(
+                    f"'{folder / name}' has changed since its export: if that was meant, delete {MANIFEST} beside it"
+                )
+
+
+def _check_replaceable(folder: Path) -> None:
+    if (folder / "adapter_config.json").exists():
+        raise ValueError(f"'{folder}' holds PEFT adapters, which transformers would add to the export: choose another")
+    if (folder / SINGLE_FILE).exists() and not (folder / _CONFIG).exists():
+        raise ValueError(f"'{folder / SINGLE_FILE}' belongs to no model, and would hide the export: move it")
+    _manifest(folder)
+
+
+def _check_links(folder: Path) -> None:
+    work = folder / _WORK
+    try:
+        (work / "current").symlink_to("old")
+        (work / "probe").touch()
+        os.link(work / "probe", work / "link")
+        (work / "link").unlink()
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+            raise
+        raise OSError(
+            f"the file system of '{folder}' lacks the links that replace a model safely: choose an empty folder"
+        ) from error
+
+
+def _manifest(folder: Path) -> dict[str, int]:
+    try:
+        content = read_json(folder / MANIFEST) if (folder / MANIFEST).is_file() else {}
+    except ValueError:
+        return {}  # a damaged list must not stop the export that repairs the folder
+    if content.get("format") != _FORMAT:
+        return {}
+    check_format(folder / MANIFEST, content, _FORMAT, _VERSION)
+    return {name: known for name, known in content.get("checksums", {}).items() if _is_inside(name)}
+
+
+def _written_by_export(folder: Path) -> set[str]:
+    """A file that was edited since is the user's."""
+    return {
+        name
+        for name, known in _manifest(folder).items()
+        if (folder / name).is_file() and (name.endswith(".safetensors") or file_checksum(folder / name) == known)
+    }
+
+
+def _weights(folder: Path) -> set[str]:
+    """The files of the model that the folder holds."""
+    names = {SINGLE_FILE, *(name for name in _manifest(folder) if name.endswith(".safetensors"))}
+    try:
+        listed = read_json(folder / INDEX).get("weight_map", {}).values() if (folder / INDEX).is_file() else ()
+    except ValueError:
+        listed = ()
+    names.update(name for name in listed if name.endswith(".safetensors") and _is_inside(name))
+    return {name for name in names if (folder / name).is_file()}
+
+
+def _is_inside(name: str) -> bool:
+    return not Path(name).is_absolute() and ".." not in Path(name).parts
+
+
+def _files(folder: Path) -> list[str]:
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir())
+
+
+def _write_json(path: Path, content: Any) -> None:
+    path.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+
+
+def _replace(folder: Path, older: set[str]) -> None:
+    work = folder / _WORK
+    new = _files(work / "new")
+    for name in {*older, *new}:
+        (folder / name).parent.mkdir(exist_ok=True)
+    if not (folder / _CONFIG).exists():  # no model to keep, and none loads until the config is there
+        for name in older:
+            (folder / name).unlink()
+        for name in sorted(new, key=lambda name: (name == _CONFIG, name != MANIFEST)):
+            if name == _CONFIG:
+                flush(folder)
+            (work / "new" / name).replace(folder / name)
+        flush(folder)
+        return
+
+    names = sorted({*older, *new})
+    for name in names:
+        kept, file = work / "old" / name, folder / name
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        if file.is_symlink():
+            kept.symlink_to(file.resolve())
+        elif file.exists():
+            os.link(file, kept)
+    for directory in (work / "old", work / "new", work):
+        flush(directory)
+    for name in names:
+        _link(work, folder / name, _through_current(name))
+    flush(folder)
+    _link(work, work / "current", "new")
+    flush(work)
+
+
+def _through_current(name: str) -> str:
+    return "../" * name.count("/") + f"{_WORK}/current/{name}"
+
+
+def _link(work: Path, path: Path, target: str) -> None:
+    (work / "link").symlink_to(target)
+    (work / "link").replace(path)
+
+
+def _settle(folder: Path) -> None:
+    """Turn the links back into files, whichever model they lead to, and remove the other model."""
+    work = folder / _WORK
+    if not work.exists():
+        return
+    for name in sorted({*_files(work / "old"), *_files(work / "new")}):
+        path = folder / name
+        if path.is_symlink() and os.readlink(path) == _through_current(name):
+            if os.path.lexists(work / "current" / name):
+                (work / "current" / name).replace(path)
+            else:
+                path.unlink()
+    flush(folder)
+    # On NFS, an old file that a program still has open cannot go yet.
+    shutil.rmtree(work, ignore_errors=True)

@@ -1,0 +1,86 @@
+"""A trained model's tensors as its family stores them: gathered, with adapters merged, and in the export's dtype."""
+
+import functools
+import re
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ep_moe.integrations.peft import family_names, merges_by_weight
+from ep_moe.integrations.weights import layer_of
+from ep_moe.training.adapters import Adapter, adapter_names, adapters_by_matrix
+from ep_moe.training.rounding import Update, converted
+from ep_moe.training.state import logical_state, plain_name, whole_value
+
+
+class Weights:
+    """Names are the family's, in memory. `wide` is that of the model's `Origin`."""
+
+    def __init__(self, model: Any, dtype: torch.dtype | None, wide: dict[str, Tensor]) -> None:
+        self._model, self._wide = model, wide
+        state = logical_state(model)
+        parameters = {plain_name(name): p for name, p in model.named_parameters(remove_duplicate=False)}
+        if meta := [name for name, tensor in state.items() if tensor.is_meta]:
+            raise ValueError(f"{meta[0]} is on the meta device, and has no values to export")
+        self._entries = {parameter: state[name] for name, parameter in parameters.items() if name in state}
+        ours = set(adapter_names(model))
+        names = family_names(model, [name for name in state if name not in ours])
+        self._state = {own: state[name] for name, own in names.items()}
+        self._parameters = {own: parameters[name] for name, own in names.items() if name in parameters}
+        self._own_dtype = max(self._parameters.values(), key=Tensor.numel).dtype
+        self.dtype = dtype or self._own_dtype
+        self._precise = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(self.dtype)]
+
+        self._merges: Any = merges_by_weight(model)
+        for name, adapter in adapters_by_matrix(model, parameters).items():
+            self._merges[names[name]].append(functools.partial(_merge, adapter))
+        self.has_adapters = bool(self._merges)
+        if strays := self._merges.keys() - self._state.keys():
+            raise ValueError(f"an adapter changes {min(strays)}, which the model does not store")
+
+        # A config ties all of its pairs or none. An adapter on one side of a pair parts it.
+        pairs = [pair for pair in model.get_expanded_tied_weights_keys(True).items() if {*pair} <= self._state.keys()]
+        self.untied = any(
+            self._parameters.get(first) is not self._parameters.get(second) or {first, second} & self._merges.keys()
+            for first, second in pairs
+        )
+        self.left_out = {*(model._keys_to_ignore_on_save or ()), *(() if self.untied else dict(pairs))}
+        layers = defaultdict(list)
+        for name in self._state:
+            if name not in self.left_out:
+                layers[layer_of(name)].append(name)
+        self.by_layer = list(layers.values())
+
+    def gather(self, name: str) -> tuple[Tensor, list[Update]]:
+        """Every rank calls it."""
+        tensor = whole_value(self._state[name], self._parameters.get(name))
+        return tensor, [merge(self._fetch) for merge in self._merges.get(name, ())]
+
+    def finish(self, name: str, tensor: Tensor, updates: list[Update]) -> Tensor:
+        """What `gather` returned, as it is stored."""
+        parameter, stored = self._parameters.get(name), self._wide.get(name)
+        if stored is not None and not updates and torch.equal(stored.to(self._state[name].dtype), tensor.cpu()):
+            return stored  # loading rounded it, and training left it alone
+        if stored is not None or (parameter is not None and any(re.search(p, name) for p in self._precise)):
+            dtype = torch.promote_types(self._state[name].dtype, torch.float32)
+        else:
+            dtype = self.dtype if parameter is not None and parameter.dtype == self._own_dtype else tensor.dtype
+        out = converted(name, tensor, dtype, updates)
+        if parameter is not None and out.isnan().any():
+            raise ValueError(f"{name} holds NaN, so the model is not exported")
+        return out
+
+    def as_on_disk(self, layer: dict[str, Tensor]) -> dict[str, Tensor]:
+        from transformers.core_model_loading import revert_weight_conversion
+
+        return {name: tensor.contiguous() for name, tensor in revert_weight_conversion(self._model, layer).items()}
+
+    def _fetch(self, parameter: Tensor) -> Tensor:
+        return whole_value(self._entries[parameter], parameter)
+
+
+def _merge(adapter: Adapter, fetch: Any) -> Update:
+    whole = adapter.map(fetch)
+    return lambda matrices, experts: matrices + whole.update(experts)

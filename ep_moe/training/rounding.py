@@ -1,0 +1,44 @@
+"""Narrows weights to 16 bits without losing updates that are smaller than the gap between two such numbers."""
+
+import zlib
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+Update = Callable[[Tensor, slice], Tensor]  # takes these rows of a weight in fp64, and returns them changed
+
+_BLOCK = 2**22  # elements at a time
+
+
+def converted(name: str, tensor: Tensor, dtype: torch.dtype, updates: Sequence[Update] = ()) -> Tensor:
+    """A copy on the CPU in `dtype`, after `updates`. Rounding to 16 bits is stochastic, and seeded by `name`."""
+    if not updates and (tensor.dtype == dtype or dtype.itemsize > 2 or tensor.ndim == 0):
+        return tensor.to("cpu", dtype, copy=True)
+    out = torch.empty(tensor.shape, dtype=dtype, device="cpu")
+    generator = torch.Generator(tensor.device).manual_seed(zlib.crc32(name.encode()))
+    step = max(1, _BLOCK // max(1, tensor.shape[1:].numel()))
+    for start in range(0, len(tensor), step):
+        rows = slice(start, start + step)
+        before = exact = tensor[rows].to(torch.float64 if updates or tensor.itemsize > 4 else torch.float32)
+        for update in updates:
+            exact = update(exact, rows)
+        if updates:
+            exact = before.where(exact == before, exact)  # adding zero would turn -0.0 into 0.0
+        narrow = _round(exact, dtype, generator) if dtype.itemsize == 2 else exact.to(dtype)
+        if (narrow.isinf() & exact.isfinite()).any():
+            raise ValueError(f"{name} has values that are too large for {dtype}: choose another dtype")
+        out[rows] = narrow
+    return out
+
+
+def _round(exact: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    """To one of the two neighbours, with chances that make the mean exact. A value that `dtype` holds stays."""
+    near = exact.to(dtype)
+    back = near.to(exact.dtype)
+    # Floats of one sign are ordered as their bits are.
+    outwards = (exact.abs() >= back.abs()).to(torch.int16)
+    far = (near.view(torch.int16) + (2 * outwards - 1)).view(dtype)
+    chance = (exact - back) / (far.to(exact.dtype) - back)
+    draws = torch.rand(exact.shape, generator=generator, dtype=torch.float32, device=exact.device)
+    return far.where(draws < chance, near)
