@@ -14,7 +14,9 @@ from torch import Tensor
 
 from ep_moe.kernels._runtime import cdiv
 from ep_moe.kernels.transfer.barrier import MAX_RANKS, PAD_WORDS, Verdict, barrier
-from ep_moe.kernels.transfer.boxes import LINE, Peers
+from ep_moe.kernels.transfer.boxes import LINE, Peers, Stops
+from ep_moe.kernels.transfer.collect import collect_into
+from ep_moe.kernels.transfer.pack import pack_into
 from ep_moe.parallel import symmetric
 from ep_moe.parallel.agreement import gather
 from ep_moe.parallel.board import Board, open_board
@@ -25,6 +27,7 @@ _T = TypeVar("_T")
 
 _AREA_STEP = 32 * 2**20
 _TRIAL_SECONDS = 60
+_TRIAL_WIDTH = 1024  # fp32 values in a row
 _CAUSES = {
     Verdict.FAILED: "gave up on an earlier transfer",
     Verdict.REFUSED: "refused its input or failed in its experts: its own error names the cause",
@@ -55,6 +58,7 @@ class Channel:
             self._report = torch.zeros((), dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
         self._pad = self._allocate(8 * PAD_WORDS)
         self._restart()
+        self._try_rows()
 
     @property
     def report(self) -> int:
@@ -122,6 +126,30 @@ class Channel:
         self.start(lambda: self.barrier(Verdict.DISAGREED, _TRIAL_SECONDS), None).wait()
         self._settle()
         raise_together("a trial barrier did not pass" if self.report else None, self.group)
+
+    def _try_rows(self) -> None:
+        """Write a row to every rank and read one back. Some PCIe hosts report peer access, and then lose the data."""
+        self._trial = self._allocate(self.ranks * _TRIAL_WIDTH * 4)
+        box, peers = self._trial.box.view(torch.float32).view(self.ranks, -1), self._trial.peers
+        numbers = torch.arange(self.ranks * box.numel(), dtype=torch.float32, device=self.device)
+        rows = numbers.view(self.ranks, *box.shape) + 1  # [sender, receiver, width]
+        everyone = torch.arange(self.ranks, dtype=torch.int32, device=self.device)[:, None]
+        stops, returned = Stops(everyone, torch.full_like(everyone, self.rank)), torch.zeros_like(box)
+        arrived = torch.zeros_like(box)
+
+        def transfer() -> None:
+            pack_into(box, None, peers, rows[self.rank], stops)
+            self.barrier(Verdict.DISAGREED, _TRIAL_SECONDS)
+            arrived.copy_(box)
+            box.copy_(rows[:, self.rank]).neg_()
+            self.barrier(Verdict.DISAGREED, _TRIAL_SECONDS)
+            collect_into(returned, box, peers, stops)
+
+        self.start(transfer, None).wait()
+        for verb, wrong in (("written by", arrived != rows[:, self.rank]), ("read from", returned != -rows[self.rank])):
+            culprits = wrong.any(1).nonzero().flatten().tolist()
+            obstacle = f"rank {self.rank} got wrong trial rows, {verb} ranks {culprits}" if culprits else None
+            raise_together(obstacle, self.group)
 
     def _settle(self) -> None:
         self._streams.synchronize(self.device)

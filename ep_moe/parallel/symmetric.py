@@ -1,6 +1,8 @@
 """Memory that every GPU of a group can read and write, from torch's symmetric memory."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
@@ -8,6 +10,8 @@ from torch import Tensor
 
 from ep_moe.kernels.transfer.barrier import MAX_RANKS
 from ep_moe.parallel.agreement import gather
+
+_NO_MULTICAST = "TORCH_SYMM_MEM_DISABLE_MULTICAST"
 
 _rendezvous = 0  # so far in this process
 
@@ -20,6 +24,11 @@ def obstacle_here(device: torch.device, ranks: int) -> str | None:
     """What rules peer memory out, of the things that one rank can know."""
     if os.environ.get("EP_MOE_PEER_MEMORY") == "0":
         return "EP_MOE_PEER_MEMORY is 0"
+    # Administrators set these where transfers between cards hang or corrupt data.
+    if (disabled := os.environ.get("NCCL_P2P_DISABLE", "")) not in ("", "0"):
+        return f"NCCL_P2P_DISABLE is {disabled}"
+    if (level := os.environ.get("NCCL_P2P_LEVEL", "")).upper() in ("LOC", "0"):
+        return f"NCCL_P2P_LEVEL is {level}"
     if device.type != "cuda" or torch.version.hip is not None:
         return "peer memory needs NVIDIA GPUs"
     if ranks > MAX_RANKS.value:
@@ -70,12 +79,26 @@ def allocate(size: int, group: dist.ProcessGroup, device: torch.device) -> tuple
     raise_together(obstacle, group)
     _rendezvous += 1
     try:
-        with torch.cuda.device(device):
+        with torch.cuda.device(device), _without_multicast():
             addresses = _symmetric_memory.rendezvous(buffer, group).buffer_ptrs
     except RuntimeError as error:
         obstacle = f"torch could not share it: {_first_line(error)}"
     raise_together(obstacle, group)
     return buffer, addresses
+
+
+@contextmanager
+def _without_multicast() -> Iterator[None]:
+    """No kernel of ours uses multicast, and setting it up can hang on hosts with an NVSwitch."""
+    before = os.environ.get(_NO_MULTICAST)
+    os.environ[_NO_MULTICAST] = "1"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[_NO_MULTICAST]
+        else:
+            os.environ[_NO_MULTICAST] = before
 
 
 def _first_line(error: Exception) -> str:
