@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs `ep-moe train` on this machine with DeepSpeed's launcher and back end. PYTHON names the interpreter, and
+# Runs `ep-moe train` on this machine with DeepSpeed's back end. PYTHON names the interpreter, and
 # CONFIG the ZeRO settings.
 set -eu
 
@@ -10,6 +10,6 @@ fi
 ranks=$1
 shift
 
-exec "${PYTHON:-python3}" -m deepspeed.launcher.runner --num_gpus "$ranks" --master_port "${MASTER_PORT:-29500}" \
-    --no_local_rank --module ep_moe train \
+# DeepSpeed's own launcher discards CUDA_VISIBLE_DEVICES when it is given a number of ranks, and passes on no SIGTERM.
+exec "$(dirname "$0")/one_node.sh" "$ranks" train \
     --backend deepspeed --deepspeed-config "${CONFIG:-$(dirname "$0")/zero2.json}" "$@"

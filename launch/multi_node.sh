@@ -10,6 +10,8 @@ fi
 ranks=$1
 shift
 set -- "${@//\$/\$\$}" # torchrun reads $$ as $
+# A run saves when it is told to stop, and torchrun would kill it after 30 seconds.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}
 
 exec "${PYTHON:-python3}" -m torch.distributed.run \
     --nnodes "${NNODES:?set it to the number of machines}" \

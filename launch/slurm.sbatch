@@ -1,11 +1,13 @@
 #!/usr/bin/env bash
 # Runs an ep-moe command on a Slurm allocation, with one rank for each GPU. From the checkout:
 #     sbatch --nodes 4 --gpus-per-node 8 launch/slurm.sbatch train MODEL DATA --output FOLDER --ep-size 8
-# A job that is requeued resumes from its last checkpoint. PYTHON names the interpreter.
+# A run saves and stops five minutes before the time limit, and resumes when it is requeued or submitted again.
+# PYTHON names the interpreter.
 #SBATCH --job-name ep-moe
 #SBATCH --ntasks-per-node 1
 #SBATCH --exclusive
 #SBATCH --requeue
+#SBATCH --signal TERM@300
 #SBATCH --open-mode append
 set -eu
 
