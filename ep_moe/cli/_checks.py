@@ -9,6 +9,7 @@ import torch.distributed as dist
 import ep_moe
 from ep_moe.cli._errors import CommandError
 from ep_moe.cli._job import Job
+from ep_moe.cli._tested import untested
 from ep_moe.kernels import describe_path
 from ep_moe.parallel import Dispatcher
 from ep_moe.parallel.symmetric import obstacle_here
@@ -27,8 +28,15 @@ def describe_rank(device: torch.device) -> str:
     hardware = str(device)
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)
-        hardware += f" ({card.name}, sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB)"
+        architecture = card.gcnArchName if torch.version.hip else f"sm_{card.major}{card.minor}"
+        hardware += f" ({card.name}, {architecture}, {card.total_memory / 2**30:.0f} GiB)"
     return f"{platform.node()}, {hardware}: {describe_path(device)}"
+
+
+def list_untested(job: Job) -> list[str]:
+    """What any rank runs on that the tests have not run on."""
+    card = torch.cuda.get_device_name(job.device) if job.device.type == "cuda" else None
+    return list(dict.fromkeys(note for notes in job.gather(untested(versions(), card)) for note in notes))
 
 
 def check_all_to_all(job: Job) -> str:

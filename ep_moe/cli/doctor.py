@@ -4,10 +4,10 @@ from ep_moe.cli._options import DEFAULT_TIMEOUT, DeviceOption, TimeoutOption
 
 
 def doctor(device: DeviceOption = None, timeout: TimeoutOption = DEFAULT_TIMEOUT) -> None:
-    """Report versions, devices and the kernel path, and how tokens travel between the ranks."""
+    """Report versions, devices and kernels, what is untested, and how tokens travel between the ranks."""
     from rich.console import Console
 
-    from ep_moe.cli._checks import check_all_to_all, check_dispatch, describe_rank, versions
+    from ep_moe.cli._checks import check_all_to_all, check_dispatch, describe_rank, list_untested, versions
     from ep_moe.cli._job import start_job
 
     with start_job(device, timeout) as job:
@@ -22,5 +22,7 @@ def doctor(device: DeviceOption = None, timeout: TimeoutOption = DEFAULT_TIMEOUT
             show(package, version)
         for rank, description in enumerate(job.gather(describe_rank(job.device))):
             show(f"rank {rank}", description)
+        for note in list_untested(job):
+            show("not tested", note)
         show("all-to-all", check_all_to_all(job))
         show("dispatch", check_dispatch(job))
