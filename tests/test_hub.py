@@ -82,6 +82,12 @@ def test_a_wrong_name_says_what_is_wrong(push, name, revision, message):
         ours.pin_revision(name, revision, None)
 
 
+def test_a_tokenizer_alone_has_a_commit_too(hub, tmp_path):
+    (tmp_path / "tokenizer.json").write_text("{}")
+    commit = hub.push(tmp_path)
+    assert ours.pin_revision(NAME, None, None) == commit
+
+
 def test_a_pinned_model_in_the_cache_needs_no_request(hub, push, tmp_path):
     commit = push("old")
     assert _versions(ours.pin_revision(NAME, None, None)) == ["old", "old"]
@@ -120,14 +126,15 @@ def test_ranks_on_two_hosts_read_one_commit_and_fail_together(hub, push, tmp_pat
     push("old")
     unpushed = ["new"]
     hub.after_download = lambda filename: unpushed and push(unpushed.pop())
-    ranks = [("a", NAME), ("a", NAME), ("b", str(tmp_path))]
+    ranks = [("a", NAME, NAME), ("a", NAME, "stand-in/other"), ("b", str(tmp_path), NAME)]
     calls = [
-        functools.partial(_pin_on_a_rank, hub.url, f"{hub.cache}/{host}", host, [NAME, "stand-in/other", last])
-        for host, last in ranks
+        functools.partial(_pin_on_a_rank, hub.url, f"{hub.cache}/{host}", host, [NAME, "stand-in/other", *last])
+        for host, *last in ranks
     ]
     outputs = [result.stdout.splitlines() for result in run_processes(calls)]
-    for versions, unknown, different in outputs:
+    for versions, unknown, mixed, different in outputs:
         assert versions == outputs[0][0] and versions in ("['old', 'old']", "['new', 'new']")
         assert "Repository Not Found" in unknown
-        assert different.endswith("on the Hub on rank 0 but a local path on rank 2")
+        assert f"'{NAME}' is not a folder, though rank 2 reads one" in mixed
+        assert different.endswith(f"'{NAME}' at 'main' on rank 0 but 'stand-in/other' at 'main' on rank 1")
     assert hub.requests.count(("main", "config.json")) == 4  # a HEAD and a GET for each host

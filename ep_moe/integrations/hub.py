@@ -31,12 +31,15 @@ def pin_revision(name: str | os.PathLike, revision: str | None, group: Group) ->
     Without a connection it is the commit in rank 0's cache. A failure raises on all ranks.
     """
     name, host = os.fspath(name), socket.gethostname()
-    is_local = os.path.exists(name)
-    check_same("the model", "a local path" if is_local else f"'{name}' at '{revision or 'main'}' on the Hub", group)
-    if is_local:
+    hosts, are_local = zip(*gather((host, os.path.exists(name)), group), strict=True)
+    if any(are_local):
+        with together(group):
+            if not os.path.exists(name):
+                raise FileNotFoundError(f"'{name}' is not a folder, though rank {are_local.index(True)} reads one")
         return None
+    check_same("the model", f"'{name}' at '{revision or 'main'}'", group)
     # One rank asks for each host, so that each host's cache can resolve the name offline.
-    asks = gather(host, group).index(host) == (0 if group is None else group.rank())
+    asks = hosts.index(host) == (0 if group is None else group.rank())
     with together(group):
         commit = _resolve(name, revision) if asks else ""
     commit = gather(commit, group)[0]
@@ -85,9 +88,10 @@ def weight_files(name: str, revision: str | None = None) -> list[Path]:
 def _resolve(name: str, revision: str | None) -> str:
     if _is_commit(revision):
         return str(revision)
-    if not (config := _find(name, "config.json", revision)):
-        raise FileNotFoundError(f"'{name}' on the Hub has no config.json")
-    return config.parent.name  # the cache keeps it as snapshots/COMMIT/config.json
+    for filename in ("config.json", "tokenizer_config.json", "tokenizer.json"):  # it may be a tokenizer alone
+        if path := _find(name, filename, revision):
+            return path.parent.name  # the cache keeps it as snapshots/COMMIT/FILENAME
+    raise FileNotFoundError(f"'{name}' on the Hub has no config.json")
 
 
 def _download_optional_files(name: str, commit: str) -> None:
