@@ -56,7 +56,8 @@ def device_for(given: torch.device | str | None, group: dist.ProcessGroup | None
     if (device := parse_device(given)).type == "cpu":
         return device
     if device.index is None:
-        return own_gpu()
+        current = torch.cuda.current_device()
+        return torch.device("cuda", current) if current and group is None else own_gpu()
     return device if group is None else keep_gpu(device)
 
 

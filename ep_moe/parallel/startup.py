@@ -45,7 +45,8 @@ def init_distributed(device: torch.device | str | None = None, *, timeout: float
         store=store,
         rank=rank,
         world_size=world,
-        device_id=device if on_gpu and not alone else None,
+        # It starts NCCL at once, which one rank may never need. Without it, torch 2.15 binds one rank to card 0.
+        device_id=device if on_gpu and (device.index or not alone) else None,
     )
     return device
 
@@ -56,7 +57,10 @@ def _meet(timeout: float) -> tuple[dist.Store, int, int]:
     torchrun keeps its store when it restarts the ranks, with the dead ones' addresses in it, and its count of restarts
     differs between nodes. So rank 0 picks a new name, and the others ask for it under keys that nobody has used.
     """
-    store, rank, world = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
+    try:
+        store, rank, world = next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout)))
+    except dist.DistStoreError as error:  # without torchrun, rank 0 serves the store and waits here
+        raise TimeoutError(f"not all ranks started within {timeout:g} seconds: {error}") from error
     if rank == 0:
         store.delete_key("exception_dump")  # NCCL marks a failure here, under no prefix, and aborts ranks that see it
     ours = dist.PrefixStore("ep_moe", store)
