@@ -14,6 +14,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ep_moe.integrations._deepspeed_checkpoints import guard_checkpoints
+from ep_moe.integrations._deepspeed_saving import prepare_saving
 from ep_moe.integrations.experts import Split, attach_dispatcher, check_even, forbid_save_pretrained, plan_splits
 from ep_moe.integrations.routers import selection_biases, watch_routers
 from ep_moe.parallel import Dispatcher, init_distributed
@@ -72,6 +74,8 @@ def initialize(
 
     result = deepspeed.initialize(model=model, config=config, **kwargs)
     engine = result[0]
+    guard_checkpoints(engine)
+    prepare_saving(engine)
     for tracker in trackers:
         tracker.group, tracker.eager = everyone(), True
         tracker.move_to(engine.device)

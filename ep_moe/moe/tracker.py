@@ -60,7 +60,7 @@ class Tracker:
         self._batch = None
         if not torch.compiler.is_compiling() or self.eager or self.record is not None or self.replay is not None:
             return self._route_eagerly(choose, x, shape, padding, training)
-        if torch.compiler._is_exporting_flag:  # torch 2.11 takes is_exporting() for true under torch.compile too
+        if _is_exporting():
             return choose(None)
         return self._observe(choose(None), padding, training, training and not torch.is_grad_enabled())
 
@@ -113,6 +113,11 @@ class Tracker:
         capacity = (offsets[-1].double() * self.capacity_factor / self.num_experts - 1e-9).ceil()
         place = positions - offsets[ids.clamp(0, self.num_experts)]
         return routing._replace(ids=ids.masked_fill((place >= capacity) & (ids < self.num_experts), -1))
+
+
+@torch.compiler.assume_constant_result  # when traced, torch 2.11's is_exporting() is true under torch.compile too
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()
 
 
 def _follows(ids: Tensor, forced: Tensor) -> bool:

@@ -14,10 +14,11 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from ep_moe.integrations.experts import check_even, check_untied, forbid_save_pretrained, plan_splits
+from ep_moe.integrations.origin import note_origin
 from ep_moe.integrations.routers import selection_biases, watch_routers
-from ep_moe.integrations.weights import pin_disk_names
 from ep_moe.parallel import Dispatcher, init_distributed
-from ep_moe.parallel.agreement import check_same, together
+from ep_moe.parallel.agreement import check_same, everyone, together
+from ep_moe.parallel.devices import device_for
 from ep_moe.parallel.meshes import Meshes, build_meshes
 from ep_moe.parallel.shards import copy_from_first, local
 from ep_moe.training.balance import tie_losses_to_output
@@ -72,7 +73,7 @@ def _parallelize(
         tracker.move_to(meshes.device)
     biases = list(selection_biases(model).values())
     copy_from_first(dict.fromkeys([*model.buffers(), *biases]), meshes.device, meshes.group)
-    pin_disk_names(model)
+    note_origin(model)
     for split in splits:
         distribute_experts(split, meshes, policy)
     apart = {parameter for split in splits for parameter in split.module.parameters()}.union(biases)
@@ -93,10 +94,12 @@ def _parallelize(
 
 def _device_type(model: nn.Module) -> str:
     """The model's if it is on a GPU, else that of the process group, which is started if there is none."""
-    on_gpu = isinstance(model, nn.Module) and any(parameter.is_cuda for parameter in model.parameters())
+    parameters = model.parameters() if isinstance(model, nn.Module) else ()
+    gpu = next((parameter.device for parameter in parameters if parameter.is_cuda), None)
     if not dist.is_initialized():
-        init_distributed()
-    return "cuda" if on_gpu or (torch.cuda.is_available() and dist.get_backend() != "gloo") else "cpu"
+        init_distributed(gpu)
+    with together(everyone()):
+        return device_for(gpu, everyone()).type
 
 
 def _check(model: nn.Module, mp_policy: object) -> None:

@@ -1,18 +1,33 @@
-"""Catches an optimizer that was built before `parallelize`, and so would step without ever changing the model."""
+"""Catches an optimizer that was built too early, and so would step without training what it should."""
 
 import functools
+import gc
+from collections.abc import Iterator
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-_replaced = WeakIdKeyDictionary()  # empties itself, unless something still holds the parameters
+# Both empty themselves, unless something still holds the parameters.
+_replaced = WeakIdKeyDictionary()
+_added_beside = WeakIdKeyDictionary()  # for a frozen parameter, those that train in its place
 
 
 def refuse_optimizers_of(parameters: list[nn.Parameter]) -> None:
     _check_every_step()
     _replaced.update(dict.fromkeys(parameters).items())
+
+
+def refuse_optimizers_without(model: nn.Module, adapters: list[nn.Parameter]) -> None:
+    """Make an optimizer of the model's other parameters raise, unless `adapters` are trained too."""
+    _check_every_step()
+    added = WeakIdKeyDictionary(dict.fromkeys(adapters))
+    _added_beside.update((parameter, added) for parameter in model.parameters() if parameter not in added)
+
+
+def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
 @functools.cache
@@ -21,5 +36,26 @@ def _check_every_step() -> None:
 
 
 def _check(optimizer: Optimizer, *unused: object) -> None:
-    if _replaced and any(p in _replaced for group in optimizer.param_groups for p in group["params"]):
+    if _replaced and any(parameter in _replaced for parameter in parameters_of(optimizer)):
         raise RuntimeError("this optimizer holds parameters that parallelize has replaced: build it after parallelize")
+    if _added_beside and not vars(optimizer).get("_knows_adapters"):
+        held = list(parameters_of(optimizer))
+        for adapters in {id(added): added for added in map(_added_beside.get, held) if added}.values():
+            if not any(parameter.requires_grad for parameter in held) or not _are_trained(adapters, optimizer):
+                raise RuntimeError(
+                    "this optimizer holds the model's old parameters and none of its adapters: build it after "
+                    "add_lora, or whatever else added them"
+                )
+            vars(optimizer)["_knows_adapters"] = True
+
+
+def _are_trained(adapters: WeakIdKeyDictionary, optimizer: Optimizer) -> bool:
+    def holds_one(optimizer: Optimizer) -> bool:
+        return hasattr(optimizer, "param_groups") and any(p in adapters for p in parameters_of(optimizer))
+
+    # They may have an optimizer of their own, and torch keeps no list of optimizers.
+    return (
+        holds_one(optimizer)
+        or not any(adapter.requires_grad for adapter in adapters)
+        or any(holds_one(other) for other in gc.get_objects() if issubclass(type(other), Optimizer))
+    )
