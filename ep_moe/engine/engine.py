@@ -24,6 +24,8 @@ from ep_moe.engine.scheduler import Scheduler
 from ep_moe.engine.snapshots import Snapshots
 from ep_moe.engine.streaming import Token, tokens_of
 from ep_moe.integrations.experts import plan_splits
+from ep_moe.integrations.fingerprint import check_same_model
+from ep_moe.integrations.hub import pin_revision
 from ep_moe.integrations.sharding import keep_shares
 from ep_moe.kernels._checks import FLOAT_DTYPES, check_choice, check_range
 from ep_moe.kernels._runtime import cdiv
@@ -36,6 +38,7 @@ from ep_moe.models.vocabulary import Vocabulary
 from ep_moe.moe.quantized import QuantizedExperts, QuantizedLinear
 from ep_moe.parallel import Dispatcher, Placements, init_distributed
 from ep_moe.parallel.agreement import Group, check_same, everyone, together
+from ep_moe.parallel.devices import device_for
 
 
 class Engine:
@@ -92,8 +95,11 @@ class Engine:
         """Load a folder of safetensors, a model on the Hub or a GGUF file. docs/inference.md describes the options."""
         group = _ranks(group, device)
         with together(group):
+            device = device_for(device, group)  # first, as a GPU that is named also takes the group's collectives
+        revision = pin_revision(name_or_path, revision, group)
+        with together(group):
             # The cheap checks come before the weights, which may take minutes to download.
-            device, checkpoint = _device(device, group), open_checkpoint(name_or_path, revision)
+            checkpoint = open_checkpoint(name_or_path, revision)
             config, model = checkpoint.config, build_model(checkpoint.config)
             dtype = dtype or config.dtype or model.config.dtype or torch.float32
             check_choice("dtype", dtype, FLOAT_DTYPES)
@@ -112,6 +118,15 @@ class Engine:
                 check_range("rebalance_every", rebalance_every, 1)
             placements = first_placements(model, 1 if group is None else group.size(), placements, spare_slots)
             vocabulary = checkpoint.vocabulary(tokenizer)
+        check_same("the model", f"{config.model_type} with {len(model.layers)} layers in {dtype}", group)
+        check_same("whether cache_tokens is given", cache_tokens is not None, group)
+        check_same("fp8_activations", fp8_activations, group)
+        check_same("dispatch_dtype", dispatch_dtype, group)
+        check_same("rebalance_every", rebalance_every, group)
+        check_same_placements(placements, group)
+        if group is not None:
+            check_same_model(checkpoint.name, revision, group)
+        with together(group):
             if group is not None:
                 dispatcher_for = functools.partial(Dispatcher, group=group, dispatch_dtype=dispatch_dtype)
                 keep_shares(plan_splits(model, dispatcher_for, placements))
@@ -119,12 +134,6 @@ class Engine:
             for module in model.modules():
                 if isinstance(module, (QuantizedLinear, QuantizedExperts)):
                     module.fp8_activations = fp8_activations
-        check_same("the model", f"{config.model_type} with {len(model.layers)} layers in {dtype}", group)
-        check_same("the checksum of the weights", checksum(model), group)
-        check_same("whether cache_tokens is given", cache_tokens is not None, group)
-        check_same("dispatch_dtype", dispatch_dtype, group)
-        check_same("rebalance_every", rebalance_every, group)
-        check_same_placements(placements, group)
         blocks = (
             cdiv(cache_tokens, block_size) if cache_tokens else blocks_that_fit(model, limits, memory_fraction, group)
         )
@@ -212,15 +221,15 @@ class Engine:
             requests = requests_of(prompts, params, self._vocabulary, self.max_seq_len)
         self._highest = self._highest or highest_of(self._group, self._model.norm.weight.device)
         lockstep = Lockstep(self._runner, self._vocabulary, self._highest, self._balancer.before_step)
-        sizes = self._pool, self._limits.max_batch_size, self._limits.max_step_tokens
+        scheduler = Scheduler(requests, self._pool, self._limits.max_batch_size, self._limits.max_step_tokens)
         self._refusal = "a stream is still open: read it to its end, or close it"
         try:
             try:
                 yield []
-                yield from lockstep.run(Scheduler(requests, *sizes))
+                yield from lockstep.run(scheduler)
             except GeneratorExit:
-                self._pool.clear()
-                for _ in lockstep.run(Scheduler([], *sizes)):
+                scheduler.abort()
+                for _ in lockstep.run(scheduler):
                     pass
         except BaseException as error:
             self._pool.clear()  # blocks may be known for tokens that never ran
@@ -246,15 +255,8 @@ def _started(generator: Generator[Any, None, None]) -> Any:
 def _ranks(group: Group, device: torch.device | str | None) -> Group:
     """None for a single rank."""
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        init_distributed(None if device is None else torch.device(device).type)
+        init_distributed(device)
     group = everyone() if group is None else group
     if group is not None and dist.get_rank(group) < 0:
         raise ValueError(f"rank {dist.get_rank()} is not a member of the group that it passed")
     return group if group is not None and group.size() > 1 else None
-
-
-def _device(given: torch.device | str | None, group: Group) -> torch.device:
-    on_gpu = torch.cuda.is_available() and (group is None or dist.get_backend(group) != "gloo")
-    device = torch.device(given if given is not None else "cuda" if on_gpu else "cpu")
-    check_choice("device", device.type, ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",))
-    return torch.empty(0, device=device).device

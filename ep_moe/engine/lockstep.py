@@ -11,8 +11,9 @@ from ep_moe.engine.requests import Completion, Request
 from ep_moe.engine.runner import Runner, Samples
 from ep_moe.engine.scheduler import Scheduler
 from ep_moe.models.vocabulary import Vocabulary
-from ep_moe.parallel.agreement import Group, timeout_of
+from ep_moe.parallel.agreement import Group
 from ep_moe.parallel.board import open_board
+from ep_moe.parallel.timeouts import timeout_of
 
 # The requests that have gained a token, each with its completion if that was the last.
 Progress = list[tuple[Request, Completion | None]]
@@ -87,13 +88,6 @@ class Lockstep:
             yield progress
 
     def _complete(self, request: Request) -> Completion:
-        prompt, new = request.tokens[: request.prompt_length], request.tokens[request.prompt_length :]
-        shown = new[:-1] if request.finish_reason == "stop" else new
-        return Completion(
-            token_ids=new,
-            text=self._vocabulary.decode(shown, self._vocabulary.context_of(prompt)),
-            logprobs=request.logprobs if request.params.logprobs else None,
-            finish_reason=request.finish_reason or "length",
-            prompt_token_ids=prompt,
-            routing=self._runner.routing_of(request) if request.params.routing else None,
+        return request.completion(
+            self._vocabulary, self._runner.routing_of(request) if request.params.routing else None
         )

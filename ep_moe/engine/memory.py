@@ -24,7 +24,8 @@ def blocks_that_fit(model: Decoder, limits: Limits, fraction: float, group: Grou
     budget: float = _HOST_BYTES
     block_bytes, state_bytes = cache_bytes(model, limits.block_size)
     if device.type == "cuda":
-        torch.cuda.empty_cache()
+        with torch.cuda.device(device):
+            torch.cuda.empty_cache()
         _run_full_steps(model, limits)  # torch's allocator keeps what they needed
         card = str(torch.cuda.get_device_properties(device).uuid)
         sharers = gather(card, group).count(card)

@@ -25,7 +25,7 @@ def requests_of(prompts: Prompts, params: Params, vocabulary: Vocabulary, max_se
     requests = []
     for index, (prompt, own) in enumerate(zip(prompts, _for_each(params, len(prompts)), strict=True)):
         name = f"prompts[{index}]"
-        tokens = vocabulary.encode(name, prompt) if isinstance(prompt, str) else token_ids(name, prompt)
+        tokens = vocabulary.encode(name, prompt, max_seq_len) if isinstance(prompt, str) else token_ids(name, prompt)
         if not tokens:
             raise ValueError(f"{name} is empty")
         if len(tokens) >= max_seq_len:

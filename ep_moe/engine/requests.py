@@ -9,6 +9,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from ep_moe.kernels._checks import check_range
+from ep_moe.models.vocabulary import Vocabulary
 
 _TEMPERATURES = 1e-4, 1e4  # logits over them stay finite, and apart
 
@@ -91,6 +92,29 @@ class Request:
     @property
     def length(self) -> int:
         return len(self.tokens) + self.awaited
+
+    @property
+    def prompt(self) -> list[int]:
+        return self.tokens[: self.prompt_length]
+
+    def add(self, token: int, logprob: float) -> None:
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        if token in self.stops:
+            self.finish_reason = "stop"
+        elif len(self.tokens) == self.max_length:
+            self.finish_reason = "length"
+
+    def completion(self, vocabulary: Vocabulary, routing: Tensor | None = None) -> Completion:
+        prompt, new = self.prompt, self.tokens[self.prompt_length :]
+        return Completion(
+            token_ids=new,
+            text=vocabulary.text_after(prompt, new[:-1] if self.finish_reason == "stop" else new),
+            logprobs=self.logprobs if self.params.logprobs else None,
+            finish_reason=self.finish_reason or "length",
+            prompt_token_ids=prompt,
+            routing=routing,
+        )
 
 
 def token_ids(name: str, values: Any) -> list[int]:

@@ -56,19 +56,20 @@ class Scheduler:
         return sorted(chunks, key=lambda chunk: chunk.end - chunk.start > 1)
 
     def accept(self, request: Request, token: int, logprob: float) -> None:
-        request.tokens.append(token)
-        request.logprobs.append(logprob)
+        request.add(token, logprob)
         request.awaited -= 1
-        if token in request.stops:
-            request.finish_reason = "stop"
-        elif len(request.tokens) == request.max_length:
-            request.finish_reason = "length"
 
     def retire(self, request: Request) -> None:
         """A launched step may still use its blocks and seat, but ends before any that uses them next."""
         self._running.remove(request)
         self._seats.append(request.seat)
         self._pool.release(request)
+
+    def abort(self) -> None:
+        """Drop every request. Between steps, each findable block is written or launched, and so stays findable."""
+        self._waiting.clear()
+        while self._running:
+            self.retire(self._running[-1])
 
     def _unfinished(self) -> list[Request]:
         return [request for request in self._running if request.length < request.max_length]

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import chain
 
 from ep_moe.engine.lockstep import Progress
-from ep_moe.engine.requests import Completion, Request
-from ep_moe.models.vocabulary import Vocabulary
+from ep_moe.engine.requests import Completion
+from ep_moe.models.vocabulary import Detokenizer, Vocabulary
 
 
 @dataclass(frozen=True)
@@ -21,34 +21,13 @@ class Token:
 
 def tokens_of(steps: Generator[Progress, None, None], vocabulary: Vocabulary) -> Generator[Token | None, None, None]:
     """None comes first, and no step has run by then."""
-    cursors: dict[int, _TextCursor] = {}
+    detokenizers: dict[int, Detokenizer] = {}
     with closing(steps):
         yield None
         for request, completion in chain.from_iterable(steps):
-            cursor = cursors.pop(request.index, None) or _TextCursor(vocabulary, request)
+            own = detokenizers.pop(request.index, None) or Detokenizer(vocabulary, request.prompt)
             if completion is None:
-                cursors[request.index] = cursor
-            yield Token(request.index, request.tokens[-1], request.logprobs[-1], cursor.advance(completion), completion)
-
-
-class _TextCursor:
-    """Decodes only the latest tokens, behind the ones before them: a token's text can depend on its neighbour."""
-
-    def __init__(self, vocabulary: Vocabulary, request: Request) -> None:
-        self._decode, self._tokens = vocabulary.decode, request.tokens
-        self._context, self._shown = (
-            vocabulary.context_of(request.tokens[: request.prompt_length]),
-            request.prompt_length,
-        )
-        self._characters = 0
-
-    def advance(self, completion: Completion | None) -> str | None:
-        if completion is not None:
-            return completion.text and completion.text[self._characters :]
-        new = self._tokens[self._shown :]
-        text = self._decode(new, self._context)
-        if not text or text.endswith("\ufffd"):  # a character's other bytes are yet to come
-            return text and ""
-        self._context, self._shown = new, len(self._tokens)
-        self._characters += len(text)
-        return text
+                text, detokenizers[request.index] = own.add(request.tokens[-1]), own
+            else:
+                text = completion.text and completion.text[own.characters :]
+            yield Token(request.index, request.tokens[-1], request.logprobs[-1], text, completion)

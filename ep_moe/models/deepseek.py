@@ -59,7 +59,7 @@ def indexer(config: Any, **options: Any) -> Indexer:
 
 def feed_forward(config: Any, routed: bool, choice: Choice | None = None) -> MLP | SparseMLP:
     """The default choice is V3's: by sigmoid scores and a selection bias, among the best groups."""
-    bias = getattr(config, "mlp_bias", False)
+    bias = config.model_type == "deepseek_v2" and config.mlp_bias
     if not routed:
         return MLP(config, config.intermediate_size, bias)
     v3 = choice is None

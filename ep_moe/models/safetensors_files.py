@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ep_moe.integrations.hub import model_file
 from ep_moe.integrations.weights import stored_tensors
 from ep_moe.kernels._runtime import cdiv
 from ep_moe.kernels.quant import QuantizedWeight
@@ -15,32 +16,18 @@ from ep_moe.models.families import config_of
 from ep_moe.models.vocabulary import Vocabulary, end_tokens, try_tokenizer
 
 _PLAIN_DTYPES = ("BF16", "F16", "F32", "F64")
-_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 class SafetensorsCheckpoint:
     renames: Mapping[str, str] | None = None
 
     def __init__(self, name: str, revision: str | None) -> None:
-        import transformers
-
-        settings, _ = transformers.PreTrainedConfig.get_config_dict(name, revision=revision)
-        if not settings:
-            raise FileNotFoundError(f"the model '{name}' has no config.json")
+        settings = read_settings(name, revision)
         self.name, self._revision, self.config = name, revision, config_of(name, settings)
         self._block = _fp8_block(settings.get("quantization_config"))
 
     def vocabulary(self, tokenizer: Any = None) -> Vocabulary:
-        """Prompts of ids need no tokenizer, so one that cannot be loaded is an error only for text."""
-        import transformers
-
-        problem, config = Vocabulary.why_no_tokenizer, self.config.get_text_config()
-        if tokenizer is None and any(map(self._has, _TOKENIZER_FILES)):
-            tokenizer, problem = try_tokenizer(self.name, config=self.config, revision=self._revision)
-        settings = self.config
-        if self._has("generation_config.json"):
-            settings = transformers.GenerationConfig.from_pretrained(self.name, revision=self._revision)
-        return Vocabulary(config.vocab_size, end_tokens(settings, config, tokenizer), tokenizer, problem)
+        return read_vocabulary(self.name, self._revision, self.config, tokenizer)
 
     @contextmanager
     def tensors(self) -> Iterator[dict[str, Stored]]:
@@ -52,11 +39,26 @@ class SafetensorsCheckpoint:
                 for name, part in slices.items()
             }
 
-    def _has(self, filename: str) -> bool:
-        from transformers.utils import cached_file
 
-        options = {"revision": self._revision, "_raise_exceptions_for_missing_entries": False}
-        return cached_file(self.name, filename, **options) is not None
+def read_settings(name: str, revision: str | None) -> dict[str, Any]:
+    """The contents of config.json."""
+    import transformers
+
+    if not model_file(name, "config.json", revision):
+        raise FileNotFoundError(f"the model '{name}' has no config.json")
+    return transformers.PreTrainedConfig.get_config_dict(name, revision=revision)[0]
+
+
+def read_vocabulary(name: str, revision: str | None, config: Any, tokenizer: Any) -> Vocabulary:
+    """Prompts of ids need no tokenizer, so one that cannot be loaded is an error only for text."""
+    import transformers
+
+    problem, text_config, settings = Vocabulary.why_no_tokenizer, config.get_text_config(), config
+    if tokenizer is None:
+        tokenizer, problem = try_tokenizer(name, revision, config=config)
+    if model_file(name, "generation_config.json", revision):
+        settings = transformers.GenerationConfig.from_pretrained(name, revision=revision)
+    return Vocabulary(text_config.vocab_size, end_tokens(settings, text_config, tokenizer), tokenizer, problem)
 
 
 def _fp8_block(quantization: dict[str, Any] | None) -> tuple[int, ...]:

@@ -24,9 +24,14 @@ def require_defaults(config: Any, **defaults: object) -> None:
         require(name, getattr(config, name, default), default)
 
 
+def declared(config: Any, name: str, default: Any = None) -> Any:
+    """A setting that only some families have. A config keeps any key of its file, but the others ignore it."""
+    return getattr(config, name) if hasattr(type(config), name) else default
+
+
 def activation_of(config: Any) -> Activation:
     require("hidden_act", config.hidden_act, *_ACTIVATIONS)
-    limit = getattr(config, "swiglu_limit", None)
+    limit = declared(config, "swiglu_limit")
     return Activation(_ACTIVATIONS[config.hidden_act], None if limit is None else float(limit))
 
 

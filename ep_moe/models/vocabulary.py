@@ -1,8 +1,17 @@
 """A model's token ids: how many there are, which end an answer, and the tokenizer if it has one."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+
+from ep_moe.integrations.hub import model_file
+
+_OTHER_FILES = ("tokenizer_config.json", "tokenizer.model", "tiktoken.model", "tekken.json", "vocab.json", "merges.txt")
+_BROKEN = "\ufffd"  # what bytes decode to that make no whole character
+_PIECE = 1 << 16  # characters
+_CUT_COST = 64  # more tokens than cutting a text in two can add
 
 
 @dataclass(frozen=True)
@@ -16,7 +25,7 @@ class Vocabulary:
         if self.tokenizer is not None and not (callable(self.tokenizer) and hasattr(self.tokenizer, "decode")):
             raise TypeError(f"tokenizer is a {type(self.tokenizer).__name__}, expected one of transformers' tokenizers")
 
-    def encode(self, name: str, text: str) -> list[int]:
+    def encode(self, name: str, text: str, max_seq_len: int) -> list[int]:
         if not text:  # a tokenizer might add a start token
             return []
         if self.tokenizer is None:
@@ -25,7 +34,9 @@ class Vocabulary:
             text.encode()
         except UnicodeEncodeError as error:
             raise ValueError(f"{name} is not valid Unicode: {error}") from error
-        return self.tokenizer(text)["input_ids"]
+        if is_far_too_long(self.tokenizer, text, max_seq_len):
+            raise ValueError(f"{name} has {len(text):,} characters, and more tokens than max_seq_len, {max_seq_len}")
+        return self.tokenizer(text, verbose=False)["input_ids"]
 
     def decode(self, ids: list[int], context: Sequence[int] = ()) -> str | None:
         """The text that `ids` add behind `context`. Some tokenizers drop the space that a text opens with."""
@@ -36,13 +47,56 @@ class Vocabulary:
         return after[len(before) :] if after.startswith(before) else self.decode(ids)
 
     def context_of(self, prompt: list[int]) -> list[int]:
-        """Its last tokens, or none if it ends inside a character."""
-        return [] if (self.decode(prompt[-4:]) or "").endswith("\ufffd") else prompt[-4:]
+        """Its last few tokens that spell whole characters. A character takes up to four."""
+        for end in range(len(prompt) if self.tokenizer is not None else 0, 0, -1):
+            for start in reversed(range(max(end - 4, 0), end)):
+                if (text := self.decode(prompt[start:end])) and _BROKEN not in text:
+                    return prompt[start:end]
+        return []
+
+    def text_after(self, prompt: list[int], ids: list[int]) -> str | None:
+        text = self.decode(ids, self.context_of(prompt))
+        if text is None or _BROKEN not in text:
+            return text
+        # With byte fallback, one stray byte would take the whole characters next to it along.
+        detokenizer = Detokenizer(self, prompt)
+        return "".join(detokenizer.add(token) or "" for token in ids) + (detokenizer.rest() or "")
 
     def check(self, name: str, ids: list[int]) -> None:
         if ids and not 0 <= min(ids) <= max(ids) < self.size:
             wrong = next(token for token in ids if not 0 <= token < self.size)
             raise ValueError(f"{name} holds the id {wrong}, expected 0 to {self.size - 1}, the model's vocabulary")
+
+
+class Detokenizer:
+    """Decodes only the latest tokens, behind the ones before them: a token's text can depend on its neighbour."""
+
+    def __init__(self, vocabulary: Vocabulary, prompt: list[int]) -> None:
+        self._decode, self._context = vocabulary.decode, vocabulary.context_of(prompt)
+        self._held: list[int] = []
+        self.characters = 0  # given out so far
+
+    def add(self, token: int) -> str | None:
+        self._held.append(token)
+        text = self.rest()
+        if not text or text.endswith(_BROKEN):  # a character's other bytes are yet to come
+            return text and ""
+        self._context, self._held = self._held, []
+        self.characters += len(text)
+        return text
+
+    def rest(self) -> str | None:
+        return self._decode(self._held, self._context)
+
+
+def is_far_too_long(tokenizer: Any, text: str, limit: int) -> bool:
+    """Whether a part of `text` already has more than `limit` tokens. The cost follows the limit, and not the text."""
+    tokens = 0
+    for start in range(0, len(text) - _PIECE if len(text) > limit else 0, _PIECE):
+        tokens += len(tokenizer(text[start : start + _PIECE], verbose=False)["input_ids"]) - _CUT_COST
+        if tokens > limit:
+            return True
+    return False
 
 
 def end_tokens(*sources: Any) -> tuple[int, ...]:
@@ -51,13 +105,28 @@ def end_tokens(*sources: Any) -> tuple[int, ...]:
     return (ends,) if isinstance(ends, int) else tuple(ends)
 
 
-def try_tokenizer(name: str, **options: Any) -> tuple[Any, str]:
-    """The model's tokenizer, or None and what is wrong with the model."""
+def try_tokenizer(name: str, revision: str | None = None, **options: Any) -> tuple[Any, str]:
+    """The model's tokenizer, or None and what is wrong with the model. A failed download raises."""
     import transformers
 
+    if not model_file(name, "tokenizer.json", revision):
+        files = [path for filename in _OTHER_FILES if (path := model_file(name, filename, revision))]
+        if not files:
+            return None, Vocabulary.why_no_tokenizer
+        # transformers would convert them all the same, with another model's pattern.
+        if ranks := next(filter(_holds_ranks, files), None):
+            return None, f"has its tokenizer as tiktoken's ranks in {ranks.name}, which do not say how a text is split"
+        if any(path.name == "tokenizer_config.json" and b'"AutoTokenizer"' in path.read_bytes() for path in files):
+            return None, "has a tokenizer that is defined by its own code, which ep_moe does not run"
     try:
-        found = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False, **options)
+        found = transformers.AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False, **options)
     except Exception as error:  # damaged files raise any kind, and some tokenizers are remote code
         return None, f"has a tokenizer that cannot be loaded ({str(error).strip().partition(chr(10))[0]})"
     # Without its vocabulary, transformers builds one that knows only its special tokens.
     return found if len(found) > len(found.all_special_tokens) else None, Vocabulary.why_no_tokenizer
+
+
+def _holds_ranks(path: Path) -> bool:
+    """Each line has a token in base64, and its number."""
+    with path.open("rb") as file:
+        return path.suffix == ".model" and re.fullmatch(rb"[\w+/=]+ \d+\s+", file.readline(1000)) is not None

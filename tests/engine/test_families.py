@@ -64,6 +64,20 @@ def test_further_settings(tmp_path, device, family, settings):
     assert_greedy(model, prompts_of(2), engine_of(tmp_path, device).generate(prompts_of(2), GREEDY))
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_settings_of_other_families_are_ignored_as_transformers_does(folder_of, tmp_path, device, family):
+    foreign = {"swiglu_limit": 0.1, "mlp_bias": True, "clip_qkv": 0.1, "attention_bias": True, "logits_scaling": 3.0}
+    foreign |= {"norm_topk_prob": False, "routed_scaling_factor": 3.0, "residual_multiplier": 0.1, "hc_mult": 2}
+    file = shutil.copytree(folder_of(family), tmp_path / "model") / "config.json"
+    config = json.loads(file.read_text())
+    text = config.get("text_config", config)
+    text |= foreign | text
+    file.write_text(json.dumps(config))
+    stock = type(shared_model(family)).from_pretrained(file.parent)
+    params = replace(GREEDY, max_tokens=2)
+    assert_greedy(stock, prompts_of(2), engine_of(file.parent, device).generate(prompts_of(2), params), 2)
+
+
 @pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3"])
 def test_the_defaults_give_what_transformers_generates(folder_of, family):
     prompts, model = prompts_of(3), shared_model(family)

@@ -12,7 +12,16 @@ from tokenizers.models import WordLevel
 
 import ep_moe
 from ep_moe import Engine, SamplingParams
-from tests.engine.models import GREEDY, assert_greedy, engine_of, model_of, prompts_of, shared_model, stock_logprobs
+from tests.engine.models import (
+    GREEDY,
+    assert_greedy,
+    engine_of,
+    model_of,
+    prompts_of,
+    shared_model,
+    stock_logprobs,
+    watch_steps,
+)
 from tests.tiny_models import VOCAB, byte_tokenizer, save_tiny_checkpoint
 
 FAMILY = "olmoe"
@@ -124,6 +133,21 @@ def test_an_open_stream_holds_the_engine_until_it_is_dropped(engine, taken):
             call()
     del stream
     assert_usable(engine)
+
+
+@pytest.mark.parametrize("family", ["olmoe", "kimi_linear"])
+def test_closing_a_stream_keeps_the_cached_prefixes(folder_of, device, family):
+    engine = engine_of(folder_of(family), device, cache_tokens=256, max_batch_size=32)
+    earlier, short, long = list(range(9)), list(range(20, 29)), list(range(40, 100))
+    engine.generate([earlier], GREEDY)
+    stream = engine.stream([short, long], GREEDY)
+    assert next(stream).index == 0  # with the long prompt begun, and a step under way
+    stream.close()
+    assert engine._pool.free == engine._pool.num_blocks
+    steps, prompts = watch_steps(engine), [earlier, short, long]
+    assert_greedy(shared_model(family), prompts, engine.generate(prompts, GREEDY))
+    starts = [start for _, start, _ in sorted(steps[0])]
+    assert starts == [8, 8, 16 if family == "olmoe" else 0]  # a recurrent state has no snapshot there
 
 
 def test_an_interrupted_call_leaves_no_half_written_prefix(engine, monkeypatch):

@@ -1,5 +1,6 @@
 """The Engine with its experts split over ranks, each of which has its own prompts."""
 
+from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
 import pytest
@@ -53,14 +54,17 @@ def _assert_runs_as(engine, model):
     assert_greedy(model, prompts, engine.generate(prompts, SHORT), SHORT.max_tokens)
 
 
-def _misbehave(device, folder, other_folder):
+def _misbehave(device, folder, others):
     rank, model = dist.get_rank(), shared_model("olmoe")
     with pytest.raises(FileNotFoundError, match="config"):
         engine_of(folder.parent if rank else folder, device)
     with pytest.raises(ValueError, match="float16 on rank 1"):
         engine_of(folder, device, dtype=torch.float16 if rank else None)
-    with pytest.raises(ValueError, match="checksum of the weights"):
-        engine_of(other_folder if rank else folder, device)
+    with pytest.raises(ValueError, match="fp8_activations is True on rank 0 but False on rank 1"):
+        engine_of(folder, device, fp8_activations=not rank)
+    for other in others:
+        with pytest.raises(ValueError, match=f"{other.name}' on rank 1 differs"):
+            engine_of(other if rank else folder, device)
     engine = Engine.from_pretrained(folder, memory_fraction=0.01)
     with pytest.raises(ValueError, match="id 999"):
         engine.generate([[999 if rank else 1]])
@@ -95,10 +99,27 @@ def _misbehave(device, folder, other_folder):
 
 
 def test_one_ranks_fault_leaves_none_hanging_and_equal_torch_seeds_still_sample_apart(run_ranks, folder_of, tmp_path):
-    randomize(model_of("olmoe"), seed=1).save_pretrained(tmp_path)
-    (unseeded, seeded), other = run_ranks(2, _misbehave, folder_of("olmoe"), tmp_path)
+    tuned = model_of("olmoe")
+    tuned.model.layers[1].mlp.experts.down_proj.data[7] += 1
+    tuned.save_pretrained(tmp_path / "one-expert")
+    model_of("olmoe", clip_qkv=2.0).save_pretrained(tmp_path / "one-setting")
+    (unseeded, seeded), other = run_ranks(2, _misbehave, folder_of("olmoe"), sorted(tmp_path.iterdir()))
     assert unseeded != other[0]
     assert seeded == other[1]
+
+
+def _from_a_worker_thread(device, folder):
+    def work():
+        engine = engine_of(folder, None)
+        _assert_runs_as(engine, shared_model("olmoe"))
+        return engine._model.norm.weight.device
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(work).result() == device
+
+
+def test_a_worker_thread_uses_its_ranks_device(run_ranks, folder_of):
+    assert run_ranks(2, _from_a_worker_thread, folder_of("olmoe")) == [True, True]
 
 
 def _update(device, folder, ep_size, alone):
