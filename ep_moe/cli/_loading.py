@@ -3,29 +3,54 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
+from huggingface_hub.utils import validate_repo_id
 
 from ep_moe.cli._errors import CommandError, describe, failing_as
 from ep_moe.cli._job import Job
 from ep_moe.engine import Engine
 from ep_moe.integrations.experts import plan_splits
+from ep_moe.integrations.hub import pin_revision, weight_files
 from ep_moe.integrations.sharding import InferenceDispatcher, keep_shares
 from ep_moe.integrations.transformers import is_experts
 from ep_moe.models.decoder import Decoder
 from ep_moe.models.families import build_model
 from ep_moe.models.loading import open_checkpoint
+from ep_moe.models.safetensors_files import read_settings, read_vocabulary
 from ep_moe.models.settings import UnsupportedModelError
-from ep_moe.models.vocabulary import try_tokenizer
+from ep_moe.models.vocabulary import Vocabulary, try_tokenizer
+from ep_moe.parallel.agreement import everyone
+
+_PASS_A_TOKENIZER = "give --tokenizer a folder or a Hub name that has a tokenizer.json"
+
+
+class TextModel(NamedTuple):
+    """All of a model but its weights."""
+
+    config: Any
+    vocabulary: Vocabulary
+    why_no_engine: str | None  # if only transformers can run it
+
+
+def pin(name: str, revision: str | None, job: Job) -> str | None:
+    """The commit from which all ranks read a name on the Hub, or None for a path. Call it outside `job.together`."""
+    with job.together():
+        if not Path(name).exists():
+            with failing_as(f"'{name}' is not a folder, nor a name on the Hugging Face Hub"):
+                validate_repo_id(name)
+    with job.together(), failing_as(f"cannot load '{name}'"):
+        commit = pin_revision(name, revision, everyone())
+    return commit
 
 
 def read_config(name: str, *, is_file: bool = False, revision: str | None = None) -> Any:
     """The model's config, once it is known to describe a language model whose experts we can split."""
     with _finding(name, is_file):
         config = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
-    if getattr(config, "quantization_config", None):
+    if _quantisation(config.to_dict()):
         raise CommandError(f"the model '{name}' is quantised: use a bfloat16, float16 or float32 checkpoint")
     with failing_as(f"the model '{name}' is not a causal language model"), torch.device("meta"):
         skeleton = _auto_class(config).from_config(config, trust_remote_code=False)
@@ -40,20 +65,25 @@ def read_config(name: str, *, is_file: bool = False, revision: str | None = None
     return config
 
 
-def read_for_generation(name: str) -> tuple[Any, Any, str | None]:
-    """The config, the tokenizer, and the reason if only transformers can run the model."""
+def read_for_generation(name: str, revision: str | None, tokenizer: Any = None) -> TextModel:
     with _finding(name, is_file=Path(name).is_file() and name.lower().endswith(".gguf")):
         try:
-            checkpoint = open_checkpoint(name)
+            checkpoint = open_checkpoint(name, revision)
             build_model(checkpoint.config)
-            vocabulary, reason = checkpoint.vocabulary(), None
+            model, reason = TextModel(checkpoint.config, checkpoint.vocabulary(tokenizer), None), None
         except UnsupportedModelError as error:
             reason = str(error)
     if reason is not None:
-        return read_config(name), load_tokenizer(name), reason
-    if vocabulary.tokenizer is None:
-        raise CommandError(f"the model '{name}' {vocabulary.why_no_tokenizer}")
-    return checkpoint.config, vocabulary.tokenizer, None
+        settings = {} if Path(name).is_file() else read_settings(name, revision)
+        if method := _quantisation(settings) if settings else "GGUF":
+            family = f" ({settings['model_type']})" if "model_type" in settings else ""
+            raise CommandError(f"the model '{name}'{family} is quantised by {method}, which needs the Engine: {reason}")
+        config = read_config(name, revision=revision)
+        with _finding(name, is_file=False):
+            model = TextModel(config, read_vocabulary(name, revision, config, tokenizer), reason)
+    if model.vocabulary.tokenizer is None:
+        raise CommandError(f"the model '{name}' {model.vocabulary.why_no_tokenizer}: {_PASS_A_TOKENIZER}")
+    return model
 
 
 def read_skeleton(name: str) -> tuple[Decoder, bool]:
@@ -63,22 +93,23 @@ def read_skeleton(name: str) -> tuple[Decoder, bool]:
         return build_model(config), bool(getattr(config, "quantization_config", None))
 
 
-def load_engine(name: str, dtype: str, job: Job, tokenizer: Any, **sizes: Any) -> Engine:
+def load_engine(name: str, dtype: str, job: Job, **options: Any) -> Engine:
     with failing_as(f"cannot load the weights of '{name}'"):
         chosen = None if dtype == "auto" else getattr(torch, dtype)
-        return Engine.from_pretrained(name, dtype=chosen, device=job.device, tokenizer=tokenizer, **sizes)
+        return Engine.from_pretrained(name, dtype=chosen, device=job.device, **options)
 
 
 def load_tokenizer(name: str, revision: str | None = None) -> Any:
-    tokenizer, problem = try_tokenizer(name, revision=revision)
+    with failing_as(f"cannot load the tokenizer of '{name}'"):
+        tokenizer, problem = try_tokenizer(name, revision)
     if tokenizer is None:
-        raise CommandError(f"the model '{name}' {problem}")
+        raise CommandError(f"the model '{name}' {problem}: {_PASS_A_TOKENIZER}")
     return tokenizer
 
 
-def load_model(name: str, config: Any, dtype: str, job: Job) -> Any:
+def load_model(name: str, config: Any, dtype: str, job: Job, revision: str | None) -> Any:
     """The model on this rank's device, with this rank's share of the experts."""
-    model = load_whole_model(name, config, dtype, job)
+    model = load_whole_model(name, config, dtype, job, revision)
     with failing_as(f"cannot split the experts of '{name}'"):
         keep_shares(plan_splits(model, InferenceDispatcher))  # no collective: another rank may have failed to load
     return model.to(job.device)
@@ -89,6 +120,7 @@ def load_whole_model(name: str, config: Any, dtype: str, job: Job, revision: str
     if job.rank > 0:
         transformers.logging.disable_progress_bar()
     with failing_as(f"cannot load the weights of '{name}'"):
+        weight_files(name, revision)  # transformers would report a failed download as a missing file
         model, report = _auto_class(config).from_pretrained(
             name,
             revision=revision,
@@ -105,6 +137,12 @@ def load_whole_model(name: str, config: Any, dtype: str, job: Job, revision: str
     if missing := sorted(report["missing_keys"]):  # transformers would fill them at random
         raise CommandError(f"the checkpoint of '{name}' lacks {len(missing)} tensors, such as {missing[0]}")
     return model
+
+
+def _quantisation(settings: dict[str, Any]) -> str | None:
+    """The method that the contents of a config.json name. A multimodal one may do so for its text model alone."""
+    found = settings.get("quantization_config") or (settings.get("text_config") or {}).get("quantization_config")
+    return str(found.get("quant_method") or "an unnamed method") if found else None
 
 
 def _auto_class(config: Any) -> Any:

@@ -1,130 +1,162 @@
 """From the user's text and JSONL to token ids and parameters."""
 
 import json
-from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ep_moe.cli._errors import CommandError, failing_as
+from ep_moe.cli._request_fields import TEMPLATE_FIELDS, fields_of, is_batch_line, sampling_of
 from ep_moe.engine import SamplingParams
 from ep_moe.models.settings import longest_sequence
-from ep_moe.training._run.documents import JSON_SUFFIXES, check_messages, parse_json
+from ep_moe.models.vocabulary import is_far_too_long
+from ep_moe.training._run.lines import open_lines, parse_json
+from ep_moe.training._run.messages import read_chat
+from ep_moe.training._run.template import ChatEncoder
 
 ANSWER_FIELDS = ("text", "token_ids", "finish_reason", "logprobs")
-_OWN_SETTINGS = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop_token_ids", "ignore_eos")
-# Other programs' settings, which would seem to have applied when they came back with the answer.
-_FOREIGN_SETTINGS = ("max_new_tokens", "stop", "n", "repetition_penalty", "presence_penalty", "frequency_penalty")
 
 
 class Prompt(NamedTuple):
     place: str
-    record: dict[str, Any]  # has "prompt" or "messages", and comes back with the answer
+    record: dict[str, Any]  # as it was given: it comes back with the answer
+    fields: dict[str, Any]  # those that ask for something, with "messages", or a "prompt" of text or token ids
+    params: SamplingParams
+    is_raw: bool = False  # never a user's turn
 
     @property
-    def settings(self) -> dict[str, Any]:
-        return {name: self.record[name] for name in _OWN_SETTINGS if self.record.get(name) is not None}
+    def last_text(self) -> str:
+        if "messages" in self.fields:
+            return read_chat(self.fields["messages"]).messages[-1]["content"]
+        return str(self.fields["prompt"])
 
 
-def collect_prompts(arguments: list[str], file: Path | None, jsonl: bool) -> list[Prompt]:
+def collect_prompts(
+    arguments: list[str], file: Path | None, common: SamplingParams, *, jsonl: bool, columns_are_data: bool
+) -> list[Prompt]:
     """The prompts on the command line, then those in the file."""
-    prompts = [Prompt(f"prompt {number}", {"prompt": text}) for number, text in enumerate(arguments, start=1)]
-    if file is not None:
-        read = _record if jsonl or file.suffix.lower() in JSON_SUFFIXES else _text
-        for number, line in _read_lines(file):
-            place = f"line {number} of '{file}'"
-            with failing_as(place):
-                prompts.append(Prompt(place, read(line)))
-    for place, record in prompts:
-        if record.get("messages") is None and not record["prompt"].strip():
-            raise CommandError(f"{place} is empty")
+    records = [(f"prompt {number}", {"prompt": text}) for number, text in enumerate(arguments, start=1)]
+    records += [] if file is None else _read_records(file, jsonl)
+    if not records:
+        raise CommandError("no prompts: give them after the model, or with --file")
+    prompts = []
+    for index, (place, record) in enumerate(records):
+        # With a seed, each prompt takes the next one, so equal prompts get different answers.
+        params = common if common.seed is None else replace(common, seed=(common.seed + index) % 2**64)
         with failing_as(f"{place} is not UTF-8"):
             json.dumps(record, ensure_ascii=False).encode()
-    if not prompts:
-        raise CommandError("no prompts: give them after the model, or with --file")
+        with failing_as(place):
+            prompts.append(_prompt(place, record, params, columns_are_data))
+        if isinstance(text := prompts[-1].fields.get("prompt"), str) and not text.strip():
+            raise CommandError(f"{place} is empty")
     return prompts
 
 
-def params_of(prompts: list[Prompt], common: SamplingParams) -> list[SamplingParams]:
-    """With a seed, each prompt takes the next one, so equal prompts get different answers."""
-    params = []
-    for index, prompt in enumerate(prompts):
-        with failing_as(prompt.place):
-            seed = None if common.seed is None else (common.seed + index) % 2**64
-            params.append(replace(replace(common, seed=seed), **prompt.settings))
-    return params
-
-
-def encode_prompts(tokenizer: Any, prompts: list[Prompt], chat: bool) -> list[list[int]]:
-    """With `chat`, a text becomes a user's turn if the tokenizer has a chat template. Otherwise it is continued."""
+def encode_prompts(
+    prompts: list[Prompt], tokenizer: Any, config: Any, chat: bool | None, now: datetime
+) -> list[list[int]]:
+    """With `chat`, a text becomes a user's turn, and otherwise it is continued. None goes by the tokenizer."""
+    if chat and not tokenizer.chat_template:
+        raise CommandError("--chat needs a chat template, and the tokenizer has none: leave it out, or use --tokenizer")
+    chat = bool(tokenizer.chat_template) if chat is None else chat
+    encoder = _Encoder(tokenizer, config.get_text_config(), now)
     encoded = []
-    for place, record in prompts:
-        messages = record.get("messages")
-        if messages is None and chat and tokenizer.chat_template:
-            messages = [{"role": "user", "content": record["prompt"]}]
-        if messages is None:
-            ids = tokenizer(record["prompt"], verbose=False)["input_ids"]
-        elif not tokenizer.chat_template:
-            raise CommandError(f'{place} has "messages", but the tokenizer has no chat template')
-        else:
-            with failing_as(f"the model's chat template fails on {place}"):
-                options = {"tools": record.get("tools"), "add_generation_prompt": True, "return_dict": True}
-                ids = tokenizer.apply_chat_template(messages, **options)["input_ids"]
-        if not ids:
-            raise CommandError(f"the model's tokenizer turns {place} into no tokens")
-        encoded.append(ids)
+    for prompt in prompts:
+        with failing_as(prompt.place):
+            encoded.append(encoder.ids(prompt.fields, chat and not prompt.is_raw))
+        encoder.check_fit(prompt, encoded[-1])
     return encoded
 
 
-def check_fit(config: Any, prompts: list[Prompt], encoded: list[list[int]], params: list[SamplingParams]) -> None:
-    config = config.get_text_config()
-    limit = getattr(config, "max_position_embeddings", None) and longest_sequence(config)
-    for prompt, ids, own in zip(prompts, encoded, params, strict=True):
-        if limit and len(ids) + own.max_tokens > limit:
+class _Encoder:
+    def __init__(self, tokenizer: Any, config: Any, now: datetime) -> None:
+        self._tokenizer, self._vocab_size = tokenizer, config.vocab_size
+        self._positions = getattr(config, "max_position_embeddings", None) and longest_sequence(config)
+        self._chats = ChatEncoder(tokenizer, now)
+        self._never_thinks = "think" not in str(tokenizer.chat_template)
+
+    def ids(self, fields: dict[str, Any], chat: bool) -> list[int]:
+        prompt = fields.get("prompt")
+        if prompt is None or (chat and isinstance(prompt, str)):
+            return self._chat(fields.get("messages") or [{"role": "user", "content": prompt}], fields)
+        for name in ("tools", "chat_template_kwargs", *TEMPLATE_FIELDS, "add_generation_prompt"):
+            if fields.get(name):
+                raise ValueError(f'"{name}" is for the chat template, but this prompt is continued without one')
+        if isinstance(prompt, list):
+            return prompt
+        self._check_length(prompt)
+        special = fields.get("add_special_tokens", True)
+        return self._tokenizer(prompt, add_special_tokens=special, verbose=False)["input_ids"]
+
+    def check_fit(self, prompt: Prompt, ids: list[int]) -> None:
+        place, params = prompt.place, prompt.params
+        if not ids:
+            raise CommandError(f"the model's tokenizer turns {place} into no tokens")
+        if self._positions and len(ids) + params.max_tokens > self._positions:
             raise CommandError(
-                f"{prompt.place} has {len(ids)} tokens, which with {own.max_tokens} new ones is past the model's "
-                f"{limit} positions"
+                f"{place} has {len(ids)} tokens, which with {params.max_tokens} new ones is past the model's "
+                f"{self._positions} positions"
             )
-        if wrong := [token for token in (*ids, *own.stop_token_ids) if not 0 <= token < config.vocab_size]:
-            raise CommandError(f"{prompt.place} has the id {wrong[0]}, outside the model's {config.vocab_size} tokens")
+        if wrong := [token for token in (*ids, *params.stop_token_ids) if not 0 <= token < self._vocab_size]:
+            raise CommandError(f"{place} has the id {wrong[0]}, outside the model's {self._vocab_size} tokens")
+
+    def _chat(self, messages: list[dict[str, Any]], fields: dict[str, Any]) -> list[int]:
+        chat = read_chat(messages, fields.get("tools"), fields.get("chat_template_kwargs"))
+        goes_on = chat.messages[-1]["role"] == "assistant"
+        form = {"continue_final_message": goes_on, "add_generation_prompt": not goes_on, "add_special_tokens": False}
+        for name, value in form.items():
+            if fields.get(name, value) != value:
+                raise ValueError(f'"{name}" is {json.dumps(fields[name])}, but for this chat it is {json.dumps(value)}')
+        variables = chat.variables
+        for name in TEMPLATE_FIELDS:
+            if fields.get(name) and variables.setdefault(name, fields[name]) != fields[name]:
+                raise ValueError(f'"{name}" differs from the one in "chat_template_kwargs"')
+        if self._never_thinks and variables.get("enable_thinking") is False:
+            del variables["enable_thinking"]
+        rendered = self._chats.prompt(chat.messages, chat.tools, variables)
+        self._check_length(rendered.text)
+        return self._chats.ids(rendered)
+
+    def _check_length(self, text: str) -> None:
+        if self._positions and is_far_too_long(self._tokenizer, text, self._positions):
+            raise ValueError(f"its {len(text):,} characters are past the model's {self._positions} positions")
 
 
-def _record(line: str) -> dict[str, Any]:
-    record = parse_json(line)
-    if not isinstance(record, dict) or (record.get("prompt") is None) == (record.get("messages") is None):
-        raise ValueError('expected an object with either "prompt" or "messages"')
-    if taken := [name for name in ANSWER_FIELDS if name in record]:
-        raise ValueError(f'"{taken[0]}" is a field of the answer, and would be lost: rename it')
-    if foreign := [name for name in _FOREIGN_SETTINGS if name in record]:
-        raise ValueError(f'"{foreign[0]}" would have no effect: rename it, or use one of {", ".join(_OWN_SETTINGS)}')
-    if record.get("messages") is not None:
-        check_messages(record["messages"])
-        if not record["messages"] or record["messages"][-1]["role"] == "assistant":
-            raise ValueError("expected a chat that ends with a message for the assistant to answer")
-    elif not isinstance(record["prompt"], str):
-        raise ValueError(f'"prompt" is {record["prompt"]!r:.40}, expected a string')
-    return record
-
-
-def _text(line: str) -> dict[str, Any]:
-    with suppress(json.JSONDecodeError):
-        if line.startswith("{") and json.loads(line).keys() & {"prompt", "messages"}:
-            raise ValueError("it looks like JSONL, but the file is read as text: add --jsonl")
-    return {"prompt": line}
-
-
-def _read_lines(file: Path) -> list[tuple[int, str]]:
+def _read_records(file: Path, jsonl: bool) -> list[tuple[str, Any]]:
     try:
-        text = file.read_text(encoding="utf-8-sig")
+        with open_lines(file, jsonl) as (is_json, numbered):
+            lines = [(f"line {number} of '{file}'", line.strip()) for number, line in numbered if line.strip()]
     except OSError as error:
         raise CommandError(f"cannot read the prompt file '{file}': {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise CommandError(f"the prompt file '{file}' is not UTF-8 (line {line}): save it as UTF-8") from error
-    if "\0" in text:  # UTF-16 can pass for UTF-8
-        raise CommandError(f"the prompt file '{file}' is not UTF-8 text (it holds NUL bytes): save it as UTF-8")
-    # Not splitlines, which also breaks at form feeds and Unicode separators inside a prompt.
-    lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), start=1) if line.strip()]
+    except ValueError as error:
+        raise CommandError(str(error)) from error
     if not lines:
         raise CommandError(f"the prompt file '{file}' is empty")
-    return lines
+    records = []
+    for place, line in lines:
+        with failing_as(place):
+            records.append((place, parse_json(line) if is_json else {"prompt": line}))
+    return records
+
+
+def _prompt(place: str, record: Any, common: SamplingParams, columns_are_data: bool) -> Prompt:
+    fields = fields_of(record, columns_are_data) if isinstance(record, dict) else {}
+    if ("prompt" in fields) == ("messages" in fields):
+        raise ValueError('expected an object with either "prompt" or "messages"')
+    given = fields.get("prompt")
+    if isinstance(given, list) and all(isinstance(item, dict) for item in given):  # TRL's form
+        fields["messages"] = fields.pop("prompt")
+    if "messages" in fields:
+        read_chat(fields["messages"])
+    elif not (isinstance(given, str) or (isinstance(given, list) and all(type(item) is int for item in given))):
+        raise ValueError(f'"prompt" is {given!r:.40}, expected a string, a list of messages or a list of token ids')
+    try:
+        params = replace(common, **sampling_of(fields, common.temperature))
+    except (ValueError, TypeError) as error:
+        hint = "" if is_batch_line(record) else ". If the file's columns are only data, add --columns-are-data"
+        raise ValueError(f"{error}{hint}") from error
+    for name in ANSWER_FIELDS:
+        if record.get(name) is not None and name not in fields and (name != "logprobs" or params.logprobs):
+            raise ValueError(f'"{name}" is a field of the answer, and would be lost: rename it')
+    return Prompt(place, record, fields, params, is_raw=is_batch_line(record))

@@ -1,78 +1,95 @@
-"""For families that the Engine lacks: transformers' `generate` on all ranks in step, each with its own prompts."""
+"""For families that the Engine lacks: transformers' `generate` on all ranks in step, each with its own prompts.
 
-from collections.abc import Generator
+transformers only computes the logits. The Engine's sampler draws from them and its requests say when they end, so
+every setting means the same on both paths.
+"""
+
+import math
+import sys
+from contextlib import suppress
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import GenerationConfig
 
-from ep_moe.cli._answers import News
-from ep_moe.cli._errors import CommandError
+from ep_moe.cli._answers import AfterStep
 from ep_moe.cli._job import Job
-from ep_moe.cli._prompts import Prompt
 from ep_moe.engine import SamplingParams
-from ep_moe.models.vocabulary import Vocabulary, end_tokens
+from ep_moe.engine.lockstep import Progress
+from ep_moe.engine.prompts import requests_of
+from ep_moe.engine.requests import Request
+from ep_moe.kernels import sample_logits
+from ep_moe.models.vocabulary import Vocabulary
 
 _LARGEST_BATCH = 16  # transformers pads the cache to the longest prompt, and does not size it from free memory
 
 
-def check_stock_can(prompts: list[Prompt], params: SamplingParams, why_no_engine: str) -> None:
-    if params.logprobs:
-        raise CommandError(f"--logprobs needs the Engine: {why_no_engine}")
-    for prompt in prompts:
-        if prompt.settings:
-            raise CommandError(f'"{min(prompt.settings)}" in {prompt.place} needs the Engine: {why_no_engine}')
+class _BatchEndedError(Exception):
+    """Leaves `generate` after the same forward pass on all ranks. Its own check may come a step late on some."""
 
 
-def stock_answers(
-    model: Any, tokenizer: Any, prompts: list[list[int]], params: SamplingParams, max_batch_size: int, job: Job
-) -> Generator[News, None, None]:
+def run_stock(
+    model: Any,
+    vocabulary: Vocabulary,
+    max_batch_size: int,
+    job: Job,
+    prompts: list[list[int]],
+    params: list[SamplingParams],
+    after_step: AfterStep,
+) -> None:
     """On every rank, a batch at a time."""
-    stops = list(end_tokens(model.generation_config, model.config, tokenizer))
-    vocabulary = Vocabulary(len(tokenizer), tuple(stops), tokenizer)
-    # Only the end tokens come from the checkpoint: its other settings change the answers, or put ranks out of step.
-    sampling = {"do_sample": True, "temperature": params.temperature, "top_k": params.top_k, "top_p": params.top_p}
-    # Padding is masked before a prompt, and cut off after an answer.
-    settings = {"eos_token_id": stops or None, "pad_token_id": 0} | (sampling if params.temperature else {})
-    model.generation_config = GenerationConfig(**settings)
-    if params.seed is not None:
-        torch.manual_seed((params.seed + job.rank) % 2**64)
-    size = min(max_batch_size, _LARGEST_BATCH) * job.world
-    for start in range(0, len(prompts), size):
-        batch = prompts[start : start + size]
-        if mine := batch[job.rank :: job.world]:
-            rows = _continue(model, mine, params.max_tokens, job)
-        else:  # Finish at once on a one-token prompt, and then serve the others.
-            rows = _continue(model, [batch[0][:1]], 1, job)
-        if None in (shares := job.gather(rows)):
+    model.generation_config = GenerationConfig()  # the checkpoint's would change the answers, or put ranks out of step
+    requests, size = requests_of(prompts, params, vocabulary, sys.maxsize), min(max_batch_size, _LARGEST_BATCH)
+    for number in range(max(job.gather(math.ceil(len(requests) / size)))):
+        if not _run_batch(model, vocabulary, requests[number * size : (number + 1) * size], after_step, job):
+            break
+
+
+def _run_batch(model: Any, vocabulary: Vocabulary, batch: list[Request], after_step: AfterStep, job: Job) -> bool:
+    """Return whether to go on. A rank that has finished runs forward passes too: the others need its experts."""
+    goes_on = True
+
+    def choose(_ids: Tensor, logits: Tensor) -> Tensor:
+        nonlocal goes_on
+        ids, logprobs = _sample(logits, batch) if batch else (logits.argmax(1), logits[:0, 0])
+        progress: Progress = []
+        failed = False
+        for request, token, logprob in zip(batch, ids.tolist(), logprobs.tolist(), strict=False):
+            if request.finish_reason is None and math.isnan(logprob):
+                failed = True
+            elif request.finish_reason is None:
+                request.add(token, logprob)
+                progress.append((request, request.completion(vocabulary) if request.finish_reason else None))
+        goes_on, is_running = after_step(progress), any(request.finish_reason is None for request in batch)
+        failures, running = zip(*job.gather((failed, is_running)), strict=True)
+        if any(failures):
             raise FloatingPointError
-        answers = {
-            start + index: _answer(vocabulary, prompt, shares[index % job.world][index // job.world])
-            for index, prompt in enumerate(batch)
-        }
-        yield News(sum(len(answer["token_ids"]) for answer in answers.values()), answers)
+        if not (goes_on and any(running)):
+            raise _BatchEndedError
+        return torch.zeros_like(logits).scatter_(1, ids[:, None], 1)
 
-
-def _continue(model: Any, prompts: list[list[int]], max_new_tokens: int, job: Job) -> Any:
-    """The new tokens of each prompt, padded at the end. None if some logits were not finite."""
+    prompts = [request.tokens for request in batch] or [[0]]
     width = max(map(len, prompts))
     ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=model.device)
-    peaks = []
-
-    def watch(tokens: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        peaks.append(logits.amax(1))
-        return logits.where(peaks[-1].isfinite()[:, None], 0)  # sampling would raise, and on this rank alone
-
-    # With synced_gpus, a rank that has finished goes on running forward passes: the others still need its experts.
-    out = model.generate(
-        input_ids=ids, attention_mask=mask, max_new_tokens=max_new_tokens, synced_gpus=job.world > 1,
-        logits_processor=[watch],
-    )  # fmt: skip
-    return out[:, width:].tolist() if torch.cat(peaks).isfinite().all() else None
+    steps = max(job.gather(max((request.params.max_tokens for request in batch), default=1)))
+    with suppress(_BatchEndedError):
+        model.generate(
+            input_ids=ids, attention_mask=mask, max_new_tokens=steps, synced_gpus=False, logits_processor=[choose]
+        )
+    return goes_on
 
 
-def _answer(vocabulary: Vocabulary, prompt: list[int], row: list[int]) -> dict[str, Any]:
-    end = next((index for index, token in enumerate(row) if token in vocabulary.end_tokens), len(row))
-    text = vocabulary.decode(row[:end], vocabulary.context_of(prompt))
-    return {"text": text, "token_ids": row[: end + 1], "finish_reason": "stop" if end < len(row) else "length"}
+def _sample(logits: Tensor, batch: list[Request]) -> tuple[Tensor, Tensor]:
+    def column(values: list[Any], dtype: torch.dtype) -> Tensor:
+        return torch.tensor(values, dtype=dtype).to(logits.device)
+
+    top_p, temperature, min_p = (
+        column([getattr(request.params, name) for request in batch], torch.float32)
+        for name in ("top_p", "temperature", "min_p")
+    )
+    top_k = column([min(request.params.top_k, 2**31 - 1) for request in batch], torch.int32)
+    seeds = column([(request.seed + 2**63) % 2**64 - 2**63 for request in batch], torch.int64)
+    positions = column([len(request.tokens) for request in batch], torch.int32)
+    return sample_logits(logits, top_k, top_p, temperature=temperature, min_p=min_p, seeds=seeds, positions=positions)

@@ -1,14 +1,12 @@
 """`ep-moe generate`: answer prompts with a model whose experts are split across the ranks."""
 
-import sys
-from contextlib import ExitStack
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ep_moe.cli._options import DeviceOption
+from ep_moe.cli._options import DEFAULT_TIMEOUT, DeviceOption, TimeoutOption
 from ep_moe.engine import SamplingParams
 
 
@@ -23,12 +21,20 @@ def generate(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A model folder, a GGUF file, or a name on the Hub.")],
     texts: Annotated[list[str] | None, typer.Argument(metavar="[PROMPT]...", help="Prompts to answer.")] = None,
     file: Annotated[
-        Path | None, typer.Option(readable=False, help="More prompts, one on each line: UTF-8 text, or a .jsonl file.")
+        Path | None, typer.Option(readable=False, help="More prompts, one on each line: UTF-8 text, or JSONL.")
     ] = None,
-    jsonl: Annotated[bool, typer.Option("--jsonl", help="Read --file as JSONL whatever its name.")] = False,
-    output: Annotated[Path | None, typer.Option(readable=False, help="A new JSONL file for the answers.")] = None,
+    jsonl: Annotated[bool, typer.Option("--jsonl", help="Read --file as JSONL whatever it looks like.")] = False,
+    columns_are_data: Annotated[
+        bool, typer.Option("--columns-are-data", help="Take no JSONL field, such as temperature, for a setting.")
+    ] = False,
+    output: Annotated[
+        Path | None, typer.Option(readable=False, help="A new JSONL file for the answers, or one left unfinished.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSONL, not text.")] = False,
-    chat: Annotated[bool, typer.Option(help="Apply the chat template to text prompts.")] = True,
+    chat: Annotated[
+        bool | None, typer.Option(help="Apply the chat template to text prompts. Default: if there is one.")
+    ] = None,
+    tokenizer: Annotated[str | None, typer.Option(help="A folder or Hub name. Default: the model's own.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer, in tokens.")] = 256,
     temperature: Annotated[float, typer.Option(help="0 takes the likeliest token; above 0 samples.")] = 0.0,
     top_k: Annotated[int, typer.Option(help="Sample among so many tokens. 0 is all.")] = 0,
@@ -38,14 +44,11 @@ def generate(
     max_batch_size: Annotated[int, typer.Option(min=1, help="The prompts that a rank runs at once.")] = 64,
     dtype: Annotated[DType, typer.Option(help="Precision of the weights. auto is the checkpoint's own.")] = DType.auto,
     device: DeviceOption = None,
+    timeout: TimeoutOption = DEFAULT_TIMEOUT,
 ) -> None:
     """Answer prompts. Under torchrun, the experts and the prompts are split across the ranks."""
-    from ep_moe.cli._answers import engine_answers
+    from ep_moe.cli._generation import Options, answer_prompts
     from ep_moe.cli._job import start_job
-    from ep_moe.cli._loading import load_engine, load_model, read_for_generation
-    from ep_moe.cli._prompts import check_fit, collect_prompts, encode_prompts, params_of
-    from ep_moe.cli._results import open_output, write_results
-    from ep_moe.cli._stock_answers import check_stock_can, stock_answers
 
     try:
         common = SamplingParams(
@@ -55,28 +58,11 @@ def generate(
         raise typer.BadParameter(str(error)) from error
     if logprobs and not (as_json or output):
         raise typer.BadParameter("it needs --json or --output", param_hint="--logprobs")
-    with start_job(device) as job, ExitStack() as files:
-        with job.together():
-            # Only rank 0 reads and writes, so a file may be a pipe, or exist on the first machine alone.
-            prompts = collect_prompts(texts or [], file, jsonl) if job.rank == 0 else []
-            out = files.enter_context(open_output(output)) if output and job.rank == 0 else sys.stdout
-        prompts = job.gather(prompts)[0]
-        with job.together():
-            # The cheap checks come before the weights, which may take minutes to download.
-            params = params_of(prompts, common)
-            config, tokenizer, unsupported = read_for_generation(model)
-            encoded = encode_prompts(tokenizer, prompts, chat)
-            check_fit(config, prompts, encoded, params)
-            if unsupported:
-                check_stock_can(prompts, common, unsupported)
-        with job.together():
-            if unsupported:
-                if job.rank == 0:
-                    print(f"running through transformers, which is slower: {unsupported}", file=sys.stderr)
-                network = load_model(model, config, dtype.value, job)
-                news = stock_answers(network, tokenizer, encoded, common, max_batch_size, job)
-            else:
-                longest = max(len(ids) + own.max_tokens for ids, own in zip(encoded, params, strict=True))
-                sizes = {"max_seq_len": longest, "max_batch_size": min(max_batch_size, len(prompts))}
-                news = engine_answers(load_engine(model, dtype.value, job, tokenizer, **sizes), encoded, params, job)
-        write_results(news, prompts, out, as_json or bool(output), job)
+    options = Options(
+        model=model, texts=texts or [], file=file, jsonl=jsonl, columns_are_data=columns_are_data, output=output,
+        as_json=as_json or output is not None, chat=chat, tokenizer=tokenizer, common=common,
+        max_batch_size=max_batch_size, dtype=dtype.value,
+    )  # fmt: skip
+    with start_job(device, timeout) as job:
+        status = answer_prompts(options, job)
+    raise typer.Exit(status)

@@ -1,16 +1,24 @@
 """`ep-moe generate` in one process."""
 
 import json
+import pty
+import re
 import shutil
+from contextlib import redirect_stderr, redirect_stdout, suppress
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from tokenizers import Regex, decoders
 from typer.testing import CliRunner
 
+from ep_moe.cli._errors import CommandError
+from ep_moe.cli._loading import load_tokenizer
 from ep_moe.cli.main import app
 from tests.cli.commands import CHAT_TEMPLATE, json_lines, stock_answers
+from tests.engine.models import shared_model
+from tests.engine.test_text import count_tokenised, write_tiktoken
 from tests.tiny_models import byte_tokenizer, save_tiny_checkpoint, tiny_config
 
 
@@ -63,20 +71,76 @@ def test_a_model_that_the_engine_lacks_is_announced(checkpoint, tmp_path):
     assert "through transformers, which is slower: hidden_act is 'mish'" in generate(tmp_path, "a").stderr
     seeded = [tmp_path, "a", "--temperature", 1, "--top-k", 50, "--seed", 1]
     assert answers(*seeded) == answers(*seeded) != answers(tmp_path, "a")
-    assert "--logprobs needs the Engine" in error(tmp_path, "a", "--logprobs", "--json")
-    (tmp_path / "prompts.jsonl").write_text('{"prompt": "a", "max_tokens": 2}')
-    assert '"max_tokens" in line 1' in error(tmp_path, "--file", tmp_path / "prompts.jsonl")
     _spoil_a_tensor(tmp_path)
     assert "logits are not finite" in error(tmp_path, "a")
     assert "logits are not finite" in error(*seeded)
 
 
-def test_jsonl_under_another_name_is_not_taken_for_text(checkpoint, tmp_path):
-    (tmp_path / "prompts.txt").write_text('{"prompt": "hi"}')
-    assert "add --jsonl" in error(checkpoint, "--file", tmp_path / "prompts.txt")
-    assert answers(checkpoint, "--file", tmp_path / "prompts.txt", "--jsonl") == answers(checkpoint, "hi")
-    (tmp_path / "prompts.txt").write_text('{"fix": "this JSON"}\n{a set}')
-    assert len(answers(checkpoint, "--file", tmp_path / "prompts.txt")) == 2
+def test_a_family_that_the_engine_lacks_is_named_when_it_is_quantised(tmp_path):
+    tiny_config("gpt_oss").save_pretrained(tmp_path)
+    for method in ("mxfp4", "fp8"):
+        edit(tmp_path / "config.json", quantization_config={"quant_method": method})
+        message = error(tmp_path, "hi")
+        assert f"(gpt_oss) is quantised by {method}, which needs the Engine" in message
+        assert "bfloat16" not in message
+    config = {"model_type": "kimi_k25", "text_config": {"quantization_config": {"quant_method": "compressed-tensors"}}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert "(kimi_k25) is quantised by compressed-tensors" in error(tmp_path, "hi")
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss"])
+def test_a_stored_head_wins_over_a_config_that_ties_it(tmp_path, family):
+    save_tiny_checkpoint(tmp_path, family)
+    untied = stock_answers(tmp_path, ["hi"], 12)
+    edit(tmp_path / "config.json", tie_word_embeddings=True)
+    assert [answers(tmp_path, "hi")[0]["token_ids"]] == stock_answers(tmp_path, ["hi"], 12) == untied
+
+
+def test_kimis_tokenizer_is_refused_and_another_can_be_given(folder_of, tmp_path):
+    write_tiktoken(model := shutil.copytree(folder_of("kimi_linear"), tmp_path / "model"))
+    assert re.search("tiktoken's ranks.*--tokenizer", error(model, "hi"))
+    with pytest.raises(CommandError, match=r"tiktoken's ranks.*--tokenizer"):  # which `train` calls
+        load_tokenizer(str(model))
+    byte_tokenizer().save_pretrained(tmp_path / "tokenizer")
+    (answer,) = answers(model, "hi", "--tokenizer", tmp_path / "tokenizer")
+    ids = torch.tensor([byte_tokenizer()("hi")["input_ids"]])
+    best = shared_model("kimi_linear")(torch.cat([ids, torch.tensor([answer["token_ids"]])], 1)).logits.argmax(2)
+    assert answer["token_ids"] == best[0, 1:-1].tolist()
+
+
+def test_chat_without_a_template_is_refused(checkpoint):
+    assert "--chat needs a chat template" in error(checkpoint, "hi", "--chat")
+
+
+@pytest.mark.parametrize("chat_template", [None, CHAT_TEMPLATE])
+def test_a_huge_prompt_is_refused_from_its_start(tmp_path, monkeypatch, chat_template):
+    save_tiny_checkpoint(tmp_path, chat_template=chat_template)
+    (tmp_path / "prompts").write_text("word " * 4_000_000)
+    lengths = count_tokenised(monkeypatch)
+    assert re.search("line 1 of.*characters are past the model's", error(tmp_path, "--file", tmp_path / "prompts"))
+    assert 0 < sum(lengths) < 200_000
+
+
+def on_a_terminal(*arguments):
+    """What a pseudo-terminal gets as the command's stdout and stderr."""
+    ours, theirs = pty.openpty()
+    with open(ours, "rb", buffering=0) as screen, open(theirs, "w", encoding="utf-8") as terminal:
+        with redirect_stdout(terminal), redirect_stderr(terminal), suppress(SystemExit):
+            app(["generate", *map(str, arguments)])
+        print("the end", file=terminal, flush=True)
+        return b"".join(iter(screen.readline, b"the end\r\n")).decode().replace("\r\n", "\n")
+
+
+def test_a_terminal_shows_escape_codes_as_text(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setenv("TERM", "dumb")  # no bar, which is drawn with escape codes
+    title, spelt = "\x1b]0;title\x07\x9b2J", r"\x1b]0;title\x07\x9b2J"
+    model, tokenizer = shutil.copytree(checkpoint, tmp_path / "model"), byte_tokenizer()
+    tokenizer.backend_tokenizer.decoder = decoders.Replace(Regex("."), "\x1b[31m")
+    tokenizer.save_pretrained(model)
+    text = on_a_terminal(model, title, "--max-new-tokens", 1) + on_a_terminal(model, "--file", tmp_path / title)
+    assert not set(text) & set("\x1b\x07\x9b")
+    assert f"> {spelt}\n\\x1b[31m\n" in text
+    assert f"/{spelt}': No such file" in text
 
 
 def test_jsonl_in_and_out(tmp_path):
@@ -112,10 +176,9 @@ def test_jsonl_in_and_out(tmp_path):
         ('{"prompt": " "}', "is empty"),
         ('{"prompt": "\\ud83d"}', "not UTF-8"),
         ('{"prompt": "a", "text": "b"}', "would be lost"),
-        ('{"prompt": "a", "max_new_tokens": 1}', "would have no effect"),
         ('{"prompt": "a", "top_p": "0.9"}', "top_p is '0.9'"),
         ('{"prompt": "a", "stop_token_ids": [999]}', "id 999"),
-        ('{"messages": []}', "for the assistant to answer"),
+        ('{"messages": []}', "no messages"),
         ('{"messages": [{"role": "human", "content": "a"}]}', "role 'human'"),
         ('{"messages": [{"role": "user", "content": "a"}]}', "no chat template"),
     ],
@@ -164,8 +227,12 @@ def test_the_file_follows_the_arguments(checkpoint, tmp_path):
     [
         (None, "No such file"),
         (b" \n\n", "is empty"),
-        ("fine\ncafé".encode("cp1252"), "not UTF-8 (line 2)"),
+        ("fine\ncafé".encode("cp1252"), "line 2: not UTF-8"),
         ("hello".encode("utf-16"), "not UTF-8"),
+        (b"id,prompt\n1,Name a metal.\n2,Name a gas.\n", "CSV"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n", "Git LFS pointer"),
+        (b'[{"prompt": "a"}, {"prompt": "b"}]', "JSON array"),
+        (b'{"question": "a"}', 'either "prompt" or "messages"'),
         ("hello".encode("utf-16-le"), "not UTF-8"),
     ],
 )

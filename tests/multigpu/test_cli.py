@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shutil
 import signal
 import sys
 import time
@@ -17,6 +18,7 @@ from ep_moe.cli._options import Device
 from ep_moe.engine import engine, memory
 from ep_moe.engine.balancing import Balancer
 from ep_moe.engine.runner import Runner
+from ep_moe.parallel.timeouts import timeout_of
 from tests.cli.commands import (
     CHAT_TEMPLATE,
     ROOT,
@@ -29,6 +31,7 @@ from tests.cli.commands import (
     start,
     stock_answers,
 )
+from tests.cli.test_generate_output import one_long_prompt_first, signal_at_step
 from tests.marks import slow_on_cpu
 from tests.processes import as_one, free_port, restartable_launcher, run_processes
 from tests.tiny_models import save_tiny_checkpoint
@@ -111,6 +114,65 @@ def test_ctrl_c_stops_every_rank_and_keeps_the_answers_written(checkpoint, tmp_p
     assert [answer["token_ids"] for answer in answers] == stock_answers(checkpoint, prompts[: len(answers)], 3)
     assert f"{len(answers)} of 40 answers written" in first.stderr
     assert "Traceback" not in first.stderr + second.stderr
+
+
+@pytest.mark.parametrize(
+    ("number", "family"),
+    [
+        (signal.SIGTERM, "granitemoe"),
+        (signal.SIGINT, "gpt_oss"),
+        pytest.param(signal.SIGKILL, "granitemoe", marks=pytest.mark.slow_on_cpu),
+    ],
+)
+def test_a_signal_to_one_rank_loses_no_answer(tmp_path, number, family):
+    model = save_tiny_checkpoint(tmp_path / "model", family)
+    command = ["generate", model, "--file", one_long_prompt_first(tmp_path, 8), "--output", tmp_path / "out"]
+    prepare = functools.partial(signal_at_step, 8, number, 1)
+    first, second = run_processes([ep_moe_call(*command, prepare=prepare)] * 2)
+    assert first.returncode == second.returncode == 128 + number or number == signal.SIGKILL
+    assert "Traceback" not in second.stderr
+    again = on_ranks(2, *command)
+    assert again.returncode == 0, again.stderr
+    assert "8 of 9 answers are finished" in again.stderr
+    first, *others = json_lines((tmp_path / "out").read_text())
+    assert len(first["token_ids"]) == first["max_tokens"]
+    assert [answer["token_ids"] for answer in others] == stock_answers(model, list(map(str, range(8))), 2)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (["--temperature", 1], "--temperature is 0.0 on rank 0 but 1.0 on rank 1"),
+        (["another prompt"], "the checksum of the prompts is"),
+        ("model.safetensors", "on rank 1 differs from"),
+        ("chat_template.jinja", "the checksum of the tokenizer"),
+    ],
+)
+def test_a_rank_that_was_started_differently_is_refused(checkpoint, tmp_path, change, cause):
+    model = shutil.copytree(checkpoint, tmp_path / "model")
+    if isinstance(change, str):
+        content = (model / change).read_bytes()
+        (model / change).write_bytes(content[:-4] + bytes(4) if change == "model.safetensors" else b"a" + content)
+    more = change if isinstance(change, list) else []
+    first, second = on_two_ranks(["generate", checkpoint, "a", "b"], ["generate", model, "a", "b", *more])
+    assert (first.returncode, second.returncode, first.stdout) == (1, 1, "")
+    assert cause in first.stderr.splitlines()[-1]
+
+
+def _expect_a_timeout_of(seconds):
+    launch = Runner.launch
+
+    def checked(*args, **options):
+        assert timeout_of(torch.distributed.group.WORLD) == seconds
+        return launch(*args, **options)
+
+    Runner.launch = checked
+
+
+def test_the_timeout_reaches_the_group(checkpoint):
+    prepare = functools.partial(_expect_a_timeout_of, 7200)
+    result = on_ranks(2, "generate", checkpoint, "a", "--max-new-tokens", 1, "--timeout", 7200, prepare=prepare)
+    assert result.returncode == 0, result.stderr
 
 
 def test_doctor_checks_an_all_to_all():
