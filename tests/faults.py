@@ -8,6 +8,8 @@ import signal
 import sys
 from pathlib import Path
 
+from ep_moe.training._run.loop import Trainer
+
 _CHANGES = ("os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.link", "os.symlink", "shutil.rmtree")
 _WRITES = os.O_WRONLY | os.O_RDWR
 
@@ -50,6 +52,18 @@ def fill_disk_at(operation, room=None):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     at_each_file_operation(fill)
+
+
+def signal_in_step(number):
+    """Sends this process SIGTERM while it takes that step of `ep-moe train`."""
+    real = Trainer.step
+
+    def step(trainer, step, data):
+        if step == number:
+            signal.raise_signal(signal.SIGTERM)
+        return real(trainer, step, data)
+
+    Trainer.step = step
 
 
 def flip(path, bit):

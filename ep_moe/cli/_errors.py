@@ -17,6 +17,15 @@ def failing_as(what: str) -> Iterator[None]:
         raise CommandError(f"{what}: {describe(error)}") from error
 
 
+@contextmanager
+def naming_mistakes() -> Iterator[None]:
+    """For our own library calls, whose errors of these kinds name a mistake in the user's input."""
+    try:
+        yield
+    except (ValueError, OSError, ImportError) as error:
+        raise CommandError(describe(error)) from error
+
+
 def describe(error: Exception) -> str:
     first_line = str(error).strip().partition("\n")[0]
     return (

@@ -1,26 +1,28 @@
 """Shows a training run: a progress bar, a JSONL file, TensorBoard's logs and a picture of the experts' load."""
 
 import json
+import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from rich import progress
 from rich.console import Console
 from torch import Tensor
 
 from ep_moe._files import replacing
+from ep_moe.training._run.folder import METRICS, PICTURE, TENSORBOARD
 
 
 @dataclass
 class Report:
     folder: Path
     bar: progress.Progress
-    metrics: TextIO
     board: Any
+    evaluated: bool  # whether the step that the run starts after has its held-out loss
 
     def step(self, step: int, figures: dict[str, float]) -> None:
         speed = f"{figures['tokens_per_second']:,.0f} tokens/s"
@@ -54,27 +56,37 @@ class Report:
         scale = figure.colorbar(image, label="tokens over the layer's mean", extend="both")
         scale.set_ticks([2.0**power for power in range(-3, 4)], labels=["1/8", "1/4", "1/2", "1", "2", "4", "8"])
         scale.minorticks_off()
-        with replacing(self.folder / "expert_load.png") as draft:
+        with replacing(self.folder / PICTURE) as draft:
             figure.savefig(draft, format="png")
 
     def _record(self, step: int, figures: dict[str, float]) -> None:
-        print(json.dumps({"step": step, **figures}), file=self.metrics, flush=True)
+        with (self.folder / METRICS).open("a", encoding="utf-8") as metrics:
+            metrics.write(json.dumps({"step": step, **figures}) + "\n")
         if self.board is not None:
             for name, value in figures.items():
                 self.board.add_scalar(name, value, step)
             self.board.flush()
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Ctrl-C also ends a `tee` that reads the output, and the run has yet to save."""
+        with suppress(SystemExit):
+            super().on_broken_pipe()
+
+
 @contextmanager
 def open_report(folder: Path, done: int, steps: int) -> Iterator[Report]:
     """What an interrupted run logged after step `done` is dropped, as those steps are taken again."""
-    console = Console(markup=False, highlight=False, soft_wrap=True)
+    console = _Console(markup=False, highlight=False, soft_wrap=True)
     if missing := [name for name in ("tensorboard", "matplotlib") if not find_spec(name)]:
         console.print(f"going on without {' and '.join(missing)}: install ep-moe with its `logs` extra")
-    path = folder / "metrics.jsonl"
-    lines = path.read_text(encoding="utf-8").split("\n")[:-1] if done and path.exists() else []
+    path = folder / METRICS
+    lines = path.read_bytes().split(b"\n")[:-1] if done and path.exists() else []
+    kept = [line for line in lines if _step_of(line) <= done]
     with replacing(path) as draft:
-        draft.write_text("".join(f"{line}\n" for line in lines if json.loads(line)["step"] <= done), encoding="utf-8")
+        draft.write_bytes(b"".join(line + b"\n" for line in kept))
+    evaluated = any(b'"eval_loss"' in line and _step_of(line) == done for line in kept)
     columns = (
         progress.MofNCompleteColumn(),
         progress.BarColumn(20),
@@ -86,7 +98,13 @@ def open_report(folder: Path, done: int, steps: int) -> Iterator[Report]:
         if "tensorboard" not in missing:
             from torch.utils.tensorboard import SummaryWriter
 
-            board = stack.enter_context(SummaryWriter(str(folder / "tensorboard"), purge_step=done and done + 1))
+            board = stack.enter_context(SummaryWriter(str(folder / TENSORBOARD), purge_step=done and done + 1))
         bar = progress.Progress(*columns, console=console, disable=not console.is_terminal, speed_estimate_period=600)
         bar.add_task("", total=steps, completed=done)
-        yield Report(folder, stack.enter_context(bar), stack.enter_context(path.open("a", encoding="utf-8")), board)
+        yield Report(folder, stack.enter_context(bar), board, evaluated)
+
+
+def _step_of(line: bytes) -> int:
+    """A damaged line counts as an early one, and so stays."""
+    found = re.match(rb'{"step": (\d+),', line)
+    return int(found[1]) if found else -1

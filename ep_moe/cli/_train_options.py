@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ep_moe.cli._options import DeviceOption
+from ep_moe.cli._options import DEFAULT_TIMEOUT, DeviceOption, TimeoutOption
 
 
 class Decay(StrEnum):
@@ -66,7 +66,8 @@ class Options:
     lora_alpha: Annotated[float | None, _option("Optimizer", "Default: the rank.", min=1e-6)] = None
 
     aux_loss: Annotated[
-        float | None, _option("Balance", "Its weight. Default: the config's, or 0 with LoRA or biases.", min=0)
+        float | None,
+        _option("Balance", "Its weight. Default: as strong as the config's, or 0 with LoRA or biases.", min=0),
     ] = None
     z_loss: Annotated[float, _option("Balance", "The router z-loss's weight.", min=0)] = 0.0
     bias_rate: Annotated[
@@ -83,6 +84,7 @@ class Options:
     checkpoint_activations: Annotated[bool, _option("Machine", "Recompute each layer in backward.")] = False
     dtype: Annotated[Precision | None, _option("Machine", "To compute in. Default: bfloat16 on a GPU.")] = None
     device: DeviceOption = None
+    timeout: TimeoutOption = DEFAULT_TIMEOUT
     save_every: Annotated[int, _option("Machine", "Steps between checkpoints.", min=1)] = 200
     eval_every: Annotated[int, _option("Machine", "Steps between evaluations.", min=1)] = 200
 

@@ -1,199 +1,200 @@
 """The course of `ep-moe train`: check the cheap things, read the data, build the model, train and export."""
 
-import json
-import math
+import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import asdict, fields
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import transformers
+import typer
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import ep_moe
-from ep_moe.cli._errors import CommandError, describe, failing_as
+from ep_moe.cli._errors import naming_mistakes
 from ep_moe.cli._job import Job, start_job
 from ep_moe.cli._loading import load_tokenizer, load_whole_model, read_config
-from ep_moe.cli._report import open_report
+from ep_moe.cli._terminal import shown
 from ep_moe.cli._train_options import BackendName, Options
-from ep_moe.integrations.experts import check_even, find_experts
-from ep_moe.integrations.routers import selection_biases
+from ep_moe.cli._train_settings import (
+    check_fit,
+    check_same_content,
+    check_same_options,
+    family_aux_weight,
+    read_deepspeed_config,
+    recipe_of,
+    settings_of,
+)
+from ep_moe.cli._train_steps import take_steps
+from ep_moe.integrations.documents import keeps_documents_apart
+from ep_moe.integrations.fingerprint import digest_of, file_digests, model_digest, tokenizer_digest
+from ep_moe.integrations.hub import pin_revision
 from ep_moe.parallel.agreement import everyone
-from ep_moe.parallel.meshes import check_ep_size
-from ep_moe.training._run.backends import Backend, DeepSpeed, Fsdp, can_resume
-from ep_moe.training._run.corpus import open_corpus
+from ep_moe.training._run import folder
+from ep_moe.training._run.backends import Backend, DeepSpeed, Fsdp
+from ep_moe.training._run.checksum_v1 import checksum_v1
+from ep_moe.training._run.corpus import Corpus, open_corpus
 from ep_moe.training._run.encoding import Encoder
-from ep_moe.training._run.loop import NotFiniteError, Trainer
+from ep_moe.training._run.folder import Run
+from ep_moe.training._run.loop import Trainer
 from ep_moe.training._run.packing import Sequences, hold_out
-from ep_moe.training._run.recipe import Recipe, check_unchanged, read_run_file, write_run_file
+from ep_moe.training._run.recipe import Recipe
+from ep_moe.training.pretrained import skeleton
+
+
+@dataclass(frozen=True)
+class _Inputs:
+    revision: str | None
+    config: Any
+    skeleton: Any
+    tokenizer: Any
+    dtype: str
+    deepspeed_config: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _Data:
+    corpus: Corpus
+    sequences: Sequences
+    held_out: Sequences
+    digest: str
 
 
 def run(options: Options) -> None:
-    checkpoint, run_file = options.output / "checkpoint", options.output / "run.json"
-    with start_job(options.device) as job, ExitStack() as corpora:
-        with _together(job):
-            config = read_config(options.model, is_file=options.pretrains)
-            has_biases = _check_fit(options, config, job)
-            home = str(Path(options.model).parent) if options.pretrains else options.model
-            tokenizer = load_tokenizer(options.tokenizer or home)
-            deepspeed_config = _read_deepspeed_config(options.deepspeed_config)
-            options.output.mkdir(parents=True, exist_ok=True)
-            started, stored = read_run_file(run_file) if can_resume(checkpoint) else (datetime.now(), {})
-        started, stored = job.gather((started, stored))[0]
-        with _together(job):
-            data, held_out, checksum = _read_data(options, Encoder(tokenizer, started), config, corpora)
-            recipe = _recipe(options, config, has_biases, len(data))
-            settings = asdict(recipe) | {"data_checksum": checksum} | _bound_settings(options, deepspeed_config, job)
-            check_unchanged(options.output, stored, settings)
+    with start_job(options.device, options.timeout) as job, ExitStack() as stack:
+        signal = _run(options, job, stack)
+        stack.close()
+        job.gather(None)  # torchrun stops every rank as soon as one exits with a signal's status
+    if signal:
+        raise typer.Exit(128 + signal)
+
+
+def _run(options: Options, job: Job, stack: ExitStack) -> int:
+    """Return the signal that stopped the run, or 0."""
+    inputs = _read_inputs(options, job)
+    with _together(job):
+        stored = stack.enter_context(folder.claim(options.output)) if job.rank == 0 else None
+    stored, started = job.gather((stored, stored.started if stored else datetime.now()))[0]
+    with _together(job):
+        data = _read_data(options, inputs, started, stack)
+    with _together(job):
+        run, recipe = _settle(options, inputs, data, stored, started, job)
+    with _together(job):
+        finished = job.rank == 0 and folder.has_whole_export(options.output, run)
+    if job.gather(finished)[0]:
+        _say(job, f"this run has finished: the model is in {options.output / folder.MODEL}")
+        return 0
+
+    with _together(job):
+        if stored is None and job.rank == 0:
+            run.write(options.output)
+    backend = _build(options, inputs, recipe, job)
+    with _together(job):
+        done = backend.load(options.output / folder.CHECKPOINT) if stored else 0
+    if stored and stored.defaults is None:
+        run = replace(run, exported={} if done == recipe.steps else None)
         with _together(job):
             if job.rank == 0:
-                write_run_file(run_file, started, settings)
-        dtype = options.dtype.value if options.dtype else "bfloat16" if job.device.type == "cuda" else "float32"
-        backend = _build(options, config, recipe, dtype, deepspeed_config, job)
-        with _together(job):
-            done = backend.load(checkpoint) if stored else 0
+                if run.exported is None:
+                    folder.check_no_export(options.output)
+                run.write(options.output)
 
-        resumed = f", resuming after step {done}" if done else ""
-        _say(job, f"{recipe.steps} steps on {len(data)} sequences, with {len(held_out)} held out{resumed}")
-        trainer = Trainer(backend, recipe, options.micro_batch_size, job.device)
-        if recipe.isolate_documents and not trainer.isolates_documents():
-            _say(job, f"warning: {config.model_type} lets a packed document see those before it in its sequence")
-        _train(trainer, options, data, held_out, done, job)
-        with _together(job):
-            ep_moe.export_pretrained(backend.model, options.output / "model", dtype=getattr(torch, dtype))
-            if recipe.lora_rank:
-                ep_moe.save_adapters(options.output / "adapters.safetensors", backend.model)
-            if job.rank == 0:
-                tokenizer.save_pretrained(options.output / "model")
-        _say(job, f"the model is in {options.output / 'model'}")
-
-
-def _train(trainer: Trainer, options: Options, data: Sequences, held_out: Sequences, done: int, job: Job) -> None:
-    steps = trainer.recipe.steps
-    with open_report(options.output, done, steps) if job.rank == 0 else nullcontext() as report:
-
-        def evaluate(step: int) -> None:
-            if len(held_out):
-                loss = trainer.evaluate(held_out)
-                if report:
-                    report.evaluation(step, loss)
-
-        if not done:
-            evaluate(0)
-        loads = []
-        for step in range(done + 1, steps + 1):
-            torch.manual_seed(hash((options.seed, step, job.rank)))  # for dropout, the same after a resume
-            try:
-                figures, load = trainer.step(step, data)
-            except NotFiniteError as error:
-                with job.together():
-                    raise CommandError(str(error)) from error
-            loads.append(load)
-            if report:
-                report.step(step, figures)
-            if step % options.eval_every == 0 or step == steps:
-                evaluate(step)
-            if step % options.save_every == 0 or step == steps:
-                if report:
-                    report.load(range(step + 1 - len(loads), step + 1), torch.stack(loads).sum(0))
-                loads.clear()
-                with _together(job):
-                    trainer.backend.save(options.output / "checkpoint", step)
-
-
-@contextmanager
-def _together(job: Job) -> Iterator[None]:
-    """For library calls that name a mistake in the user's input, and raise on every rank if they have collectives."""
-    with job.together():
-        try:
-            yield
-        except (ValueError, OSError, ImportError) as error:
-            raise CommandError(describe(error)) from error
-
-
-def _say(job: Job, text: str) -> None:
-    if job.rank == 0:
-        print(text, flush=True)
-
-
-def _check_fit(options: Options, config: Any, job: Job) -> bool:
-    """Return whether the model's routers have selection biases."""
-    together = options.micro_batch_size * job.world
-    if options.batch_size % together:
-        raise ValueError(
-            f"--batch-size is {options.batch_size}, expected a multiple of {together}, "
-            "which is the number of ranks times --micro-batch-size"
+    resumed = f", resuming after step {done}" if done else ""
+    _say(job, f"{recipe.steps} steps on {len(data.sequences)} sequences, with {len(data.held_out)} held out{resumed}")
+    if data.corpus.cut or data.corpus.skipped:
+        _say(
+            job, f"chats past --seq-len: {data.corpus.cut} cut at the end, {data.corpus.skipped} skipped for no target"
         )
-    if options.seq_len > (limit := getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf):
-        raise ValueError(f"--seq-len is {options.seq_len}, past the model's max_position_embeddings of {limit}")
-    if Path(options.model).resolve() == (options.output / "model").resolve():
-        raise ValueError("the export would overwrite MODEL: choose another --output")
-    check_ep_size(options.ep_size or job.world, job.world)
-    with torch.device("meta"):
-        skeleton = ep_moe.track_routing(transformers.AutoModelForCausalLM.from_config(config))
-    for experts in find_experts(skeleton).values():
-        check_even(len(experts.down_proj), options.ep_size or job.world)
-    has_biases = bool(selection_biases(skeleton))
-    if options.bias_rate and not has_biases:
-        raise ValueError(f"--bias-rate needs routers with a selection bias, which {config.model_type} lacks")
-    return has_biases
+    for what, count in data.corpus.left_out.items():
+        _say(job, f"the chat template leaves out {what} in {count} chats")
+    unpacks = recipe.isolate_documents and not keeps_documents_apart(backend.model, options.micro_batch_size)
+    trainer = Trainer(backend, recipe, options.micro_batch_size, job.device, unpacks)
+    done, signal = take_steps(trainer, options, data.sequences, data.held_out, done, job)
+    if signal:
+        _say(job, f"stopped after step {done}, and nothing is lost: repeat the command to go on")
+    else:
+        _export(options, inputs, data, backend, run, job)
+        _say(job, f"the model is in {options.output / folder.MODEL}")
+    return signal
 
 
-def _read_deepspeed_config(path: Path | None) -> dict[str, Any]:
-    with failing_as(f"cannot read the DeepSpeed config '{path}'"):
-        return {} if path is None else dict(json.loads(path.read_bytes()))
+def _read_inputs(options: Options, job: Job) -> _Inputs:
+    """All that is quick to read, once it is known to be the same on every rank."""
+    with _together(job):
+        check_same_options(options, job)
+        check_same_content("MODEL", options.pretrains, job)
+        revision = None if options.pretrains else pin_revision(options.model, None, everyone())
+    with _together(job):
+        config = read_config(options.model, is_file=options.pretrains, revision=revision)
+        check_fit(options, model := skeleton(config), job)
+        home = str(Path(options.model).parent) if options.pretrains else options.model
+        tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else load_tokenizer(home, revision)
+        deepspeed_config = read_deepspeed_config(options.deepspeed_config)
+    with _together(job):
+        check_same_content("the config of MODEL", config.to_diff_dict(), job)
+        check_same_content("the tokenizer", tokenizer_digest(tokenizer), job)
+        check_same_content("--deepspeed-config", deepspeed_config, job)
+        for name, paths in (("DATA", options.data), ("--eval-data", options.eval_data or [])):
+            check_same_content(name, file_digests(paths, everyone()), job)
+    dtype = options.dtype.value if options.dtype else "bfloat16" if job.device.type == "cuda" else "float32"
+    return _Inputs(revision, config, model, tokenizer, dtype, deepspeed_config)
 
 
-def _read_data(options: Options, encode: Encoder, config: Any, stack: ExitStack) -> tuple[Sequences, Sequences, int]:
-    def read(paths: list[Path], name: str) -> Any:
-        sizes = (options.seq_len, config.get_text_config().vocab_size)
-        return stack.enter_context(open_corpus(paths, encode, *sizes, options.output / name, everyone()))
+def _read_data(options: Options, inputs: _Inputs, started: datetime, stack: ExitStack) -> _Data:
+    encode, vocab_size = Encoder(inputs.tokenizer, started), inputs.config.get_text_config().vocab_size
+
+    def read(paths: list[Path], name: str) -> Corpus:
+        scratch = options.output / name
+        return stack.enter_context(open_corpus(paths, encode, options.seq_len, vocab_size, scratch, everyone()))
 
     corpus = other = read(options.data, ".tokens")
     kept, held = hold_out(corpus, 0 if options.eval_data else options.eval_fraction, options.seed)
-    checksum = corpus.checksum + len(held)
+    digest = digest_of([corpus.digest, len(held)])
     if options.eval_data:
         other = read(options.eval_data, ".eval-tokens")
         held = np.arange(len(other.pieces))
     packing = (options.seq_len, options.seed)
-    return Sequences(corpus, kept, *packing), Sequences(other, held, *packing), checksum
+    return _Data(corpus, Sequences(corpus, kept, *packing), Sequences(other, held, *packing), digest)
 
 
-def _recipe(options: Options, config: Any, has_biases: bool, sequences: int) -> Recipe:
-    """LoRA freezes the routers, so by default it leaves their balance alone."""
-    lora, family_weight = options.lora_rank is not None, getattr(config.get_text_config(), "router_aux_loss_coef", 0.01)
-    defaults: Any = {
-        "steps": math.ceil(options.epochs * sequences / options.batch_size),
-        "lr": 3e-4 if lora or options.pretrains else 2e-5,
-        "aux_loss": 0.0 if lora or has_biases else family_weight,
-        "bias_rate": 1e-3 if has_biases and not lora else 0.0,
-    }
-    given = {field.name: getattr(options, field.name) for field in fields(Recipe)}
-    return Recipe(**{name: defaults.get(name) if value is None else value for name, value in given.items()})
+def _settle(
+    options: Options, inputs: _Inputs, data: _Data, stored: Run | None, started: datetime, job: Job
+) -> tuple[Run, Recipe]:
+    """The run's record, once a stored one is known to agree with it. The weights come last, as they take longest."""
+    identity = {"data": data.digest}
+    if stored is None:
+        defaults = {"sequences": len(data.sequences), "aux_loss": family_aux_weight(inputs.config)}
+    elif stored.defaults is None:
+        defaults, identity = _as_version_1(options, inputs, started)
+    else:
+        defaults = stored.defaults
+    recipe = recipe_of(options, inputs.skeleton, defaults)
+    settings = settings_of(options, recipe, inputs.dtype, inputs.deepspeed_config, job)
+    if stored:
+        stored.check_unchanged(options.output, identity)
+        stored.check_unchanged(options.output, settings)
+    model = model_digest(options.model, inputs.revision, everyone())
+    check_same_content("MODEL", model, job)
+    if stored and stored.defaults is not None:
+        stored.check_unchanged(options.output, {"model": model})
+    settings |= {"data": data.digest, "model": model}
+    return Run(started, settings, defaults, stored.exported if stored else None), recipe
 
 
-def _bound_settings(options: Options, deepspeed_config: dict[str, Any], job: Job) -> dict[str, Any]:
-    """What the checkpoint depends on, beside the recipe."""
-    settings: dict[str, Any] = {"backend": options.backend}
-    if options.lora_rank:  # the frozen weights are not in it
-        settings["model"] = str(Path(options.model).resolve()) if Path(options.model).exists() else options.model
-    if options.backend == BackendName.deepspeed:
-        stage = deepspeed_config.get("zero_optimization", {"stage": 2}).get("stage", 0)
-        settings |= {
-            "DeepSpeed ranks": job.world,
-            "DeepSpeed ep_size": options.ep_size or job.world,
-            "ZeRO stage": stage,
-        }
-    return settings
+def _as_version_1(options: Options, inputs: _Inputs, started: datetime) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The defaults that a run file of version 1 came from, and what it knows of the data and the model."""
+    fraction = 0 if options.eval_data else options.eval_fraction
+    checksum, sequences = checksum_v1(options.data, inputs.tokenizer, started, options.seq_len, fraction, options.seed)
+    weight = getattr(inputs.config.get_text_config(), "router_aux_loss_coef", 0.01)
+    name = str(Path(options.model).resolve()) if Path(options.model).exists() else options.model
+    return {"sequences": sequences, "aux_loss": weight}, {"data_checksum": checksum, "model": name}
 
 
-def _build(
-    options: Options, config: Any, recipe: Recipe, dtype: str, deepspeed_config: dict[str, Any], job: Job
-) -> Backend:
+def _build(options: Options, inputs: _Inputs, recipe: Recipe, job: Job) -> Backend:
+    config, dtype = inputs.config, inputs.dtype
     ep_size = options.ep_size or job.world
     torch.manual_seed(options.seed)
     with _together(job):
@@ -203,12 +204,14 @@ def _build(
             layout: Any = (
                 {"dtype": getattr(torch, dtype)} if recipe.lora_rank else {"dtype": stored, "mp_policy": policy}
             )
-            load: Any = ep_moe.from_config if options.pretrains else ep_moe.from_pretrained
-            model = load(config if options.pretrains else options.model, ep_size=ep_size, **layout)
+            if options.pretrains:
+                model = ep_moe.from_config(config, ep_size=ep_size, **layout)
+            else:
+                model = ep_moe.from_pretrained(options.model, ep_size=ep_size, revision=inputs.revision, **layout)
         elif options.pretrains:
-            model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
+            model = type(inputs.skeleton)._from_config(config, dtype=getattr(torch, dtype))
         else:
-            model = load_whole_model(options.model, config, dtype, job).train()
+            model = load_whole_model(options.model, config, dtype, job, inputs.revision).train()
     with _together(job):
         if recipe.lora_rank:
             ep_moe.add_lora(model, recipe.lora_rank, alpha=recipe.lora_alpha)
@@ -217,4 +220,37 @@ def _build(
             model.gradient_checkpointing_enable({"use_reentrant": False})
         if options.backend == BackendName.fsdp:
             return Fsdp(model, recipe)
-        return DeepSpeed(model, recipe, deepspeed_config, ep_size, options.micro_batch_size, dtype == "bfloat16")
+        return DeepSpeed(model, recipe, inputs.deepspeed_config, ep_size, options.micro_batch_size, dtype == "bfloat16")
+
+
+def _export(options: Options, inputs: _Inputs, data: _Data, backend: Backend, run: Run, job: Job) -> None:
+    with _together(job):
+        if job.rank == 0:
+            if run.exported is None:
+                folder.check_no_export(options.output)
+            replace(run, exported={}).write(options.output)
+    with _together(job):
+        if options.lora_rank:
+            ep_moe.save_adapters(options.output / folder.ADAPTERS, backend.model)
+        ep_moe.export_pretrained(
+            backend.model,
+            options.output / folder.MODEL,
+            dtype=getattr(torch, inputs.dtype),
+            tokenizer=inputs.tokenizer,
+            stop_token_ids=data.corpus.stop_token_ids,
+        )
+        if job.rank == 0:
+            replace(run, exported=folder.export_digests(options.output)).write(options.output)
+
+
+@contextmanager
+def _together(job: Job) -> Iterator[None]:
+    """For library calls that name a mistake in the user's input, and raise on every rank if they have collectives."""
+    with job.together(), naming_mistakes():
+        yield
+
+
+def _say(job: Job, text: str) -> None:
+    if job.rank == 0:
+        with suppress(BrokenPipeError):
+            print(shown(text, sys.stdout), flush=True)

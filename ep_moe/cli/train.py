@@ -17,6 +17,12 @@ def train(**given: Any) -> None:
         raise typer.BadParameter("MODEL is a config, so there are no weights to adapt", param_hint="--lora-rank")
     if options.deepspeed_config is not None and options.backend != BackendName.deepspeed:
         raise typer.BadParameter("it needs --backend deepspeed", param_hint="--deepspeed-config")
+    if options.steps is not None and options.epochs != Options.epochs:
+        raise typer.BadParameter("--steps decides the length of the run: give one of the two", param_hint="--epochs")
+    if options.eval_data and options.eval_fraction not in (0, Options.eval_fraction):
+        raise typer.BadParameter(
+            "nothing is held out with --eval-data: give one of the two", param_hint="--eval-fraction"
+        )
     from ep_moe.cli._training import run
 
     run(options)

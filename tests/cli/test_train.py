@@ -12,8 +12,9 @@ from ep_moe import load_adapters
 from ep_moe.cli.main import app
 from ep_moe.training._run import loop
 from tests.cli.commands import CHAT_TEMPLATE, json_lines
-from tests.tiny_models import END, byte_tokenizer, save_tiny_checkpoint, tiny_config
-from tests.training.models import FIXTURES, assert_match, moved, weights_of
+from tests.families import tiny_family
+from tests.tiny_models import END, VOCAB, byte_tokenizer, save_tiny_checkpoint, tiny_config, tiny_model
+from tests.training.models import assert_match, moved, weights_of
 
 SENTENCES = [f"{number} and {number} make {2 * number}." + " Yes." * (number % 4) for number in range(40)]
 SMALL = ["--seq-len", 48, "--batch-size", 4, "--dtype", "float32", "--lr", 3e-3]
@@ -94,12 +95,68 @@ def test_pretraining_from_a_config_leaves_logs_and_a_picture(train, tmp_path):
     assert not list(run.glob(".*"))
 
 
-def test_documents_that_are_not_isolated_get_a_warning(train, model, data, tmp_path, monkeypatch):
-    assert "warning" not in train(model, data, "--steps", 1)
-    family = transformers.models.granitemoe.modeling_granitemoe
-    real = family.create_causal_mask
-    monkeypatch.setattr(family, "create_causal_mask", lambda **given: real(**given | {"position_ids": None}))
-    assert "warning: granitemoe lets a packed document see" in train(model, data, "--steps", 1)
+CROSSING = ["qwen3_5_moe", "qwen3_next", "kimi_linear", "glm5_next", "deepseek_v32"]
+
+
+def save_family(folder, family, **overrides):
+    model = tiny_family(family, vocab_size=VOCAB, **overrides)
+    model.save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return model.eval()
+
+
+@pytest.mark.parametrize("family", CROSSING)
+def test_packed_documents_equal_each_alone_where_state_would_cross(train, tmp_path, family):
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip("a newer transformers has this family")
+    plain = save_family(tmp_path / "model", family)
+    data = write_sentences(tmp_path / "data.jsonl", SENTENCES[:4])
+    held_out = write_sentences(tmp_path / "held_out.jsonl", SENTENCES[20:26])
+    train(tmp_path / "model", data, "--eval-data", held_out, "--steps", 1, "--batch-size", 2, "--seq-len", 64)
+    with torch.no_grad():
+        assert series(tmp_path / "run", "loss")[1] == pytest.approx(mean_loss(plain, SENTENCES[:4]).item(), rel=1e-5)
+        expected = mean_loss(plain, SENTENCES[20:26]).item()
+    assert series(tmp_path / "run", "eval_loss")[0] == pytest.approx(expected, rel=1e-5)
+
+
+def test_the_default_balancing_is_as_strong_as_transformers(train, tmp_path):
+    """With one layer and one sequence, the two losses are taken over the same tokens."""
+    plain = save_family(tmp_path / "model", "qwen3_moe", num_hidden_layers=1, router_aux_loss_coef=0.02)
+    data = write_sentences(tmp_path / "data.jsonl", SENTENCES[:1])
+    train(tmp_path / "model", data, "--steps", 1, "--batch-size", 1)
+    weight = json.loads((tmp_path / "run/run.json").read_text())["settings"]["aux_loss"]
+    theirs = plain(torch.tensor([byte_tokenizer()(SENTENCES[0]).input_ids]), output_router_logits=True).aux_loss
+    assert weight * series(tmp_path / "run", "aux_loss")[1] == pytest.approx(0.02 * theirs.item(), rel=1e-4)
+
+
+def test_yarn_gives_more_positions(train, data, tmp_path):
+    rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 32}
+    save_family(tmp_path / "model", "qwen3_moe", max_position_embeddings=32, rope_parameters=rope)
+    assert "past the 128 positions" in train(tmp_path / "model", data, "--steps", 1, "--seq-len", 129, fails=True)
+    assert "the model is in" in train(tmp_path / "model", data, "--steps", 1, "--seq-len", 128)
+
+
+def test_a_base_model_tuned_on_chats_stops_at_their_end_token(train, tmp_path):
+    chatml = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    tokenizer = byte_tokenizer(chatml)
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+    tokenizer.save_pretrained(tmp_path / "model")
+    tiny_model("granitemoe", vocab_size=len(tokenizer), eos_token_id=END).save_pretrained(tmp_path / "model")
+    question = {"role": "user", "content": "Hi"}
+    chats = [[question, {"role": "assistant", "content": "Ho"}]] * 8
+    chats += [
+        [question, {"role": "assistant", "content": "Ho"}] * 3,
+        [{"role": "user", "content": "a" * 99}, chats[0][1]],
+    ]
+    (tmp_path / "chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    options = ["--steps", 25, "--lr", 2e-2, "--batch-size", 1, "--eval-fraction", 0]
+    assert "1 cut at the end, 1 skipped" in train(tmp_path / "model", tmp_path / "chats.jsonl", *options)
+    prompt = tokenizer.apply_chat_template([question], add_generation_prompt=True, return_tensors="pt").input_ids
+    answer = stock(tmp_path / "run/model").generate(prompt, max_new_tokens=9)[0, prompt.shape[1] :]
+    assert tokenizer.decode(answer) == "Ho<|im_end|>"
 
 
 def test_lora_changes_only_the_experts(train, model, data, tmp_path):
@@ -123,18 +180,6 @@ def test_a_loss_that_is_not_finite_stops_before_the_update(train, model, data, t
     assert len((tmp_path / "run/metrics.jsonl").read_text().splitlines()) == 6
 
 
-def test_a_run_resumes_only_as_it_began(train, model, data, tmp_path):
-    train(model, data, "--steps", 1)
-    settings = [
-        json.loads(file.read_text())["settings"] for file in (FIXTURES / "run-v1.json", tmp_path / "run/run.json")
-    ]
-    assert settings[0] == settings[1]
-    (tmp_path / "run/run.json").write_bytes((FIXTURES / "run-v1.json").read_bytes())
-    assert "resuming after step 1" in train(model, data, "--steps", 1)
-    assert "has batch_size 4, not 8" in train(model, data, "--steps", 1, "--batch-size", 8, fails=True)
-    assert "has data_checksum" in train(model, write_sentences(data, SENTENCES[::-1]), "--steps", 1, fails=True)
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -144,6 +189,8 @@ def test_a_run_resumes_only_as_it_began(train, model, data, tmp_path):
         (["--seq-len", 10**6], "max_position_embeddings"),
         (["--bias-rate", 0.1], "which granitemoe lacks"),
         (["--lr", "inf"], "finite"),
+        (["--steps", 2, "--epochs", 2], "--epochs"),
+        (["--eval-data", "held.txt", "--eval-fraction", 0.1], "--eval-fraction"),
         (["--lora-alpha", 2], "--lora-rank"),
         (["--backend", "deepspeed", "--deepspeed-config", "absent.json"], "cannot read the DeepSpeed config"),
     ],

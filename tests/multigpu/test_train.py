@@ -1,6 +1,8 @@
 """`ep-moe train` on several ranks, and the scripts in launch/ that start it."""
 
+import functools
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -11,10 +13,11 @@ import torch
 import transformers
 
 from ep_moe import load_adapters
-from tests.cli.commands import ROOT, ep_moe_call, finish, start
-from tests.cli.test_train import SMALL, series, stock, train, write_sentences  # noqa: F401 (a fixture)
+from tests.cli.commands import ROOT, ep_moe_call, finish, on_ranks, start
+from tests.cli.test_train import SENTENCES, SMALL, save_family, series, stock, train, write_sentences  # noqa: F401 (a fixture)
+from tests.faults import signal_in_step
 from tests.processes import as_one, free_port, run_processes
-from tests.tiny_models import save_tiny_checkpoint
+from tests.tiny_models import byte_tokenizer, randomize, save_tiny_checkpoint
 from tests.training.models import assert_match
 
 STEPS = 8
@@ -66,11 +69,57 @@ def test_deepspeed_follows_the_same_loss_and_resumes(job, tmp_path, train):  # n
     _assert_follows(folder, job[1])
 
 
+def test_a_signal_to_one_rank_saves_on_all(job, tmp_path):
+    command = ["train", *job[0], "--output", tmp_path / "split"]
+    ranks = run_processes([ep_moe_call(*command), ep_moe_call(*command, prepare=functools.partial(signal_in_step, 2))])
+    assert [rank.returncode for rank in ranks] == [128 + signal.SIGTERM] * 2, as_one(ranks).stderr
+    assert "resuming after step 2" in on_ranks(2, *command).stdout
+    _assert_follows(tmp_path / "split", job[1])
+
+
+@pytest.mark.parametrize("backend", ["fsdp", "deepspeed"])
+def test_documents_that_get_a_row_each_follow_one_process(tmp_path, train, backend):  # noqa: F811
+    """The ranks have different numbers of documents, and so would make different numbers of passes."""
+    if backend == "deepspeed":
+        pytest.importorskip("deepspeed")
+    save_family(tmp_path / "model", "qwen3_next")
+    data = write_sentences(tmp_path / "data.jsonl", [*SENTENCES[:6], *"abcdefghijklmnopqrstuvwxyz"])
+    arguments = [tmp_path / "model", data, *SMALL, "--steps", 3, "--aux-loss", 0]
+    train(*arguments)
+    result = on_ranks(2, "train", *arguments, "--backend", backend, "--output", tmp_path / "split")
+    assert result.returncode == 0, result.stderr
+    for name in ("loss", "grad_norm", "eval_loss"):
+        assert series(tmp_path / "split", name) == pytest.approx(series(tmp_path / "run", name), rel=1e-4)
+
+
+@pytest.mark.parametrize("what", ["MODEL", "DATA", "the tokenizer", "--seed", "--lr", "--seq-len"])
+def test_ranks_that_differ_are_refused(tmp_path, what):
+    model, data = save_tiny_checkpoint(tmp_path / "model"), write_sentences(tmp_path / "data.jsonl")
+    other = [shutil.copytree(model, tmp_path / "copy"), write_sentences(tmp_path / "copy.jsonl"), *SMALL]
+    if what == "MODEL":
+        randomize(stock(model), seed=1).save_pretrained(other[0])
+    elif what == "DATA":
+        write_sentences(other[1], SENTENCES[::-1])
+    elif what == "the tokenizer":
+        byte_tokenizer("another template").save_pretrained(other[0])
+    else:
+        other += [what, 40]
+    commands = [[model, data, *SMALL], other]
+    ranks = run_processes([ep_moe_call("train", *command, "--output", tmp_path / "run") for command in commands])
+    assert [rank.returncode for rank in ranks] == [1, 1]
+    assert re.search(f"^error: {what} .* rank 1", ranks[0].stderr, re.MULTILINE), ranks[0].stderr
+
+
 @pytest.mark.slow
-@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="the launcher gives each rank a card of its own")
-def test_deepspeeds_launcher(job, tmp_path):
-    command = [ROOT / "launch/deepspeed.sh", 2, *job[0], "--output", tmp_path / "split"]
-    result = finish(start(command, MASTER_PORT=str(free_port())), timeout=280)
+@pytest.mark.parametrize("launcher", ["ours", "DeepSpeed's"])
+def test_the_deepspeed_launchers(job, tmp_path, launcher):
+    command = [ROOT / "launch/deepspeed.sh", 2]
+    if launcher != "ours":
+        if torch.cuda.device_count() == 1:
+            pytest.skip("it gives each rank a card of its own")
+        command = [sys.executable, "-m", "deepspeed.launcher.runner", "--num_gpus", 2, "--master_port", free_port()]
+        command += ["--no_local_rank", "--module", "ep_moe", "train", "--backend", "deepspeed"]
+    result = finish(start([*command, *job[0], "--output", tmp_path / "split"]), timeout=280)
     assert result.returncode == 0, result.stderr
     _assert_follows(tmp_path / "split", job[1])
 

@@ -69,7 +69,7 @@ def test_files_as_users_save_them(tmp_path, name, clean):
     ("line", "message"),
     [
         (b'{"text": "a"', "not JSON"),
-        (b'[1]', 'one of "text", "messages"'),
+        (b"[1]", 'one of "text", "messages"'),
         (b'{"prompt": "a"}', 'one of "text", "messages"'),
         (b'{"text": 5}', "expected a string"),
         (b'{"text": "\\ud800"}', "surrogate"),

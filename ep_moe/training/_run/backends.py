@@ -2,7 +2,6 @@
 
 import functools
 import math
-import shutil
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,10 +10,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ep_moe.integrations import deepspeed
+from ep_moe.integrations._deepspeed_checkpoints import remove_latest
+from ep_moe.parallel.agreement import everyone, is_first, together
 from ep_moe.training._run.recipe import Recipe
 from ep_moe.training.checkpoint import load_checkpoint, save_checkpoint
 from ep_moe.training.clipping import clip_grad_norm_
-from ep_moe.training.state_folders import has_checkpoint
+from ep_moe.training.state_folders import has_checkpoint, named_state, new_state
 
 _BETAS = (0.9, 0.95)
 
@@ -31,10 +32,6 @@ class Backend(Protocol):
     def save(self, folder: Path, step: int) -> None: ...
 
     def load(self, folder: Path) -> int: ...
-
-
-def can_resume(folder: Path) -> bool:
-    return has_checkpoint(folder) or (folder / "latest").exists()
 
 
 class Fsdp:
@@ -83,6 +80,7 @@ class DeepSpeed:
         self._engine: Any = self.model
 
     def backward(self, loss: Tensor, last: bool) -> None:
+        self._engine.set_gradient_accumulation_boundary(last)  # steps can differ in their number of passes
         self._engine.backward(loss, scale_wrt_gas=False)
         if not last:
             self._engine.step()  # only counts the micro-batch
@@ -94,13 +92,16 @@ class DeepSpeed:
         return None if norm is None else float(norm)
 
     def save(self, folder: Path, step: int) -> None:
-        self._engine.save_checkpoint(str(folder), tag=f"step-{step}")
-        if dist.get_rank() == 0:
-            for older in set(folder.glob("step-[0-9]*")) - {folder / f"step-{step}"}:
-                shutil.rmtree(older)
+        with new_state(folder, everyone()) as state:
+            self._engine.save_checkpoint(folder, tag=state.name, save_latest=False)
+        with together(everyone()):
+            if is_first(everyone()):
+                remove_latest(folder)  # version 1 had DeepSpeed's own layout
 
     def load(self, folder: Path) -> int:
-        self._engine.load_checkpoint(str(folder))
+        with together(everyone()):
+            tag = named_state(folder).name if has_checkpoint(folder) else None
+        self._engine.load_checkpoint(folder, tag)
         return self._engine.global_steps
 
 

@@ -30,10 +30,6 @@ class Corpus:
     stop_token_ids: list[int]  # those that end the answers, at which generation must stop
     left_out: dict[str, int]  # what the template omits by design, and in how many chats
 
-    @property
-    def checksum(self) -> int:
-        return int(self.digest[:12], 16)
-
     def tokens(self, piece: int) -> np.ndarray:
         file, start, length = self.pieces[piece]
         return self.files[file][start : start + length + 1]

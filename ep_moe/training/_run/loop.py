@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from ep_moe.training import balance
 from ep_moe.training._run.backends import Backend
 from ep_moe.training._run.packing import IGNORED, Batch, Sequences
 from ep_moe.training._run.recipe import Recipe
+from ep_moe.training._run.unpacking import empty_batch, unpack
 
 
 class NotFiniteError(Exception):
@@ -26,21 +28,23 @@ class Trainer:
     recipe: Recipe
     micro_batch_size: int
     device: torch.device
+    unpacks: bool  # for a model that would carry state from one packed document to the next
 
     def step(self, step: int, data: Sequences) -> tuple[dict[str, float], Tensor]:
         """Take step number `step`, counting from 1. Return its figures, and its load [layers, E]."""
         model, recipe, began = self.backend.model, self.recipe, time.perf_counter()
         places = range((step - 1) * recipe.batch_size, step * recipe.batch_size)
-        batches = [data.batch(map(data.shuffled, share)) for share in self._own_shares(places)]
+        batches = self._passes(data.batch(map(data.shuffled, share)) for share in self._own_shares(places))
         targets, tokens = self._total(sum(torch.stack([_count(batch), batch.real.sum()]) for batch in batches))
         sums = torch.zeros(3, device=self.device)
         for batch in batches:
             # The ranks' losses are averaged, and every target weighs the same, whichever rank has it.
             loss = self._summed_loss(batch) * (dist.get_world_size() / targets)
-            aux = balance.aux_loss(model) / len(batches)
+            share = batch.real.sum().item() * dist.get_world_size() / tokens if self.unpacks else 1 / len(batches)
+            aux = balance.aux_loss(model) * share
             total = loss + recipe.aux_loss * aux if recipe.aux_loss else loss
             if recipe.z_loss:
-                total = total + recipe.z_loss * balance.router_z_loss(model) / len(batches)
+                total = total + recipe.z_loss * balance.router_z_loss(model) * share
             self.backend.backward(total, batch is batches[-1])
             sums += torch.stack([total, loss, aux]).detach()
         mean_total, mean_loss, mean_aux = self._total(sums / dist.get_world_size())
@@ -60,28 +64,31 @@ class Trainer:
         return figures | {"tokens_per_second": tokens / (time.perf_counter() - began)}, load
 
     @torch.no_grad()
-    def evaluate(self, data: Sequences) -> float:
-        """The mean loss of all targets. Ranks that run out of sequences go on with padding, to serve their experts."""
+    def evaluate(self, data: Sequences, gives_up: Callable[[], object]) -> float | None:
+        """The mean loss of all targets, or None once `gives_up`, which must agree on all ranks, is true."""
         self.backend.model.eval()
         together = self.micro_batch_size * dist.get_world_size()
         sums = torch.zeros(2, dtype=torch.float64, device=self.device)
-        for share in self._own_shares(range(math.ceil(len(data) / together) * together)):
-            batch = data.batch(share)
-            sums += torch.stack([self._summed_loss(batch), _count(batch).to(self.device)])
-        self.backend.model.train()
+        try:
+            # Ranks that run out of sequences go on with padding, to serve their experts.
+            for share in self._own_shares(range(math.ceil(len(data) / together) * together)):
+                if gives_up():
+                    return None
+                for batch in self._passes([data.batch(share)]):
+                    sums += torch.stack([self._summed_loss(batch), _count(batch).to(self.device)])
+        finally:
+            self.backend.model.train()
         loss, targets = self._total(sums)
         return loss / targets
 
-    @torch.no_grad()
-    def isolates_documents(self) -> bool:
-        """Some families ignore the positions that mark a packed document, so try it: change the one before."""
-        ids = torch.tensor([[[1, 2, 3, 4, 5, 6]], [[9, 8, 7, 4, 5, 6]]], device=self.device)
-        positions = torch.arange(6, device=self.device)[None] % 3
-        model = self.backend.model
-        model.eval()
-        first, second = (model(input_ids=row, position_ids=positions, use_cache=False).logits[:, 3:] for row in ids)
-        model.train()
-        return bool((first - second).abs().max() <= 1e-3 * first.abs().max())
+    def _passes(self, batches: Iterable[Batch]) -> list[Batch]:
+        """Equally many on all ranks."""
+        if not self.unpacks:
+            return list(batches)
+        passes = unpack(batches, self.micro_batch_size * self.recipe.seq_len)
+        most = torch.tensor(len(passes), device=self.device)
+        dist.all_reduce(most, dist.ReduceOp.MAX)
+        return passes + [empty_batch() for _ in range(int(most) - len(passes))]
 
     def _own_shares(self, places: range) -> list[range]:
         size = self.micro_batch_size
@@ -90,7 +97,7 @@ class Trainer:
 
     def _summed_loss(self, batch: Batch) -> Tensor:
         ids, targets, positions, real = (field.to(self.device) for field in batch)
-        isolation = {"position_ids": positions} if self.recipe.isolate_documents else {}
+        isolation = {"position_ids": positions} if self.recipe.isolate_documents and not self.unpacks else {}
         logits = self.backend.model(input_ids=ids, routing_mask=real, use_cache=False, **isolation).logits
         return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), ignore_index=IGNORED, reduction="sum")
 

@@ -1,0 +1,98 @@
+"""A run's folder: what in it is the run's own, and `run.json`, which says what the run began with."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from ep_moe._files import check_format, locked_folder, read_json, write_json
+from ep_moe.integrations._deepspeed_checkpoints import latest_tag
+from ep_moe.integrations.fingerprint import digest_of, file_digests
+from ep_moe.training.state_folders import has_checkpoint, remove_orphans
+
+CHECKPOINT, MODEL, ADAPTERS = "checkpoint", "model", "adapters.safetensors"
+METRICS, TENSORBOARD, PICTURE = "metrics.jsonl", "tensorboard", "expert_load.png"
+_RUN_FILE, _FORMAT, _VERSION = "run.json", "ep_moe run file", 2
+_BY_CONTENT = {"model": "another model", "data": "other data", "data_checksum": "other data"}
+
+
+@dataclass(frozen=True)
+class Run:
+    started: datetime
+    settings: dict[str, Any]
+    defaults: dict[str, Any] | None  # what the unset options came from, which a later release keeps; None in version 1
+    exported: dict[str, str] | None = None  # the digest of each exported file, and empty during the export
+
+    def write(self, folder: Path) -> None:
+        content = {"format": _FORMAT, "version": _VERSION, **vars(self), "started": self.started.isoformat()}
+        write_json(folder / _RUN_FILE, content | {"sha256": digest_of(content)})
+
+    def check_unchanged(self, folder: Path, settings: dict[str, Any]) -> None:
+        for name, value in self.settings.items():
+            if name in settings and settings[name] != value:
+                difference = _BY_CONTENT.get(name) or f"{name} {value}, not {settings[name]}"
+                raise ValueError(
+                    f"the run in '{folder}' has {difference}: "
+                    "repeat its command to resume it, or choose another --output"
+                )
+
+
+@contextmanager
+def claim(folder: Path) -> Iterator[Run | None]:
+    """Lock the folder, and yield the run to resume, if it has one. Refuse it if starting would overwrite anything."""
+    with locked_folder(folder):
+        run = _read(folder / _RUN_FILE) if (folder / _RUN_FILE).exists() else None
+        if run is None:
+            _refuse_any(folder, MODEL, ADAPTERS, CHECKPOINT, METRICS, TENSORBOARD, PICTURE)
+        resumes = has_checkpoint(folder / CHECKPOINT) or latest_tag(folder / CHECKPOINT) is not None
+        if run is not None and not resumes and (run.exported is not None or _present(folder, MODEL, ADAPTERS)):
+            raise ValueError(f"'{folder}' holds a finished run without its checkpoint: choose another --output")
+        if run is not None and run.defaults is not None and run.exported is None:
+            check_no_export(folder)
+        remove_orphans(folder / CHECKPOINT)
+        yield run if resumes else None
+
+
+def check_no_export(folder: Path) -> None:
+    _refuse_any(folder, MODEL, ADAPTERS)
+
+
+def export_digests(folder: Path) -> dict[str, str]:
+    files = [path for path in (*sorted((folder / MODEL).glob("*")), folder / ADAPTERS) if path.is_file()]
+    return dict(zip((str(path.relative_to(folder)) for path in files), file_digests(files, None), strict=True))
+
+
+def has_whole_export(folder: Path, run: Run) -> bool:
+    """An export that was changed is refused, as a new one would overwrite the change."""
+    if not run.exported:
+        return False
+    found = export_digests(folder)
+    if changed := [name for name, digest in run.exported.items() if found.get(name, digest) != digest]:
+        raise ValueError(f"'{folder / changed[0]}' has changed since this run wrote it: to export again, move it away")
+    return run.exported.keys() <= found.keys()
+
+
+def _read(path: Path) -> Run:
+    content = read_json(path)
+    version = check_format(path, content, _FORMAT, _VERSION)
+    if version > 1 and content.pop("sha256", None) != digest_of(content):
+        raise ValueError(f"'{path}' is damaged: it does not match its checksum")
+    try:
+        started, settings = datetime.fromisoformat(content["started"]), dict(content["settings"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"'{path}' is damaged: {error!r}") from error
+    return Run(started, settings, content.get("defaults"), content.get("exported"))
+
+
+def _present(folder: Path, *names: str) -> list[Path]:
+    paths = [folder / name for name in names]
+    return [path for path in paths if (any(path.iterdir()) if path.is_dir() else path.exists())]
+
+
+def _refuse_any(folder: Path, *names: str) -> None:
+    if taken := _present(folder, *names):
+        raise ValueError(
+            f"this run did not write '{taken[0]}', and would overwrite it: move it, or choose another --output"
+        )
