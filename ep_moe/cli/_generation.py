@@ -19,6 +19,7 @@ from ep_moe.cli._terminal import shown
 from ep_moe.engine import SamplingParams
 from ep_moe.integrations.fingerprint import check_same_model, digest_of, model_digest, tokenizer_digest
 from ep_moe.parallel.agreement import check_same, everyone
+from ep_moe.training.export_folder import check_export
 
 _Run = Callable[[list[list[int]], list[SamplingParams], AfterStep], None]
 
@@ -76,7 +77,9 @@ def answer_prompts(options: Options, job: Job) -> int:
         # A later job may go on with the output only if all of this is the same. The keys complete its refusal.
         identity = options.settings
         with job.together(), failing_as(f"cannot load the weights of '{options.model}'"):
-            check_same_model(options.model, revision, everyone())
+            if model.why_no_engine is not None:  # the Engine checks these itself
+                check_same_model(options.model, revision, everyone())
+                check_export(Path(options.model), everyone())
             if is_resumable:
                 identity["another model"] = model_digest(options.model, revision, everyone())
                 identity["another tokenizer or other stop tokens"] = vocabulary

@@ -79,6 +79,8 @@ def read_for_generation(name: str, revision: str | None, tokenizer: Any = None) 
             family = f" ({settings['model_type']})" if "model_type" in settings else ""
             raise CommandError(f"the model '{name}'{family} is quantised by {method}, which needs the Engine: {reason}")
         config = read_config(name, revision=revision)
+        if not issubclass(_auto_class(config)._model_mapping[type(config)], transformers.GenerationMixin):
+            raise CommandError(f"the model '{name}' ({config.model_type}) does not generate a token at a time")
         with _finding(name, is_file=False):
             model = TextModel(config, read_vocabulary(name, revision, config, tokenizer), reason)
     if model.vocabulary.tokenizer is None:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Generator, Mapping
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -39,6 +40,7 @@ from ep_moe.moe.quantized import QuantizedExperts, QuantizedLinear
 from ep_moe.parallel import Dispatcher, Placements, init_distributed
 from ep_moe.parallel.agreement import Group, check_same, everyone, together
 from ep_moe.parallel.devices import device_for
+from ep_moe.training.export_folder import check_export
 
 
 class Engine:
@@ -126,6 +128,7 @@ class Engine:
         check_same_placements(placements, group)
         if group is not None:
             check_same_model(checkpoint.name, revision, group)
+        check_export(Path(checkpoint.name), group)
         with together(group):
             if group is not None:
                 dispatcher_for = functools.partial(Dispatcher, group=group, dispatch_dtype=dispatch_dtype)

@@ -1,5 +1,6 @@
 """Copies new weights into an Engine's model in place, so that its CUDA graphs stay valid."""
 
+import zlib
 from collections.abc import Mapping
 from operator import itemgetter
 
@@ -15,6 +16,7 @@ from ep_moe.moe.quantized import QuantizedExperts
 from ep_moe.parallel.agreement import Group, check_same, gather, together
 from ep_moe.parallel.shards import local, own_slices, whole
 from ep_moe.training.adapters import Adapter, adapter_names, adapters_by_matrix
+from ep_moe.training.rounding import _round
 from ep_moe.training.state import deepspeed_experts, group_of, logical_state
 
 
@@ -54,8 +56,17 @@ class NewWeights:
             for view, expert in place.views(getattr(*owner_of(self._model, place.target))):
                 if expert is None:
                     view.copy_(tensor)
+                elif adapter:
+                    view.copy_(_narrowed(adapter.merged(tensor, expert - first), view.dtype, f"{name}.{expert}"))
                 else:
-                    view.copy_(adapter.merged(tensor, expert - first) if adapter else tensor[expert - first])
+                    view.copy_(tensor[expert - first])
+
+
+def _narrowed(merged: Tensor, dtype: torch.dtype, name: str) -> Tensor:
+    """Rounding to the nearest 16-bit number would lose a small update. Copies of an expert share a `name`."""
+    if dtype.itemsize > 2:
+        return merged
+    return _round(merged, dtype, torch.Generator(merged.device).manual_seed(zlib.crc32(name.encode())))
 
 
 def _read(source: nn.Module | Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Adapter]]:

@@ -19,6 +19,7 @@ from ep_moe.cli.main import app
 from tests.cli.commands import CHAT_TEMPLATE, json_lines, stock_answers
 from tests.engine.models import shared_model
 from tests.engine.test_text import count_tokenised, write_tiktoken
+from tests.families import tiny_family_config
 from tests.tiny_models import byte_tokenizer, save_tiny_checkpoint, tiny_config
 
 
@@ -272,6 +273,12 @@ def test_missing_model(checkpoint, tmp_path):
 def test_a_dense_model_is_refused_before_its_weights_are_read(tmp_path):
     tiny_config("llama").save_pretrained(tmp_path)
     assert "has no experts" in error(tmp_path, "hi")
+
+
+def test_a_diffusion_model_is_refused_before_its_weights_are_read(tmp_path):
+    pytest.importorskip("transformers.models.diffusion_gemma")
+    tiny_family_config("diffusion_gemma").save_pretrained(tmp_path)
+    assert "(diffusion_gemma) does not generate a token at a time" in error(tmp_path, "hi")
 
 
 def edit(file, **changes):

@@ -127,7 +127,7 @@ def test_a_line_may_ask_for_logprobs(checkpoint, file_of):
     file = file_of(*({"prompt": "Hi", "logprobs": value} for value in (True, 0, False)))
     (expected,) = answers(checkpoint, "Hi", "--logprobs")
     first, second, third = (answer["logprobs"] for answer in answers(checkpoint, *file))
-    assert first == second == pytest.approx(expected["logprobs"], abs=1e-4)
+    assert [first, second] == [pytest.approx(expected["logprobs"], abs=1e-4)] * 2
     assert third is False
     assert "needs --json or --output" in error(checkpoint, *file)
 

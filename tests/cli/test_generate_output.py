@@ -162,8 +162,9 @@ def test_a_job_goes_on_with_the_date_that_its_template_began_with(tmp_path):
     _rewrite(tmp_path / "out.progress", f'"started": "{datetime.now().year}'.encode(), b'"started": "1999')
     generate(*_command(tmp_path))
     resumed = json_lines((tmp_path / "out").read_text())[1]["token_ids"]
+    edit(tmp_path / "model/generation_config.json", eos_token_id=None)
+    assert [resumed] != stock_answers(tmp_path / "model", ["long"], LONG)
     (tmp_path / "model/chat_template.jinja").write_text("{{ messages[0].content }}1999")
-    edit(tmp_path / "model/generation_config.json", eos_token_id=256)
     assert [resumed] == stock_answers(tmp_path / "model", ["long"], LONG)
 
 

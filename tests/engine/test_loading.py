@@ -88,6 +88,15 @@ def test_a_wrong_tensor_is_named(folder_of, tmp_path, name, value, cause):
     assert name in str(raised.value)
 
 
+def test_an_export_with_a_flipped_bit_is_refused(tmp_path):
+    ep_moe.export_pretrained(shared_model("olmoe"), tmp_path)
+    shard = min(tmp_path.glob("*.safetensors"))
+    content = shard.read_bytes()
+    shard.write_bytes(content[:-4] + bytes([content[-4] ^ 1]) + content[-3:])
+    with pytest.raises(ValueError, match=f"{shard.name}' has changed"):
+        Engine.from_pretrained(tmp_path)
+
+
 def test_files_that_cannot_be_read(folder_of, tmp_path):
     with pytest.raises(FileNotFoundError, match=r"no config\.json"):
         Engine.from_pretrained(tmp_path)
@@ -115,6 +124,16 @@ def test_update_weights_merges_adapters(folder_of, device):
     engine, model = engine_of(folder_of("olmoe"), device), randomize(ep_moe.add_lora(model_of("olmoe"), 2, alpha=9))
     engine.update_weights(torch.compile(model))
     assert_runs_as(engine, model)
+
+
+def test_update_weights_keeps_an_update_that_is_small_for_16_bits(folder_of, device):
+    engine, model = engine_of(folder_of("olmoe"), device, dtype=torch.bfloat16), model_of("olmoe").bfloat16()
+    experts = ep_moe.add_lora(model, 2, alpha=2).model.layers[0].mlp.experts
+    for adapter in (experts.lora.gate_up_a, experts.lora.gate_up_b):
+        adapter.data.fill_(2**-7)  # adds 2^-13 to weights of about 2^-3, which lie 2^-10 apart
+    engine.update_weights(model)
+    change = engine._model.layers[0].mlp.experts.gate_up_proj.cpu().double() - experts.gate_up_proj.double()
+    assert change.mean().item() == pytest.approx(2**-13, rel=0.05)
 
 
 def test_a_refused_update_changes_nothing(folder_of, device):

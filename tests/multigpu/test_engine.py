@@ -1,6 +1,7 @@
 """The Engine with its experts split over ranks, each of which has its own prompts."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import product
 
 import pytest
@@ -9,6 +10,7 @@ import torch.distributed as dist
 
 import ep_moe
 from ep_moe import Engine, SamplingParams
+from ep_moe.parallel import init_distributed
 from tests.engine.models import (
     EVERYTHING,
     FAMILIES,
@@ -22,6 +24,8 @@ from tests.engine.models import (
     what_happened,
 )
 from tests.engine.quantized_files import gguf_model, write_fp8, write_gguf
+from tests.multigpu.stand_in_gpus import StandInGpus
+from tests.processes import run_processes
 from tests.tiny_models import randomize
 
 SHORT = SamplingParams(temperature=0, max_tokens=3, logprobs=True)
@@ -120,6 +124,28 @@ def _from_a_worker_thread(device, folder):
 
 def test_a_worker_thread_uses_its_ranks_device(run_ranks, folder_of):
     assert run_ranks(2, _from_a_worker_thread, folder_of("olmoe")) == [True, True]
+
+
+def _load_onto_stand_ins(folder, asked):
+    """Prints the card that the weights would go to, the group's, and those of the collectives up to there."""
+    gpus = StandInGpus("abcd")
+
+    def load(model, checkpoint, device, dtype):
+        print(device, gpus.bound, set(gpus.collectives))
+        raise ValueError("far enough")
+
+    ep_moe.engine.engine.load = load
+    if asked is None:
+        init_distributed()
+    with ThreadPoolExecutor(1) as pool, pytest.raises(ValueError, match="far enough"):
+        pool.submit(Engine.from_pretrained, folder, device=asked).result()
+
+
+@pytest.mark.parametrize(("asked", "cards"), [(["cuda:3", "cuda:2"], [3, 2]), ([None, None], [0, 1])])
+def test_the_weights_and_the_collectives_are_on_the_ranks_card(folder_of, asked, cards):
+    results = run_processes([partial(_load_onto_stand_ins, folder_of("olmoe"), device) for device in asked])
+    for result, card in zip(results, cards, strict=True):
+        assert (result.returncode, result.stdout) == (0, f"cuda:{card} cuda:{card} {{{card}}}\n"), result.stderr
 
 
 def _update(device, folder, ep_size, alone):
