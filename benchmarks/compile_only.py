@@ -1,4 +1,4 @@
-"""Compiles the kernels for an H100 on any machine, without running them, and reads what they would use."""
+"""Compiles the kernels for an H100 or another card on any machine, without running them, and reads what they need."""
 
 import re
 import subprocess
@@ -17,34 +17,52 @@ from ep_moe.kernels import _runtime
 H100_SHARED_BYTES = 227 * 1024
 
 
+class Card(NamedTuple):
+    target: GPUTarget
+    gpu: _runtime.Gpu
+
+
+CARDS = {
+    "H100": Card(GPUTarget("cuda", 90, 32), _runtime.Gpu(True, 132, 227)),
+    "A100": Card(GPUTarget("cuda", 80, 32), _runtime.Gpu(False, 108, 163, has_fp8=False)),
+    "L40S": Card(GPUTarget("cuda", 89, 32), _runtime.Gpu(False, 142, 99)),
+    "B200": Card(GPUTarget("cuda", 100, 32), _runtime.Gpu(False, 148, 227)),
+    "MI300": Card(GPUTarget("hip", "gfx942", 64), _runtime.Gpu(False, 304, 64)),
+}
+
+
 class Resources(NamedTuple):
     registers: int
     spilled_bytes: int
     shared_bytes: int
 
 
-class _NoDriver:
+class _NoDriver(NamedTuple):
+    card: str
+
     def get_current_device(self) -> int:
-        return 0
+        return list(CARDS).index(self.card)  # Triton keeps the kernels of each device apart
 
     def get_current_stream(self, device: int) -> int:
         return 0
 
     def get_current_target(self) -> GPUTarget:
-        return GPUTarget("cuda", 90, 32)
+        return CARDS[self.card].target
 
 
 @contextmanager
-def compile_only() -> Iterator[list[Any]]:
+def compile_only(card: str = "H100") -> Iterator[list[Any]]:
     """Inside the block, operators on CPU tensors compile their kernels into the yielded list and compute nothing."""
     compiled: list[Any] = []
 
     def compile_kernel(kernel: Any, programs: int, on: Any, *args: Any, **options: Any) -> None:
         compiled.append(kernel.warmup(*args, grid=(programs,), **options))
 
-    stand_ins = {"launch": compile_kernel, "use_kernel": lambda _: True, "gpu_of": lambda _: _runtime.Gpu(True, 132)}
+    stand_ins = {"launch": compile_kernel, "use_kernel": lambda _: True, "gpu_of": lambda _: CARDS[card].gpu}
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", _NoDriver()))
+        stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", _NoDriver(card)))
+        if CARDS[card].target.backend == "hip":
+            stack.enter_context(mock.patch("torch.version.hip", "7.0"))
         for name, module in list(sys.modules.items()):
             if name.startswith("ep_moe.kernels."):
                 for attribute in stand_ins.keys() & vars(module).keys():

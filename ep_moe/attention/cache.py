@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ep_moe.attention.rope import Rope, check_rope, magnitude, turns_per_position
 from ep_moe.kernels import _checks as checks
-from ep_moe.kernels.mla.operands import FP8, MAX_HEAD_DIM, MAX_RANK
+from ep_moe.kernels.mla.operands import FP8, MAX_HEAD_DIM, MAX_RANK, check_fp8_cache
 from ep_moe.kernels.mla.store import store_latents
 
 
@@ -32,6 +32,8 @@ class LatentCache:
         checks.check_range("qk_rope_head_dim", qk_rope_head_dim, 0, MAX_HEAD_DIM)
         like = torch.zeros(0, device=device, dtype=dtype)
         checks.check_float("the cache", like)
+        if fp8:
+            check_fp8_cache(like.device)
         self.dtype = like.dtype
         self.latent = like.new_zeros(num_blocks, block_size, 1, kv_lora_rank, dtype=FP8 if fp8 else like.dtype)
         self.rope = like.new_zeros(num_blocks, block_size, 1, qk_rope_head_dim) if qk_rope_head_dim else None

@@ -13,6 +13,12 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_t
 class Gpu(NamedTuple):
     is_hopper: bool
     multiprocessors: int
+    shared_kib: int = 227  # of shared memory, for one program
+    has_fp8: bool = True  # whether Triton compiles e4m3 for it
+
+    def stages(self, wanted: int) -> int:
+        """The depth of a pipeline that was sized for the 99 KiB which every NVIDIA card since Ampere has."""
+        return wanted if self.shared_kib >= 99 else min(wanted, 2)
 
 
 @functools.cache
@@ -20,7 +26,10 @@ def gpu_of(device: torch.device) -> Gpu:
     if device.type != "cuda":  # the interpreter
         return Gpu(is_hopper=False, multiprocessors=3)
     properties = torch.cuda.get_device_properties(device)
-    return Gpu(torch.version.hip is None and properties.major == 9, properties.multi_processor_count)
+    if torch.version.hip is not None:
+        return Gpu(False, properties.multi_processor_count, shared_kib=64)
+    shared_kib, capability = properties.shared_memory_per_block_optin // 1024, (properties.major, properties.minor)
+    return Gpu(properties.major == 9, properties.multi_processor_count, shared_kib, has_fp8=capability >= (8, 9))
 
 
 def use_kernel(tensor: Tensor) -> bool:
@@ -43,7 +52,13 @@ def launch(kernel: Any, programs: int, on: Tensor, *args: Any, **options: Any) -
     """Launch on the GPU that holds `on`. Only the first grid axis is used: the others stop at 65535."""
     if programs:
         with torch.cuda.device_of(on):
-            kernel[(programs,)](*args, **options)
+            try:
+                kernel[(programs,)](*args, **options)
+            except triton.OutOfResources as error:
+                raise ValueError(
+                    f"these sizes and this dtype are too large for the {torch.cuda.get_device_name()}: "
+                    f"{kernel.__name__} needs {error.required} of its {error.name}, expected at most {error.limit}"
+                ) from None
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:

@@ -1,6 +1,6 @@
 """Tile shapes by kernel and shape class. benchmarks/sweep_tiles.py times the alternatives."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -63,12 +63,13 @@ def choose_tiles(
     first, *others = [matrix for matrix in matrices if matrix is not None]
     if first.itemsize == 4:
         return _FP32
+    gpu = gpu_of(first.device)
     for most_rows, tiles in _DECODE:
         if rows_per_expert <= most_rows and not sums_rows:
-            return tiles
+            return replace(tiles, stages=gpu.stages(tiles.stages))
     reachable = _can_gather(first) if gathered else suits_tma(first)
-    if not (gpu_of(first.device).is_hopper and reachable and all(map(suits_tma, others))):
-        return _PORTABLE
+    if not (gpu.is_hopper and reachable and all(map(suits_tma, others))):
+        return replace(_PORTABLE, stages=gpu.stages(_PORTABLE.stages))
     if tall and rows_per_expert >= _TALL_ROWS:
         return HopperTiles(warpgroups=3, stages=3, group=11 if sums_rows else 6)
     if sums_rows:

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels._runtime import cdiv, launch, use_kernel
+from ep_moe.kernels._runtime import cdiv, gpu_of, launch, use_kernel
 from ep_moe.kernels.kda.packing import tile_of
 
 MOST_TOKENS = 64
@@ -26,7 +26,8 @@ def project_together(inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> lis
     operands = (tuple(tensor.contiguous() for tensor in tensors) for tensors in (outs, inputs, weights))
     launch(
         _project_kernel, sum(cdiv(size, _OUTPUTS) for size in sizes), outs[0], *operands, sizes, tokens,
-        WIDTH=width, DEPTH=min(tile_of(width), _DEPTH), TOKENS=MOST_TOKENS, OUTPUTS=_OUTPUTS, num_stages=3,
+        WIDTH=width, DEPTH=min(tile_of(width), _DEPTH), TOKENS=MOST_TOKENS, OUTPUTS=_OUTPUTS,
+        num_stages=gpu_of(outs[0].device).stages(3),
     )  # fmt: skip
     return outs
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from ep_moe.kernels._direct import operator
 from ep_moe.kernels._runtime import use_kernel, widen
 from ep_moe.kernels.mla import decode_hopper, decode_portable
-from ep_moe.kernels.mla.operands import Pages, check_queries, check_scale, checked_pages
+from ep_moe.kernels.mla.operands import Pages, check_fp8_cache, check_queries, check_scale, checked_pages
 
 
 def mla_decode(
@@ -62,6 +62,8 @@ def attend_pages(
 ) -> tuple[Tensor, Tensor]:
     """Queries are [B, rows, ·], with the heads of each token together."""
     out, lse = _empty_results(q_latent)
+    if scales is not None:
+        check_fp8_cache(latent.device)
     if out.numel():
         table = None if table is None else table.contiguous()
         pages = Pages(latent, rope, scales, table, seq_lens.contiguous(), by_slot)

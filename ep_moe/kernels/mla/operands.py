@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ep_moe.kernels import _checks as checks
+from ep_moe.kernels._runtime import gpu_of
 
 MAX_RANK = 1024  # a program holds whole latents in registers
 MAX_HEAD_DIM = 256
@@ -51,6 +52,14 @@ def check_queries(q_latent: Tensor, q_rope: Tensor | None) -> None:
         checks.check_shape("q_rope", q_rope, *q_latent.shape[:-1], "rope_dim")
         checks.check_range("the width of q_rope", q_rope.shape[-1], 0, MAX_HEAD_DIM)
         checks.check_same_dtype(q_latent=q_latent, q_rope=q_rope)
+
+
+def check_fp8_cache(device: torch.device) -> None:
+    if not gpu_of(device).has_fp8:
+        raise ValueError(
+            "an FP8 cache needs compute capability 8.9 or more, as an L40S or an H100 has and an A100 has not: "
+            "use a 16-bit cache"
+        )
 
 
 def check_scale(scale: float) -> None:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from ep_moe.kernels._runtime import cdiv, gpu_of
@@ -14,7 +15,8 @@ class Tiles(gemm.Tiles):
 
     @property
     def launch_options(self) -> dict[str, int]:
-        return super().launch_options | ({"maxnreg": self.registers} if self.registers else {})
+        capped = self.registers and torch.version.hip is None  # Triton has no such option for AMD's cards
+        return super().launch_options | ({"maxnreg": self.registers} if capped else {})
 
 
 # A step of Q4_K and Q6_K is one block of 256.
