@@ -18,6 +18,11 @@ _OPTIONAL_FILES = (
     "chat_template.jinja",
     "special_tokens_map.json",
     "added_tokens.json",
+    # An export copies these too.
+    "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
 )
 
 

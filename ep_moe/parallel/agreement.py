@@ -8,7 +8,6 @@ import torch.distributed as dist
 
 from ep_moe.parallel.devices import on_own_gpu
 from ep_moe.parallel.timeouts import SlowBlock
-from ep_moe.parallel.timeouts import timeout_of as timeout_of
 
 _T = TypeVar("_T")
 

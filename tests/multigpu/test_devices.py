@@ -75,6 +75,27 @@ def test_ranks_that_share_a_card_stay_off_loopback_if_there_is_another_host():
     assert [(report["shares"], report["loopback"]) for report in reports] == [(True, False)] * 2 + [(False, False)]
 
 
+def _gather_on_real_cards(own_group):
+    del os.environ["LOCAL_RANK"], os.environ["LOCAL_WORLD_SIZE"]
+    if own_group:
+        os.environ["NCCL_HOSTID"] = os.environ["RANK"]
+        torch.cuda.set_device(0)
+        assert torch._C._cuda_hasPrimaryContext(0)  # which is how a choice of card 0 is told from none
+        dist.init_process_group("nccl")
+    else:
+        init_distributed()
+    with ThreadPoolExecutor() as thread:
+        assert thread.submit(gather, dist.get_rank(), dist.group.WORLD).result() == [0, 1]
+    dist.destroy_process_group()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("own_group", [False, True])
+def test_nccl_starts_without_torchruns_local_ranks(own_group):
+    result = as_one(run_processes([partial(_gather_on_real_cards, own_group)] * 2))
+    assert result.returncode == 0, result.stderr
+
+
 def _card_that_deepspeed_gets():
     sys.modules["deepspeed"] = SimpleNamespace(
         get_accelerator=lambda: SimpleNamespace(device_name=lambda: "cuda"),
