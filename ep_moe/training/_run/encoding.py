@@ -157,11 +157,12 @@ def _without_reasoning(message: Message) -> tuple[str, Message]:
 
 def _reasoning_at(text: str, start: int, prompt: str, reasoning: str) -> list[_Insert]:
     """The block that the model wrote at `start`, before the answer that the template keeps."""
+    written = next(size for size in range(len(prompt), -1, -1) if text.endswith(prompt[:size], 0, start))
     opened = prompt.rstrip().endswith(THINK)
-    opening = prompt[prompt.rindex(THINK) :] if opened else THINK + "\n"
-    space = opening[len(THINK) :]
+    space = prompt.rpartition(THINK)[2] if opened else "\n"
     return [
-        _Insert(start, "" if text.endswith(opening, 0, start) else opening, not opened),
+        _Insert(start, prompt[written:], False),
+        _Insert(start, "" if opened else THINK + space, True),
         _Insert(start, reasoning, True, from_user=True),
         _Insert(start, space if text.startswith(END_THINK, start) else space + END_THINK + 2 * space, True),
     ]

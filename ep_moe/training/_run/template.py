@@ -78,14 +78,12 @@ class ChatTemplate:
         except ValueError:
             return None
 
-    def left_out(self, messages: list[Message], tagged: Tagged, prompt: bool = False) -> list[Part]:
+    def left_out(self, messages: list[Message], tagged: Tagged) -> list[Part]:
         """What a template may leave out: reasoning and tools. Raises if anything else is missing."""
         missing = []
         for index, name in dict.fromkeys(tagged.missing()):
-            if name == CONTENT and "tool_calls" in messages[index] and (prompt or index + 1 < len(messages)):
-                alone = self.probe(USER, messages[index])
-                if alone and not alone.missing():  # to some templates, the text before a call is reasoning
-                    name = REASONING
+            if name == CONTENT and "tool_calls" in messages[index] and self._reasons_before_calls:
+                name = REASONING
             if name not in (REASONING, TOOLS):
                 raise leaves_out(Part(index, name), messages)
             missing.append(Part(index, name))
@@ -94,6 +92,12 @@ class ChatTemplate:
     @cached_property
     def writes_calls(self) -> bool:
         return bool((probe := self.probe(USER, CALL)) and not probe.missing())
+
+    @cached_property
+    def _reasons_before_calls(self) -> bool:
+        """Whether the text beside a call is written just as its reasoning would be."""
+        one, other = (self.probe(USER, CALL | {field: "t"}) for field in ("content", "reasoning_content"))
+        return bool(one and other and not one.missing() and one.trace.text == other.trace.text)
 
     @cached_property
     def _form(self) -> _Form:
@@ -189,7 +193,7 @@ class ChatEncoder:
         chat = read_chat(messages, tools, chat_template_kwargs)
         template, messages = self.template(chat), chat.messages
         goes_on = messages[-1]["role"] == "assistant"
-        for part in template.left_out(messages, template.tagged(messages, chat.tools, not goes_on), not goes_on):
+        for part in template.left_out(messages, template.tagged(messages, chat.tools, not goes_on)):
             if part.name == TOOLS or part.message == len(messages) - 1:
                 raise leaves_out(part, messages)
         if not goes_on:

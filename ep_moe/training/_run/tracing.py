@@ -38,10 +38,15 @@ class Trace:
     marks: list[tuple[int, int]] = field(default_factory=list)  # the generation blocks
     answers: list[tuple[int, int]] = field(default_factory=list)  # the loop's passes over the assistant's messages
 
+    def without_literal_names(self) -> str:
+        """The text with those names defaced, and everything in its place."""
+        bounds = [-1, *sorted(self.literal), len(self.text)]
+        return "\ufffd".join(self.text[start + 1 : end] for start, end in pairwise(bounds))
+
 
 class TracedTemplate:
     def __init__(self, source: str) -> None:
-        environment = _compile_jinja_template(source).environment  # transformers' sandbox, filters and functions
+        environment = _compile_jinja_template("").environment  # transformers' sandbox, filters and functions
         tree = environment.parse(source)
         self.variables = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
         self._template = environment.from_string(_AddRecords().visit(tree).set_environment(environment))

@@ -83,14 +83,14 @@ class Turns:
         return set(self._marker.findall(probe.trace.text, places[0], places[-1])) if probe and places else set()
 
     def _turns(self, messages: list[Message], trace: Trace, render: Callable[[int], Trace]) -> list[Turn]:
-        turns = []
+        turns, text = [], trace.without_literal_names()
         for index, (start, end) in _passes(messages, trace, render).items():
             if messages[index].get("weight", 1):
                 for atom in self.prompt_after(messages[index - 1]["role"]):
-                    if not trace.text.startswith(atom, start, end):
+                    if not text.startswith(atom, start, end):
                         break
                     start += len(atom)
-                turns.append(self._turn(messages, index, trace.text, start, end))
+                turns.append(self._turn(messages, index, text, start, end))
         return turns
 
     def _turn(self, messages: list[Message], index: int, text: str, start: int, end: int) -> Turn:
@@ -110,6 +110,8 @@ class Turns:
         body = text[start:end].rstrip()
         for ending, token in self._endings.items():
             if body.endswith(ending):
+                if token in body[: -len(ending)] and token not in self.inner_tokens:
+                    raise _unclear(index, f"it writes {token}, at which the model stops, before the end")
                 return Turn(index, [*spans, (start, start + len(body) - len(ending) + len(token))], [*ends, token])
         if spans:  # the text beside the calls comes after their results, and runs on into the next answer
             return Turn(index, [*spans, (start, end)], ends)
@@ -165,7 +167,8 @@ class Turns:
         if not one or not two or not two.inside.startswith(one.inside):
             return None
         rest = two.inside[len(one.inside) :].rstrip()
-        return (one.inside.rstrip(), rest) if rest.endswith(tuple(self._answer_endings.values())) else None
+        last = self._marker.findall(one.inside)[-1:]
+        return (last[0], rest) if last and rest.endswith(tuple(self._answer_endings.values())) else None
 
     @cached_property
     def _around_results(self) -> tuple[str, str] | None:
