@@ -1,6 +1,6 @@
 """What a model must learn from a chat under each of trl's templates, from a grammar written out for each family.
 
-The template runs in plain Jinja, with a word in place of each token's name, and the turns are then parsed from the text.
+The template runs in plain Jinja, with a word in place of each token's name, and the turns are parsed from the text.
 """
 
 # ruff: noqa: RUF001 (DeepSeek's tokens)
@@ -68,7 +68,7 @@ _GRAMMARS = [
     ("qwen3_[568]* qwen3_thinking* nemotron*", _CHATML + r"(?:<think>\n?)?", _CHATML_END),
     ("qwen* lfm2* olmo3* smollm2*", _CHATML, _CHATML_END),
 ]
-_TAKES_PARTS = "idefics* llava* smolvlm smolvlm_training"
+TAKES_PARTS = "idefics* llava* smolvlm smolvlm_training"
 _TAKES_STRINGS = "deepseek_r1* deepseekv3 deepseekv3_v? deepseekv3_v3_training"
 _TAKES_NULL = "deepseek_r1* deepseekv3_v3*"
 # Their models reason, but they never write it.
@@ -157,7 +157,10 @@ def _turns(name, messages, text):
         if nests and "tool_calls" in message and at + 1 < len(messages):  # the results, and then the content
             place = re.compile(r"<tool_response\|>(?!<\|tool_response>)").search(text, place).end()
             if content := message["content"].strip():
-                runs_on = is_one_of(name, "gemma4_v5* gemma4_v10* diffusion*") and _next_speaker(messages[at + 1 :]) == "assistant"
+                runs_on = (
+                    is_one_of(name, "gemma4_v5* gemma4_v10* diffusion*")
+                    and _next_speaker(messages[at + 1 :]) == "assistant"
+                )
                 found = re.compile(re.escape(content) + r"(<turn\|>)?" * (not runs_on)).match(text, place)
                 yield message, place, (place := found.end()), ""
 
@@ -191,7 +194,9 @@ def _check_whole(name, messages, tools, date):
         if last and message.get("weight", 1) and "reasoning_content" in message:
             twin["reasoning_content"] = numbered(message["reasoning_content"])
         if "tool_calls" in message:
-            twin["tool_calls"] = [call | {"function": _changed(call["function"], numbered)} for call in twin["tool_calls"]]
+            twin["tool_calls"] = [
+                call | {"function": _changed(call["function"], numbered)} for call in twin["tool_calls"]
+            ]
         twins.append(twin)
     if tools and not is_one_of(name, "deepseekv3* deepseek_r1*"):  # which expect them in the system message
         tools = [tool | {"function": tool["function"] | {"name": numbered(tool["function"]["name"])}} for tool in tools]
@@ -205,7 +210,7 @@ def _render(name, messages, tools, date):
     for message in map(dict, messages):
         if "reasoning_content" in message:
             message["thinking"] = message["reasoning"] = message["reasoning_content"]
-        if is_one_of(name, _TAKES_PARTS):
+        if is_one_of(name, TAKES_PARTS):
             message["content"] = [{"type": "text", "text": message["content"]}]
         if "tool_calls" in message and is_one_of(name, _TAKES_STRINGS):
             message["tool_calls"] = [

@@ -7,11 +7,25 @@ from datetime import datetime
 import pytest
 
 from ep_moe.training._run.encoding import Encoder
-from tests.training.chat_oracle import NAMES, NOT_SPECIAL, Refused, expected_tokens, is_one_of, tokenizer_for
+from ep_moe.training._run.template import ChatEncoder
+from tests.training.chat_oracle import (
+    NAMES,
+    NOT_SPECIAL,
+    TAKES_PARTS,
+    Refused,
+    expected_tokens,
+    is_one_of,
+    tokenizer_for,
+)
 
 DATE = datetime(2020, 2, 3)
 _PHRASES = ["Yes.", "Yes.", "añ 日本", "Run:\n```\nls -l\n```", "```", "<b>", 'a "b" \\n', "assistant", "x\n\ny", "12"]
-_OFTEN = "qwen3 qwen3_training qwen3_5_think glm4moe glm5_3 gptoss deepseekv3 deepseekv3_v3 deepseekv4_1_flash gemma4_v5"
+_OFTEN = (
+    "qwen3 qwen3_training qwen3_5_think glm4moe glm5_3 gptoss deepseekv3 deepseekv3_v3 deepseekv4_1_flash gemma4_v5"
+)
+_EVERY_TEMPLATE = pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if is_one_of(name, _OFTEN) else pytest.mark.slow) for name in NAMES]
+)
 
 
 def _random_chat(rng, special):
@@ -70,9 +84,7 @@ def _shown(tokenizer, tokens):
     return "".join(f"⟦{tokenizer.decode(t)}⟧" if t >= 0 else tokenizer.decode(~t) for t in tokens).replace("⟧⟦", "")
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if is_one_of(name, _OFTEN) else pytest.mark.slow) for name in NAMES]
-)
+@_EVERY_TEMPLATE
 def test_random_chats_have_exactly_the_right_targets(name):
     tokenizer, rng = tokenizer_for(name), random.Random(name)
     special = [token for token in sorted(tokenizer.get_added_vocab()) if token not in NOT_SPECIAL and '"' not in token]
@@ -83,7 +95,9 @@ def test_random_chats_have_exactly_the_right_targets(name):
         try:
             expected = expected_tokens(name, tokenizer, messages, tools, DATE)
         except Refused:
-            with pytest.raises(ValueError, match=r"the chat template (fails|leaves out)|no token to end it|before the end"):
+            with pytest.raises(
+                ValueError, match=r"the chat template (fails|leaves out)|no token to end it|before the end"
+            ):
                 encode(record)
             continue
         tokens = encode(record)
@@ -92,3 +106,16 @@ def test_random_chats_have_exactly_the_right_targets(name):
         assert tokens == expected
         learnt += 1
     assert learnt >= 5
+
+
+@_EVERY_TEMPLATE
+def test_prompts_are_those_of_transformers(name):
+    tokenizer = tokenizer_for(name)
+    chats = ChatEncoder(tokenizer)
+    messages = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(_PHRASES[1:5])]
+    stock = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
+    stock = stock if is_one_of(name, TAKES_PARTS) else messages
+    assert (
+        chats.prompt_ids(messages[:3]) == tokenizer.apply_chat_template(stock[:3], add_generation_prompt=True).input_ids
+    )
+    assert chats.prompt_ids(messages) == tokenizer.apply_chat_template(stock, continue_final_message=True).input_ids

@@ -1,5 +1,6 @@
 """From the user's files to packed sequences."""
 
+import gzip
 import json
 from datetime import datetime
 from itertools import pairwise
@@ -58,18 +59,18 @@ def test_a_template_sees_the_day_that_the_run_began():
 
 @pytest.mark.parametrize(("name", "clean"), [("a.jsonl", '{"text": "é\u2028"}\n{"text": "b"}\n'), ("a.txt", "é\nb\n")])
 def test_files_as_users_save_them(tmp_path, name, clean):
-    checksums = set()
+    digests = set()
     for text in (clean, "\ufeff" + clean, clean.replace("\n", "\r\n"), clean.rstrip("\n"), clean + "\n \n"):
         with _opened(tmp_path, name, text.encode()) as corpus:
-            checksums.add(corpus.digest)
-    assert len(checksums) == 1
+            digests.add(corpus.digest)
+    assert len(digests) == 1
 
 
 @pytest.mark.parametrize(
     ("line", "message"),
     [
         (b'{"text": "a"', "not JSON"),
-        (b"[1]", 'one of "text", "messages"'),
+        (b'["a"]', 'one of "text", "messages"'),
         (b'{"prompt": "a"}', 'one of "text", "messages"'),
         (b'{"text": 5}', "expected a string"),
         (b'{"text": "\\ud800"}', "surrogate"),
@@ -120,3 +121,74 @@ def test_an_epoch_predicts_every_token_once_with_little_padding(tmp_path, seed):
     rows = [[*tokenizer(text).input_ids, END] for text in texts]
     assert sorted(pairs) == sorted(pair for row in rows for pair in pairwise(row))
     assert all((batch.targets[batch.real == 0] == IGNORED).all() for batch in batches)
+
+
+def _pieces(tmp_path, name, content):
+    with _opened(tmp_path, name, content) as corpus:
+        return [corpus.tokens(piece).tolist() for piece in range(len(corpus.pieces))]
+
+
+@pytest.mark.parametrize("name", ["train-00001", "chat.txt", "chat.csv"])
+def test_jsonl_is_known_by_its_content(tmp_path, name):
+    content = f"\n{json.dumps(_chat('a', 'b'))}\n{json.dumps(_chat('c', 'd'))}\n".encode()
+    assert _pieces(tmp_path, name, content) == [_encoder()(_chat(*turns)) for turns in ("ab", "cd")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", b"a b,c d\n", "is a CSV"),
+        ("a.txt", b'prompt,completion\n"Hi, you","Hello.\nAnd you?"\n', "is a CSV"),
+        ("a", b"id;Question;final answer\n1;Why?;So.\n2;How?;Thus.\n", "is a CSV"),
+        ("a", b"de\ten\nja\tyes\nnein\tno\n", "is a CSV"),
+        ("a", b"text\nOne.\nTwo.\n", "is a CSV"),
+        ("a.txt", b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n", "is a Git LFS pointer"),
+        ("a.jsonl", b"PAR1\x15\x04\x15", "is a Parquet"),
+        ("a.jsonl", gzip.compress(b'{"text": "a"}', mtime=0), "is compressed with gzip"),
+        ("a.txt", json.dumps([{"text": "a"}], indent=2).encode(), "is a JSON array"),
+        ("a.json", json.dumps([{"text": "a"}]).encode(), "is a JSON array"),
+        ("a.txt", json.dumps({"data": [{"text": "a"}]}, indent=2).encode(), "is indented JSON"),
+        ("a.txt", b'My chats\n{"text": "a"}\n{"text": "b"}\n', "line 1: not JSON"),
+        ("a.txt", b"{'text': 'a'}\n", "line 1: not JSON"),
+    ],
+)
+def test_other_formats_are_refused_by_name(tmp_path, name, content, message):
+    with pytest.raises(ValueError, match=f"{name},? {message}"):
+        _pieces(tmp_path, name, content)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["Well, no\nYes, sir\nOh, my", "Question, what is it\nWell, this", "[1] A\n[2] B", 'Use\n{"a": 1}\nso', "{a}"],
+)
+def test_prose_is_text(tmp_path, text):
+    assert _decoded(_pieces(tmp_path, "a.txt", text.encode())[0]) == text + "<end>"
+
+
+def test_a_long_line_is_tokenized_in_parts(tmp_path, monkeypatch):
+    def measured(self, text, **options):
+        sizes.append(len(text))
+        return original(self, text, **options)
+
+    sizes, words, original = [], 260_000, type(byte_tokenizer()).__call__
+    word = byte_tokenizer().encode("word ")
+    monkeypatch.setattr(type(byte_tokenizer()), "__call__", measured)
+    with _opened(tmp_path, "a.txt", b"word " * words, seq_len=5 * words) as corpus:
+        assert corpus.tokens(0).tolist() == [*word * words, END]
+    assert max(sizes) < 300_000
+    assert sum(sizes) < 1.1 * 5 * words
+
+
+def test_a_line_past_the_limit_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="line 2: longer than the limit of 64,000,000 characters"):
+        _pieces(tmp_path, "a.txt", b"a\n" + b"a" * 64_000_001)
+
+
+def test_the_digest_covers_tokens_targets_and_order(tmp_path):
+    first, second = _chat("a", "b", "c", "d"), _chat("a", "c")
+    as_context = {"messages": [message | {"weight": 0} for message in first["messages"][:3]] + first["messages"][3:]}
+    digests = set()
+    for records in ([first, second], [second, first], [as_context, second], [first, _chat("a", "e")]):
+        with _opened(tmp_path, "a.jsonl", "\n".join(map(json.dumps, records)).encode()) as corpus:
+            digests.add(corpus.digest)
+    assert len(digests) == 4

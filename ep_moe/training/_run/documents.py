@@ -71,6 +71,7 @@ def read_record(record: Any) -> str | Completion | Chat:
     if "text" in fields:
         if not isinstance(fields["text"], str):
             raise ValueError(f'"text" is {fields["text"]!r:.40}, expected a string')
+        _check_no_template(fields)
         return fields["text"]
     for name, advice in _FOREIGN_FIELDS.items():
         if fields.get(name, "") not in ("", []):
@@ -86,10 +87,14 @@ def read_record(record: Any) -> str | Completion | Chat:
         return _chat([message | {"weight": 0} for message in messages[: len(prompt)]] + messages[len(prompt) :], fields)
     if not isinstance(prompt, str) or not isinstance(completion, str):
         raise ValueError('"prompt" and "completion" must both be strings, or both be lists of messages')
+    _check_no_template(fields)
+    return Completion(prompt, completion)
+
+
+def _check_no_template(fields: dict[str, Any]) -> None:
     for name in ("tools", "chat_template_kwargs"):
         if fields.get(name) not in (None, "", [], {}, "[]", "{}"):
-            raise ValueError(f'"{name}" needs "prompt" and "completion" as lists of messages, not as strings')
-    return Completion(prompt, completion)
+            raise ValueError(f'"{name}" needs lists of messages: plain strings do not go through the chat template')
 
 
 def _chat(messages: Any, fields: dict[str, Any]) -> Chat:
@@ -99,8 +104,3 @@ def _chat(messages: Any, fields: dict[str, Any]) -> Chat:
     if not any(message["role"] == "assistant" for message in chat.messages):
         raise ValueError("the chat has no assistant message to learn from")
     return chat
-
-
-from ep_moe.training._run.lines import JSON_SUFFIXES as JSON_SUFFIXES  # noqa: E402
-
-check_messages = normalize_messages

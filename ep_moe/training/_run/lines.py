@@ -68,7 +68,9 @@ def _numbered(path: Path, file: TextIO) -> Iterator[tuple[int, str]]:
                     raise ValueError(f"{path} is {what}")
         if len(line) > MAX_LINE and not line.endswith("\n"):
             raise ValueError(f"{path}, line {number}: longer than the limit of {MAX_LINE:,} characters: split it")
-        if "\0" in line or not (line.isascii() or line == line.encode(errors="replace").decode()):
+        if "\0" in line:  # UTF-16 can pass for UTF-8
+            raise ValueError(f"{path}, line {number}: not UTF-8 text (it holds NUL bytes): save the file as UTF-8")
+        if not (line.isascii() or line == line.encode(errors="replace").decode()):
             raise ValueError(f"{path}, line {number}: not UTF-8 text: save the file as UTF-8")
         yield number, line
 

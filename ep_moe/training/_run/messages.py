@@ -72,11 +72,13 @@ def _message(name: str, given: Message) -> Message:
         raise ValueError(f'{name} has the "tool_calls" {calls!r:.40}, expected a list')
     if role != "assistant" and (calls or any(reasonings)):
         raise ValueError(f"{name} has tool calls or reasoning, which only the assistant's messages may have")
-    if reasonings and role == "assistant":
+    content = _content(name, message.get("content", "" if calls or any(reasonings) else None))
+    # Given an empty field, templates would overlook the reasoning in the content.
+    if reasonings and role == "assistant" and (any(reasonings) or "</think>" not in content):
         message["reasoning_content"] = max(reasonings)
     if calls:
         message["tool_calls"] = [_call(f"tool call {at} of {name}", call) for at, call in enumerate(calls, start=1)]
-    return message | {"content": _content(name, message.get("content", "" if calls or any(reasonings) else None))}
+    return message | {"content": content}
 
 
 def _content(name: str, content: Any) -> str:

@@ -106,7 +106,8 @@ class ChatTemplate:
                 tagged = self._tagged([USER, message], None, False, form)
             except ValueError:
                 return False
-            return not tagged.missing() and "{'k': 'v'}" not in tagged.trace.text
+            # Given another form than it expects, a template may print the Python object.
+            return not tagged.missing() and not re.search("{'k': 'v'}|{'type': 'text'", tagged.trace.text)
 
         text_parts = not fits(_Form(), ANSWER) and fits(_Form(text_parts=True), ANSWER)
         forms = [_Form(text_parts, null, as_json) for null in (False, True) for as_json in (False, True)]

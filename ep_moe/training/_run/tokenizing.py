@@ -25,7 +25,8 @@ class Tokenizing:
         self._tokenizer = tokenizer
         self._added = dict(tokenizer.added_tokens_decoder)
         self.added = {token.content: index for index, token in self._added.items()}
-        self._special = {token.content: index for index, token in self._added.items() if token.special}
+        named = set(tokenizer.all_special_tokens)
+        self._special = {name: at for name, at in self.added.items() if self._added[at].special or name in named}
         self.special = re.compile(any_of(self._special))
         self._stripping = [index for index, token in self._added.items() if token.lstrip or token.rstrip]
 
@@ -94,7 +95,7 @@ class Tokenizing:
         return tokens
 
     @cached_property
-    def _copy(self) -> tuple[Tokenizer, dict[str, str], dict[int, int]]:
+    def _copy(self) -> tuple[Tokenizer, dict[str, str], dict[Any, int]]:
         original = self._tokenizer.backend_tokenizer
         backend = Tokenizer(original.model)
         backend.normalizer, backend.pre_tokenizer = original.normalizer, original.pre_tokenizer
@@ -119,8 +120,8 @@ def _in_windows(text: str, encode: Callable[[str], np.ndarray]) -> np.ndarray:
     done, last, end = [], encode(text[:_WINDOW]), _WINDOW
     while end < len(text):
         # Starting at a token keeps a long run of digits or of one letter in step.
-        start = int(last[min(np.searchsorted(last[:, 1], end - _OVERLAP), len(last) - 1), 1]) if len(last) else end
-        start = max(start, end - _OVERLAP)
+        starts = last[last[:, 1] >= end - _OVERLAP, 1]
+        start = int(starts[0]) if len(starts) else end - _OVERLAP
         following = encode(text[start : start + _WINDOW]) + np.array([0, start, start], dtype=np.int32)
         ours, theirs = (_first_at_each_place(tokens, end - _OVERLAP // 2, end) for tokens in (last, following))
         if (shared := next((token for token in ours if token in theirs), None)) is None:

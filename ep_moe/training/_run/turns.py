@@ -39,6 +39,7 @@ class Turns:
         """`marker` matches an added token."""
         self._template, self._marker, self._eos = template, marker, eos
         self._atom = re.compile(rf"{marker.pattern}|\w+|.", re.S)
+        self._spaced_marker = re.compile(rf"\s*(?:{marker.pattern})")
         self._prompts: dict[str, list[str]] = {}
 
     def find(self, messages: list[Message], tools: object, trace: Trace, tagged: Tagged) -> list[Turn]:
@@ -110,7 +111,7 @@ class Turns:
         body = text[start:end].rstrip()
         for ending, token in self._endings.items():
             if body.endswith(ending):
-                if token in body[: -len(ending)] and token not in self.inner_tokens:
+                if self._marker.fullmatch(token) and token in body[: -len(ending)] and token not in self.inner_tokens:
                     raise _unclear(index, f"it writes {token}, at which the model stops, before the end")
                 return Turn(index, [*spans, (start, start + len(body) - len(ending) + len(token))], [*ends, token])
         if spans:  # the text beside the calls comes after their results, and runs on into the next answer
@@ -133,19 +134,23 @@ class Turns:
         raise _unclear(index, "it writes no token to end it")
 
     def _leading_marker(self, text: str, start: int) -> str:
-        found = re.compile(rf"\s*(?:{self._marker.pattern})").match(text, start)
+        found = self._spaced_marker.match(text, start)
         return found[0] if found else ""
 
     @cached_property
     def _answer_endings(self) -> dict[str, str]:
-        endings = {}
+        endings: dict[str, str] = {}
         for tail in (self._tail(USER, ANSWER, USER, ANSWER), self._tail(USER, ANSWER)):
-            if tail and (inside := tail.inside.strip()):
-                # The end token may be the last of several, and the start of the next message may follow it.
-                atoms = self._atom.findall(inside)
-                run = next((at for at, atom in enumerate(atoms) if atom.isspace()), len(atoms))
-                last = atoms.index(self._eos) if self._eos in atoms[:run] else run - 1
-                endings["".join(atoms[last:])] = atoms[last]
+            if not tail or not (inside := tail.inside.strip()):
+                continue
+            # Other tokens may come before the end token, and the start of the next message may follow it.
+            tokens = list(self._marker.finditer(inside))
+            known = [token for token in tokens if token[0] in (self._eos, *endings.values())]
+            last = [token for token in tokens if token.end() == len(inside)]
+            if end := next(iter(known or last or tokens), None):
+                endings[inside[end.start() :]] = end[0]
+            else:
+                endings[inside] = inside
         return dict(sorted(endings.items(), key=lambda ending: -len(ending[0])))
 
     @cached_property
@@ -154,7 +159,8 @@ class Turns:
         endings = dict(self._answer_endings)
         if not endings or ((tail := self._tail(USER, ANSWER, USER, ANSWER)) and not tail.inside.strip()):
             return {}
-        for tail in (self._tail(USER, CALL), not self._around_results and self._tail(USER, CALL, RESULT, ANSWER)):
+        answered = None if self._around_results else self._tail(USER, CALL, RESULT, ANSWER)
+        for tail in (self._tail(USER, CALL), answered):
             if tail and not self._rest_of_call and not tail.inside.rstrip().endswith(tuple(endings)):
                 last = self._atom.findall(tail.inside.rstrip())[-1:]
                 endings |= {token: token for token in last if self._marker.fullmatch(token)}

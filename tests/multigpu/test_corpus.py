@@ -1,0 +1,27 @@
+"""The ranks share the reading of the data."""
+
+import json
+from datetime import datetime
+
+from ep_moe.parallel.agreement import everyone
+from ep_moe.training._run.corpus import open_corpus
+from ep_moe.training._run.encoding import Encoder
+from tests.tiny_models import END, VOCAB, byte_tokenizer
+
+TEMPLATE = "{% for m in messages %}{{ m.content }}<end>{% endfor %}"
+
+
+def _read(device, path, shared):
+    encode, group = Encoder(byte_tokenizer(TEMPLATE), datetime(2020, 2, 3)), everyone() if shared else None
+    with open_corpus([path], encode, 16, VOCAB, path.with_name("tokens"), group) as corpus:
+        tokens = [corpus.tokens(piece).tolist() for piece in range(len(corpus.pieces))]
+        return corpus.cut, corpus.skipped, corpus.stop_token_ids, corpus.digest, tokens
+
+
+def test_the_corpus_does_not_depend_on_the_number_of_ranks(run_ranks, tmp_path):
+    sizes = [(1, 1), (30, 1), (1, 30), (2, 30), (3, 3)]
+    chats = [[{"role": "user", "content": "u" * u}, {"role": "assistant", "content": "a" * a}] for u, a in sizes]
+    (path := tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in chats))
+    alone = _read("cpu", path, False)
+    assert alone[:3] == (2, 1, [END])
+    assert list(run_ranks(2, _read, path, True)) == [alone, alone]
