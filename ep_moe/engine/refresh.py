@@ -16,7 +16,7 @@ from ep_moe.moe.quantized import QuantizedExperts
 from ep_moe.parallel.agreement import Group, check_same, gather, together
 from ep_moe.parallel.shards import local, own_slices, whole
 from ep_moe.training.adapters import Adapter, adapter_names, adapters_by_matrix
-from ep_moe.training.rounding import _round
+from ep_moe.training.rounding import round_stochastically
 from ep_moe.training.state import deepspeed_experts, group_of, logical_state
 
 
@@ -66,7 +66,7 @@ def _narrowed(merged: Tensor, dtype: torch.dtype, name: str) -> Tensor:
     """Rounding to the nearest 16-bit number would lose a small update. Copies of an expert share a `name`."""
     if dtype.itemsize > 2:
         return merged
-    return _round(merged, dtype, torch.Generator(merged.device).manual_seed(zlib.crc32(name.encode())))
+    return round_stochastically(merged, dtype, torch.Generator(merged.device).manual_seed(zlib.crc32(name.encode())))
 
 
 def _read(source: nn.Module | Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Adapter]]:

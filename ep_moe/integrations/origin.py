@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ep_moe.integrations.hub import INDEX, SINGLE_FILE, pin_revision
 from ep_moe.integrations.peft import family_names
-from ep_moe.integrations.weights import checksum, layer_of, plain_name, stored_tensors, targets_of
+from ep_moe.integrations.weights import FLOATS, checksum, layer_of, main_dtype, plain_name, stored_tensors, targets_of
 
 _ADVICE = "pass source=, a folder with that checkpoint, or carry_over=False to export only what training loaded"
 _PROCESSOR_FILES = (
@@ -112,13 +112,13 @@ def read_origin(model: Any, folder: Path, stored: Mapping[str, Any], writes: boo
         return not (cut and re.sub(r"\d+\.$", "", part) in lists)  # layers that the caller took out stay out
 
     unloaded = [key for key, (target, _, _) in targets.items() if is_unloaded(target)]
-    if quantised and (packed := [key for key in unloaded if not stored[key].get_dtype().endswith(("F16", "F32"))]):
+    if quantised and (packed := [key for key in unloaded if stored[key].get_dtype() not in FLOATS]):
         raise ValueError(f"{packed[0]} in '{folder}' is quantised, and cannot go into an export of plain weights")
-    largest = max(stored.values(), key=lambda part: torch.Size(part.get_shape()).numel())
+    narrow = main_dtype(stored) in (torch.bfloat16, torch.float16)
     wide = {
         target: stored[key][...].clone()
         for key, (target, converter, _) in targets.items()
-        if writes and target in tensors and not converter and stored[key].get_dtype() == "F32" != largest.get_dtype()
+        if writes and narrow and target in tensors and not converter and stored[key].get_dtype() == "F32"
     }
     names = [name for name in ("config.json", *_PROCESSOR_FILES) if (folder / name).is_file()]
     return Origin(
@@ -186,7 +186,7 @@ def _likeness(model: Any, folder: Path) -> float:
     with stored_tensors(str(folder)) as stored:
         for key, (target, converter, _) in targets_of(model, stored, tensors).items():
             tensor, part = tensors.get(target), stored[key]
-            plain = not converter and len(part.get_shape()) == 2 and part.get_dtype().endswith(("F16", "F32"))
+            plain = not converter and len(part.get_shape()) == 2 and part.get_dtype() in FLOATS
             if plain and tensor is not None and not tensor.is_meta:
                 ours, theirs = tensor.detach()[:1].cpu(), part[:1].to(tensor.dtype)
                 same.append(torch.equal(ours.bfloat16(), theirs.bfloat16()))

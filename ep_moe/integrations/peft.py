@@ -17,7 +17,7 @@ Merge = Callable[[Fetch], Callable[[Tensor, slice], Tensor]]  # gives what chang
 def family_names(model: nn.Module, names: Iterable[str]) -> dict[str, str]:
     """Each tensor's name without PEFT's wrappers. Adapters and the modules that PEFT has replaced are left out."""
     inside = {path: _wrapped(module) for path, module in _wrappers(model)}
-    return {name: own for name in names if (own := _unwrap(name, inside)) is not None}
+    return {name: own for name in names if (own := _unwrap(name, inside, len(name))) is not None}
 
 
 def merges_by_weight(model: nn.Module) -> dict[str, list[Merge]]:
@@ -36,7 +36,7 @@ def merges_by_weight(model: nn.Module) -> dict[str, list[Merge]]:
             raise ValueError(f"PEFT's adapters are disabled in {path}: enable them, or unload them")
         for adapter in layer.active_adapters:
             for weight, merge in _merges(path, layer, adapter):
-                if (name := _unwrap(f"{path}.{inside[path]}.", inside)) is not None:
+                if (name := _unwrap(f"{path}.", inside, len(path))) is not None:
                     merges[name + weight].append(merge)
     return merges
 
@@ -60,8 +60,9 @@ def _wrapped(wrapper: Any) -> str:
     return next((f"modules_to_save.{name}" for name in active if name in wrapper.modules_to_save), "original_module")
 
 
-def _unwrap(name: str, inside: dict[str, str]) -> str | None:
-    for end in range(len(name) - 1, 0, -1):
+def _unwrap(name: str, inside: dict[str, str], length: int) -> str | None:
+    """Take out the wrappers whose paths are shorter than `length`. None if `name` is beside what one of them wraps."""
+    for end in range(length - 1, 0, -1):
         if name[end] == "." and (child := inside.get(name[:end])):
             if not name.startswith(f".{child}.", end):
                 return None

@@ -6,6 +6,7 @@ just the experts that this rank holds.
 
 import copy
 import json
+import math
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -16,11 +17,12 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor, nn
+from torch import Tensor
 
 from ep_moe.integrations.hub import weight_files
 from ep_moe.parallel.shards import fill_from, local, own_slices
 
+FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 _QUANTISED = ("F8", "F4", "F6")
 _WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")
 _LAYER = re.compile(r".*?\.\d+\.")
@@ -45,6 +47,16 @@ def checksum(tensors: Mapping[str, Tensor]) -> int:
         if tensor.numel():
             total = zlib.crc32(tensor.view(-1).view(torch.uint8).numpy().data, total)
     return total
+
+
+def dtype_of(config: Any) -> torch.dtype | None:
+    return config.dtype or config.get_text_config().dtype
+
+
+def main_dtype(stored: Mapping[str, Any]) -> torch.dtype | None:
+    """That of the largest of these lazy slices, if it is a plain float."""
+    largest = max(stored.values(), key=lambda part: math.prod(part.get_shape()), default=None)
+    return None if largest is None else FLOATS.get(largest.get_dtype())
 
 
 def same_values(first: Any, second: Any) -> bool:
@@ -99,17 +111,6 @@ def check_shapes(source: str, stored: Mapping[str, Sequence[int]], wanted: Mappi
 
 def _some(names: list[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-
-
-def pin_disk_names(model: nn.Module) -> None:
-    """Note a model's names on disk before FSDP2 changes its class: transformers would take it for an unknown one."""
-    for module in model.modules():
-        if hasattr(module, "_get_dtype_plan") and getattr(module, "_weight_conversions", None) is None:
-            from transformers.conversion_mapping import get_model_conversion_mapping
-
-            vars(module)["_origin"] = None
-            rules = get_model_conversion_mapping(module, add_legacy=False)
-            vars(module)["_weight_conversions"] = [rule for rule in rules if type(rule).__name__ != "PrefixChange"]
 
 
 @dataclass

@@ -19,6 +19,7 @@ from ep_moe.training.changes import changed_names, note_changed, watch_changes
 from ep_moe.training.expert_shards import as_dtensor
 from ep_moe.training.files import read_tensors, write_tensors
 from ep_moe.training.rounding import converted
+from ep_moe.training.stale import refuse_optimizers_without
 from ep_moe.training.state import check_can_load, group_of, logical_state, plain_name, whole_value
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -46,6 +47,7 @@ def add_lora(model: _Model, rank: int, *, alpha: float | None = None) -> _Model:
         use_our_kernels(module)
         module.lora = _adapter_for(module, rank, alpha)
     forbid_save_pretrained(model)
+    refuse_optimizers_without(model, [parameter for module in found.values() for parameter in module.lora.parameters()])
     return model
 
 
@@ -57,7 +59,6 @@ def save_adapters(path: str | os.PathLike, model: nn.Module) -> None:
     group, tensors = group_of(model), {}
     if not (settings := adapter_settings(model)):
         raise ValueError(f"{type(model).__name__} has no adapters: call add_lora first")
-    model = model.module if hasattr(type(model), "save_16bit_model") else model  # inside DeepSpeed's engine
     state, parameters = logical_state(model), {plain_name(name): p for name, p in model.named_parameters()}
     changed = {*adapter_names(model), *changed_names(model)}.intersection(state)
     for name in sorted(changed.union(*gather(changed, group))):
@@ -74,6 +75,8 @@ def load_adapters(path: str | os.PathLike, model: _Model) -> _Model:
     with together(group_of(model)):
         check_can_load(model)
         tensors, notes = read_tensors(path, _FORMAT, _VERSION)
+        if all(name.startswith("module.") for name in tensors) and "module" not in model._modules:
+            tensors = {name.removeprefix("module."): tensor for name, tensor in tensors.items()}  # from a wrapper
         rank, alpha = int(notes["rank"]), float(notes["alpha"])
         settings = adapter_settings(model)
         if settings not in (None, {"rank": rank, "alpha": alpha}):

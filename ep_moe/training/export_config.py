@@ -9,7 +9,11 @@ from typing import Any
 import torch
 
 from ep_moe.integrations.origin import Origin
+from ep_moe.integrations.weights import dtype_of
 from ep_moe.kernels._checks import check_range
+
+# An export has no remote code, no quantised weights, and its weights under the usual file names.
+_DROPPED = ("auto_map", "quantization_config", "transformers_weights")
 
 
 def save_config(model: Any, origin: Origin | None, dtype: torch.dtype, untied: bool, folder: Path) -> None:
@@ -20,15 +24,15 @@ def save_config(model: Any, origin: Origin | None, dtype: torch.dtype, untied: b
     config.architectures = (origin and origin.config.architectures) or [type(model).__name__.removeprefix("FSDP")]
     for part in (config, config.get_text_config()) if untied else ():
         part.tie_word_embeddings = False
-    for name in ("auto_map", "quantization_config"):  # no remote code is copied, and no weight is quantised
-        for part in _parts(config):
-            vars(part).pop(name, None)
     for part in _parts(config):
         part.dtype = dtype
+        for name in _DROPPED:
+            vars(part).pop(name, None)
     if origin is None or _settings(config) != _settings(origin.config):
         config.save_pretrained(folder)
     else:  # in the source's own words, which other programs may need
-        settings = _with_dtype(json.loads(origin.files["config.json"]), str(dtype).removeprefix("torch."), config)
+        settings = json.loads(origin.files["config.json"])
+        _update(settings, config, None if dtype == dtype_of(origin.config) else str(dtype).removeprefix("torch."))
         (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
 
@@ -69,17 +73,17 @@ def _settings(config: Any) -> Any:
     def kept(settings: Any) -> Any:
         if not isinstance(settings, dict):
             return settings
-        ignored = ("dtype", "auto_map", "quantization_config", "transformers_version", "_name_or_path")
+        ignored = (*_DROPPED, "dtype", "transformers_version", "_name_or_path")
         return {key: kept(value) for key, value in settings.items() if key not in ignored}
 
     return kept(config.to_dict())
 
 
-def _with_dtype(settings: dict[str, Any], dtype: str, config: Any) -> dict[str, Any]:
-    for name in ("auto_map", "quantization_config", "transformers_weights"):
+def _update(settings: dict[str, Any], config: Any, dtype: str | None) -> None:
+    for name in _DROPPED:
         settings.pop(name, None)
-    settings |= dict.fromkeys([name for name in ("dtype", "torch_dtype") if name in settings] or ["dtype"], dtype)
+    if dtype is not None:
+        settings |= dict.fromkeys([name for name in ("dtype", "torch_dtype") if name in settings] or ["dtype"], dtype)
     for name in config.sub_configs:
         if isinstance(settings.get(name), dict):
-            _with_dtype(settings[name], dtype, getattr(config, name))
-    return settings
+            _update(settings[name], getattr(config, name), dtype)

@@ -1,4 +1,4 @@
-"""Replaces the model in a folder in one step, and leaves the folder's other files alone.
+"""Replaces the model in a folder in one step, and deletes only what an export wrote.
 
 A model is many files, and the folder itself may be a mount point that cannot be renamed. So each name first becomes a
 symbolic link through `current`, which leads to the old files. One rename points `current` at the new ones, and those
@@ -6,6 +6,7 @@ then take the links' places. Wherever a kill stops this, all names lead to one m
 """
 
 import errno
+import itertools
 import json
 import os
 import shutil
@@ -72,21 +73,29 @@ class Draft:
         _write_json(self.path / INDEX, {"metadata": {"total_size": self._size}, "weight_map": weight_map})
         checksums |= {name: file_checksum(self.path / name) for name in _files(self.path) if name not in checksums}
         _write_json(self.path / MANIFEST, {"format": _FORMAT, "version": _VERSION, "checksums": checksums})
+        new = _files(self.path)
+        for name in new:
+            shutil.copymode(self.path / INDEX, self.path / name)  # safetensors lets only their owner read its files
         written = _written_by_export(self._folder)
-        older = _weights(self._folder) | (set() if keep_others else written)
-        if "tokenizer_config.json" in checksums:
-            older |= self._set_aside_tokenizer(checksums, written)
+        older = {SINGLE_FILE, *_shards(self._folder), *(_TOKENIZER_FILES if "tokenizer_config.json" in new else ())}
+        older = {name for name in {*older, *new, *(() if keep_others else written)} if (self._folder / name).is_file()}
+        self._set_aside(older - written, checksums)
         for name in _files(self.path):
             flush(self.path / name)
         _replace(self._folder, older)
 
-    def _set_aside_tokenizer(self, checksums: dict[str, int], written: set[str]) -> set[str]:
-        """The user's own files must not mix with the new tokenizer, and are kept under other names."""
-        found = {name for name in _TOKENIZER_FILES if (self._folder / name).is_file()}
-        for name in found - written:
-            if (known := file_checksum(self._folder / name)) != checksums.get(name):
-                shutil.copyfile(self._folder / name, self.path / f"{name}.replaced-{known:08x}")
-        return found
+    def _set_aside(self, names: set[str], checksums: dict[str, int]) -> None:
+        """The user's own files that are in the way go to a subfolder, unless the export has the very same."""
+        folders = (self._folder / f"replaced-{number}" for number in itertools.count(1))
+        aside = next(folder.name for folder in folders if not folder.is_file() and not any(folder.glob("*")))
+        is_model = any(name.endswith(".safetensors") for name in names)
+        for name in names:
+            file, kept = self._folder / name, self.path / aside / name
+            if name.endswith(".safetensors"):
+                _keep(file, kept)
+            elif is_model or file_checksum(file) != checksums.get(name):
+                kept.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, kept)
 
 
 @contextmanager
@@ -131,8 +140,6 @@ def check_export(folder: Path, group: Group) -> None:
 def _check_replaceable(folder: Path) -> None:
     if (folder / "adapter_config.json").exists():
         raise ValueError(f"'{folder}' holds PEFT adapters, which transformers would add to the export: choose another")
-    if (folder / SINGLE_FILE).exists() and not (folder / _CONFIG).exists():
-        raise ValueError(f"'{folder / SINGLE_FILE}' belongs to no model, and would hide the export: move it")
     _manifest(folder)
 
 
@@ -163,23 +170,23 @@ def _manifest(folder: Path) -> dict[str, int]:
 
 
 def _written_by_export(folder: Path) -> set[str]:
-    """A file that was edited since is the user's."""
-    return {
-        name
-        for name, known in _manifest(folder).items()
-        if (folder / name).is_file() and (name.endswith(".safetensors") or file_checksum(folder / name) == known)
-    }
+    """A file that was edited since is the user's, but for the configs."""
+    known, index = _manifest(folder), folder / INDEX
+    names = {MANIFEST}
+    # Some exports have no manifest. They all indent their index by one space, and transformers does by two.
+    if index.read_bytes().startswith(b'{\n "metadata"') if index.is_file() else known:
+        names |= {INDEX, _CONFIG, "generation_config.json", *_shards(folder)}
+        names |= {name for name in known if name.endswith(".safetensors")}
+    small = [name for name in known if not name.endswith(".safetensors") and (folder / name).is_file()]
+    return names | {name for name in small if file_checksum(folder / name) == known[name]}
 
 
-def _weights(folder: Path) -> set[str]:
-    """The files of the model that the folder holds."""
-    names = {SINGLE_FILE, *(name for name in _manifest(folder) if name.endswith(".safetensors"))}
+def _shards(folder: Path) -> set[str]:
     try:
         listed = read_json(folder / INDEX).get("weight_map", {}).values() if (folder / INDEX).is_file() else ()
     except ValueError:
         listed = ()
-    names.update(name for name in listed if name.endswith(".safetensors") and _is_inside(name))
-    return {name for name in names if (folder / name).is_file()}
+    return {name for name in listed if name.endswith(".safetensors") and _is_inside(name)}
 
 
 def _is_inside(name: str) -> bool:
@@ -198,25 +205,24 @@ def _replace(folder: Path, older: set[str]) -> None:
     work = folder / _WORK
     new = _files(work / "new")
     for name in {*older, *new}:
-        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
     if not (folder / _CONFIG).exists():  # no model to keep, and none loads until the config is there
+        first = [name for name in new if name.startswith("replaced-")]
+        for name in first:
+            (work / "new" / name).replace(folder / name)
         for name in older:
             (folder / name).unlink()
-        for name in sorted(new, key=lambda name: (name == _CONFIG, name != MANIFEST)):
-            if name == _CONFIG:
-                flush(folder)
+        for name in sorted({*new} - {*first, _CONFIG}, key=lambda name: name != MANIFEST):
             (work / "new" / name).replace(folder / name)
+        flush(folder)
+        (work / "new" / _CONFIG).replace(folder / _CONFIG)
         flush(folder)
         return
 
     names = sorted({*older, *new})
-    for name in names:
-        kept, file = work / "old" / name, folder / name
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        if file.is_symlink():
-            kept.symlink_to(file.resolve())
-        elif file.exists():
-            os.link(file, kept)
+    (work / "old").mkdir(exist_ok=True)
+    for name in older:
+        _keep(folder / name, work / "old" / name)
     for directory in (work / "old", work / "new", work):
         flush(directory)
     for name in names:
@@ -224,6 +230,15 @@ def _replace(folder: Path, older: set[str]) -> None:
     flush(folder)
     _link(work, work / "current", "new")
     flush(work)
+
+
+def _keep(file: Path, kept: Path) -> None:
+    """Give `file` a second name."""
+    kept.parent.mkdir(parents=True, exist_ok=True)
+    if file.is_symlink():
+        kept.symlink_to(file.resolve())
+    else:
+        os.link(file, kept)
 
 
 def _through_current(name: str) -> str:

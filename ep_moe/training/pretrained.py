@@ -17,7 +17,15 @@ from ep_moe.integrations.experts import owner_of
 from ep_moe.integrations.fingerprint import check_same_model
 from ep_moe.integrations.hub import model_file, pin_revision, weight_files
 from ep_moe.integrations.origin import read_origin
-from ep_moe.integrations.weights import Source, check_shapes, match_sources, same_values, stored_tensors
+from ep_moe.integrations.weights import (
+    Source,
+    check_shapes,
+    dtype_of,
+    main_dtype,
+    match_sources,
+    same_values,
+    stored_tensors,
+)
 from ep_moe.kernels._checks import FLOAT_DTYPES, check_choice
 from ep_moe.parallel import init_distributed
 from ep_moe.parallel.agreement import Group, everyone, gather, is_first, together
@@ -56,9 +64,12 @@ def from_pretrained(
             if (config_file := model_file(name, "config.json", commit)) is None:
                 raise FileNotFoundError(f"'{name}' has no config.json")
             folder = config_file.parent
-            model = skeleton(_read_config(name, folder, overrides), dtype)
-            _set_generation_config(model, folder, overrides)
+            config = _read_config(name, folder, overrides)
+            _check_plain(config)
             weight_files(name, commit)  # downloads them into `folder`
+            with stored_tensors(str(folder)) as stored:
+                model = skeleton(config, dtype or dtype_of(config) or main_dtype(stored))
+            _set_generation_config(model, folder, overrides)
         check_same_model(name, commit, group)
         _check_same_config(model, group)
         check_export(folder, group)
@@ -136,9 +147,8 @@ def skeleton(config: Any, dtype: torch.dtype | None = None) -> Any:
     import transformers
 
     check_choice("dtype", dtype, (None, *FLOAT_DTYPES, torch.float64))
-    if getattr(config, "quantization_config", None):
-        raise ValueError("the model is quantised: training needs bfloat16, float16 or float32 weights")
-    dtype = dtype or config.dtype or torch.float32
+    _check_plain(config)
+    dtype = dtype or dtype_of(config) or torch.float32
     # Some families, such as GLM-5.3, have their language head only on the multimodal class.
     text_only = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     auto = transformers.AutoModelForCausalLM if text_only else transformers.AutoModelForImageTextToText
@@ -149,6 +159,11 @@ def skeleton(config: Any, dtype: torch.dtype | None = None) -> Any:
             if re.search(pattern.replace("*", ".*"), name) and tensor.is_floating_point():
                 tensor.data = tensor.data.to(precise)
     return model.train()
+
+
+def _check_plain(config: Any) -> None:
+    if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config())):
+        raise ValueError("the model is quantised: training needs bfloat16, float16 or float32 weights")
 
 
 def _ranks_of_model(ep_size: int | None, mesh: DeviceMesh | None) -> Group:
@@ -181,7 +196,10 @@ def _read_config(name: str, folder: Path, overrides: dict[str, Any]) -> Any:
         raise TypeError(f"the config of '{name}' has no setting {min(unknown)!r} that training uses")
     if text is not config and of_text:
         of_whole["text_config"] = of_text
-    return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, **of_whole)
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, **of_whole)
+    if "attn_implementation" in overrides:  # a new text_config starts without it
+        config._attn_implementation = overrides["attn_implementation"]
+    return config
 
 
 def _set_generation_config(model: Any, folder: Path, overrides: dict[str, Any]) -> None:

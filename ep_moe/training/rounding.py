@@ -25,14 +25,14 @@ def converted(name: str, tensor: Tensor, dtype: torch.dtype, updates: Sequence[U
             exact = update(exact, rows)
         if updates:
             exact = before.where(exact == before, exact)  # adding zero would turn -0.0 into 0.0
-        narrow = _round(exact, dtype, generator) if dtype.itemsize == 2 else exact.to(dtype)
+        narrow = round_stochastically(exact, dtype, generator) if dtype.itemsize == 2 else exact.to(dtype)
         if (narrow.isinf() & exact.isfinite()).any():
             raise ValueError(f"{name} has values that are too large for {dtype}: choose another dtype")
         out[rows] = narrow
     return out
 
 
-def _round(exact: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+def round_stochastically(exact: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
     """To one of the two neighbours, with chances that make the mean exact. A value that `dtype` holds stays."""
     near = exact.to(dtype)
     back = near.to(exact.dtype)

@@ -1,17 +1,21 @@
 """From transformers' folders to a split model and back."""
 
+import copy
 import json
 
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
+from torch.distributed.device_mesh import init_device_mesh
 
 import ep_moe
 from ep_moe.training import pretrained
 from tests.marks import slow_on_cpu
-from tests.tiny_models import FAMILIES, tiny_config, tiny_model
+from tests.stand_in_hub import NAME, connect
+from tests.tiny_models import FAMILIES, randomize, tiny_config, tiny_model
+from tests.training.exports import rewrite, save_multimodal, settings, stored
 from tests.training.models import (
     adamw,
     assert_equal,
@@ -32,10 +36,6 @@ V4 = {
     "o_lora_rank": 8,
     "o_groups": 2,
 }
-
-
-def _stored(folder):
-    return {key: tensor for file in folder.glob("*.safetensors") for key, tensor in load_file(file).items()}
 
 
 def _round_trip(device, family, ep_size, tied, folder):
@@ -62,7 +62,7 @@ def test_load_train_and_export(run_ranks, tmp_path, family, world, ep_size, tied
     )
     tiny_model("granitemoe").save_pretrained(tmp_path / "out")  # an older export, which must not survive
     run_ranks(world, _round_trip, family, ep_size, tied, tmp_path)
-    assert_equal(_stored(tmp_path / "out"), _stored(tmp_path / "in"))
+    assert_equal(stored(tmp_path / "out"), stored(tmp_path / "in"))
     assert json.loads((tmp_path / "out/config.json").read_text()) == json.loads(
         (tmp_path / "in/config.json").read_text()
     )
@@ -75,7 +75,7 @@ def _export_fresh(device, folder):
 def test_a_family_that_renames_tensors_outside_its_layers(run_ranks, tmp_path):
     tiny_model("deepseek_v4", **V4).save_pretrained(tmp_path / "stock")
     run_ranks(2, _export_fresh, tmp_path / "ours")
-    assert_equal(_stored(tmp_path / "ours"), _stored(tmp_path / "stock"))
+    assert_equal(stored(tmp_path / "ours"), stored(tmp_path / "stock"))
 
 
 def _values_read(device, folder):
@@ -174,7 +174,7 @@ def test_a_broken_folder_is_refused_by_name(run_ranks, tmp_path):
         run_ranks(2, _refused, tmp_path, error, message, options)
 
     tiny_model("qwen3_moe").save_pretrained(tmp_path)
-    file, good = tmp_path / "model.safetensors", {key: tensor.clone() for key, tensor in _stored(tmp_path).items()}
+    file, good = tmp_path / "model.safetensors", stored(tmp_path)
     refused("no setting 'typo'", TypeError, typo=1)
     expert = "model.layers.1.mlp.experts.5.down_proj.weight"
     for changes, message in [
@@ -190,3 +190,92 @@ def test_a_broken_folder_is_refused_by_name(run_ranks, tmp_path):
     refused(r"model\.safetensors' is truncated")
     file.unlink()
     refused("has neither", FileNotFoundError)
+
+
+def _stored_head(device, differs, folder):
+    stock, model = transformers.AutoModelForCausalLM.from_pretrained(folder), ep_moe.from_pretrained(folder)
+    assert ("lm_head.weight" in weights_of(stock)) == differs
+    assert_equal(weights_of(model), weights_of(stock))
+    assert own_loss(model, device).item() == pytest.approx(own_loss(stock, "cpu").item(), rel=1e-5)
+    for name, each in (("ours", model), ("stock", ep_moe.parallelize(copy.deepcopy(stock)))):
+        ep_moe.export_pretrained(each, folder / name)
+        assert_equal(weights_of(transformers.AutoModelForCausalLM.from_pretrained(folder / name)), weights_of(stock))
+        assert settings(folder / name)["tie_word_embeddings"] != differs
+
+
+@pytest.mark.parametrize("differs", [True, False])
+def test_a_config_that_ties_a_head_which_is_stored_too(run_ranks, tmp_path, differs):
+    tiny_model("qwen3_moe", tie_word_embeddings=True).save_pretrained(tmp_path)
+    head = stored(tmp_path)["model.embed_tokens.weight"]
+    rewrite(tmp_path, {"lm_head.weight": head.flip(0) if differs else head})
+    run_ranks(2, _stored_head, differs, tmp_path)
+
+
+def _different_models(device, folder):
+    rank = dist.get_rank()
+    for call, message in [
+        (lambda: ep_moe.from_pretrained(folder / "ac"[rank]), "on rank 1 differs from"),
+        (lambda: ep_moe.from_pretrained(folder / "a", rms_norm_eps=1 + rank / 2), "rms_norm_eps is 1.0 on rank 0"),
+        (lambda: ep_moe.from_config(tiny_config("mixtral", rms_norm_eps=1 + rank / 2)), "but 1.5 on rank 1"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+    assert_equal(weights_of(ep_moe.from_pretrained(folder / "ab"[rank])), weights_of(tiny_model("qwen3_moe")))
+    own = init_device_mesh(device.type, (2, 1), mesh_dim_names=("model", "ep"))["ep"]
+    expected = randomize(tiny_model("qwen3_moe"), seed=rank)
+    assert_equal(weights_of(ep_moe.from_pretrained(folder / "ac"[rank], mesh=own)), weights_of(expected))
+
+
+def test_ranks_that_share_a_model_must_name_the_same(run_ranks, tmp_path):
+    for name, seed in (("a", 0), ("b", 0), ("c", 1)):
+        randomize(tiny_model("qwen3_moe"), seed).save_pretrained(tmp_path / name)
+    run_ranks(2, _different_models, tmp_path)
+
+
+def _settings(device, folder):
+    for name in ("subfolder", "cache_dir", "token", "experts_implementation", "vision_config", "trust_remote_code"):
+        with pytest.raises(TypeError, match=name):
+            ep_moe.from_pretrained(folder, **{name: "eager"})
+    with pytest.raises(TypeError, match="no setting 'typo'"):
+        ep_moe.from_pretrained(folder, text_config={"typo": 1})
+    with pytest.raises(ValueError, match="revision is 'v2'"):
+        ep_moe.from_pretrained(folder, revision="v2")
+    options = {"tie_word_embeddings": True, "eos_token_id": 5, "attn_implementation": "eager"}
+    model = ep_moe.from_pretrained(folder, rms_norm_eps=0.5, text_config={"attention_dropout": 0.25}, **options)
+    assert (model.model.norm.eps, model.config.attention_dropout, model.generation_config.eos_token_id) == (
+        0.5,
+        0.25,
+        5,
+    )
+    assert (model.config._attn_implementation, model.lm_head.weight.dtype) == ("eager", torch.bfloat16)
+    ep_moe.export_pretrained(model, folder / "out")
+
+
+def test_settings_are_applied_or_refused(run_ranks, tmp_path):
+    config = settings(save_multimodal(tmp_path))
+    del config["dtype"]  # as published
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    run_ranks(2, _settings, tmp_path)
+    exported = settings(tmp_path / "out")
+    assert (exported["text_config"]["rms_norm_eps"], exported["architectures"]) == (0.5, config["architectures"])
+
+
+def _from_the_hub(device, url, cache, folder):
+    with pytest.MonkeyPatch.context() as patch:
+        connect(url, cache, patch.setattr)
+        try:
+            ep_moe.export_pretrained(ep_moe.from_pretrained(NAME), folder)
+        except OSError as error:
+            return str(error)
+
+
+def test_one_commit_from_the_hub_or_its_real_error(run_ranks, tmp_path, hub):
+    hub.push(save_multimodal(tmp_path / "first"))
+    hub.failing["generation_config.json"] = 429
+    assert all("429" in error for error in run_ranks(2, _from_the_hub, hub.url, hub.cache, tmp_path / "out"))
+    hub.failing.clear()
+    save_multimodal(tmp_path / "second", seed=1)
+    hub.after_download = lambda *unused: hub.push(tmp_path / "second")
+    assert run_ranks(2, _from_the_hub, hub.url, hub.cache, tmp_path / "out") == [None, None]
+    assert_equal(stored(tmp_path / "out"), stored(tmp_path / "first"))
+    assert (tmp_path / "out/preprocessor_config.json").exists()

@@ -2,12 +2,15 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ep_moe import add_lora, load_adapters, save_adapters
+from ep_moe import RoutingRecord, add_lora, load_adapters, save_adapters, update_balance
+from tests.faults import contents, flip
 from tests.integrations.experts_classes import assert_same, build, routed_tokens
 from tests.moe.layers import random_tokens, results_of, small_moe
 from tests.oracles import assert_all_near, in_fp64, moe_loop, skip_interpreted_bf16, with_gradients
+from tests.tiny_models import tiny_model
 from tests.training.models import FIXTURES, assert_equal, fill_adapters, fixture_layer, weights_of
 
 
@@ -85,3 +88,61 @@ def test_version_1_opens():
 def test_mistakes_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call(small_moe("cpu"))
+
+
+def test_other_trained_weights_are_saved_too(tmp_path):
+    moe = add_lora(small_moe("cpu", selection_bias=True), 2).train()
+    moe.shared.requires_grad_()
+    moe(random_tokens(5, "cpu")).sum().backward()
+    torch.optim.SGD(moe.parameters(), lr=1).step()
+    update_balance(moe)
+    moe.zero_grad()
+    save_adapters(tmp_path / "first", moe.requires_grad_(False))
+    save_adapters(tmp_path / "again", load_adapters(tmp_path / "first", small_moe("cpu", selection_bias=True)))
+    assert moe.router.bias.any()
+    assert_equal(
+        load_adapters(tmp_path / "again", small_moe("cpu", selection_bias=True)).state_dict(), moe.state_dict()
+    )
+    assert {name for name in load_file(tmp_path / "again") if "lora" not in name} == {"shared.weight", "router.bias"}
+    with pytest.raises(ValueError, match=r"holds router\.bias, which the model does not have"):
+        load_adapters(tmp_path / "first", small_moe("cpu"))
+
+
+def test_version_2_opens():
+    moe = load_adapters(FIXTURES / "adapters-v2.safetensors", fixture_layer())
+    assert (moe.experts.lora.down_b.flatten().tolist(), moe.router.bias.tolist()) == ([*range(8)], [4, 3, 2, 1])
+
+
+def test_a_file_that_was_saved_through_a_wrapper_opens(tmp_path):
+    tensors = {f"module.{name}": tensor for name, tensor in load_file(FIXTURES / "adapters-v1.safetensors").items()}
+    save_file(tensors, tmp_path / "file", {"format": "ep_moe adapter file", "version": "1", "rank": "1", "alpha": "2"})
+    assert load_adapters(tmp_path / "file", fixture_layer()).experts.lora.down_b.flatten().tolist() == [*range(8)]
+
+
+def test_a_file_replaces_only_one_of_its_own_format(tmp_path):
+    moe, record = add_lora(small_moe("cpu"), 2), RoutingRecord.load(FIXTURES / "routing-v1.safetensors")
+    tiny_model("qwen3_moe").save_pretrained(tmp_path)
+    (tmp_path / "adapters").touch()
+    for _ in range(2):
+        save_adapters(tmp_path / "adapters", moe)
+        record.save(tmp_path / "routing")
+    before = contents(tmp_path)
+    for name in ("model.safetensors", "config.json", "routing", "."):
+        with pytest.raises(FileExistsError, match="is not an ep_moe adapter file"):
+            save_adapters(tmp_path / name, moe)
+    with pytest.raises(FileExistsError, match="adapters' exists"):
+        record.save(tmp_path / "adapters")
+    assert contents(tmp_path) == before
+    (tmp_path / "model.safetensors").unlink()
+    with pytest.raises(ValueError, match="for the model in that folder"):
+        save_adapters(tmp_path / "model.safetensors", moe)
+
+
+def test_a_damaged_file_is_refused(tmp_path):
+    save_adapters(file := tmp_path / "adapters", add_lora(small_moe("cpu"), 2, alpha=4))
+    good = file.read_bytes()
+    for byte in (len(good) - 1, good.index(b'"4.0"') + 1):
+        file.write_bytes(good)
+        flip(file, 8 * byte)
+        with pytest.raises(ValueError, match="is damaged"):
+            load_adapters(file, small_moe("cpu"))
