@@ -41,8 +41,11 @@ def test_decode_fits_an_mi300():
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("card", ["A100", "L40S", "B200", "MI300"])
+@pytest.mark.parametrize(
+    ("card", "dtype"),
+    # fp32 takes the same tiles on every card, so the two with the least shared memory stand for the rest.
+    [*((card, "bfloat16") for card in ("A100", "L40S", "B200", "MI300")), ("L40S", "float32"), ("MI300", "float32")],
+)
 def test_every_operator_fits(card, dtype):
     _assert_fit(card, dtype)
 
