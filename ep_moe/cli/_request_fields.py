@@ -75,16 +75,15 @@ def fields_of(record: dict[str, Any], columns_are_data: bool) -> dict[str, Any]:
 
 def sampling_of(fields: dict[str, Any], temperature: float) -> dict[str, Any]:
     """As keywords of `SamplingParams`, which checks their values. `temperature` is the command's."""
-    for name in fields.keys() & _NEUTRAL.keys():
-        if fields[name] not in (*_NEUTRAL[name], "", [], {}):
+    for name, value in fields.items():
+        if name in _NEUTRAL and value not in (*_NEUTRAL[name], "", [], {}):
             raise _unsupported(fields, name)
     own = {name: fields[name] for name in _SAMPLING if name in fields}
     for name in (lengths := [name for name in _LENGTHS if name in fields]):
-        if fields[name] != fields[lengths[0]]:
-            raise ValueError(f'"{lengths[0]}" and "{name}" differ, but both set the longest answer')
         if type(length := _whole(fields[name])) is not int or length < 1:
             raise ValueError(f'"{name}" is {_as_json(length)}, expected an integer of at least 1')
-        own["max_tokens"] = length
+        if own.setdefault("max_tokens", length) != length:
+            raise ValueError(f'"{lengths[0]}" and "{name}" differ, but both set the longest answer')
     own |= {name: _whole(own[name]) for name in ("top_k", "seed") if name in own}
     if own.get("top_k") == -1:  # vLLM's way to keep all
         own["top_k"] = 0
