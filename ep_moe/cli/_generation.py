@@ -59,9 +59,8 @@ def answer_prompts(options: Options, job: Job) -> int:
             if job.rank == 0:
                 prompts = _read_prompts(options)
                 output = stack.enter_context(open_output(options.output, prompts, options.as_json))
-        prompts, origin, is_resumable = job.gather(output and (prompts, output.origin, isinstance(output, OutputFile)))[
-            0
-        ]
+        shared: Any = output and (prompts, output.origin, isinstance(output, OutputFile))
+        prompts, origin, is_resumable = job.gather(shared)[0]
 
         names = filter(None, (options.model, options.tokenizer))
         commits = {name: pin(name, origin.commits.get(name), job) for name in names}

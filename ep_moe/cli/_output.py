@@ -143,10 +143,10 @@ class OutputFile(Output):
             first = file.readline()
             if not _OPENING.startswith(first[: len(_OPENING)]):
                 raise FileExistsError(f"'{self._progress}' is not an {_FORMAT}: move it, or name another output")
-            size, header = len(first), None
+            size = len(first)
             try:
-                header = json.loads(first) if first.endswith(b"\n") else None
-                if header is not None:
+                header = json.loads(first) if first.endswith(b"\n") else {}
+                if header:
                     check_format(self._progress, header, _FORMAT, _VERSION)
                 for line in file:
                     if line.endswith(b"\n"):
