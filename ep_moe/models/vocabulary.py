@@ -1,6 +1,7 @@
 """A model's token ids: how many there are, which end an answer, and the tokenizer if it has one."""
 
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,7 +26,7 @@ class Vocabulary:
         if self.tokenizer is not None and not (callable(self.tokenizer) and hasattr(self.tokenizer, "decode")):
             raise TypeError(f"tokenizer is a {type(self.tokenizer).__name__}, expected one of transformers' tokenizers")
 
-    def encode(self, name: str, text: str, max_seq_len: int) -> list[int]:
+    def encode(self, name: str, text: str, max_seq_len: int = sys.maxsize) -> list[int]:
         if not text:  # a tokenizer might add a start token
             return []
         if self.tokenizer is None:
