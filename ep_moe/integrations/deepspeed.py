@@ -15,12 +15,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ep_moe.integrations._deepspeed_checkpoints import guard_checkpoints
+from ep_moe.integrations._deepspeed_gradients import GradientGuard
 from ep_moe.integrations._deepspeed_saving import prepare_saving
+from ep_moe.integrations._packed_rows import guard_packed_rows
 from ep_moe.integrations.experts import Split, attach_dispatcher, check_even, forbid_save_pretrained, plan_splits
 from ep_moe.integrations.routers import selection_biases, watch_routers
 from ep_moe.parallel import Dispatcher, init_distributed
 from ep_moe.parallel.agreement import check_same, everyone, together
 from ep_moe.parallel.devices import own_gpu
+from ep_moe.parallel.host import host_group
 from ep_moe.parallel.meshes import check_ep_size
 from ep_moe.parallel.shards import copy_from_first
 from ep_moe.parallel.timeouts import inherit_timeout
@@ -66,6 +69,7 @@ def initialize(
     with together(everyone()):
         splits = plan_splits(model, dispatcher_for)
         _check_trainable(model, splits, settings)
+        _check_adapters(splits, kwargs.get("optimizer"))
     for split in splits:
         _pose_as_moe(split, group_name)
     trackers = watch_routers(model)
@@ -76,6 +80,9 @@ def initialize(
     engine = result[0]
     guard_checkpoints(engine)
     prepare_saving(engine)
+    host = host_group(dist.group.WORLD)
+    GradientGuard(model, {split.module for split in splits}, int(settings.zero_config.stage), host)
+    guard_packed_rows(model, host)
     for tracker in trackers:
         tracker.group, tracker.eager = everyone(), True
         tracker.move_to(engine.device)
@@ -134,6 +141,13 @@ def _check_trainable(model: nn.Module, splits: list[Split], settings: Any) -> No
         raise ValueError("DeepSpeed cannot save experts that are the whole model: put them inside an MoE")
     if settings.zero_config.stage > 0 and not any(p.requires_grad for s in splits for p in s.module.parameters()):
         raise ValueError("ZeRO 1 and 2 fail when all experts are frozen: use stage 0, add_lora, or ep_moe.parallelize")
+
+
+def _check_adapters(splits: list[Split], optimizer: object) -> None:
+    if isinstance(optimizer, Optimizer) and (lora := getattr(splits[0].module, "lora", None)) is not None:
+        adapters = {parameter for parameter in lora.parameters() if parameter.requires_grad}
+        if adapters and all(adapters.isdisjoint(group["params"]) for group in optimizer.param_groups):
+            raise ValueError("the optimizer holds none of the model's adapters: build it after add_lora")
 
 
 def _pose_as_moe(split: Split, group_name: str) -> None:

@@ -32,12 +32,9 @@ def keeps_documents_apart(model: nn.Module, rows: int | None = None) -> bool:
     is the batch size, if known: flash attention finds the documents only in a batch of one row. The model may be
     wrapped, split or on the meta device. It is not run, and no other rank takes part.
     """
-    if (inner := transformers_model(model)) is None:
+    if (inner := transformers_model(model)) is None or not has_only_attention(inner):
         return False
     text = inner.config.get_text_config()
-    layers = set(getattr(text, "layer_types", None) or ())
-    if text.model_type not in _ONLY_ATTENTION.split() or layers - _PLAIN_LAYERS:
-        return False
     attention = text._attn_implementation
     flash = "flash" in attention and rows == 1 and getattr(text, "is_causal", True)
     if not (flash or attention in _WITH_MASKS):
@@ -50,6 +47,13 @@ def keeps_documents_apart(model: nn.Module, rows: int | None = None) -> bool:
     if flash:
         return bool(calls) and all(positions.equal(call.get("position_ids", positions[:0])) for call in calls)
     return bool(calls) and all(_hides(call.get("attention_mask"), start=2) for call in calls)
+
+
+def has_only_attention(model: Any) -> bool:
+    """Whether the tokens of a transformers model meet nowhere but in attention, under the mask that it is given."""
+    text = model.config.get_text_config()
+    layers = getattr(text, "layer_types", None) or ()
+    return text.model_type in _ONLY_ATTENTION.split() and _PLAIN_LAYERS.issuperset(layers)
 
 
 def transformers_model(model: nn.Module) -> Any:

@@ -7,12 +7,14 @@ choose with `topk`, so one wrapper can both read their choice and steer it.
 import functools
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ep_moe.integrations._scores import routing_of, scoring_of
 from ep_moe.integrations.transformers import is_experts
 from ep_moe.kernels._checks import check_shape
 from ep_moe.kernels._runtime import outside_selective_checkpoint
@@ -27,7 +29,7 @@ def watch_routers(model: nn.Module) -> list[Tracker]:
     batch = _Batch()
     unwatched = [(router, experts) for _, router, experts in _blocks(model) if not hasattr(router, "_tracker")]
     for router, experts in unwatched:
-        router._tracker = Tracker(len(experts.down_proj), experts.down_proj.device, _score_of(router))
+        router._tracker = Tracker(len(experts.down_proj), experts.down_proj.device, None)
         router.forward = functools.partial(_tracked_forward, router, router.forward, batch)
     if unwatched:
         for module in model.modules():
@@ -65,12 +67,6 @@ def _blocks(model: nn.Module) -> Iterator[tuple[nn.Module, Any, Any]]:
         experts = [child for child in children.values() if is_experts(child)]
         if experts and router is not None and type(router) is not nn.Linear:  # that leaves the choice to the block
             yield block, router, experts[0]
-
-
-def _score_of(router: nn.Module) -> str:
-    """Configs do not say, but the router's code does."""
-    names = inspect.unwrap(type(router).forward).__code__.co_names
-    return "sigmoid" if "sigmoid" in names and "softmax" not in names else "softmax"
 
 
 class _Input(NamedTuple):
@@ -116,23 +112,43 @@ class _Batch:
 @torch.compiler.disable
 def _tracked_forward(router: Any, forward: Callable, batch: _Batch, x: Tensor, *args: Any, **kwargs: Any) -> tuple:
     tracker: Tracker = router._tracker
+    if "_scoring" not in vars(router):
+        router._scoring = scoring_of(router, forward, x, args, kwargs)
+        tracker.score, tracker.fixed_choice = router._scoring.score, router._scoring.fixed_choice
     outputs: list[Tensor] = []
+    skips: list[Tensor] = []
 
     def choose(forced: Tensor | None) -> Routing:
-        if forced is None:
+        with ExitStack() as modes:
+            if forced is not None:
+                modes.enter_context(_Steering(forced, tracker.num_experts))
+            softmax = modes.enter_context(_SoftmaxInput()) if router._scoring.returns_probabilities else None
             outputs.extend(forward(x, *args, **kwargs))
-        else:
-            with _Steering(forced, tracker.num_experts):
-                outputs.extend(forward(x, *args, **kwargs))
-        ids, weights, logits = outputs[2::-1] if outputs[0].is_floating_point() else outputs[:3]
-        return Routing(ids.flatten(0, -2), weights, logits.flatten(0, -2))
+        ids, weights, logits = routing_of(outputs)
+        if logits.shape[1] == tracker.num_experts + 1:  # Zaya's last choice is no expert. It comes as 0, with weight 0.
+            skips.append((weights.reshape(ids.shape) == 0) & (ids == 0))
+            ids = ids.masked_fill(skips[0], tracker.num_experts)
+        return Routing(ids, weights, logits if softmax is None else softmax.logits.flatten(0, -2))
 
     with outside_selective_checkpoint():
         batch.describe(tracker, x)
     ids = tracker.route(choose, x, router.training).ids
+    with outside_selective_checkpoint():
+        ids = ids.masked_fill(skips[0], 0) if skips else ids
     place = 2 if outputs[0].is_floating_point() else 0
     outputs[place] = ids.view_as(outputs[place])
     return tuple(outputs)
+
+
+class _SoftmaxInput(TorchFunctionMode):
+    """Catches the logits of a router that returns only their softmax, as Gemma's does."""
+
+    logits: Tensor
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func in (torch.softmax, Tensor.softmax, nn.functional.softmax):
+            self.logits = args[0]
+        return func(*args, **(kwargs or {}))
 
 
 class _Steering(TorchFunctionMode):

@@ -7,6 +7,7 @@ under one loss, and the one that is being repeated is recognised by its input.
 
 import weakref
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -19,6 +20,11 @@ _KEPT_WITHOUT_GRAPH = 8
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call it when the running backward pass ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def in_reentrant_checkpoint() -> bool:

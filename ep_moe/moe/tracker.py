@@ -14,6 +14,7 @@ from ep_moe.kernels._direct import writes_into
 from ep_moe.kernels._runtime import outside_selective_checkpoint
 from ep_moe.kernels.load import add_load
 from ep_moe.kernels.sort import sort_pairs
+from ep_moe.moe.passes import Stack, is_repeat_in_graph, running_calls
 from ep_moe.moe.recompute import Choices, in_backward, in_reentrant_checkpoint
 
 
@@ -24,27 +25,32 @@ class Routing(NamedTuple):
 
 
 class Forward(NamedTuple):
-    """What the balancing losses need of a forward pass."""
+    """What the balancing losses need of one call of a router."""
 
     ids: Tensor  # [T, K], before any drop
     logits: Tensor  # [T, E]
     padding: Tensor | None  # [T, 1]
     cut_off: bool  # training goes on, but the logits have no graph
+    stack: Stack  # empty in a compiled graph
 
 
 # A router's decision for [T, H] tokens. Given ids [T, K], it takes those, except for the tokens where they are -1.
 Choose = Callable[[Tensor | None], Routing]
 
+# "softmax", "sigmoid", a function from logits to scores, or None if it is not known.
+Score = str | Callable[[Tensor], Tensor] | None
+
 
 class Tracker:
-    def __init__(self, num_experts: int, device: torch.device, score: str = "softmax") -> None:
+    def __init__(self, num_experts: int, device: torch.device, score: Score) -> None:
         self.num_experts, self.score = num_experts, score
+        self.fixed_choice = False  # the scores only weigh the experts, so no loss can balance them
         # Pairs routed to each expert, then pairs dropped. Not a buffer, which DDP would overwrite with rank 0's.
         self.counts = torch.zeros(num_experts + 1, dtype=torch.int64, device=device)
         self.capacity_factor: float | None = None
         self.group: dist.ProcessGroup | None = None  # the ranks that train this layer
         self.eager = False  # the layer breaks torch.compile's graph in any case
-        self.last: Forward | None = None
+        self.calls: list[Forward] = []  # within the last call of the outermost module
         self.record: list[Tensor] | None = None
         self.replay: Callable[[Sequence[int]], Tensor] | None = None
         self._batch: tuple[Sequence[int], Tensor | None] | None = None
@@ -62,15 +68,21 @@ class Tracker:
             return self._route_eagerly(choose, x, shape, padding, training)
         if _is_exporting():
             return choose(None)
-        return self._observe(choose(None), padding, training, training and not torch.is_grad_enabled())
+        routing, cut_off = choose(None), training and not torch.is_grad_enabled()
+        earlier = self.calls if is_repeat_in_graph(self.counts) else []
+        self.calls = [*earlier, Forward(routing.ids, routing.logits, padding, cut_off, ())]
+        return self._observe(routing, padding, training)
 
     def move_to(self, device: torch.device) -> None:
         if self.counts.device != device:
             with torch.inference_mode(False):
                 self.counts = (torch.zeros_like if self.counts.is_meta else Tensor.to)(self.counts, device=device)
 
+    def release_graph(self) -> None:
+        self.calls = [call._replace(logits=call.logits.detach()) for call in self.calls]
+
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"last": None, "record": None, "replay": None, "group": None}
+        return self.__dict__ | {"calls": [], "record": None, "replay": None, "group": None}
 
     @torch.compiler.disable
     def _route_eagerly(self, choose: Choose, *call: Any) -> Routing:
@@ -95,10 +107,12 @@ class Tracker:
             self.record.append(routing.ids.to(torch.int16).view(*shape, routing.ids.shape[1]))
         self._choices.remember(tokens, routing.ids, routing.weights, padding)
         self.move_to(x.device)
-        return self._observe(routing, padding, training, in_reentrant_checkpoint())
+        stack = running_calls()
+        earlier = self.calls if stack and self.calls and self.calls[-1].stack[:1] == stack[:1] else []
+        self.calls = [*earlier, Forward(routing.ids, routing.logits, padding, in_reentrant_checkpoint(), stack)]
+        return self._observe(routing, padding, training)
 
-    def _observe(self, routing: Routing, padding: Tensor | None, training: bool, cut_off: bool) -> Routing:
-        self.last = Forward(routing.ids, routing.logits, padding, cut_off)
+    def _observe(self, routing: Routing, padding: Tensor | None, training: bool) -> Routing:
         served = self._drop(routing, padding, training)
         if training:
             _count_pairs(self.counts, routing.ids, None if served is routing else served.ids, padding)

@@ -1,6 +1,7 @@
 """Keeps the experts evenly loaded: two losses, bias balancing, a capacity, and the counts to watch them by."""
 
 import math
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import fields, is_dataclass
 from typing import Any, TypeVar
@@ -16,8 +17,9 @@ from ep_moe.integrations.experts import find_experts, use_our_kernels
 from ep_moe.integrations.routers import selection_biases, trackers_of, watch_routers
 from ep_moe.kernels._runtime import widen
 from ep_moe.kernels.load import count_pairs
-from ep_moe.moe.recompute import in_backward
+from ep_moe.moe.recompute import after_backward, in_backward
 from ep_moe.moe.tracker import Forward, Tracker
+from ep_moe.training._fsdp_unit import start_backward_at
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -33,20 +35,35 @@ def aux_loss(model: nn.Module) -> Tensor:
     """The balance loss of this rank's last forward pass, as a mean over layers. It is 1 at perfect balance.
 
     In a layer it is E times the sum over experts of (share of the choices) · (mean probability), without padding.
+    A layer that ran twice counts as two.
     """
 
-    def balance(tracker: Tracker, last: Forward, logits: Tensor) -> Tensor:
-        # A softmax of log-sigmoids gives each sigmoid's share of their sum.
-        probabilities = (F.logsigmoid(logits) if tracker.score == "sigmoid" else logits).softmax(1)
-        counts = count_pairs(last.ids, last.padding, logits.shape[1])
-        return (probabilities * counts).sum(1) * logits.shape[1] / counts.sum().clamp(min=1)
+    def balance(tracker: Tracker, call: Forward, logits: Tensor) -> Tensor:
+        counts = count_pairs(call.ids, call.padding, logits.shape[1])
+        return (probabilities(tracker, logits) * counts).sum(1) * logits.shape[1] / counts.sum().clamp(min=1)
 
-    return _mean_over_tokens(model, balance)
+    def probabilities(tracker: Tracker, logits: Tensor) -> Tensor:
+        if tracker.score is None:
+            name, router = next(pair for pair in model.named_modules() if vars(pair[1]).get("_tracker") is tracker)
+            raise ValueError(
+                f"the weights of {name} ({type(router).__name__}) follow neither a softmax nor a sigmoid of its "
+                "logits, nor a score function that it holds, so its balance loss is not known"
+            )
+        if callable(tracker.score):
+            scores = tracker.score(logits)
+            return scores / scores.sum(1, keepdim=True).clamp(min=1e-20)
+        # A softmax of log-sigmoids gives each sigmoid's share of their sum.
+        return (F.logsigmoid(logits) if tracker.score == "sigmoid" else logits).softmax(1)
+
+    calls = _last_pass(model)
+    if balanced := [(tracker, call) for tracker, call in calls if not tracker.fixed_choice]:
+        return _mean_over_tokens(model, balanced, balance)
+    return _mean_over_tokens(model, calls, lambda tracker, call, logits: 0 * logits[:, 0])
 
 
 def router_z_loss(model: nn.Module) -> Tensor:
     """The mean square of the logits' log-sum-exp in this rank's last forward pass, over layers and real tokens."""
-    return _mean_over_tokens(model, lambda tracker, last, logits: logits.logsumexp(1).square())
+    return _mean_over_tokens(model, _last_pass(model), lambda tracker, call, logits: logits.logsumexp(1).square())
 
 
 def expert_load(model: nn.Module) -> Tensor:
@@ -107,25 +124,46 @@ def watched(model: nn.Module) -> list[Tracker]:
 
 def tie_losses_to_output(model: nn.Module) -> None:
     """FSDP2 starts its backward pass at the model's outputs, so the losses here must pass them even when used alone."""
-
     trackers = trackers_of(model)
 
     @torch.compiler.disable
     def forget(module: Any, args: tuple) -> None:
-        if not in_backward():  # a layer may be skipped in this pass, and the model may ask for its own losses
-            module._zero_of_output = None
-            for tracker in trackers:
-                tracker.last = None
+        if not in_backward():  # the model may ask for its own losses
+            module._tie = None
 
     @torch.compiler.disable
     def remember(module: Any, args: tuple, output: Any) -> None:
         if outputs := [tensor for tensor in _tensors(output) if tensor.requires_grad]:
-            module._zero_of_output = _Zero.apply(*outputs)
+            module._tie = _Tie(module, trackers, outputs)
             if torch.__version__ < "2.13":  # its FSDP2 misses tensors in dataclasses
-                module._get_fsdp_state()._register_pre_backward_hook(outputs)
+                start_backward_at(module, outputs)
 
     model.register_forward_pre_hook(forget)
     model.register_forward_hook(remember)
+
+
+class _Tie:
+    """A zero that depends on the outputs of the model's last pass, until a backward pass has used up their graph.
+
+    Kept any longer, the graph would keep the model alive through what activation checkpointing has put in it.
+    """
+
+    def __init__(self, model: Any, trackers: list[Tracker], outputs: list[Tensor]) -> None:
+        self.zero, self._model, self._trackers = _Zero.apply(*outputs), model, trackers
+        reached = weakref.WeakMethod(self._reached)
+        for output in outputs:
+            if output.grad_fn is not None:
+                output.register_hook(lambda _: method() if (method := reached()) else None)
+
+    def _reached(self) -> None:
+        if not torch._C._autograd._get_current_graph_task_keep_graph():  # type: ignore[attr-defined]
+            after_backward(self._release)
+
+    def _release(self) -> None:
+        if self._model._tie is self:
+            self._model._tie = None
+            for tracker in self._trackers:
+                tracker.release_graph()
 
 
 def _tensors(output: Any) -> Iterator[Tensor]:
@@ -146,27 +184,43 @@ class _Zero(torch.autograd.Function):
         return (None,) * len(ctx.needs_input_grad)
 
 
-def _mean_over_tokens(model: nn.Module, by_token: Callable[[Tracker, Forward, Tensor], Tensor]) -> Tensor:
+def _last_pass(model: nn.Module) -> list[tuple[Tracker, Forward]]:
+    """The routers' calls in the last call of `model`, or if it is not called itself, of the outermost modules in it."""
+    calls = [(tracker, call) for tracker in watched(model) for call in tracker.calls]
+    if not calls:
+        raise RuntimeError("the model has not run yet: the balancing losses are those of the last forward pass")
+    if torch.compiler.is_compiling() and not any(call.stack for _, call in calls):
+        return calls
+    return _latest(model, calls)
+
+
+@torch.compiler.disable
+def _latest(model: nn.Module, calls: list[tuple[Tracker, Forward]]) -> list[tuple[Tracker, Forward]]:
+    inside = {id(module) for module in model.modules()}
+    passes = [next((entry for entry in call.stack if entry[0] in inside), (0, 0)) for _, call in calls]
+    latest = dict(sorted(passes))
+    return [call for call, (module, number) in zip(calls, passes, strict=True) if latest[module] == number]
+
+
+def _mean_over_tokens(
+    model: nn.Module, calls: list[tuple[Tracker, Forward]], by_token: Callable[[Tracker, Forward, Tensor], Tensor]
+) -> Tensor:
     losses = []
-    for tracker in watched(model):
-        if (last := tracker.last) is None:
-            continue
-        if last.cut_off and torch.is_grad_enabled():
+    for tracker, call in calls:
+        if call.cut_off and torch.is_grad_enabled():
             raise RuntimeError(
                 "the router ran without a graph, as it does under reentrant checkpointing, so this loss would have no "
                 "gradient: pass use_reentrant=False"
             )
-        logits = widen(last.logits)
-        if last.padding is None:
-            losses.append(by_token(tracker, last, logits).sum() / max(len(logits), 1))
+        logits = widen(call.logits)
+        if call.padding is None:
+            losses.append(by_token(tracker, call, logits).sum() / max(len(logits), 1))
         else:
-            terms = by_token(tracker, last, logits.masked_fill(last.padding, 0)).masked_fill(last.padding[:, 0], 0)
-            losses.append(terms.sum() / (~last.padding).sum().clamp(min=1))
-    if not losses:
-        raise RuntimeError("the model has not run yet: the balancing losses are those of the last forward pass")
-    ties = [module.__dict__.get("_zero_of_output") for module in model.modules()]
+            terms = by_token(tracker, call, logits.masked_fill(call.padding, 0)).masked_fill(call.padding[:, 0], 0)
+            losses.append(terms.sum() / (~call.padding).sum().clamp(min=1))
+    ties = [module.__dict__.get("_tie") for module in model.modules()]
     mean = torch.stack([loss.to(losses[0].device) for loss in losses]).mean()
-    return sum((tie for tie in ties if tie is not None), mean)
+    return sum((tie.zero for tie in ties if tie is not None), mean)
 
 
 def _counts(model: nn.Module) -> Tensor:

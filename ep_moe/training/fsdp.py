@@ -13,16 +13,20 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from ep_moe.integrations._packed_rows import guard_packed_rows
 from ep_moe.integrations.experts import check_even, check_untied, forbid_save_pretrained, plan_splits
 from ep_moe.integrations.origin import note_origin
 from ep_moe.integrations.routers import selection_biases, watch_routers
 from ep_moe.parallel import Dispatcher, init_distributed
 from ep_moe.parallel.agreement import check_same, everyone, together
 from ep_moe.parallel.devices import device_for
+from ep_moe.parallel.host import host_group
 from ep_moe.parallel.meshes import Meshes, build_meshes
 from ep_moe.parallel.shards import copy_from_first, local
 from ep_moe.training.balance import tie_losses_to_output
 from ep_moe.training.expert_shards import distribute_experts
+from ep_moe.training.passes import Passes
+from ep_moe.training.replicated import Place, replicate
 from ep_moe.training.stale import refuse_optimizers_of
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -77,12 +81,17 @@ def _parallelize(
     for split in splits:
         distribute_experts(split, meshes, policy)
     apart = {parameter for split in splits for parameter in split.module.parameters()}.union(biases)
-    for root in _roots(model):
-        for block in _blocks(root, {split.module for split in splits}):
-            _shard_dense(block, meshes, replace(policy, output_dtype=None), apart)
+    roots, experts = _roots(model), {split.module for split in splits}
+    replicated: list[Place] = []
+    for root in roots:
+        for block in _blocks(root, experts):
+            replicated += _shard_dense(block, meshes, replace(policy, output_dtype=None), apart)
         if not isinstance(root, FSDPModule):
-            _shard_dense(root, meshes, policy, apart)
+            replicated += _shard_dense(root, meshes, policy, apart)
         tie_losses_to_output(root)
+    host = host_group(meshes.group)
+    Passes(model, roots, experts, replicated, meshes, host)
+    guard_packed_rows(model, host)
     if meshes.dense.ndim > 1:
         shards = [local(parameter) for parameter in model.parameters()]
         copy_from_first(shards, meshes.device, meshes.dense.get_group("replicate"))
@@ -111,8 +120,6 @@ def _check(model: nn.Module, mp_policy: object) -> None:
             raise ValueError(f"{name} is already distributed: parallelize applies FSDP2 itself, to a whole model")
         if in_roots[parameter] != 1:
             raise ValueError(f"{name} must belong to one module with a forward: pass the module that you call")
-        if parameter.ndim == 0:
-            raise ValueError(f"{name} is a scalar, which FSDP2 cannot shard: give it the shape [1]")
 
 
 def _roots(module: nn.Module) -> list[nn.Module]:
@@ -133,7 +140,9 @@ def _blocks(model: nn.Module, experts: set[nn.Module]) -> list[nn.Module]:
             own = Counter(parameter for _, parameter in child.named_parameters(remove_duplicate=False))
             self_contained = own and all(uses[parameter] == count for parameter, count in own.items())
             callable_ = _roots(child) == [child]
-            if isinstance(module, _CONTAINERS) and callable_ and self_contained and child not in experts:
+            # The other members of a dict may be heads, of which each rank calls its own.
+            in_turn = not isinstance(module, nn.ModuleDict) or not experts.isdisjoint(child.modules())
+            if isinstance(module, _CONTAINERS) and in_turn and callable_ and self_contained and child not in experts:
                 yield child
             else:
                 yield from search(child)
@@ -141,19 +150,29 @@ def _blocks(model: nn.Module, experts: set[nn.Module]) -> list[nn.Module]:
     return list(search(model))
 
 
-def _shard_dense(module: nn.Module, meshes: Meshes, policy: MixedPrecisionPolicy, apart: set[Any]) -> None:
-    def trained(module: nn.Module, recurse: bool = True) -> list[Tensor]:
-        return [p for p in module.parameters(recurse) if p.requires_grad and not isinstance(p, DTensor)]
+def _shard_dense(module: Any, meshes: Meshes, policy: MixedPrecisionPolicy, apart: set[Any]) -> list[Place]:
+    """Returns the places of the parameters that FSDP2 cannot take, and adds those to `apart`."""
 
-    def set_apart(parent: nn.Module, dtype: torch.dtype) -> None:
-        for child in parent.children():
-            if any(p.dtype != dtype for p in trained(child, recurse=False)):
-                _shard_dense(child, meshes, replace(policy, output_dtype=None, cast_forward_inputs=False), apart)
-            else:
-                set_apart(child, dtype)
+    def waiting(module: nn.Module) -> list[Tensor]:
+        return [p for p in module.parameters() if not isinstance(p, DTensor) and p not in apart]
 
-    # FSDP2 reduces one dtype in a unit, and some families keep their routers in fp32.
-    if parameters := trained(module, recurse=False) or trained(module):
-        set_apart(module, max(parameters, key=Tensor.numel).dtype)
+    # FSDP2 reduces one dtype in a unit, and some families keep a few parameters in fp32.
+    dtype = max((p for p in waiting(module) if p.requires_grad), key=Tensor.numel, default=torch.empty(0)).dtype
+    places = []
+    for child in _always_called(module):
+        if (dtypes := {p.dtype for p in waiting(child) if p.requires_grad}) and dtype not in dtypes:
+            places += _shard_dense(child, meshes, replace(policy, output_dtype=None, cast_forward_inputs=False), apart)
+    odd = {p for p in waiting(module) if p.ndim == 0 or (p.requires_grad and p.dtype != dtype)}
+    places += replicate(module, odd, meshes, policy.param_dtype)
+    apart.update(getattr(*place) for place in places)
     # The root too gives up its gathered weights, which would go stale if an evaluation came before the optimizer step.
     fully_shard(module, mesh=meshes.dense, mp_policy=policy, reshard_after_forward=True, ignored_params=apart)
+    return places
+
+
+def _always_called(module: Any) -> list[nn.Module]:
+    """Routers and a language model's head can be units of their own, as no rank leaves them out."""
+    found = [child for child in module.modules() if "_tracker" in vars(child)]
+    if hasattr(module, "lm_head") and not getattr(getattr(module, "config", None), "tie_word_embeddings", True):
+        found.append(module.lm_head)
+    return found

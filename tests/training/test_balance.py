@@ -228,3 +228,64 @@ def test_a_model_can_be_copied_after_a_forward_pass():
 def test_mistakes_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+class _Twice(nn.Module):
+    def __init__(self, device):
+        super().__init__()
+        self.first, self.second = logit_layer(device), logit_layer(device)
+
+    def forward(self, inputs, second=True):
+        return [self.first(inputs[0]), self.first(inputs[1]), *([self.second(inputs[2])] if second else [])]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_losses_hold_each_call_of_the_last_pass_and_no_other(device, compiled):
+    model, generator = _Twice(device), torch.Generator().manual_seed(0)
+    run = torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model
+    for second in (True, True, compiled):
+        inputs = 3 * torch.randn(3, 6, 4, generator=generator).to(device)
+        run(inputs, second)
+        calls = [balance_oracle(logits, logits.topk(2).indices) for logits in inputs[: 2 + second]]
+        assert aux_loss(model).item() == pytest.approx(sum(calls).item() / len(calls), rel=1e-6)
+    if not compiled:
+        assert aux_loss(model.first).item() == pytest.approx(calls[1].item(), rel=1e-6)
+
+
+@pytest.mark.parametrize("top_k", [1, 2])
+@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
+def test_the_score_is_found_with_fresh_weights_in_16_bits(score, top_k):
+    model = tiny_model("cohere2_moe", num_experts=8, head_dim=16, expert_selection_fn=score, num_experts_per_tok=top_k)
+    gates, seen = [layer.mlp.gate for layer in model.bfloat16().model.layers], []
+    weights = [gate.weight.detach().clone() for gate in gates]
+    for gate in gates:
+        gate.register_forward_hook(lambda _, args, out: seen.append(balance_oracle(out[0], out[2], score)))
+        nn.init.zeros_(gate.weight)
+    ep_moe.track_routing(model)(batch(0))
+    for gate, weight in zip(gates, weights, strict=True):
+        gate.weight.data = weight
+    model(batch(0))
+    assert aux_loss(model).item() == pytest.approx(sum(seen[2:]).item() / 2, rel=1e-6)
+
+
+def test_an_unknown_score_is_an_error():
+    class SquaringRouter(nn.Linear):
+        def forward(self, x):
+            logits = super().forward(x)
+            return logits, *logits.square().topk(2)
+
+    model = tiny_model("mixtral")
+    model.model.layers[1].mlp.gate = SquaringRouter(48, 8)
+    ep_moe.track_routing(model)(batch(0))
+    with pytest.raises(ValueError, match=r"model\.layers\.1\.mlp\.gate \(SquaringRouter\) follow neither"):
+        aux_loss(model)
+
+
+def test_an_optimizer_built_before_add_lora_raises():
+    model = small_moe("cpu")
+    optimizer = torch.optim.SGD(model.parameters())
+    ep_moe.add_lora(model, 2)
+    with pytest.raises(RuntimeError, match="build it after add_lora"):
+        optimizer.step()
+    optimizer.add_param_group({"params": list(model.experts.lora.parameters())})
+    optimizer.step()

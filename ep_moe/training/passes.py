@@ -1,0 +1,172 @@
+"""Keeps the gradient contract through each forward and backward pass of a parallelized model.
+
+FSDP2 assumes that all ranks run the same units and use the same parameters, and mixes up their gradients if they do
+not. Here the ranks' CPUs compare both. What differs is filled in where it can be, and raises on all ranks otherwise.
+"""
+
+import functools
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from ep_moe.moe.recompute import after_backward, in_backward
+from ep_moe.parallel.host import HostGroup
+from ep_moe.parallel.meshes import Meshes
+from ep_moe.training import _fsdp_unit, outsiders
+from ep_moe.training.replicated import Place, Replicas
+from ep_moe.training.stale import refuse_optimizers_without
+
+_CALLS = "every rank must make the same calls"
+_RAN = "every rank must run the same layers"
+_TRAINED = "every rank must train the same parameters"
+_REACHED = "every rank's loss must reach the same layers"
+
+
+class Passes:
+    """Lives in the hooks of `model`, whose `roots` the user calls."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        roots: list[nn.Module],
+        experts: set[nn.Module],
+        replicated: list[Place],
+        meshes: Meshes,
+        host: HostGroup,
+    ) -> None:
+        self._model, self._experts, self._replicated, self._host = model, experts, replicated, host
+        self._replicas = Replicas(meshes, host)
+        self._units = {m: name or "the model" for name, m in model.named_modules() if isinstance(m, FSDPModule)}
+        self._one_root = len(roots) == 1
+        self._trained: list[Tensor] = []
+        self._trained_names: list[str] = []
+        self._train_dense: set[nn.Module] = set()  # units with such parameters
+        self._ran: list[str] = []  # since the ranks last compared
+        self._ends: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # the nodes at which units reduce
+        self._forced: set[nn.Module] = set()  # units whose input was made to need a gradient
+        self._backward_runs = self._gradient_flows = self._looked = False
+
+        for unit, name in self._units.items():
+            is_all = roots == [unit]  # it reduces last, whatever its input needs
+            note_end = functools.partial(self._note_end, None if is_all else name)
+            _fsdp_unit.hook_weakly(unit, self._begin_backward, note_end)
+            if unit not in experts:
+                _fsdp_unit.reduce_what_any_rank_used(unit, host)
+            if not (is_all or host.alone):
+                unit.register_forward_pre_hook(self._enter_unit, with_kwargs=True, prepend=True)
+        for root in roots:
+            root.register_forward_pre_hook(self._begin_forward, prepend=True)
+        outsiders.watch_optimizers(model, host)
+
+    @torch.compiler.disable
+    def _begin_forward(self, root: nn.Module, args: tuple) -> None:
+        if in_backward():
+            return
+        self._backward_runs = self._gradient_flows = False
+        look = torch.is_grad_enabled() and (self._one_root or not self._looked)
+        trained = _trained(self._model) if look else self._trained
+        changed = len(trained) != len(self._trained) or any(
+            a is not b for a, b in zip(trained, self._trained, strict=True)
+        )
+        named = {name: p for name, p in self._model.named_parameters() if p.requires_grad} if changed else {}
+        names = [f"{name} {list(p.shape)}" for name, p in named.items()] if changed else self._trained_names
+        complaint = self._complaint(named) if changed else None
+        self._compare(f"a forward pass of {self._units[root]}", complaint, {_TRAINED: names})
+        if changed:
+            self._follow(list(named.values()))
+        self._trained, self._trained_names, self._looked = trained, names, self._looked or look
+
+    def _complaint(self, trained: dict[str, nn.Parameter]) -> str | None:
+        units = [module for module in self._model.modules() if isinstance(module, FSDPModule)]
+        names = {parameter: name for name, parameter in self._model.named_parameters()}
+        known = {parameter for module in self._experts for parameter in module.parameters()}
+        known.update(owner._parameters[name] for owner, name in self._replicated)
+        for name, module in self._model.named_modules():
+            if module._modules.get("base_layer") in self._experts:
+                return f"{name} adds PEFT's adapters to split experts, which it cannot do: use ep_moe.add_lora for them"
+        for unit in units:
+            known.update(held := _fsdp_unit.sharded_parameters(unit))
+            for parameter in _fsdp_unit.overwritten_parameters(unit):
+                name = names.get(parameter, "a parameter")
+                return f"{name} has replaced one that is already split: replace its module, or do it before parallelize"
+            by_dtype = {p.dtype: names.get(p) for p in held if p.requires_grad}
+            if len(by_dtype) > 1:
+                found = " and ".join(f"{name} is {dtype}" for dtype, name in by_dtype.items())
+                return f"{found}, and FSDP2 trains one dtype in a layer: unfreeze them before parallelize"
+        for name, parameter in trained.items():
+            if isinstance(parameter, DTensor) and parameter not in known:
+                return f"{name} copies a split parameter, as PEFT's modules_to_save does: do that before parallelize"
+        return None
+
+    def _follow(self, trained: list[Any]) -> None:
+        replicated = {owner._parameters[name] for owner, name in self._replicated}
+        whole = [parameter for parameter in trained if parameter in replicated or not isinstance(parameter, DTensor)]
+        added = self._replicas.follow(whole, self._begin_backward)
+        outsiders.clear(added)
+        if added and len(added) == len(trained):
+            refuse_optimizers_without(self._model, added)
+        of_experts = {p for module in self._experts for p in module.parameters() if isinstance(p, DTensor)}
+        dense = set(trained) - of_experts
+        self._train_dense = {unit for unit in self._units if not dense.isdisjoint(unit.parameters())}
+        if self._trained:  # the first pass reads them itself
+            for unit in self._units:
+                _fsdp_unit.reread_dtypes(unit)
+
+    @torch.compiler.disable
+    def _enter_unit(self, unit: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]] | None:
+        """A unit reduces when its input's gradient is ready, so its input must need one on all ranks or on none."""
+        floats = [
+            value for value in (*args, *kwargs.values()) if isinstance(value, Tensor) and value.is_floating_point()
+        ]
+        needed = any(value.requires_grad for value in floats)
+        if not in_backward():
+            self._ran.append(self._units[unit])
+            if not torch.is_grad_enabled():
+                return None
+            if not self._gradient_flows:
+                # As long as the other messages, in case the ranks are about to find that they differ.
+                self._gradient_flows = unit in self._train_dense or self._host.on_any_rank([needed] * 3)[0]
+            (self._forced.add if self._gradient_flows else self._forced.discard)(unit)
+        if needed or not floats or unit not in self._forced:
+            return None
+
+        def swapped(value: Any) -> Any:
+            return value.detach().requires_grad_() if value is floats[0] else value
+
+        return tuple(map(swapped, args)), {name: swapped(value) for name, value in kwargs.items()}
+
+    def _note_end(self, name: str | None, node: Any) -> None:
+        if name is not None:
+            self._ends[node] = name
+
+    @torch.compiler.disable
+    def _begin_backward(self) -> None:
+        if self._backward_runs:
+            return
+        reached = [name for node, name in self._ends.items() if torch._C._will_engine_execute_node(node)]
+        self._compare("a backward pass", None, {_REACHED: reached})
+        self._backward_runs = True
+        after_backward(lambda: after_backward(self._end_backward))  # so that it comes after FSDP2's own end
+
+    def _end_backward(self) -> None:
+        self._backward_runs = self._looked = False
+        self._replicas.average()
+        self._host.flush()
+
+    def _compare(self, call: str, complaint: str | None, facts: dict[str, list[str]]) -> None:
+        ran, self._ran = self._ran, []
+        self._host.check_same({_CALLS: [call], _RAN: ran, **facts}, complaint)
+
+
+def _trained(model: nn.Module) -> list[Tensor]:
+    """It runs before every pass, and is several times as fast as `parameters()`."""
+    found: list[Tensor] = []
+    modules: list[Any] = [model]
+    for module in modules:
+        modules += [child for child in module._modules.values() if child is not None]
+        found += [p for p in module._parameters.values() if p is not None and p.requires_grad]
+    return found
