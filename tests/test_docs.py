@@ -40,6 +40,11 @@ def test_the_inference_guide_on_a_tiny_model(tmp_path):
     assert run_examples(tmp_path, "docs/inference.md", 2, model=folder).count("ratio 1.0") == 4
 
 
+def test_the_export_guide_on_a_tiny_model(tmp_path):
+    folder = save_tiny_checkpoint(tmp_path / "model")
+    assert "GraniteMoeForCausalLM" in run_examples(tmp_path, "docs/export.md", 1, model=folder)
+
+
 def test_the_chart_shows_each_case_that_has_a_peer():
     """If it no longer does, run `python -m benchmarks.chart`."""
     ratios = [

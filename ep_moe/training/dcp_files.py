@@ -4,7 +4,7 @@ import io
 import pickle
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -15,7 +15,8 @@ from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadat
 
 from ep_moe._files import writing_with_torch
 from ep_moe.integrations.checksums import check_archive, listed_file
-from ep_moe.parallel.agreement import Group, is_first
+from ep_moe.parallel.agreement import Group, is_first, together
+from ep_moe.parallel.devices import on_own_gpu
 
 _INDEX = ".metadata"
 _RECORDS = {
@@ -38,8 +39,8 @@ _RECORDS = {
 def write_state(folder: Path, tensors: dict[str, Tensor], group: Group) -> list[Path]:
     """Return the files that this rank wrote. A failure is raised on every rank."""
     try:
-        with _quietly():
-            dcp.save(tensors, storage_writer=_Writer(folder), process_group=group, no_dist=group is None)
+        with _quietly(), nullcontext() if group is None else on_own_gpu(group):
+            dcp.save(tensors, storage_writer=_Writer(folder, group), process_group=group, no_dist=group is None)
     except dcp.CheckpointException as error:  # which is no Exception
         raise OSError(f"cannot save the checkpoint '{folder.parent}': {_first_failure(error)}") from error
     rank = 0 if group is None else group.rank()
@@ -101,8 +102,12 @@ class _IndexUnpickler(pickle.Unpickler):
 
 
 class _Writer(dcp.FileSystemWriter):
+    def __init__(self, folder: Path, group: Group) -> None:
+        super().__init__(folder)
+        self._group = group
+
     def write_data(self, *args: Any, **kwargs: Any) -> Any:
-        with writing_with_torch():
+        with together(self._group), writing_with_torch():  # a slow disk may outlast a collective's timeout
             return super().write_data(*args, **kwargs)
 
 
