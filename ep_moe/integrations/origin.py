@@ -94,7 +94,7 @@ def read_origin(model: Any, folder: Path, stored: Mapping[str, Any], writes: boo
         raise ValueError(f"'{folder}' holds a {config.model_type}, but the model is a {model.config.model_type}")
     quantised = bool(getattr(config, "quantization_config", None))
     tensors = _tensors(model)
-    targets = targets_of(model, stored, tensors, own_rules=not quantised)
+    targets = targets_of(model, stored, tensors)
     used = {id(converter) for target, converter, _ in targets.values() if target in tensors}
     # Multi-token prediction layers may store their experts in another way than the layers that were loaded.
     model._weight_conversions = [
@@ -153,6 +153,7 @@ def _find_origin(model: Any) -> Origin | str | None:
     name = str(model.name_or_path)
     if getattr(model, "_weight_conversions", None) is None or name in ("", "None") or not model.can_generate():
         return None
+    _forget_dequantising(model)
     try:
         scores = {folder: _likeness(model, folder) for folder in _folders(name) if _has_weights(folder)}
         if max(scores.values(), default=0) <= 0.5:
@@ -164,6 +165,16 @@ def _find_origin(model: Any) -> Origin | str | None:
             return read_origin(model, folder, stored)
     except (OSError, ValueError) as error:  # training can go on without it
         return f"it cannot be read ({error})"
+
+
+def _forget_dequantising(model: Any) -> None:
+    """Reversed for saving, those rules would quantise the weights again."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    rules = model._weight_conversions
+    if any("Dequantize" in type(step).__name__ for rule in rules if _converts(rule) for step in rule.operations):
+        plain = [rule for rule in get_model_conversion_mapping(model) if _converts(rule)]
+        model._weight_conversions = [rule for rule in rules if not _converts(rule)] + plain
 
 
 def _folders(name: str) -> list[Path]:

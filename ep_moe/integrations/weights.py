@@ -164,9 +164,7 @@ class Source:
         return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in converted.items()}
 
 
-def targets_of(
-    model: Any, keys: Iterable[str], tensors: Mapping[str, Tensor], own_rules: bool = True
-) -> dict[str, tuple[str, Any, str]]:
+def targets_of(model: Any, keys: Iterable[str], tensors: Mapping[str, Tensor]) -> dict[str, tuple[str, Any, str]]:
     """For each stored key: its name in a model with these `tensors`, its converter if any, and the pattern that fits.
 
     A model that has no rules of its own yet is given its family's.
@@ -174,7 +172,7 @@ def targets_of(
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
 
-    if not own_rules or getattr(model, "_weight_conversions", None) is None:
+    if getattr(model, "_weight_conversions", None) is None:
         model._weight_conversions = get_model_conversion_mapping(model)
     converters = [rule for rule in model._weight_conversions if isinstance(rule, WeightConverter)]
     renamings = [rule for rule in model._weight_conversions if not isinstance(rule, WeightConverter)]

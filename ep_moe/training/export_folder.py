@@ -62,7 +62,8 @@ class Draft:
 
     def publish(self, keep_others: bool) -> None:
         """`keep_others` keeps what the older export wrote beside its weights, unless this one has it too."""
-        checksums, weight_map = {}, {}
+        checksums: dict[str, int] = {}
+        weight_map: dict[str, str] = {}
         for number, (keys, known) in enumerate(self._shards):
             name = f"model-{number + 1:05}-of-{len(self._shards):05}.safetensors"
             (self.path / f"{number}.safetensors").replace(self.path / name)

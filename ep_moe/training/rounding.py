@@ -8,7 +8,7 @@ from torch import Tensor
 
 Update = Callable[[Tensor, slice], Tensor]  # takes these rows of a weight in fp64, and returns them changed
 
-_BLOCK = 2**22  # elements at a time
+_BLOCK = 2**20  # elements at a time
 
 
 def converted(name: str, tensor: Tensor, dtype: torch.dtype, updates: Sequence[Update] = ()) -> Tensor:
@@ -25,7 +25,7 @@ def converted(name: str, tensor: Tensor, dtype: torch.dtype, updates: Sequence[U
             exact = update(exact, rows)
         if updates:
             exact = before.where(exact == before, exact)  # adding zero would turn -0.0 into 0.0
-        narrow = round_stochastically(exact, dtype, generator) if dtype.itemsize == 2 else exact.to(dtype)
+        narrow = round_stochastically(exact.float(), dtype, generator) if dtype.itemsize == 2 else exact.to(dtype)
         if (narrow.isinf() & exact.isfinite()).any():
             raise ValueError(f"{name} has values that are too large for {dtype}: choose another dtype")
         out[rows] = narrow

@@ -183,6 +183,7 @@ def test_the_source_is_the_commit_that_was_loaded(source, tmp_path, hub):
 
 
 def test_a_source_that_was_dequantised(tmp_path):
+    pytest.importorskip("accelerate")
     tiny_model("qwen3_moe").bfloat16().save_pretrained(source := tmp_path / "in")
     plain = stored(source)
     packed = {key: (4 * tensor).to(torch.float8_e4m3fn) for key, tensor in plain.items() if ".experts." in key}
@@ -196,3 +197,22 @@ def test_a_source_that_was_dequantised(tmp_path):
         export_pretrained(model, tmp_path / "out", carry_over=carry_over)
         assert_same_bits(stored(tmp_path / "out"), plain | {key: t.bfloat16() / 4 for key, t in packed.items()})
         assert "quantization_config" not in settings(tmp_path / "out")
+
+
+def test_a_source_in_mxfp4_that_was_dequantised(tmp_path):
+    pytest.importorskip("accelerate")
+    tiny_model("gpt_oss", hidden_size=64, intermediate_size=32).bfloat16().save_pretrained(source := tmp_path / "in")
+    plain, packed = stored(source), {}
+    for key in [key for key in plain if key.endswith(("gate_up_proj", "down_proj"))]:
+        experts, inputs, outputs = plain.pop(key).shape
+        packed[f"{key}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        packed[f"{key}_scales"] = torch.full((experts, outputs, inputs // 32), 124, dtype=torch.uint8)
+    (source / "model.safetensors").unlink()
+    rewrite(source, plain | packed)
+    config = transformers.AutoConfig.from_pretrained(source)
+    config.quantization_config = {"quant_method": "mxfp4"}
+    config.save_pretrained(source)
+    model = load(source, quantization_config=transformers.Mxfp4Config(dequantize=True))
+    export_pretrained(model, tmp_path / "out")
+    assert_same_bits(stored(tmp_path / "out"), weights_of(model))
+    assert_same_bits(weights_of(load(tmp_path / "out")), weights_of(model))
