@@ -84,19 +84,27 @@ def test_deepspeeds_fp32_weights_are_exported(run_ranks, tmp_path, stage):
     assert not (tmp_path / "half").exists()
 
 
-def _peft(device, folder):
+def _peft(device, before, folder):
     from tests.training.test_export_peft import wrapped
 
-    options = {"use_rslora": True, "modules_to_save": ["lm_head"]}
-    ep_moe.export_pretrained(ep_moe.parallelize(wrapped(load(folder / "in"), **options)), folder / "out")
-    whole = wrapped(load(folder / "in"), **options).merge_and_unload()
-    assert_match(weights_of(load(folder / "out")), weights_of(whole), 1e-6)
+    if before:
+        options = {"use_rslora": True, "modules_to_save": ["lm_head"]}
+        model = ep_moe.parallelize(wrapped(load(folder / "in"), **options))
+        expected = wrapped(load(folder / "in"), **options)
+    else:
+        model, expected = wrapped(ep_moe.from_pretrained(folder / "in"), size=0), wrapped(load(folder / "in"))
+        for ours, theirs in zip(model.parameters(), expected.parameters(), strict=True):
+            if theirs.requires_grad:
+                ours.data.copy_(theirs)
+    ep_moe.export_pretrained(torch.compile(model), folder / "out")
+    assert_match(weights_of(load(folder / "out")), weights_of(expected.merge_and_unload()), 1e-6)
 
 
-def test_a_split_model_that_peft_wrapped(run_ranks, tmp_path):
+@pytest.mark.parametrize("before", [True, False], ids=["before the split", "after it"])
+def test_a_split_model_that_peft_wrapped(run_ranks, tmp_path, before):
     pytest.importorskip("peft")
     tiny_model("qwen3_moe").save_pretrained(tmp_path / "in")
-    run_ranks(2, _peft, tmp_path)
+    run_ranks(2, _peft, before, tmp_path)
 
 
 def _train_more_than_adapters(device, backend, folder):

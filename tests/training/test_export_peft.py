@@ -25,7 +25,7 @@ def moved(model, size=0.1):
     generator = torch.Generator().manual_seed(0)
     for parameter in model.parameters():
         if parameter.requires_grad:
-            parameter.data += size * torch.randn(parameter.shape, generator=generator)
+            parameter.data += size * torch.randn(parameter.shape, generator=generator).to(parameter.device)
     return model
 
 
