@@ -37,6 +37,7 @@ def keeps_documents_apart(model: nn.Module, rows: int | None = None) -> bool:
     text = inner.config.get_text_config()
     attention = text._attn_implementation
     flash = "flash" in attention and rows == 1 and getattr(text, "is_causal", True)
+    flash = flash and text.model_type != "mistral4"  # in transformers 5.17 its attention keeps the positions to itself
     if not (flash or attention in _WITH_MASKS):
         return False
     positions = torch.tensor([[0, 1, 0, 1, 2]], device="cpu")

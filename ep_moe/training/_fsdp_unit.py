@@ -11,26 +11,35 @@ from torch.utils._pytree import tree_leaves
 from ep_moe.parallel.host import HostGroup
 
 
-def groups_of(module: Any) -> list[Any]:
+def _groups(module: Any) -> list[Any]:
     state = module._get_fsdp_state()
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
     return [group for group in groups if group is not None]
 
 
+def _parameters(module: Any) -> list[Any]:
+    return [parameter for group in _groups(module) for parameter in group.fsdp_params]
+
+
 def sharded_parameters(module: Any) -> list[Tensor]:
-    return [parameter.sharded_param for group in groups_of(module) for parameter in group.fsdp_params]
+    return [parameter.sharded_param for parameter in _parameters(module)]
+
+
+def sharded_by_gathered(module: Any) -> dict[Tensor, Tensor]:
+    """A module may hold gathered parameters between passes, as under `set_reshard_after_backward(False)`."""
+    return {p._unsharded_param: p.sharded_param for p in _parameters(module) if hasattr(p, "_unsharded_param")}
 
 
 def overwritten_parameters(module: Any) -> list[Tensor]:
     """Those that were put in the place of one that FSDP2 holds, which it would put back."""
-    parameters = [parameter for group in groups_of(module) for parameter in group.fsdp_params]
-    pairs = [(p.sharded_param, getattr(p._module_info.module, p._module_info.param_name, None)) for p in parameters]
-    return [present for held, present in pairs if present is not held and type(present) is torch.nn.Parameter]
+    places = [parameter._module_info for parameter in _parameters(module)]
+    present, gathered = [getattr(p.module, p.param_name, None) for p in places], sharded_by_gathered(module)
+    return [parameter for parameter in present if type(parameter) is torch.nn.Parameter and parameter not in gathered]
 
 
 def reread_dtypes(module: Any) -> None:
     """FSDP2 takes the gradients' dtype from the parameters that train in the first pass."""
-    for group in groups_of(module):
+    for group in _groups(module):
         group._init_mp_dtypes()
 
 
@@ -64,14 +73,14 @@ def hook_weakly(module: Any, before_backward: Callable[[], None], on_node: Calla
         return marked
 
     state._begin_backward, state._pre_backward = begin, begin_if_alive
-    for group in groups_of(module):
+    for group in _groups(module):
         proxy = weakref.proxy(group)
         group._register_post_backward_hook = lambda *inputs, proxy=proxy: mark_inputs(proxy, *inputs)
 
 
 def reduce_what_any_rank_used(module: Any, host: HostGroup) -> None:
     """FSDP2 joins the gradients that this rank has into one buffer, and takes the others' buffers to be alike."""
-    for group in groups_of(module):
+    for group in _groups(module):
         group.post_backward = _Reduction(group, host)
 
 

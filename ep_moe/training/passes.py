@@ -42,7 +42,7 @@ class Passes:
         self._replicas = Replicas(meshes, host)
         self._units = {m: name or "the model" for name, m in model.named_modules() if isinstance(m, FSDPModule)}
         self._one_root = len(roots) == 1
-        self._trained: list[Tensor] = []
+        self._held: list[Tensor] = []  # the trained parameters that the modules held before the last pass
         self._trained_names: list[str] = []
         self._train_dense: set[nn.Module] = set()  # units with such parameters
         self._ran: list[str] = []  # since the ranks last compared
@@ -68,22 +68,26 @@ class Passes:
             return
         self._backward_runs = self._gradient_flows = False
         look = torch.is_grad_enabled() and (self._one_root or not self._looked)
-        trained = _trained(self._model) if look else self._trained
-        changed = len(trained) != len(self._trained) or any(
-            a is not b for a, b in zip(trained, self._trained, strict=True)
-        )
-        named = {name: p for name, p in self._model.named_parameters() if p.requires_grad} if changed else {}
-        names = [f"{name} {list(p.shape)}" for name, p in named.items()] if changed else self._trained_names
-        complaint = self._complaint(named) if changed else None
+        held = _trained(self._model) if look else self._held
+        changed = list(map(id, held)) != list(map(id, self._held))
+        trained = {name: p for name, p in self._named(self._model).items() if p.requires_grad} if changed else {}
+        names = [f"{name} {list(p.shape)}" for name, p in trained.items()] if changed else self._trained_names
+        complaint = self._complaint(trained) if changed else None
         self._compare(f"a forward pass of {self._units[root]}", complaint, {_TRAINED: names})
         if changed:
-            self._follow(list(named.values()))
-        self._trained, self._trained_names, self._looked = trained, names, self._looked or look
+            self._follow(list(trained.values()))
+        self._held, self._trained_names, self._looked = held, names, self._looked or look
 
-    def _complaint(self, trained: dict[str, nn.Parameter]) -> str | None:
+    def _named(self, module: nn.Module) -> dict[str, Tensor]:
+        """The parameters that an optimizer holds, also while FSDP2 has gathered them."""
+        units = [unit for unit in module.modules() if isinstance(unit, FSDPModule)]
+        sharded = dict(pair for unit in units for pair in _fsdp_unit.sharded_by_gathered(unit).items())
+        return {name: sharded.get(parameter, parameter) for name, parameter in module.named_parameters()}
+
+    def _complaint(self, trained: dict[str, Tensor]) -> str | None:
         units = [module for module in self._model.modules() if isinstance(module, FSDPModule)]
-        names = {parameter: name for name, parameter in self._model.named_parameters()}
-        known = {parameter for module in self._experts for parameter in module.parameters()}
+        names = {parameter: name for name, parameter in self._named(self._model).items()}
+        known: set[Any] = {parameter for module in self._experts for parameter in module.parameters()}
         known.update(owner._parameters[name] for owner, name in self._replicated)
         for name, module in self._model.named_modules():
             if module._modules.get("base_layer") in self._experts:
@@ -109,10 +113,10 @@ class Passes:
         outsiders.clear(added)
         if added and len(added) == len(trained):
             refuse_optimizers_without(self._model, added)
-        of_experts = {p for module in self._experts for p in module.parameters() if isinstance(p, DTensor)}
+        of_experts = {p for module in self._experts for p in self._named(module).values() if isinstance(p, DTensor)}
         dense = set(trained) - of_experts
-        self._train_dense = {unit for unit in self._units if not dense.isdisjoint(unit.parameters())}
-        if self._trained:  # the first pass reads them itself
+        self._train_dense = {unit for unit in self._units if not dense.isdisjoint(self._named(unit).values())}
+        if self._held:  # the first pass reads them itself
             for unit in self._units:
                 _fsdp_unit.reread_dtypes(unit)
 
@@ -153,7 +157,7 @@ class Passes:
         after_backward(lambda: after_backward(self._end_backward))  # so that it comes after FSDP2's own end
 
     def _end_backward(self) -> None:
-        self._backward_runs = self._looked = False
+        self._backward_runs = self._gradient_flows = self._looked = False
         self._replicas.average()
         self._host.flush()
 

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ep_moe
 from ep_moe import parallelize
+from tests.families import tiny_family
 from tests.multigpu.test_deepspeed import _engine, _held_here
 from tests.multigpu.test_static_gpu import never_waiting
 from tests.tiny_models import VOCAB, tiny_model
@@ -135,6 +136,7 @@ def _accumulate(device, shape, switch, mixed):
         ((1, 2), "set_requires_gradient_sync", False),
         ((1, 2), "set_requires_gradient_sync", True),
         ((2, 1, 1), "set_requires_all_reduce", False),
+        ((2, 1), "set_reshard_after_backward", False),
     ],
 )
 def test_other_parameters_in_each_micro_batch(run_ranks, shape, switch, mixed):
@@ -403,8 +405,6 @@ def test_a_dropped_model_is_freed(run_ranks, name, options, backward, ep_size):
 
 
 def _packed(device):
-    from tests.families import tiny_family
-
     rank, stock, model = dist.get_rank(), tiny_family("qwen3_moe"), parallelize(tiny_family("qwen3_moe"))
     ids, positions = torch.arange(1, 9)[None] + rank, torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]])
     alone = {"logits": torch.cat([stock(part).logits for part in ids.split([3, 5], 1)], 1)}
