@@ -71,9 +71,10 @@ def _probe(router: nn.Module, forward: Callable, x: Tensor, args: tuple, kwargs:
     if (logits >= 0).all() and torch.allclose(logits.sum(1), torch.ones(())):
         return Scoring("softmax" if _in_proportion(weights, logits.gather(1, ids)) else None, True, fixed)
     # A score that the config chooses is one of the router's attributes.
-    own = [child for child in router.children() if not list(child.parameters())]
+    own: list[Any] = [child for child in router.children() if not list(child.parameters())]
     own += [value for name, value in vars(router).items() if inspect.isroutine(value) and name != "forward"]
-    for score, function in [("softmax", torch.exp), ("sigmoid", torch.sigmoid), *zip(own, own, strict=True)]:
+    candidates: list[Any] = [("softmax", torch.exp), ("sigmoid", torch.sigmoid), *zip(own, own, strict=True)]
+    for score, function in candidates:
         if _in_proportion(weights, function(logits).gather(1, ids)):
             return Scoring(score, False, fixed)
     return Scoring(None, False, fixed)

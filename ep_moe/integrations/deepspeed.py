@@ -80,7 +80,7 @@ def initialize(
     engine = result[0]
     guard_checkpoints(engine)
     prepare_saving(engine)
-    host = host_group(dist.group.WORLD)
+    host = host_group(everyone())
     GradientGuard(model, {split.module for split in splits}, int(settings.zero_config.stage), host)
     guard_packed_rows(model, host)
     for tracker in trackers:

@@ -11,14 +11,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ep_moe.parallel.agreement import everyone, gather
+from ep_moe.parallel.agreement import Group, everyone, gather
 from ep_moe.parallel.timeouts import timeout_of
 
 
 class HostGroup:
     """All its ranks make the same calls, in the same order."""
 
-    def __init__(self, group: dist.ProcessGroup | None) -> None:
+    def __init__(self, group: Group) -> None:
         self._group = group
         self._sending: list[Any] = []
 
@@ -62,7 +62,7 @@ class HostGroup:
         return highest
 
 
-def host_group(group: dist.ProcessGroup) -> HostGroup:
+def host_group(group: Group) -> HostGroup:
     """For the ranks of `group`. Every rank of the job calls it, each with its own group."""
     groups = gather(tuple(dist.get_process_group_ranks(group)), everyone())
     return _host_group(tuple(sorted(set(groups))), everyone())

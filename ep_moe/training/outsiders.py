@@ -75,7 +75,9 @@ def _compare(unknown: list[Tensor], held: set[Any]) -> None:
     for model, host in list(_hosts.items()):
         # The outermost wrapper gives the longest names.
         named = [pair for wrapper in _wrappers[model] for pair in wrapper.named_parameters()]
-        names = {parameter: name for name, parameter in sorted(named, key=lambda pair: (len(pair[0]), pair[0]))}
+        names: dict[Any, str] = {
+            parameter: name for name, parameter in sorted(named, key=lambda pair: (len(pair[0]), pair[0]))
+        }
         related = unknown if not held.isdisjoint(model.parameters()) else [p for p in unknown if p in names]
         if related:
             host.check_same({_RULE: [_describe(p, names.get(p, "a parameter")) for p in related]})

@@ -40,7 +40,9 @@ class Passes:
     ) -> None:
         self._model, self._experts, self._replicated, self._host = model, experts, replicated, host
         self._replicas = Replicas(meshes, host)
-        self._units = {m: name or "the model" for name, m in model.named_modules() if isinstance(m, FSDPModule)}
+        self._units: dict[Any, str] = {
+            m: name or "the model" for name, m in model.named_modules() if isinstance(m, FSDPModule)
+        }
         self._one_root = len(roots) == 1
         self._held: list[Tensor] = []  # the trained parameters that the modules held before the last pass
         self._trained_names: list[str] = []

@@ -64,7 +64,7 @@ class Replicas:
         self._meshes, self._host = meshes, host
         self._seen = torch.utils.weak.WeakIdKeyDictionary()
 
-    def follow(self, parameters: list[Tensor], before_gradient: Callable[[], None]) -> list[Tensor]:
+    def follow(self, parameters: list[Tensor], before_gradient: Callable[[], None]) -> list[Any]:
         """Average these from now on. Returns the plain ones that are new, which now have the first rank's values."""
         self.parameters = parameters
         new = [parameter for parameter in parameters if parameter not in self._seen]
