@@ -145,6 +145,8 @@ def tiny_family(family, attn_implementation=None, **overrides):
         for name, buffer in model.named_buffers():
             if name.endswith("tid2eid"):  # DeepSeek-V4's table of each token's experts starts as zeros
                 buffer.copy_(torch.rand(len(buffer), EXPERTS).topk(buffer.shape[1]).indices)
+            elif name.endswith("balancing_biases"):  # Zaya's keep it from ever choosing no expert
+                buffer.zero_()[-1] = 0.01
     return randomize(model).eval()
 
 

@@ -91,9 +91,6 @@ class Passes:
         names = {parameter: name for name, parameter in self._named(self._model).items()}
         known: set[Any] = {parameter for module in self._experts for parameter in module.parameters()}
         known.update(owner._parameters[name] for owner, name in self._replicated)
-        for name, module in self._model.named_modules():
-            if module._modules.get("base_layer") in self._experts:
-                return f"{name} adds PEFT's adapters to split experts, which it cannot do: use ep_moe.add_lora for them"
         for unit in units:
             known.update(held := _fsdp_unit.sharded_parameters(unit))
             for parameter in _fsdp_unit.overwritten_parameters(unit):
@@ -106,6 +103,15 @@ class Passes:
         for name, parameter in trained.items():
             if isinstance(parameter, DTensor) and parameter not in known:
                 return f"{name} copies a split parameter, as PEFT's modules_to_save does: do that before parallelize"
+        return self._peft_complaint()
+
+    def _peft_complaint(self) -> str | None:
+        for name, module in self._model.named_modules():
+            if (adapted := module._modules.get("base_layer")) in self._experts:
+                return f"{name} adds PEFT's adapters to split experts, which it cannot do: use ep_moe.add_lora for them"
+            width = getattr(module, "out_features", None)
+            if isinstance(adapted, nn.Linear) and width not in (None, adapted.out_features):
+                return f"PEFT has sized the adapter of {name} for one rank's shard: upgrade to PEFT 0.22"
         return None
 
     def _follow(self, trained: list[Any]) -> None:

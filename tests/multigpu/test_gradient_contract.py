@@ -238,6 +238,10 @@ def _with_peft(device, folder, ep_size):
     early = sgd(model.parameters())
     model.gradient_checkpointing_enable()
     model = adapted(model, dist.get_rank())
+    if model.model.model.layers[0].self_attn.q_proj.out_features != 32:  # an older PEFT
+        with pytest.raises(ValueError, match="q_proj for one rank's shard: upgrade"):
+            own_loss(model, device)
+        return None
     optimizers = [sgd(each.parameters()) for each in (model, stock)]
     for step in range(2):
         model.zero_grad(), stock.zero_grad()
@@ -259,6 +263,8 @@ def test_peft_after_from_pretrained(run_ranks, tmp_path, ep_size):
     pytest.importorskip("peft")
     tiny_model("qwen3_moe").save_pretrained(tmp_path)
     first, second = run_ranks(2, _with_peft, tmp_path, ep_size)
+    if first is None:
+        pytest.skip("this PEFT cannot adapt a split layer, and is refused")
     assert first == second and len(first) == 8
 
 
