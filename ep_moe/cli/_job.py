@@ -49,7 +49,7 @@ class Job:
             raise typer.Exit(1)  # without leaving the group, which would wait for the others too
         messages = self.gather(message)
         if block:
-            block.clear()
+            block.release("verdict")
         failed = [rank for rank, text in enumerate(messages) if text is not None]
         if not failed:
             return

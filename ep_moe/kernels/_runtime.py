@@ -28,7 +28,8 @@ def gpu_of(device: torch.device) -> Gpu:
     properties = torch.cuda.get_device_properties(device)
     if torch.version.hip is not None:
         return Gpu(False, properties.multi_processor_count, shared_kib=64)
-    shared_kib, capability = properties.shared_memory_per_block_optin // 1024, (properties.major, properties.minor)
+    shared_kib = properties.shared_memory_per_block_optin // 1024  # type: ignore[attr-defined]
+    capability = properties.major, properties.minor
     return Gpu(properties.major == 9, properties.multi_processor_count, shared_kib, has_fp8=capability >= (8, 9))
 
 

@@ -43,7 +43,7 @@ def together(group: Group) -> Iterator[None]:
     def share(failure: tuple[type[Exception], str] | None) -> list[tuple[type[Exception], str] | None]:
         block.wait()
         failures = gather(failure, group)
-        block.clear()
+        block.release()
         return failures
 
     try:

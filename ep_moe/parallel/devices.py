@@ -69,6 +69,6 @@ def _bound_gpu() -> torch.device | None:
 def _gpu_in_use() -> int:
     """Where the current device is 0, by choice or by default. `set_device` and tensors leave a context on a card."""
     gpus = torch.cuda.device_count()
-    used = [index for index in range(gpus) if torch._C._cuda_hasPrimaryContext(index)]
+    used = [index for index in range(gpus) if torch._C._cuda_hasPrimaryContext(index)]  # type: ignore[attr-defined]
     usual = int(os.environ.get("LOCAL_RANK", dist.get_rank())) % gpus
     return usual if usual in used or not used else used[-1]

@@ -15,6 +15,7 @@ _BEATS_PER_TIMEOUT = 8
 _ENDED = 2**40  # added to a rank's count of heartbeats
 
 _block_numbers: WeakKeyDictionary[dist.ProcessGroup, Iterator[int]] = WeakKeyDictionary()
+_spent_keys: WeakKeyDictionary[dist.ProcessGroup, list[tuple[dist.Store, str]]] = WeakKeyDictionary()
 
 
 def timeout_of(group: Any, device: torch.device | None = None) -> float:
@@ -40,10 +41,14 @@ class SlowBlock:
         number = next(_block_numbers.setdefault(group, itertools.count()))
         self._ranks, self._rank, self._timeout = dist.get_process_group_ranks(group), dist.get_rank(), timeout_of(group)
         self.store = dist.PrefixStore(f"ep_moe/{self._ranks[0]}/block-{number}", group.get_group_store())
+        self._spent = _spent_keys.setdefault(group, [])
         self._left = threading.Event()
         self._heart = threading.Thread(target=self._beat, daemon=True)
 
     def __enter__(self) -> Self:
+        while self._spent:
+            store, key = self._spent.pop()
+            store.delete_key(key)
         self._heart.start()
         return self
 
@@ -74,11 +79,13 @@ class SlowBlock:
             time.sleep(min((now - start) / 20, 0.25))
         return True
 
-    def clear(self) -> None:
-        """Free the store's keys. Call it after a collective that follows `wait`, when no rank reads them."""
-        self.store.delete_key(str(self._rank))
-        if self._rank == self._ranks[0]:
-            self.store.delete_key("ended")
+    def release(self, *more_keys: str) -> None:
+        """Call it after a collective that follows `wait`, when no rank reads the block's keys.
+
+        The next block deletes them: by now rank 0, which may serve the store, is free to exit.
+        """
+        shared = ("ended", *more_keys) if self._rank == self._ranks[0] else ()
+        self._spent.extend((self.store, key) for key in (str(self._rank), *shared))
 
     def _beat(self) -> None:
         while not self._left.wait(self._timeout / _BEATS_PER_TIMEOUT):

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import time
 from contextlib import nullcontext
 from datetime import timedelta
@@ -123,6 +124,8 @@ def test_a_silent_rank_is_named(monkeypatch, in_job, how):
 
 def _run_many_blocks(device):
     def keys():
+        with together(dist.group.WORLD):
+            pass
         gather(None, dist.group.WORLD)
         count = dist.group.WORLD.get_group_store().num_keys()
         gather(None, dist.group.WORLD)
@@ -135,7 +138,7 @@ def _run_many_blocks(device):
     return keys() - before
 
 
-def test_blocks_leave_nothing_in_the_store(run_ranks):
+def test_blocks_do_not_fill_the_store(run_ranks):
     assert run_ranks(2, _run_many_blocks) == [0, 0]
 
 
@@ -144,3 +147,27 @@ def test_commands_take_it(command):
     waited, _ = run_processes([ep_moe_call(*command, "--timeout", 1), list])
     assert waited.returncode == 1
     assert "error: not all ranks started within 1 seconds" in waited.stderr
+
+
+def _leave_right_after_a_block():
+    init_distributed("cpu")
+    all_gather_object = dist.all_gather_object
+
+    def gather_then_let_rank_0_leave(*args):
+        all_gather_object(*args)
+        while dist.get_rank() == 1 and not _store_is_gone():
+            time.sleep(0.05)
+
+    dist.all_gather_object = gather_then_let_rank_0_leave
+    with together(dist.group.WORLD):
+        pass
+    dist.destroy_process_group()
+
+
+def _store_is_gone():
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", int(os.environ["MASTER_PORT"]))) != 0
+
+
+def test_the_rank_that_serves_the_store_may_exit_right_after_a_block():
+    _assert_pass([_leave_right_after_a_block] * 2)
