@@ -68,7 +68,7 @@ class Weights:
         else:
             dtype = self.dtype if parameter is not None and parameter.dtype == self._own_dtype else tensor.dtype
         out = converted(name, tensor, dtype, updates)
-        if parameter is not None and out.isnan().any():
+        if parameter is not None and out.sum().isnan() and out.isnan().any():
             raise ValueError(f"{name} holds NaN, so the model is not exported")
         return out
 

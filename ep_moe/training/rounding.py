@@ -26,7 +26,7 @@ def converted(name: str, tensor: Tensor, dtype: torch.dtype, updates: Sequence[U
         if updates:
             exact = before.where(exact == before, exact)  # adding zero would turn -0.0 into 0.0
         narrow = round_stochastically(exact.float(), dtype, generator) if dtype.itemsize == 2 else exact.to(dtype)
-        if (narrow.isinf() & exact.isfinite()).any():
+        if not narrow.sum().isfinite() and (narrow.isinf() & exact.isfinite()).any():  # the sum is much quicker
             raise ValueError(f"{name} has values that are too large for {dtype}: choose another dtype")
         out[rows] = narrow
     return out
@@ -34,6 +34,8 @@ def converted(name: str, tensor: Tensor, dtype: torch.dtype, updates: Sequence[U
 
 def round_stochastically(exact: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
     """To one of the two neighbours, with chances that make the mean exact. A value that `dtype` holds stays."""
+    if dtype == torch.bfloat16:
+        return _round_to_bf16(exact.float(), generator)
     near = exact.to(dtype)
     back = near.to(exact.dtype)
     # Floats of one sign are ordered as their bits are.
@@ -42,3 +44,11 @@ def round_stochastically(exact: Tensor, dtype: torch.dtype, generator: torch.Gen
     chance = (exact - back) / (far.to(exact.dtype) - back)
     draws = torch.rand(exact.shape, generator=generator, dtype=torch.float32, device=exact.device)
     return far.where(draws < chance, near)
+
+
+def _round_to_bf16(exact: Tensor, generator: torch.Generator) -> Tensor:
+    """bf16 is the upper half of fp32. Noise in the lower half carries into it with just the right chance."""
+    draws = torch.empty(exact.numel() // 4 + 1, dtype=torch.int64, device=exact.device)
+    noise = draws.random_(-(2**63), None, generator=generator).view(torch.int16)[: exact.numel()].view(exact.shape)
+    bits = exact.nan_to_num(torch.nan, torch.inf, -torch.inf).view(torch.int32)  # some NaNs would carry over to zero
+    return bits.add_(noise).add_(2**15).bitwise_right_shift_(16).to(torch.int16).view(torch.bfloat16)
