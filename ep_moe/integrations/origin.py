@@ -1,6 +1,8 @@
 """Remembers the checkpoint that a model was loaded from, so that an export can hold what training did not load."""
 
+import math
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -16,6 +18,8 @@ from ep_moe.integrations.peft import family_names
 from ep_moe.integrations.weights import FLOATS, checksum, layer_of, main_dtype, plain_name, stored_tensors, targets_of
 
 _ADVICE = "pass source=, a folder with that checkpoint, or carry_over=False to export only what training loaded"
+_DELETED = "its folder was deleted before training began"
+_MOST_KEPT = 2**31  # elements: 4 GiB in 16 bits, which holds a vision tower
 _PROCESSOR_FILES = (
     "processor_config.json",
     "preprocessor_config.json",
@@ -24,35 +28,40 @@ _PROCESSOR_FILES = (
 )
 
 
+class SourceLostError(FileNotFoundError):
+    """What training did not load of a checkpoint cannot be found."""
+
+
 @dataclass
 class Origin:
     folder: Path
     config: Any
     files: dict[str, bytes]  # config.json, and the processor's
     loaded: set[str]  # the stored tensors that the model holds
-    unloaded: dict[str, int]  # the checksums of the others
+    kept: dict[str, Tensor]  # the others, so that the folder may go
+    unloaded: dict[str, int]  # or their checksums, if they are too large
     wide: dict[str, Tensor]  # the few that a 16-bit checkpoint stores in fp32, by their names in the model
 
     def unloaded_tensors(self, folder: Path | None) -> Iterator[dict[str, Tensor]]:
         """A layer of experts at a time, and all others together. `folder` holds the checkpoint if it has moved."""
+        if self.kept:
+            yield self.kept
         if not self.unloaded:
             return
         folder, layers = folder or self.folder, defaultdict(list)
         for key in self.unloaded:
             layers[layer_of(key) if "expert" in key else ""].append(key)
 
-        def lost(key: str) -> str:
-            return f"'{folder}' does not hold {key} as it was at loading, and training has no copy: {_ADVICE}"
-
-        if not _has_weights(folder):
-            raise FileNotFoundError(lost(min(self.unloaded)))
-        with stored_tensors(str(folder)) as stored:
-            for keys in layers.values():
-                tensors = {key: stored[key][...].clone() for key in keys if key in stored}
-                for key in keys:
-                    if key not in tensors or checksum({key: tensors[key]}) != self.unloaded[key]:
-                        raise ValueError(lost(key))
-                yield tensors
+        try:
+            with stored_tensors(str(folder.absolute())) as stored:
+                for keys in layers.values():
+                    tensors = {key: stored[key][...].clone() for key in keys if key in stored}
+                    for key in keys:
+                        if key not in tensors or checksum({key: tensors[key]}) != self.unloaded[key]:
+                            raise ValueError(f"{key} is not as it was at loading")
+                    yield tensors
+        except (OSError, ValueError) as error:
+            raise SourceLostError(f"'{folder}' lacks what training did not load ({error}): {_ADVICE}") from error
 
 
 def note_origin(model: nn.Module) -> None:
@@ -69,7 +78,10 @@ def note_origin(model: nn.Module) -> None:
 
 
 def origin_of(model: Any, source: Path | None) -> Origin | None:
-    """None for a model with fresh weights. `source` is the checkpoint's folder, in case it could not be found."""
+    """None for a model with fresh weights. `source` is the checkpoint's folder, in case it could not be found.
+
+    Raises SourceLostError unless all that training did not load is at hand.
+    """
     note_origin(model)
     origin = model._origin
     if source is not None and origin is None:
@@ -77,12 +89,16 @@ def origin_of(model: Any, source: Path | None) -> Origin | None:
     if source is not None and isinstance(origin, str):
         with stored_tensors(str(source)) as stored:
             return read_origin(model, source, stored)
-    if isinstance(origin, str) and _may_be_partial(model):
-        raise FileNotFoundError(
-            f"the checkpoint of this {model.config.model_type} may hold more than training loaded, but {origin}: "
-            f"{_ADVICE}"
-        )
-    return None if isinstance(origin, str) else origin
+    if not isinstance(origin, str):
+        for _ in origin.unloaded_tensors(source) if origin else ():
+            pass
+        return origin
+    if _may_be_partial(model):
+        doubt = f"the checkpoint of this {model.config.model_type} may hold more than training loaded, but {origin}"
+        if origin != _DELETED:
+            raise SourceLostError(f"{doubt}: {_ADVICE}")
+        warnings.warn(f"{doubt}: the export holds what was loaded", stacklevel=3)
+    return None
 
 
 def read_origin(model: Any, folder: Path, stored: Mapping[str, Any], writes: bool = True) -> Origin:
@@ -120,13 +136,15 @@ def read_origin(model: Any, folder: Path, stored: Mapping[str, Any], writes: boo
         for key, (target, converter, _) in targets.items()
         if writes and narrow and target in tensors and not converter and stored[key].get_dtype() == "F32"
     }
+    fits = sum(math.prod(stored[key].get_shape()) for key in unloaded) <= _MOST_KEPT
     names = [name for name in ("config.json", *_PROCESSOR_FILES) if (folder / name).is_file()]
     return Origin(
         folder.resolve(),
         config,
         {name: (folder / name).read_bytes() for name in names},
         {key for key, (target, _, _) in targets.items() if target in tensors},
-        {key: checksum({key: stored[key][...]}) for key in unloaded if writes},
+        {key: stored[key][...].clone() for key in unloaded if writes and fits},
+        {key: checksum({key: stored[key][...]}) for key in unloaded if writes and not fits},
         wide,
     )
 
@@ -154,6 +172,8 @@ def _find_origin(model: Any) -> Origin | str | None:
     if getattr(model, "_weight_conversions", None) is None or name in ("", "None") or not model.can_generate():
         return None
     _forget_dequantising(model)
+    if Path(name).is_absolute() and not Path(name).exists():  # a temporary folder
+        return _DELETED
     try:
         scores = {folder: _likeness(model, folder) for folder in _folders(name) if _has_weights(folder)}
         if max(scores.values(), default=0) <= 0.5:

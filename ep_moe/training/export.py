@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ep_moe.integrations.origin import Origin, note_origin, origin_of
+from ep_moe.integrations.origin import Origin, SourceLostError, note_origin, origin_of
 from ep_moe.kernels._checks import FLOAT_DTYPES, check_choice
 from ep_moe.parallel.agreement import Group, is_first, together
 from ep_moe.training.export_config import generation_config, save_config, save_processor
@@ -17,6 +17,8 @@ from ep_moe.training.export_folder import Draft, drafting
 from ep_moe.training.export_weights import Weights
 from ep_moe.training.files import naming_a_full_disk
 from ep_moe.training.state import group_of
+
+_RESCUED = "trained-only"
 
 
 def export_pretrained(
@@ -36,7 +38,7 @@ def export_pretrained(
     not load of its checkpoint is carried over, from the folder `source` if that checkpoint has moved.
     """
     path, source = Path(path), None if source is None else Path(source)
-    group, draft = group_of(model), None
+    group, draft, origin, lost = group_of(model), None, None, None
     with ExitStack() as stack:
         with together(group), naming_a_full_disk(path):
             check_choice("dtype", dtype, (None, *FLOAT_DTYPES))
@@ -44,7 +46,10 @@ def export_pretrained(
                 raise ValueError(f"source is '{source}', but carry_over is False")
             inner = _transformers_model(model)
             note_origin(inner)
-            origin = origin_of(inner, source) if carry_over and is_first(group) else None
+            try:
+                origin = origin_of(inner, source) if carry_over and is_first(group) else None
+            except SourceLostError as error:  # it may end the program, which must not cost the training
+                lost, path = error, path / _RESCUED
             weights = Weights(inner, dtype, origin.wide if origin else {})
             generation = generation_config(inner, tokenizer, stop_token_ids)
             if is_first(group):
@@ -69,6 +74,8 @@ def export_pretrained(
                     save_processor(origin, draft.path)
                 draft.publish(keep_others=onto_source)
                 stack.close()
+            if lost is not None:
+                raise FileNotFoundError(f"{lost}. For now, what training loaded is in '{path}'") from lost
 
 
 def _transformers_model(model: nn.Module) -> Any:

@@ -8,6 +8,8 @@ import transformers
 
 import ep_moe
 from ep_moe import add_lora, export_pretrained
+from ep_moe.integrations import origin
+from ep_moe.training.rounding import round_stochastically
 from tests.stand_in_hub import NAME
 from tests.tiny_models import END, VOCAB, byte_tokenizer, tiny_model
 from tests.training.exports import PROCESSOR, assert_same_bits, rewrite, save_multimodal, settings, share_kept, stored
@@ -52,6 +54,18 @@ def test_narrowing_keeps_a_small_update_and_all_else(tmp_path, dtype):
         assert ((after[name] - weight).abs() <= gap).all()
         if ".experts." not in name:
             assert_same_bits({name: after[name]}, {name: before[name].to(dtype)})
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_rounding_has_the_right_chances_and_keeps_nan(dtype):
+    gap, generator = torch.finfo(dtype).eps, torch.Generator().manual_seed(0)
+    exact = torch.tensor([1 + gap / 8, -1 - gap / 8, 2 - gap / 4]).repeat(40_001, 1)
+    means = round_stochastically(exact, dtype, generator).double().mean(0)
+    assert means.tolist() == pytest.approx(exact[0].tolist(), abs=gap / 100)
+    nans = torch.tensor([-1, 2**31 - 1, 0x7F800001], dtype=torch.int32).view(torch.float32)
+    assert round_stochastically(nans.repeat(100), dtype, generator).isnan().all()
+    infinite = torch.tensor([torch.inf, -torch.inf]).repeat(100)
+    assert torch.equal(round_stochastically(infinite, dtype, generator).float(), infinite)
 
 
 def test_fresh_adapters_change_no_bit(tmp_path):
@@ -130,17 +144,30 @@ def test_fresh_weights_take_nothing_from_the_folder_of_their_config(source, tmp_
     assert_same_bits(weights_of(load(tmp_path / "out")), weights_of(model))
 
 
+def test_a_temporary_source_may_go(source, tmp_path):
+    copy = shutil.copytree(source, tmp_path / "copy")
+    seen, unseen = add_lora(load(copy), 2), load(copy)
+    shutil.rmtree(copy)
+    export_pretrained(seen, tmp_path / "seen")
+    assert_same_bits(stored(tmp_path / "seen"), stored(source))
+    with pytest.warns(UserWarning, match="deleted before training began"):
+        export_pretrained(unseen, tmp_path / "unseen")
+    assert_same_bits(weights_of(load(tmp_path / "unseen")), weights_of(unseen))
+
+
 @pytest.mark.parametrize("seen_in_time", [True, False], ids=["adapters first", "source lost first"])
-def test_a_source_that_has_gone_or_changed(source, tmp_path, seen_in_time):
+def test_a_large_source_that_has_gone_or_changed(source, tmp_path, seen_in_time, monkeypatch):
+    monkeypatch.setattr(origin, "_MOST_KEPT", 0)
     model, out = load(shutil.copytree(source, tmp_path / "copy")), tmp_path / "out"
     if seen_in_time:
         add_lora(model, 2)
     shutil.rmtree(tmp_path / "copy")
     save_multimodal(tmp_path / "copy", seed=1)
     for _ in ("changed", "gone"):
-        with pytest.raises((ValueError, FileNotFoundError), match=r"pass source=.* or carry_over=False"):
+        with pytest.raises(FileNotFoundError, match=r"pass source=.* or carry_over=False.*out/trained-only"):
             export_pretrained(model, out)
-        assert not list(out.glob("*"))
+        assert [path.name for path in out.iterdir()] == ["trained-only"]
+        assert_same_bits(weights_of(load(out / "trained-only")), weights_of(load(source)))
         shutil.rmtree(tmp_path / "copy", ignore_errors=True)
     export_pretrained(model, out, source=source)
     assert_same_bits(stored(out), stored(source))
