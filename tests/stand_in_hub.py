@@ -19,6 +19,7 @@ class StandInHub(ThreadingHTTPServer):
         self.url, self.cache = f"http://127.0.0.1:{self.server_port}", str(cache)
         self.commits, self.head = {}, None
         self.requests = []  # (revision, file name) of each request for a file
+        self.token = None  # makes the model private
         self.failing = {}  # file name: the HTTP status that it gets
         self.after_download = lambda filename: None
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -58,7 +59,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, self.path.partition("?")[0]
         found = re.fullmatch(rf"(?:/api/models)?/{NAME}(?:/(resolve|revision|tree)/([^/]+)(?:/(.+))?)?", path)
-        if not found:
+        if not found or (hub.token and self.headers["Authorization"] != f"Bearer {hub.token}"):
             return self._send(404, {"X-Error-Code": "RepoNotFound"})
         verb, revision, filename = found.groups()
         commit = hub.head if revision in (None, "main") else revision

@@ -5,10 +5,12 @@ import os
 import re
 import socket
 from pathlib import Path
+from typing import Any
 
 from ep_moe.parallel.agreement import Group, check_same, gather, together
 
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+HUB_OPTIONS = ("token", "cache_dir", "local_files_only")  # the `options` below, which go to huggingface_hub
 
 # transformers goes on without one of these if its download fails, with other stop tokens or no chat template.
 _OPTIONAL_FILES = (
@@ -30,7 +32,7 @@ class _UnreachableError(OSError):
     """The Hub gave no answer, so nobody knows whether it has the file."""
 
 
-def pin_revision(name: str | os.PathLike, revision: str | None, group: Group) -> str | None:
+def pin_revision(name: str | os.PathLike, revision: str | None, group: Group, **options: Any) -> str | None:
     """The commit from which all ranks read a model on the Hub, or None for a local path. Every rank calls it.
 
     Without a connection it is the commit in rank 0's cache. A failure raises on all ranks.
@@ -46,37 +48,37 @@ def pin_revision(name: str | os.PathLike, revision: str | None, group: Group) ->
     # One rank asks for each host, so that each host's cache can resolve the name offline.
     asks = hosts.index(host) == (0 if group is None else group.rank())
     with together(group):
-        commit = _resolve(name, revision) if asks else ""
+        commit = _resolve(name, revision, **options) if asks else ""
     commit = gather(commit, group)[0]
     with together(group):
         if asks:
-            _download_optional_files(name, commit)
+            _download_optional_files(name, commit, **options)
     return commit
 
 
-def model_file(name: str, filename: str, revision: str | None = None) -> Path | None:
+def model_file(name: str, filename: str, revision: str | None = None, **options: Any) -> Path | None:
     """A file of a folder or of a model on the Hub, or None if it has no such file. A failed download raises."""
     from huggingface_hub import is_offline_mode
 
     try:
-        return _find(name, filename, revision)
+        return _find(name, filename, revision, **options)
     except _UnreachableError:
-        if not is_offline_mode():
+        if not (is_offline_mode() or options.get("local_files_only")):
             raise
         return None
 
 
-def weight_files(name: str, revision: str | None = None) -> list[Path]:
+def weight_files(name: str, revision: str | None = None, **options: Any) -> list[Path]:
     """The safetensors files of a folder, or of one commit of a model on the Hub, which are downloaded if need be."""
     if not os.path.isdir(name):
-        revision = _resolve(name, revision)
+        revision = _resolve(name, revision, **options)
     try:
-        if single := _find(name, SINGLE_FILE, revision):
+        if single := _find(name, SINGLE_FILE, revision, **options):
             return [single]
     except _UnreachableError:
-        if not _is_cached(name, INDEX, revision):
+        if not _is_cached(name, INDEX, revision, **options):
             raise
-    if not (index := _find(name, INDEX, revision)):
+    if not (index := _find(name, INDEX, revision, **options)):
         raise FileNotFoundError(f"'{name}' has neither {SINGLE_FILE} nor {INDEX}: pickled weights are not read")
     try:
         filenames = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
@@ -84,41 +86,43 @@ def weight_files(name: str, revision: str | None = None) -> list[Path]:
         raise ValueError(f"'{index}' is truncated or damaged: {error!r}") from error
     files = []
     for filename in filenames:
-        if not (path := _find(name, filename, revision)):
+        if not (path := _find(name, filename, revision, **options)):
             raise FileNotFoundError(f"'{name}' lacks {filename}, which its {INDEX} lists")
         files.append(path)
     return files
 
 
-def _resolve(name: str, revision: str | None) -> str:
+def _resolve(name: str, revision: str | None, **options: Any) -> str:
     if _is_commit(revision):
         return str(revision)
     for filename in ("config.json", "tokenizer_config.json", "tokenizer.json"):  # it may be a tokenizer alone
-        if path := _find(name, filename, revision):
+        if path := _find(name, filename, revision, **options):
             return path.parent.name  # the cache keeps it as snapshots/COMMIT/FILENAME
     raise FileNotFoundError(f"'{name}' on the Hub has no config.json")
 
 
-def _download_optional_files(name: str, commit: str) -> None:
+def _download_optional_files(name: str, commit: str, **options: Any) -> None:
     try:
         for filename in _OPTIONAL_FILES:
-            model_file(name, filename, commit)
+            model_file(name, filename, commit, **options)
     except _UnreachableError:
         # `hf download` fills the cache without a record of the files that a model lacks.
-        if not (_is_cached(name, SINGLE_FILE, commit) or _is_cached(name, INDEX, commit)):
+        if not any(_is_cached(name, filename, commit, **options) for filename in (SINGLE_FILE, INDEX)):
             raise
 
 
-def _find(name: str, filename: str, revision: str | None) -> Path | None:
+def _find(name: str, filename: str, revision: str | None, **options: Any) -> Path | None:
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     if os.path.isdir(name):
         return path if (path := Path(name, filename)).is_file() else None
     try:
         # A commit never changes, so the cache also knows which files it lacks.
-        if _is_commit(revision) and (known := try_to_load_from_cache(name, filename, revision=revision)):
+        if _is_commit(revision) and (
+            known := try_to_load_from_cache(name, filename, options.get("cache_dir"), revision)
+        ):
             return Path(known) if isinstance(known, str) else None
-        return Path(hf_hub_download(name, filename, revision=revision))
+        return Path(hf_hub_download(name, filename, revision=revision, **options))
     except errors.RemoteEntryNotFoundError:
         return None
     except errors.HFValidationError as error:
@@ -134,10 +138,10 @@ def _find(name: str, filename: str, revision: str | None) -> Path | None:
         raise kind(f"'{name}' is not a folder, and its {filename} could not be downloaded: {reason}") from error
 
 
-def _is_cached(name: str, filename: str, revision: str | None) -> bool:
+def _is_cached(name: str, filename: str, revision: str | None, **options: Any) -> bool:
     from huggingface_hub import try_to_load_from_cache
 
-    return isinstance(try_to_load_from_cache(name, filename, revision=revision), str)
+    return isinstance(try_to_load_from_cache(name, filename, options.get("cache_dir"), revision), str)
 
 
 def _is_commit(revision: str | None) -> bool:

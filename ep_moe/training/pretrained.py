@@ -15,7 +15,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from ep_moe.integrations.experts import owner_of
 from ep_moe.integrations.fingerprint import check_same_model
-from ep_moe.integrations.hub import model_file, pin_revision, weight_files
+from ep_moe.integrations.hub import HUB_OPTIONS, model_file, pin_revision, weight_files
 from ep_moe.integrations.origin import read_origin
 from ep_moe.integrations.weights import (
     Source,
@@ -52,21 +52,22 @@ def from_pretrained(
 ) -> Any:
     """Load a language model from a folder or the Hub, parallelized and in training mode. Every rank calls it.
 
-    `dtype` defaults to the checkpoint's. `overrides` change its config, as `attn_implementation` does.
+    `dtype` defaults to the checkpoint's. `overrides` change its config, as `attn_implementation` does, except
+    that `token`, `cache_dir` and `local_files_only` apply to the download.
     """
-    name = os.fspath(name_or_path)
+    name, hub = os.fspath(name_or_path), {key: overrides.pop(key) for key in HUB_OPTIONS if key in overrides}
     group = _ranks_of_model(ep_size, mesh)
     with _sharing_errors(group):
-        commit = pin_revision(name, revision, group)
+        commit = pin_revision(name, revision, group, **hub)
         with together(group):
             if commit is None and revision not in (None, "main"):
                 raise ValueError(f"revision is {revision!r}, but '{name}' is a local path")
-            if (config_file := model_file(name, "config.json", commit)) is None:
+            if (config_file := model_file(name, "config.json", commit, **hub)) is None:
                 raise FileNotFoundError(f"'{name}' has no config.json")
             folder = config_file.parent
             config = _read_config(name, folder, overrides)
             _check_plain(config)
-            weight_files(name, commit)  # downloads them into `folder`
+            weight_files(name, commit, **hub)  # downloads them into `folder`
             with stored_tensors(str(folder)) as stored:
                 model = skeleton(config, dtype or dtype_of(config) or main_dtype(stored))
             _set_generation_config(model, folder, overrides)

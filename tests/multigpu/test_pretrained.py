@@ -2,6 +2,7 @@
 
 import copy
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -233,7 +234,7 @@ def test_ranks_that_share_a_model_must_name_the_same(run_ranks, tmp_path):
 
 
 def _settings(device, folder):
-    for name in ("subfolder", "cache_dir", "token", "experts_implementation", "vision_config", "trust_remote_code"):
+    for name in ("subfolder", "experts_implementation", "vision_config", "trust_remote_code"):
         with pytest.raises(TypeError, match=name):
             ep_moe.from_pretrained(folder, **{name: "eager"})
     with pytest.raises(TypeError, match="no setting 'typo'"):
@@ -279,3 +280,22 @@ def test_one_commit_from_the_hub_or_its_real_error(run_ranks, tmp_path, hub):
     assert run_ranks(2, _from_the_hub, hub.url, hub.cache, tmp_path / "out") == [None, None]
     assert_equal(stored(tmp_path / "out"), stored(tmp_path / "first"))
     assert (tmp_path / "out/preprocessor_config.json").exists()
+
+
+def _with_hub_options(device, url, cache, folder):
+    with pytest.MonkeyPatch.context() as patch:
+        connect(url, cache, patch.setattr)
+        for options in ({}, {"token": "secret", "local_files_only": True}):
+            with pytest.raises(OSError, match="could not be downloaded"):
+                ep_moe.from_pretrained(NAME, **options)
+        ep_moe.from_pretrained(NAME, token="secret", cache_dir=folder / "cache")
+        model = ep_moe.from_pretrained(NAME, cache_dir=folder / "cache", local_files_only=True)
+        ep_moe.export_pretrained(model, folder / "out")
+
+
+def test_a_private_model_in_a_cache_of_its_own(run_ranks, tmp_path, hub):
+    hub.push(save_multimodal(tmp_path / "in"))
+    hub.token = "secret"
+    run_ranks(2, _with_hub_options, hub.url, hub.cache, tmp_path)
+    assert_equal(stored(tmp_path / "out"), stored(tmp_path / "in"))
+    assert not list(Path(hub.cache).rglob("*.safetensors"))
