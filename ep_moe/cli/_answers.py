@@ -51,6 +51,8 @@ def write_answers(run: Callable[[AfterStep], None], indices: Sequence[int], outp
                 run(after_step)
             except FloatingPointError:  # on all ranks
                 failure = failure or "the model's logits are not finite: bad weights, or a float16 overflow"
+            except CommandError as error:
+                failure = str(error)
         with job.together():
             if output is not None:
                 output.end()

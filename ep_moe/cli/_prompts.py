@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ep_moe.cli._errors import CommandError, failing_as
-from ep_moe.cli._request_fields import TEMPLATE_FIELDS, fields_of, is_batch_line, sampling_of
+from ep_moe.cli._request_fields import COLUMNS_HINT, TEMPLATE_FIELDS, fields_of, is_batch_line, sampling_of
 from ep_moe.engine import SamplingParams
 from ep_moe.models.settings import longest_sequence
 from ep_moe.models.vocabulary import is_far_too_long
@@ -109,12 +109,18 @@ class _Encoder:
             if fields.get(name, value) != value:
                 raise ValueError(f'"{name}" is {json.dumps(fields[name])}, but for this chat it is {json.dumps(value)}')
         variables = chat.variables
-        for name in TEMPLATE_FIELDS:
-            if fields.get(name) and variables.setdefault(name, fields[name]) != fields[name]:
+        own = [name for name in TEMPLATE_FIELDS if fields.get(name) not in (None, "", [], {})]
+        for name in own:
+            if variables.setdefault(name, fields[name]) != fields[name]:
                 raise ValueError(f'"{name}" differs from the one in "chat_template_kwargs"')
         if self._never_thinks and variables.get("enable_thinking") is False:
             del variables["enable_thinking"]
-        rendered = self._chats.prompt(chat.messages, chat.tools, variables)
+        try:
+            rendered = self._chats.prompt(chat.messages, chat.tools, variables)
+        except ValueError as error:
+            if unread := [name for name in own if f'"{name}", which the chat template never reads' in str(error)]:
+                raise ValueError(f'the chat template never reads "{unread[0]}". {COLUMNS_HINT}') from error
+            raise
         self._check_length(rendered.text)
         return self._chats.ids(rendered)
 
@@ -154,7 +160,7 @@ def _prompt(place: str, record: Any, common: SamplingParams, columns_are_data: b
     try:
         params = replace(common, **sampling_of(fields, common.temperature))
     except (ValueError, TypeError) as error:
-        hint = "" if is_batch_line(record) else ". If the file's columns are only data, add --columns-are-data"
+        hint = "" if is_batch_line(record) else f". {COLUMNS_HINT}"
         raise ValueError(f"{error}{hint}") from error
     for name in ANSWER_FIELDS:
         if record.get(name) is not None and name not in fields and (name != "logprobs" or params.logprobs):

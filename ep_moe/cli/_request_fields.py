@@ -9,7 +9,8 @@ from typing import Any
 _LENGTHS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens")
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "seed", "stop_token_ids", "ignore_eos", "logprobs")
 PROMPT_FIELDS = ("prompt", "messages", "tools", "chat_template_kwargs")
-TEMPLATE_FIELDS = ("documents", "reasoning_effort")  # vLLM hands them to the template under these names
+TEMPLATE_FIELDS = ("documents", "reasoning_effort", "enable_thinking")  # servers hand them to the chat template
+COLUMNS_HINT = "If the file's columns are only data, add --columns-are-data"
 _CHAT_FORM = ("add_generation_prompt", "continue_final_message", "add_special_tokens")
 _CHECKED = ("do_sample", "tool_choice", "parallel_tool_calls")  # against the line's other fields
 
@@ -78,6 +79,9 @@ def sampling_of(fields: dict[str, Any], temperature: float) -> dict[str, Any]:
     for name, value in fields.items():
         if name in _NEUTRAL and value not in (*_NEUTRAL[name], "", [], {}):
             raise _unsupported(fields, name)
+    documents = fields.get("documents") or []
+    if not (isinstance(documents, list) and all(isinstance(document, dict) for document in documents)):
+        raise ValueError(f'"documents" is {_as_json(documents)}, expected a list of objects for the chat template')
     own = {name: fields[name] for name in _SAMPLING if name in fields}
     for name in (lengths := [name for name in _LENGTHS if name in fields]):
         if type(length := _whole(fields[name])) is not int or length < 1:

@@ -6,7 +6,6 @@ every setting means the same on both paths.
 
 import math
 import sys
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from ep_moe.cli._answers import AfterStep
+from ep_moe.cli._errors import CommandError, describe
 from ep_moe.cli._job import Job
 from ep_moe.engine import SamplingParams
 from ep_moe.engine.lockstep import Progress
@@ -74,10 +74,14 @@ def _run_batch(model: Any, vocabulary: Vocabulary, batch: list[Request], after_s
     ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=model.device)
     steps = max(job.gather(max((request.params.max_tokens for request in batch), default=1)))
-    with suppress(_BatchEndedError):
+    try:
         model.generate(
             input_ids=ids, attention_mask=mask, max_new_tokens=steps, synced_gpus=False, logits_processor=[choose]
         )
+    except _BatchEndedError:
+        pass
+    except (AttributeError, LookupError, TypeError, ValueError) as error:  # such as a setting that its config lacks
+        raise CommandError(f"transformers cannot run this {model.config.model_type}: {describe(error)}") from error
     return goes_on
 
 

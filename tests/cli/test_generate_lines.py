@@ -64,6 +64,7 @@ def test_lines_in_openais_and_trls_forms_are_answered(checkpoint, file_of, reque
     cases = [
         ({"messages": [USER], "chat_template_kwargs": {"enable_thinking": False}}, "no thinking\n" + plain),
         ({"messages": [USER], "reasoning_effort": "low"}, "low" + plain),
+        ({"messages": [USER], "enable_thinking": False}, "no thinking\n" + plain),
         ({"messages": [USER], "documents": [{"text": "d"}]}, '[{"text": "d"}]' + plain),
         ({"messages": [{"role": "user", "content": parts}]}, plain),
         ({"messages": begun}, "user: Hi¶assistant: The softest is"),
@@ -209,3 +210,21 @@ def test_settings_mean_the_same_through_transformers(checkpoint, tmp_path, file_
     for one, other in zip(ours, theirs, strict=True):
         torch.testing.assert_close(one.pop("logprobs"), other.pop("logprobs"), atol=1e-4, rtol=0)
     assert ours == theirs
+
+
+@pytest.mark.parametrize(
+    ("documents", "message"), [(["a"], "expected a list of objects"), ([{"text": "a"}], 'never reads "documents"')]
+)
+def test_a_column_of_documents_is_refused_with_the_way_out(tmp_path, file_of, documents, message):
+    model = save_tiny_checkpoint(tmp_path / "model", chat_template=CHAT_TEMPLATE)
+    file = file_of({"prompt": "Hi", "documents": documents})
+    refusal = error(model, *file)
+    assert message in refusal
+    assert "--columns-are-data" in refusal
+    assert answers(model, *file, "--columns-are-data")[0]["documents"] == documents
+
+
+def test_a_family_that_fails_in_transformers_is_named(tmp_path, monkeypatch):
+    model = save_tiny_checkpoint(tmp_path, "gpt_oss")
+    monkeypatch.setattr("transformers.GptOssModel.forward", lambda self, **_: self.config.absent)
+    assert "transformers cannot run this gpt_oss: AttributeError" in error(model, "a")
