@@ -19,6 +19,7 @@ from ep_moe.integrations.weights import FLOATS, checksum, layer_of, main_dtype, 
 
 _ADVICE = "pass source=, a folder with that checkpoint, or carry_over=False to export only what training loaded"
 _DELETED = "its folder was deleted before training began"
+_LEAST_LIKENESS = 0.25  # training leaves weights well above it, and unrelated ones are near 0
 _MOST_KEPT = 2**31  # elements: 4 GiB in 16 bits, which holds a vision tower
 _PROCESSOR_FILES = (
     "processor_config.json",
@@ -176,7 +177,7 @@ def _find_origin(model: Any) -> Origin | str | None:
         return _DELETED
     try:
         scores = {folder: _likeness(model, folder) for folder in _folders(name) if _has_weights(folder)}
-        if max(scores.values(), default=0) <= 0.5:
+        if max(scores.values(), default=0) <= _LEAST_LIKENESS:
             return f"no folder or cached download of '{name}' has the model's weights as safetensors"
         folder = max(scores, key=scores.__getitem__)
         if not Path(name).is_dir() and _is_multimodal(model.config):
@@ -212,16 +213,17 @@ def _has_weights(folder: Path) -> bool:
 
 
 def _likeness(model: Any, folder: Path) -> float:
-    """The share of the model's matrices that begin as they do in `folder`."""
-    tensors, same = _tensors(model), []
+    """The mean cosine between the first rows of the model's matrices and those in `folder`."""
+    tensors, cosines = _tensors(model), []
     with stored_tensors(str(folder)) as stored:
         for key, (target, converter, _) in targets_of(model, stored, tensors).items():
             tensor, part = tensors.get(target), stored[key]
             plain = not converter and len(part.get_shape()) == 2 and part.get_dtype() in FLOATS
             if plain and tensor is not None and not tensor.is_meta:
                 ours, theirs = tensor.detach()[:1].cpu(), part[:1].to(tensor.dtype)
-                same.append(torch.equal(ours.bfloat16(), theirs.bfloat16()))
-    return sum(same) / max(len(same), 1)
+                if ours.shape == theirs.shape:
+                    cosines.append(torch.cosine_similarity(ours.double(), theirs.double()).nan_to_num().item())
+    return sum(cosines) / max(len(cosines), 1)
 
 
 def _is_multimodal(config: Any) -> bool:

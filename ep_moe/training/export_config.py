@@ -21,7 +21,7 @@ def save_config(model: Any, origin: Origin | None, dtype: torch.dtype, untied: b
     if origin is not None and type(config) is not type(origin.config):  # training loaded the language model alone
         text, config = config, copy.deepcopy(origin.config)
         config.text_config = text
-    config.architectures = (origin and origin.config.architectures) or [type(model).__name__.removeprefix("FSDP")]
+    config.architectures = _architectures(model, origin)
     for part in (config, config.get_text_config()) if untied else ():
         part.tie_word_embeddings = False
     for part in _parts(config):
@@ -56,6 +56,13 @@ def generation_config(model: Any, tokenizer: Any, stop_token_ids: Iterable[int])
     if not set(added) <= set(_as_list(config.eos_token_id)):
         config.eos_token_id, config._from_model_config = list(dict.fromkeys([*own, *added])), False
     return config
+
+
+def _architectures(model: Any, origin: Origin | None) -> list[str]:
+    """The source's, by which other programs know it, unless that was a bare model or a classifier."""
+    names = (origin and origin.config.architectures) or []
+    generating = [name for name in names if not name.endswith(("Model", "Classification", "QuestionAnswering"))]
+    return generating or [type(model).__name__.removeprefix("FSDP")]
 
 
 def _as_list(ids: Any) -> list[int]:

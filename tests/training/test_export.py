@@ -243,3 +243,21 @@ def test_a_source_in_mxfp4_that_was_dequantised(tmp_path):
     export_pretrained(model, tmp_path / "out")
     assert_same_bits(stored(tmp_path / "out"), weights_of(model))
     assert_same_bits(weights_of(load(tmp_path / "out")), weights_of(model))
+
+
+def test_a_source_is_recognised_after_training_in_plain_transformers(source, tmp_path):
+    model, generator = load(source), torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        parameter.data *= 1 + 0.1 * torch.randn(parameter.shape, generator=generator)
+    export_pretrained(model, tmp_path / "out")
+    before, after = stored(source), stored(tmp_path / "out")
+    assert_same_bits(*({key: t for key, t in found.items() if "visual" in key} for found in (after, before)))
+
+
+@pytest.mark.parametrize("auto", ["AutoModel", "AutoModelForSequenceClassification"])
+def test_a_source_without_a_language_head_does_not_name_the_architecture(tmp_path, auto):
+    config = tiny_model("qwen3_moe", tie_word_embeddings=True).config
+    getattr(transformers, auto).from_config(config).save_pretrained(tmp_path / "in")
+    export_pretrained(model := load(tmp_path / "in"), tmp_path / "out")
+    assert settings(tmp_path / "out")["architectures"] == ["Qwen3MoeForCausalLM"]
+    assert_same_bits(weights_of(load(tmp_path / "out")), weights_of(model))
