@@ -23,6 +23,7 @@ from ep_moe.models.safetensors_files import read_settings, read_vocabulary
 from ep_moe.models.settings import UnsupportedModelError
 from ep_moe.models.vocabulary import Vocabulary, try_tokenizer
 from ep_moe.parallel.agreement import everyone
+from ep_moe.training.pretrained import auto_class
 
 _PASS_A_TOKENIZER = "give --tokenizer a folder or a Hub name that has a tokenizer.json"
 
@@ -53,7 +54,7 @@ def read_config(name: str, *, is_file: bool = False, revision: str | None = None
     if _quantisation(config.to_dict()):
         raise CommandError(f"the model '{name}' is quantised: use a bfloat16, float16 or float32 checkpoint")
     with failing_as(f"the model '{name}' is not a causal language model"), torch.device("meta"):
-        skeleton = _auto_class(config).from_config(config, trust_remote_code=False)
+        skeleton = auto_class(config).from_config(config, trust_remote_code=False)
     counts = [len(module.down_proj) for module in skeleton.modules() if is_experts(module)]
     if not counts:
         raise CommandError(
@@ -79,7 +80,7 @@ def read_for_generation(name: str, revision: str | None, tokenizer: Any = None) 
             family = f" ({settings['model_type']})" if "model_type" in settings else ""
             raise CommandError(f"the model '{name}'{family} is quantised by {method}, which needs the Engine: {reason}")
         config = read_config(name, revision=revision)
-        if not issubclass(_auto_class(config)._model_mapping[type(config)], transformers.GenerationMixin):
+        if not issubclass(auto_class(config)._model_mapping[type(config)], transformers.GenerationMixin):
             raise CommandError(f"the model '{name}' ({config.model_type}) does not generate a token at a time")
         with _finding(name, is_file=False):
             model = TextModel(config, read_vocabulary(name, revision, config, tokenizer), reason)
@@ -123,7 +124,7 @@ def load_whole_model(name: str, config: Any, dtype: str, job: Job, revision: str
         transformers.logging.disable_progress_bar()
     with failing_as(f"cannot load the weights of '{name}'"):
         weight_files(name, revision)  # transformers would report a failed download as a missing file
-        model, report = _auto_class(config).from_pretrained(
+        model, report = auto_class(config).from_pretrained(
             name,
             revision=revision,
             config=config,
@@ -145,12 +146,6 @@ def _quantisation(settings: dict[str, Any]) -> str | None:
     """The method that the contents of a config.json name. A multimodal one may do so for its text model alone."""
     found = settings.get("quantization_config") or (settings.get("text_config") or {}).get("quantization_config")
     return str(found.get("quant_method") or "an unnamed method") if found else None
-
-
-def _auto_class(config: Any) -> Any:
-    """Some families, such as GLM-5.3, have their language head only on the multimodal class."""
-    text_only = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    return transformers.AutoModelForCausalLM if text_only else transformers.AutoModelForImageTextToText
 
 
 @contextmanager

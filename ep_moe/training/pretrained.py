@@ -145,21 +145,24 @@ def from_config(
 
 def skeleton(config: Any, dtype: torch.dtype | None = None) -> Any:
     """The language model of `config` on the meta device."""
-    import transformers
-
     check_choice("dtype", dtype, (None, *FLOAT_DTYPES, torch.float64))
     _check_plain(config)
     dtype = dtype or dtype_of(config) or torch.float32
-    # Some families, such as GLM-5.3, have their language head only on the multimodal class.
-    text_only = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    auto = transformers.AutoModelForCausalLM if text_only else transformers.AutoModelForImageTextToText
     with torch.device("meta"):
-        model = auto.from_config(config, dtype=dtype, trust_remote_code=False)
+        model = auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False)
     for pattern, precise in model._get_dtype_plan(dtype).items():
         for name, tensor in model.state_dict(keep_vars=True).items():
             if re.search(pattern.replace("*", ".*"), name) and tensor.is_floating_point():
                 tensor.data = tensor.data.to(precise)
     return model.train()
+
+
+def auto_class(config: Any) -> Any:
+    """Some families, such as GLM-5.3, have their language head only on the multimodal class."""
+    import transformers
+
+    text_only = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return transformers.AutoModelForCausalLM if text_only else transformers.AutoModelForImageTextToText
 
 
 def _check_plain(config: Any) -> None:
