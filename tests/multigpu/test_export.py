@@ -138,7 +138,9 @@ def test_adapter_files_hold_whatever_else_was_trained(run_ranks, tmp_path, backe
 
 
 def _failures(device, folder):
-    model = ep_moe.from_pretrained(folder / "in")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("ep_moe.integrations.origin._MOST_KEPT", 0)  # as if its other tensors were too large to keep
+        model = ep_moe.from_pretrained(folder / "in")
     ep_moe.export_pretrained(model, folder / "out")
     if dist.get_rank() == 0:
         for file in (folder / "out/model-00002-of-00007.safetensors", folder / "in/model.safetensors"):
@@ -146,7 +148,7 @@ def _failures(device, folder):
     dist.barrier()
     with pytest.raises(ValueError, match=r"model-00002-of-00007\.safetensors' has changed"):
         ep_moe.from_pretrained(folder / "out")
-    with pytest.raises(ValueError, match=r"does not hold mtp\.layers\.0"):
+    with pytest.raises(FileNotFoundError, match=r"mtp\.layers\.0.* is not as it was.*again/trained-only"):
         ep_moe.export_pretrained(model, folder / "again")
     model.model.layers[1].mlp.gate.weight.to_local().data.fill_(torch.nan)
     with pytest.raises(ValueError, match="holds NaN"):
