@@ -301,3 +301,38 @@ def test_templates_of_other_shapes(under, template, end):
 def test_a_turn_that_cannot_be_established_is_refused(under, template, exchanges, message):
     with pytest.raises(ValueError, match=f"line 1: .*{message}"):
         under(template).tokens([user(), answer()] * exchanges)
+
+
+@pytest.mark.parametrize("role", ["system", "developer"])
+def test_the_header_of_a_greeting_is_context(under, role):
+    """Like Granite's, this template writes the generation prompt in its loop, which leaves out a first message."""
+    template = (
+        "{% if messages[0].role != 'user' %}{{ messages[0].content }}{% set messages = messages[1:] %}{% endif %}"
+        + LOOP.replace("{% endfor %}", "{% if loop.last %}" + PROMPT + "{% endif %}{% endfor %}")
+    )
+    assert under(template).targets([user() | {"role": role}, answer("Hello.")]) == ["Hello.<end>"]
+
+
+def test_the_header_after_a_later_system_message_is_context(under):
+    reader = under("inkling")
+    assert reader.targets([user(), user() | {"role": "system"}, answer()]) == reader.targets([user(), answer()])
+
+
+def test_an_answer_may_start_as_the_generation_prompt_ends(under):
+    assert under("deepseekv3").targets([user(), answer("<think>\nHm, but")]) == ["Hm, but<｜end▁of▁sentence｜>"]
+
+
+@pytest.mark.parametrize("template", ["gptoss", "deepseekv4_1_flash", "glm5", "qwen3"])
+@pytest.mark.parametrize("reasoning", ["Hm.", ""])
+def test_reasoning_is_the_same_in_the_content_and_in_a_field(under, template, reasoning):
+    inline = answer(f"<think>\n{reasoning}\n</think>\n\nYes.")
+    field = answer(reasoning_content=reasoning or None)
+    assert under(template).tokens([user(), inline] * 2) == under(template).tokens([user(), field] * 2)
+
+
+@pytest.mark.parametrize(
+    "columns", [{"system": "Be brief."}, {"weight": 1.0}, {"prompt": "Hi.", "completion": "Yes."}], ids=str
+)
+def test_columns_that_repeat_the_chat_are_the_users_own(under, columns):
+    messages = [{"role": "system", "content": "Be brief."}, user(), answer()]
+    assert under(LOOP + PROMPT).tokens(messages, **columns) == under(LOOP + PROMPT).tokens(messages)

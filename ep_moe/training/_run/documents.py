@@ -65,6 +65,8 @@ def read_documents(path: Path) -> Iterator[Document]:
 def read_record(record: Any) -> str | Completion | Chat:
     """A null field counts as absent. Beside "text" or "messages", a lone "prompt" is one of the user's columns."""
     fields = {key: value for key, value in record.items() if value is not None} if isinstance(record, dict) else {}
+    if "messages" in fields:
+        fields = _without_repeats(fields)
     paired = "prompt" in fields and "completion" in fields
     if paired + ("text" in fields) + ("messages" in fields) != 1:
         raise ValueError(f"expected an object with one of {_FORMS}, but it has {sorted(fields)!r:.80}")
@@ -89,6 +91,18 @@ def read_record(record: Any) -> str | Completion | Chat:
         raise ValueError('"prompt" and "completion" must both be strings, or both be lists of messages')
     _check_no_template(fields)
     return Completion(prompt, completion)
+
+
+def _without_repeats(fields: dict[str, Any]) -> dict[str, Any]:
+    """Data sets often keep the columns that their chats were made from, which ask for nothing more."""
+    repeats: dict[str, Any] = {"weight": 1}
+    match fields["messages"]:
+        case [{"role": "system" | "developer", "content": content}, *_]:
+            repeats["system"] = content
+    match fields["messages"]:
+        case [*_, {"role": "assistant", "content": content}]:
+            repeats["completion"] = content
+    return {name: value for name, value in fields.items() if value != repeats.get(name)}
 
 
 def _check_no_template(fields: dict[str, Any]) -> None:

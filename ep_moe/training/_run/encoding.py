@@ -84,6 +84,8 @@ class Encoder:
 
     def _chat(self, chat: Chat) -> Example:
         template, messages = self._chats.template(chat), chat.messages
+        if template.writes_reasoning:  # not all of those look for it in the content
+            messages = [_with_reasoning_in_its_field(message) for message in messages]
         finder = self._turns(template)
         tagged = template.tagged(messages, chat.tools)
         missing = template.left_out(messages, tagged)
@@ -95,7 +97,8 @@ class Encoder:
             if not _reasons_inline(template):
                 raise leaves_out(last, messages)
             missing.remove(last)
-            reasoning, answer = _without_reasoning(messages[-1])
+            answer = dict(_with_reasoning_in_its_field(messages[-1]))
+            reasoning = answer.pop("reasoning_content").strip()
             messages = [*messages[:-1], answer]
             tagged = template.tagged(messages, chat.tools)
 
@@ -146,13 +149,16 @@ def _reasons_inline(template: ChatTemplate) -> bool:
     return opening.rstrip().endswith(THINK) or bool(inline and inline.missing() == [Part(1, REASONING)])
 
 
-def _without_reasoning(message: Message) -> tuple[str, Message]:
+def _with_reasoning_in_its_field(message: Message) -> Message:
     _, inline, closing, content = split_reasoning(message)
-    answer = message | {"content": content.lstrip("\n") if closing else content}
-    reasonings = [text.strip() for text in (answer.pop("reasoning_content", ""), inline) if text.strip()]
-    if len(reasonings) != 1:
-        raise ValueError("the last message has reasoning both in its content and in a field: keep one")
-    return reasonings[0], answer
+    if not closing:
+        return message
+    moved = message | {"content": content.lstrip("\n")}
+    if inline.strip():
+        if message.get("reasoning_content", "").strip() not in ("", inline.strip()):
+            raise ValueError("a message has one reasoning in its content and another in a field: keep one")
+        moved["reasoning_content"] = inline.strip("\n")
+    return moved
 
 
 def _reasoning_at(text: str, start: int, prompt: str, reasoning: str) -> list[_Insert]:

@@ -94,6 +94,11 @@ class ChatTemplate:
         return bool((probe := self.probe(USER, CALL)) and not probe.missing())
 
     @cached_property
+    def writes_reasoning(self) -> bool:
+        """Whether it has a place for the field."""
+        return bool((probe := self.probe(USER, ANSWER | {"reasoning_content": "t"})) and not probe.missing())
+
+    @cached_property
     def _reasons_before_calls(self) -> bool:
         """Whether the text beside a call is written just as its reasoning would be."""
         one, other = (self.probe(USER, CALL | {field: "t"}) for field in ("content", "reasoning_content"))

@@ -58,7 +58,10 @@ class Turns:
         for at, twin in enumerate(twins):
             own = places.get(twin.message, [])
             inside = (starts[bisect_left(starts, (start,)) : bisect_left(starts, (end,))] for start, end in twin.spans)
-            if not _holds(twin.spans, own) or any(owner != twin.message for some in inside for _, owner in some):
+            # A message may repeat the end of the generation prompt, such as an opening <think>.
+            prompt = sum(map(len, self.prompt_after(messages[twin.message - 1]["role"])))
+            whole = [(twin.spans[0][0] - prompt, twin.spans[0][1]), *twin.spans[1:]]
+            if not _holds(whole, own) or any(owner != twin.message for some in inside for _, owner in some):
                 raise _unclear(twin.message, "it mixes it with other messages")
             # The template's own marks decide, unless they leave out a part of the turn or its end.
             marked = _within(twin.spans, tagged.trace.marks)
@@ -87,10 +90,10 @@ class Turns:
         turns, text = [], trace.without_literal_names()
         for index, (start, end) in _passes(messages, trace, render).items():
             if messages[index].get("weight", 1):
-                for atom in self.prompt_after(messages[index - 1]["role"]):
-                    if not text.startswith(atom, start, end):
-                        break
-                    start += len(atom)
+                role = messages[index - 1]["role"]
+                # Templates treat a lone system message apart, so its prompt may not be the one that is used here.
+                roles = (role, "user") if role in ("system", "developer") else (role,)
+                start = max(_after(self.prompt_after(role), text, start, end) for role in roles)
                 turns.append(self._turn(messages, index, text, start, end))
         return turns
 
@@ -239,6 +242,15 @@ def _passes(messages: list[Message], trace: Trace, render: Callable[[int], Trace
             raise _unclear(index, "its output for the messages so far changes with those that follow")
         passes[index] = len(before), len(through)
     return passes
+
+
+def _after(atoms: list[str], text: str, start: int, end: int) -> int:
+    """Where the text stops following `atoms`."""
+    for atom in atoms:
+        if not text.startswith(atom, start, end):
+            break
+        start += len(atom)
+    return start
 
 
 def _within(spans: list[Span], marks: list[Span]) -> list[Span]:
