@@ -50,6 +50,8 @@ def _lock(file: IO[bytes], what: Path) -> None:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError as error:
         raise _busy(what) from error
+    except OSError as error:
+        raise OSError(f"cannot lock '{what}' ({error.strerror}): write to a file system with flock") from error
 
 
 def _busy(what: Path) -> OSError:

@@ -1,9 +1,11 @@
 """Shows a training run: a progress bar, a JSONL file, TensorBoard's logs and a picture of the experts' load."""
 
 import json
+import os
 import re
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -21,7 +23,7 @@ from ep_moe.training._run.folder import METRICS, PICTURE, TENSORBOARD
 class Report:
     folder: Path
     bar: progress.Progress
-    board: Any
+    board: "_Board | None"
     evaluated: bool  # whether the step that the run starts after has its held-out loss
 
     def step(self, step: int, figures: dict[str, float]) -> None:
@@ -63,9 +65,25 @@ class Report:
         with (self.folder / METRICS).open("a", encoding="utf-8") as metrics:
             metrics.write(json.dumps({"step": step, **figures}) + "\n")
         if self.board is not None:
-            for name, value in figures.items():
-                self.board.add_scalar(name, value, step)
-            self.board.flush()
+            values = [{"tag": name, "simple_value": value} for name, value in figures.items()]
+            self.board.write(step=step, summary={"value": values})
+
+
+class _Board:
+    """A file of TensorBoard's events. Its own writer has a thread, which a full disk ends with a traceback."""
+
+    def __init__(self, folder: Path, done: int) -> None:
+        folder.mkdir(exist_ok=True)
+        self._path = folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
+        self.write(file_version="brain.Event:2")
+        self.write(step=done and done + 1, session_log={"status": "START"})  # hides what was logged from there on
+
+    def write(self, **fields: Any) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        with self._path.open("ab") as file:
+            RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
 
 
 class _Console(Console):
@@ -93,15 +111,11 @@ def open_report(folder: Path, done: int, steps: int) -> Iterator[Report]:
         progress.TimeRemainingColumn(),
         "{task.description}",
     )
-    with ExitStack() as stack:
-        board = None
-        if "tensorboard" not in missing:
-            from torch.utils.tensorboard import SummaryWriter
-
-            board = stack.enter_context(SummaryWriter(str(folder / TENSORBOARD), purge_step=done and done + 1))
-        bar = progress.Progress(*columns, console=console, disable=not console.is_terminal, speed_estimate_period=600)
-        bar.add_task("", total=steps, completed=done)
-        yield Report(folder, stack.enter_context(bar), board, evaluated)
+    board = None if "tensorboard" in missing else _Board(folder / TENSORBOARD, done)
+    bar = progress.Progress(*columns, console=console, disable=not console.is_terminal, speed_estimate_period=600)
+    bar.add_task("", total=steps, completed=done)
+    with bar:
+        yield Report(folder, bar, board, evaluated)
 
 
 def _step_of(line: bytes) -> int:

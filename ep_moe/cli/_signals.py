@@ -14,7 +14,10 @@ class Signals:
 
 @contextmanager
 def deferred_signals() -> Iterator[Signals]:
-    """In the block, SIGTERM and Ctrl-C are only noted. A second Ctrl-C ends the process; launchers repeat SIGTERM."""
+    """In the block, SIGTERM, SIGHUP and Ctrl-C are only noted.
+
+    A second Ctrl-C ends the process. A second SIGTERM does not, as launchers repeat it.
+    """
     signals = Signals()
 
     def note(number: int, _frame: object) -> None:
@@ -22,8 +25,11 @@ def deferred_signals() -> Iterator[Signals]:
         if number == signal.SIGINT:
             signal.signal(number, signal.SIG_DFL)
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, note) for number in numbers}
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        numbers.append(signal.SIGHUP)
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, note) for number in numbers if in_main_thread}
     try:
         yield signals
     finally:

@@ -101,6 +101,8 @@ def _run(options: Options, job: Job, stack: ExitStack) -> int:
                 if run.exported is None:
                     folder.check_no_export(options.output)
                 run.write(options.output)
+        if "model" not in stored.settings:
+            _say(job, "this run did not record its model: the weights come from its checkpoint, whatever MODEL holds")
 
     resumed = f", resuming after step {done}" if done else ""
     _say(job, f"{recipe.steps} steps on {len(data.sequences)} sequences, with {len(data.held_out)} held out{resumed}")
@@ -150,11 +152,11 @@ def _read_data(options: Options, inputs: _Inputs, started: datetime, stack: Exit
         scratch = options.output / name
         return stack.enter_context(open_corpus(paths, encode, options.seq_len, vocab_size, scratch, everyone()))
 
-    corpus = other = read(options.data, ".tokens")
+    corpus = other = read(options.data, folder.TOKENS)
     kept, held = hold_out(corpus, 0 if options.eval_data else options.eval_fraction, options.seed)
     digest = digest_of([corpus.digest, len(held)])
     if options.eval_data:
-        other = read(options.eval_data, ".eval-tokens")
+        other = read(options.eval_data, folder.EVAL_TOKENS)
         held = np.arange(len(other.pieces))
     packing = (options.seq_len, options.seed)
     return _Data(corpus, Sequences(corpus, kept, *packing), Sequences(other, held, *packing), digest)

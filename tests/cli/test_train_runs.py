@@ -1,9 +1,12 @@
 """What a run of `ep-moe train` does with its folder: resuming, refusing, stopping, and opening older runs."""
 
+import errno
+import fcntl
 import functools
 import os
 import shutil
 import signal
+import threading
 
 import pytest
 
@@ -100,7 +103,10 @@ def test_a_second_run_on_one_output_is_refused(refused, model, data, run):
         refused("another job is using", model, data)
 
 
-@pytest.mark.parametrize(("method", "call", "number"), [("step", 2, signal.SIGINT), ("evaluate", 2, signal.SIGTERM)])
+@pytest.mark.parametrize(
+    ("method", "call", "number"),
+    [("step", 2, signal.SIGINT), ("evaluate", 2, signal.SIGTERM), ("step", 2, signal.SIGHUP)],
+)
 def test_a_signal_loses_no_step_and_no_evaluation(train, model, data, run, tmp_path, monkeypatch, method, call, number):
     command = [model, data, "--steps", 3, "--eval-every", 2]
     train(*command, "--output", tmp_path / "clean")
@@ -124,10 +130,55 @@ def test_stored_runs_resume(refused, data, run, tmp_path, stored):
     (keep := run / "checkpoint/step-2-best-keep").mkdir()
     refused("has other data", base, write_sentences(tmp_path / "other.jsonl", SENTENCES[::-1]), *options)
     command = ["train", base, data, *SMALL, *options, "--output", run]
-    assert "stopped after step 3" in on_ranks(1, *command, prepare=functools.partial(signal_in_step, 3)).stdout
+    said = on_ranks(1, *command, prepare=functools.partial(signal_in_step, 3)).stdout
+    assert "stopped after step 3" in said
+    assert ("did not record its model" in said) == (stored.parent.name == "runs-v1")
     assert "resuming after step 3" in on_ranks(1, *command).stdout
     expected = json_lines((stored.parent / "uninterrupted.jsonl").read_text())
     for name in ("loss", "eval_loss"):
         assert series(run, name) == pytest.approx({e["step"]: e[name] for e in expected if name in e}, rel=1e-4)
     assert keep.exists()
     assert len([*(run / "checkpoint").iterdir()]) == 3
+
+
+def test_a_hangup_that_nohup_ignores_stays_ignored(train, model, data, monkeypatch):
+    signal_in(monkeypatch, "step", 1, signal.SIGHUP)
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        assert "the model is in" in train(model, data, "--steps", 2)
+    finally:
+        signal.signal(signal.SIGHUP, before)
+
+
+def test_a_failure_to_write_tensorboards_logs_saves_and_is_named(train, model, data, run, monkeypatch):
+    pytest.importorskip("tensorboard")
+    real = loop.Trainer.step
+
+    def step(*arguments):
+        for events in (run / "tensorboard").iterdir():
+            events.unlink()
+            events.symlink_to("/dev/full")
+        return real(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(loop.Trainer, "step", step)
+        patch.setattr(threading, "excepthook", (tracebacks := []).append)
+        assert "cannot write the logs" in train(model, data, "--steps", 2, fails=True)
+    assert not tracebacks
+    assert "resuming after step 1" in train(model, data, "--steps", 2)
+
+
+def test_the_tokens_that_a_killed_run_left_are_removed(train, model, data, run):
+    run.mkdir()
+    for name in (".tokens-3", ".eval-tokens-12", ".tokens-mine"):
+        (run / name).touch()
+    train(model, data, "--steps", 1)
+    assert [path.name for path in run.glob(".*")] == [".tokens-mine"]
+
+
+def test_a_file_system_without_locks_is_named(train, model, data, monkeypatch):
+    def flock(*unused):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    assert "a file system with flock" in train(model, data, fails=True)

@@ -14,6 +14,7 @@ from ep_moe.training.state_folders import has_checkpoint, remove_orphans
 
 CHECKPOINT, MODEL, ADAPTERS = "checkpoint", "model", "adapters.safetensors"
 METRICS, TENSORBOARD, PICTURE = "metrics.jsonl", "tensorboard", "expert_load.png"
+TOKENS, EVAL_TOKENS = ".tokens", ".eval-tokens"  # and the rank's number
 _RUN_FILE, _FORMAT, _VERSION = "run.json", "ep_moe run file", 2
 _BY_CONTENT = {"model": "another model", "data": "other data", "data_checksum": "other data"}
 
@@ -52,6 +53,9 @@ def claim(folder: Path) -> Iterator[Run | None]:
         if run is not None and run.defaults is not None and run.exported is None:
             check_no_export(folder)
         remove_orphans(folder / CHECKPOINT)
+        for path in folder.glob(".*"):  # left by a kill, perhaps of more ranks than there are now
+            if (name := path.name.rpartition("-"))[0] in (TOKENS, EVAL_TOKENS) and name[2].isdecimal():
+                path.unlink()
         yield run if resumes else None
 
 
