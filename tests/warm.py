@@ -18,7 +18,7 @@ for module in (
     "torch._inductor.compile_fx",  # DeepSpeed's first engine imports it
     "matplotlib.backends.backend_agg",
     "matplotlib.figure",
-    "torch.utils.tensorboard",
+    "tensorboard.compat.proto.event_pb2",
     "pytest",
 ):
     with contextlib.suppress(ImportError):  # the test that needs it will say so
