@@ -17,8 +17,8 @@ import torch
 TIMEOUT = 150  # seconds, start-up and kernel compilation included
 _GRACE = 10  # seconds that ranks get to end by themselves once another has failed
 
-# Without a GPU, processes fork from one that has done the slow imports. CUDA does not survive a fork.
-CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+# Processes fork from one that has done the slow imports, and has not started CUDA.
+CONTEXT = multiprocessing.get_context("forkserver")
 multiprocessing.set_forkserver_preload(["tests.warm"])
 
 

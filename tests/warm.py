@@ -6,6 +6,8 @@ import gc
 import importlib
 import os
 
+import torch
+
 # Whichever test starts this process, its kernels are defined for Triton's compiler.
 os.environ.pop("TRITON_INTERPRET", None)
 
@@ -14,7 +16,7 @@ for module in (
     "ep_moe.cli.main",
     "ep_moe.cli._training",
     *(f"transformers.models.{name}.modeling_{name}" for name in importlib.import_module("tests.tiny_models").FAMILIES),
-    "deepspeed",
+    *([] if torch.cuda.device_count() else ["deepspeed"]),  # it would start CUDA, which does not survive a fork
     "torch._inductor.compile_fx",  # DeepSpeed's first engine imports it
     "matplotlib.backends.backend_agg",
     "matplotlib.figure",
