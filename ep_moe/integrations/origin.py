@@ -2,7 +2,6 @@
 
 import math
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -18,7 +17,6 @@ from ep_moe.integrations.peft import family_names
 from ep_moe.integrations.weights import FLOATS, checksum, layer_of, main_dtype, plain_name, stored_tensors, targets_of
 
 _ADVICE = "pass source=, a folder with that checkpoint, or carry_over=False to export only what training loaded"
-_DELETED = "its folder was deleted before training began"
 _LEAST_LIKENESS = 0.25  # training leaves weights well above it, and unrelated ones are near 0
 _MOST_KEPT = 2**31  # elements: 4 GiB in 16 bits, which holds a vision tower
 _PROCESSOR_FILES = (
@@ -96,9 +94,7 @@ def origin_of(model: Any, source: Path | None) -> Origin | None:
         return origin
     if _may_be_partial(model):
         doubt = f"the checkpoint of this {model.config.model_type} may hold more than training loaded, but {origin}"
-        if origin != _DELETED:
-            raise SourceLostError(f"{doubt}: {_ADVICE}")
-        warnings.warn(f"{doubt}: the export holds what was loaded", stacklevel=3)
+        raise SourceLostError(f"{doubt}: {_ADVICE}")
     return None
 
 
@@ -173,8 +169,6 @@ def _find_origin(model: Any) -> Origin | str | None:
     if getattr(model, "_weight_conversions", None) is None or name in ("", "None") or not model.can_generate():
         return None
     _forget_dequantising(model)
-    if Path(name).is_absolute() and not Path(name).exists():  # a temporary folder
-        return _DELETED
     try:
         scores = {folder: _likeness(model, folder) for folder in _folders(name) if _has_weights(folder)}
         if max(scores.values(), default=0) <= _LEAST_LIKENESS:

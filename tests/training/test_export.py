@@ -150,9 +150,9 @@ def test_a_temporary_source_may_go(source, tmp_path):
     shutil.rmtree(copy)
     export_pretrained(seen, tmp_path / "seen")
     assert_same_bits(stored(tmp_path / "seen"), stored(source))
-    with pytest.warns(UserWarning, match="deleted before training began"):
+    with pytest.raises(FileNotFoundError, match="unseen/trained-only"):
         export_pretrained(unseen, tmp_path / "unseen")
-    assert_same_bits(weights_of(load(tmp_path / "unseen")), weights_of(unseen))
+    assert_same_bits(weights_of(load(tmp_path / "unseen/trained-only")), weights_of(unseen))
 
 
 @pytest.mark.parametrize("seen_in_time", [True, False], ids=["adapters first", "source lost first"])
