@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ep_moe.parallel.agreement import Group, everyone, gather
+from ep_moe.parallel.interfaces import gloo_interface
 from ep_moe.parallel.timeouts import timeout_of
 
 
@@ -30,23 +31,28 @@ class HostGroup:
         """For each flag, whether some rank has it set. A rank that has all of them set knows, and does not wait."""
         if self.alone:
             return list(flags)
-        highest = self._start_maximum(flags)
+        rows = self._start_gather(flags)
         if all(flags):
             return list(flags)
         self.flush()
-        return highest.bool().tolist()
+        return rows.any(0).tolist()
 
-    def check_same(self, facts: dict[str, Sequence[str]], complaint: str | None = None) -> None:
-        """Raise on all ranks if one has a complaint, or if they differ in a list. Its key opens the message."""
+    def check_same(self, facts: dict[str, Sequence[str]], complaint: str | None = None, flag: bool = False) -> bool:
+        """Raise on all ranks if one has a complaint, or if they differ in a list. Its key opens the message.
+
+        Returns whether some rank has `flag` set.
+        """
         if self.alone:
             if complaint is not None:
                 raise ValueError(complaint)
-            return
+            return flag
         checksum = zlib.crc32(repr(facts).encode())
-        highest = self._start_maximum([checksum, -checksum, complaint is not None])
+        rows = self._start_gather([checksum, complaint is not None, flag])
         self.flush()
-        if highest.tolist() != [checksum, -checksum, 0]:
+        checksums, complaints, flags = rows.T.tolist()
+        if len(set(checksums)) > 1 or any(complaints):
             raise _difference(gather((facts, complaint), self._group))
+        return any(flags)
 
     def flush(self) -> None:
         while self._sending:
@@ -55,11 +61,13 @@ class HostGroup:
     def __deepcopy__(self, memo: dict) -> "HostGroup":
         return self  # a process group cannot be copied
 
-    def _start_maximum(self, values: Sequence[int]) -> Tensor:
+    def _start_gather(self, values: Sequence[int]) -> Tensor:
+        """[ranks, values] after `flush`. It takes one hop, where gloo's all-gather goes around a ring of all ranks."""
         with torch.inference_mode(False):  # gloo's own thread writes to it
-            highest = torch.tensor(values, dtype=torch.int64, device="cpu")
-        self._sending.append(dist.all_reduce(highest, dist.ReduceOp.MAX, self._group, async_op=True))
-        return highest
+            ours = torch.tensor(values, dtype=torch.int64, device="cpu").repeat(dist.get_world_size(self._group), 1)
+            rows = torch.empty_like(ours)
+        self._sending.append(dist.all_to_all_single(rows, ours, group=self._group, async_op=True))
+        return rows
 
 
 def host_group(group: Group) -> HostGroup:
@@ -74,7 +82,8 @@ def _host_group(groups: tuple[tuple[int, ...], ...], world: dist.ProcessGroup) -
         return HostGroup(None)
     timeout = timedelta(seconds=timeout_of(world))
     try:
-        own, _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in groups], timeout, backend="gloo")
+        with gloo_interface(world):
+            own, _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in groups], timeout, backend="gloo")
     except RuntimeError as error:
         raise RuntimeError(
             f"the ranks' CPUs cannot reach each other: set GLOO_SOCKET_IFNAME to the nodes' network interface ({error})"
