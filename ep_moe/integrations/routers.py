@@ -22,6 +22,7 @@ from ep_moe.moe import Router, Routing
 from ep_moe.moe.tracker import Tracker
 
 _BIAS_NAMES = ("e_score_correction_bias", "expert_bias")
+_CHOICE_NAMES = ("n_routed_experts", "num_router_classes")  # LongCat's and Zaya's also count the choices of no expert
 
 
 def watch_routers(model: nn.Module) -> list[Tracker]:
@@ -30,6 +31,7 @@ def watch_routers(model: nn.Module) -> list[Tracker]:
     unwatched = [(router, experts) for _, router, experts in _blocks(model) if not hasattr(router, "_tracker")]
     for router, experts in unwatched:
         router._tracker = Tracker(len(experts.down_proj), experts.down_proj.device, None)
+        router._tracker.num_choices = max(len(experts.down_proj), *(vars(router).get(n, 0) for n in _CHOICE_NAMES))
         router.forward = functools.partial(_tracked_forward, router, router.forward, batch)
     if unwatched:
         for module in model.modules():

@@ -25,13 +25,21 @@ def running_calls() -> Stack:
         if frame.f_code is _MODULE_CALL:
             # The number lives in the frame, whose address is reused and which we must not keep alive.
             names = frame.f_locals
-            calls.append((id(names["self"]), names.setdefault("_ep_moe_call", next(_numbers))))
+            module = names["self"]._modules.get("_orig_mod", names["self"])  # inside torch.compile's wrapper
+            calls.append((id(module), names.setdefault("_ep_moe_call", next(_numbers))))
     return tuple(reversed(calls))
 
 
+def with_call_of(owner: object, stack: Stack) -> Stack:
+    """`stack` and a new call inside it."""
+    return *stack, (id(owner), next(_numbers))
+
+
 @torch.compiler.assume_constant_result
-def is_repeat_in_graph(state: Tensor) -> bool:
-    """Whether the graph that torch.compile is tracing has called this before, with the same tensor."""
-    seen = vars(torch._guards.TracingContext.get()).setdefault("_ep_moe_seen", [])
-    seen.append(state)
-    return any(earlier is state for earlier in seen[:-1])
+def seen_in_graph(state: Tensor, add: bool) -> bool:
+    """Whether the graph that torch.compile is tracing has added this tensor before."""
+    seen = vars(torch._guards.TracingContext.get()).setdefault("_ep_moe_seen", {})
+    found = id(state) in seen
+    if add:
+        seen[id(state)] = state
+    return found

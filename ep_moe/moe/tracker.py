@@ -4,7 +4,8 @@ Shapes: T tokens, K experts a token, E experts.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -14,7 +15,7 @@ from ep_moe.kernels._direct import writes_into
 from ep_moe.kernels._runtime import outside_selective_checkpoint
 from ep_moe.kernels.load import add_load
 from ep_moe.kernels.sort import sort_pairs
-from ep_moe.moe.passes import Stack, is_repeat_in_graph, running_calls
+from ep_moe.moe.passes import Stack, running_calls, seen_in_graph, with_call_of
 from ep_moe.moe.recompute import Choices, in_backward, in_reentrant_checkpoint
 
 
@@ -31,7 +32,7 @@ class Forward(NamedTuple):
     logits: Tensor  # [T, E]
     padding: Tensor | None  # [T, 1]
     cut_off: bool  # training goes on, but the logits have no graph
-    stack: Stack  # empty in a compiled graph
+    stack: Stack = ()
 
 
 # A router's decision for [T, H] tokens. Given ids [T, K], it takes those, except for the tokens where they are -1.
@@ -42,8 +43,19 @@ Score = str | Callable[[Tensor], Tensor] | None
 
 
 class Tracker:
+    _all: ClassVar[WeakSet["Tracker"]] = WeakSet()
+    _graph_stack: ClassVar[Stack | None] = ()  # of the compiled graph that ran last; None if that was a recomputation
+    traced: list[Forward]  # the calls in one compiled graph, until `collect_traced`
+
+    def __new__(cls, *unused: object) -> Self:
+        tracker = super().__new__(cls)  # a copy comes here too
+        tracker.traced = []
+        cls._all.add(tracker)
+        return tracker
+
     def __init__(self, num_experts: int, device: torch.device, score: Score) -> None:
         self.num_experts, self.score = num_experts, score
+        self.num_choices = num_experts  # some routers can also choose no expert, by an id past the last
         self.fixed_choice = False  # the scores only weigh the experts, so no loss can balance them
         # Pairs routed to each expert, then pairs dropped. Not a buffer, which DDP would overwrite with rank 0's.
         self.counts = torch.zeros(num_experts + 1, dtype=torch.int64, device=device)
@@ -51,6 +63,7 @@ class Tracker:
         self.group: dist.ProcessGroup | None = None  # the ranks that train this layer
         self.eager = False  # the layer breaks torch.compile's graph in any case
         self.calls: list[Forward] = []  # within the last call of the outermost module
+        self._mark: Tensor | None = None
         self.record: list[Tensor] | None = None
         self.replay: Callable[[Sequence[int]], Tensor] | None = None
         self._batch: tuple[Sequence[int], Tensor | None] | None = None
@@ -69,9 +82,25 @@ class Tracker:
         if _is_exporting():
             return choose(None)
         routing, cut_off = choose(None), training and not torch.is_grad_enabled()
-        earlier = self.calls if is_repeat_in_graph(self.counts) else []
-        self.calls = [*earlier, Forward(routing.ids, routing.logits, padding, cut_off, ())]
+        earlier = self.traced if seen_in_graph(self.counts, True) else []
+        self.traced = [*earlier, Forward(routing.ids, routing.logits, padding, cut_off)]
+        self._mark = _note_graph(routing.ids)  # the compiler drops an operator whose result is not kept
         return self._observe(routing, padding, training)
+
+    @classmethod
+    def collect_traced(cls) -> None:
+        """A graph cannot look at the stack, and leaves its calls only when it ends. So whatever runs next adds them."""
+        stack, cls._graph_stack = cls._graph_stack, ()
+        for tracker in cls._all:
+            if tracker.traced:
+                calls, tracker.traced = tracker.traced, []
+                if stack is not None:
+                    tracker._add(calls, stack)
+
+    def _add(self, calls: list[Forward], stack: Stack) -> None:
+        stack = with_call_of(self, stack)
+        earlier = self.calls if self.calls and self.calls[-1].stack[0] == stack[0] else []
+        self.calls = [*earlier, *(call._replace(stack=stack) for call in calls)]
 
     def move_to(self, device: torch.device) -> None:
         if self.counts.device != device:
@@ -82,7 +111,7 @@ class Tracker:
         self.calls = [call._replace(logits=call.logits.detach()) for call in self.calls]
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"calls": [], "record": None, "replay": None, "group": None}
+        return self.__dict__ | {"calls": [], "traced": [], "record": None, "replay": None, "group": None}
 
     @torch.compiler.disable
     def _route_eagerly(self, choose: Choose, *call: Any) -> Routing:
@@ -107,9 +136,9 @@ class Tracker:
             self.record.append(routing.ids.to(torch.int16).view(*shape, routing.ids.shape[1]))
         self._choices.remember(tokens, routing.ids, routing.weights, padding)
         self.move_to(x.device)
-        stack = running_calls()
-        earlier = self.calls if stack and self.calls and self.calls[-1].stack[:1] == stack[:1] else []
-        self.calls = [*earlier, Forward(routing.ids, routing.logits, padding, in_reentrant_checkpoint(), stack)]
+        if self.traced:
+            self.collect_traced()
+        self._add([Forward(routing.ids, routing.logits, padding, in_reentrant_checkpoint())], running_calls())
         return self._observe(routing, padding, training)
 
     def _observe(self, routing: Routing, padding: Tensor | None, training: bool) -> Routing:
@@ -132,6 +161,23 @@ class Tracker:
 @torch.compiler.assume_constant_result  # when traced, torch 2.11's is_exporting() is true under torch.compile too
 def _is_exporting() -> bool:
     return torch.compiler.is_exporting()
+
+
+@torch.library.custom_op("ep_moe::note_graph", mutates_args=())
+def _note_graph(ids: Tensor) -> Tensor:
+    Tracker.collect_traced()
+    Tracker._graph_stack = None if in_backward() else running_calls()
+    return ids.new_empty(1)
+
+
+_note_graph.register_fake(lambda ids: ids.new_empty(1))
+
+
+@torch.compiler.assume_constant_result
+def routed_before_graph() -> bool:
+    """Whether a router has already run in the module call that torch.compile is tracing, as before a graph break."""
+    stacks = [Tracker._graph_stack or (), *(call.stack for tracker in Tracker._all for call in tracker.calls)]
+    return any(innermost in stack for innermost in running_calls()[-1:] for stack in stacks)
 
 
 def _follows(ids: Tensor, forced: Tensor) -> bool:

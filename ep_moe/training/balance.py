@@ -1,6 +1,7 @@
 """Keeps the experts evenly loaded: two losses, bias balancing, a capacity, and the counts to watch them by."""
 
 import math
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import fields, is_dataclass
@@ -17,8 +18,9 @@ from ep_moe.integrations.experts import find_experts, use_our_kernels
 from ep_moe.integrations.routers import selection_biases, trackers_of, watch_routers
 from ep_moe.kernels._runtime import widen
 from ep_moe.kernels.load import count_pairs
+from ep_moe.moe.passes import seen_in_graph
 from ep_moe.moe.recompute import after_backward, in_backward
-from ep_moe.moe.tracker import Forward, Tracker
+from ep_moe.moe.tracker import Forward, Tracker, routed_before_graph
 from ep_moe.training._fsdp_unit import start_backward_at
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -137,9 +139,12 @@ def tie_losses_to_output(model: nn.Module) -> None:
             module._tie = _Tie(module, trackers, outputs)
             if torch.__version__ < "2.13":  # its FSDP2 misses tensors in dataclasses
                 start_backward_at(module, outputs)
+        elif output is None and sys.exc_info()[0] and not in_backward():  # it failed, and no backward pass will come
+            for tracker in trackers:
+                tracker.release_graph()
 
     model.register_forward_pre_hook(forget)
-    model.register_forward_hook(remember)
+    model.register_forward_hook(remember, always_call=True)
 
 
 class _Tie:
@@ -186,18 +191,22 @@ class _Zero(torch.autograd.Function):
 
 def _last_pass(model: nn.Module) -> list[tuple[Tracker, Forward]]:
     """The routers' calls in the last call of `model`, or if it is not called itself, of the outermost modules in it."""
-    calls = [(tracker, call) for tracker in watched(model) for call in tracker.calls]
-    if not calls:
-        raise RuntimeError("the model has not run yet: the balancing losses are those of the last forward pass")
-    if torch.compiler.is_compiling() and not any(call.stack for _, call in calls):
-        return calls
-    return _latest(model, calls)
+    trackers = watched(model)
+    if torch.compiler.is_compiling() and not routed_before_graph():
+        here = [tracker for tracker in trackers if seen_in_graph(tracker.counts, False)]
+        if here and not any(tracker.calls or tracker.traced for tracker in trackers if tracker not in here):
+            return [(tracker, call) for tracker in here for call in tracker.traced]
+    return _latest(model, trackers)
 
 
 @torch.compiler.disable
-def _latest(model: nn.Module, calls: list[tuple[Tracker, Forward]]) -> list[tuple[Tracker, Forward]]:
-    inside = {id(module) for module in model.modules()}
-    passes = [next((entry for entry in call.stack if entry[0] in inside), (0, 0)) for _, call in calls]
+def _latest(model: nn.Module, trackers: list[Tracker]) -> list[tuple[Tracker, Forward]]:
+    Tracker.collect_traced()
+    calls = [(tracker, call) for tracker in trackers for call in tracker.calls]
+    if not calls:
+        raise RuntimeError("the model has not run yet: the balancing losses are those of the last forward pass")
+    inside = set(map(id, [*model.modules(), *trackers]))
+    passes = [next(entry for entry in call.stack if entry[0] in inside) for _, call in calls]
     latest = dict(sorted(passes))
     return [call for call, (module, number) in zip(calls, passes, strict=True) if latest[module] == number]
 

@@ -68,7 +68,7 @@ def replay_routing(model: nn.Module, record: RoutingRecord | Tensor) -> Iterator
     if len(ids) != len(trackers):
         raise ValueError(f"the record has {len(ids)} layers, but the model has {len(trackers)} routers")
     for layer, tracker in zip(ids, trackers, strict=True):
-        _check_experts(layer, tracker.num_experts)
+        _check_experts(layer, tracker.num_choices)
     cursors = [_Cursor(layer) for layer in ids]
     for tracker, cursor in zip(trackers, cursors, strict=True):
         tracker.replay = cursor.take

@@ -239,17 +239,43 @@ class _Twice(nn.Module):
         return [self.first(inputs[0]), self.first(inputs[1]), *([self.second(inputs[2])] if second else [])]
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", ["nothing", "the model", "a function", "wrapped layers", "layers in place"])
 def test_the_losses_hold_each_call_of_the_last_pass_and_no_other(device, compiled):
-    model, generator = _Twice(device), torch.Generator().manual_seed(0)
-    run = torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model
-    for second in (True, True, compiled):
-        inputs = 3 * torch.randn(3, 6, 4, generator=generator).to(device)
-        run(inputs, second)
+    torch.compiler.reset()
+    model, generator = copy.deepcopy(_Twice(device)), torch.Generator().manual_seed(0)
+    run, options = model, {"backend": "aot_eager", "fullgraph": True}
+    if compiled == "the model":
+        run = torch.compile(model, **options)
+    elif compiled == "a function":
+        run = torch.compile(lambda *args: model(*args), **options)
+    elif compiled == "wrapped layers":
+        model.first, model.second = (torch.compile(layer, **options) for layer in model.children())
+    elif compiled == "layers in place":
+        model.first.compile(**options), model.second.compile(**options)
+    for second in (True, True, compiled == "a function"):
+        for inputs in 3 * torch.randn(2, 3, 6, 4, generator=generator).to(device):
+            run(inputs, second)
         calls = [balance_oracle(logits, logits.topk(2).indices) for logits in inputs[: 2 + second]]
         assert aux_loss(model).item() == pytest.approx(sum(calls).item() / len(calls), rel=1e-6)
-    if not compiled:
+    if compiled not in ("the model", "a function"):
         assert aux_loss(model.first).item() == pytest.approx(calls[1].item(), rel=1e-6)
+
+
+@pytest.mark.parametrize("graph_break", [False, True])
+def test_a_compiled_model_may_ask_for_its_own_loss(device, graph_break):
+    class Own(_Twice):
+        def forward(self, inputs):
+            self.first(inputs[0])
+            if graph_break:
+                torch._dynamo.graph_break()
+            self.first(inputs[1])
+            return aux_loss(self)
+
+    torch.compiler.reset()
+    model = torch.compile(Own(device), backend="aot_eager", fullgraph=not graph_break)
+    for inputs in 3 * torch.randn(3, 2, 6, 4, generator=torch.Generator().manual_seed(0)).to(device):
+        expected = sum(balance_oracle(logits, logits.topk(2).indices) for logits in inputs).item() / 2
+        assert model(inputs).item() == pytest.approx(expected, rel=1e-6)
 
 
 @pytest.mark.parametrize("top_k", [1, 2])

@@ -5,6 +5,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from ep_moe import RoutingRecord, record_routing, replay_routing
+from tests.families import tiny_family
 from tests.moe.layers import random_tokens, results_of, small_moe
 from tests.oracles import assert_all_near, experts_loop, in_fp64, with_gradients
 from tests.tiny_models import FAMILIES, randomize, tiny_model
@@ -123,3 +124,19 @@ def test_experts_that_a_familys_groups_forbid_are_refused():
     model = tiny_model("deepseek_v3")
     with pytest.raises(ValueError, match="groups forbid"), replay_routing(model, torch.tensor([[[0, 2, 4]]] * 2)):
         model(torch.tensor([[1]]))
+
+
+@pytest.mark.parametrize(("family", "choices"), [("longcat_flash", 12), ("zaya", 9)])
+def test_a_choice_of_no_expert_is_replayed(family, choices):
+    rollout, trainer, ids = tiny_family(family), tiny_family(family), torch.arange(1, 65).view(4, 16)
+    with record_routing(rollout) as record:
+        expected = rollout(ids, use_cache=False).logits
+    assert record.ids.max() == choices - 1
+    with replay_routing(trainer, record):
+        assert torch.equal(trainer(ids, use_cache=False).logits, expected)
+    moved = (record.ids + 1) % choices
+    with replay_routing(trainer, moved), record_routing(trainer) as taken:
+        trainer(ids, use_cache=False)
+    assert torch.equal(taken.ids.sort().values, moved.sort().values)
+    with pytest.raises(ValueError, match=f"from 0 to {choices - 1}"), replay_routing(trainer, record.ids + 1):
+        pass
