@@ -38,7 +38,7 @@ def guard_packed_rows(model: nn.Module, host: HostGroup) -> None:
         if apart and (own_mask or not (pads or has_cache or given.get("use_cache", getattr(text, "use_cache", True)))):
             return {}
         # Only now are the values read, as transformers itself does when it looks for documents.
-        if not _is_packed(positions, mask if pads else given.get("routing_mask")):
+        if not _is_packed(positions, mask if pads else given.get("routing_mask"), own_mask):
             return {}
         if not apart:
             raise ValueError(
@@ -69,10 +69,12 @@ def guard_packed_rows(model: nn.Module, host: HostGroup) -> None:
     inner.register_forward_pre_hook(check, with_kwargs=True, prepend=True)
 
 
-def _is_packed(positions: Tensor, real: Tensor | None) -> bool:
+def _is_packed(positions: Tensor, real: Tensor | None, own_mask: bool) -> bool:
     """For positions [B, S], or with an image's axes in front, which start together. `real` may cover a cache too."""
     positions = positions[0] if positions.ndim == 3 and len(positions) == 4 else positions  # the text's come first
     positions = positions.amax(0) if positions.ndim == 3 else positions
+    if real is None and own_mask:  # it hides which tokens are padding, as in `generate` with a static cache
+        real = (positions.roll(-1, 1) == positions + 1).cumsum(1) > 0  # those before the positions begin to count
     real = torch.ones_like(positions) if real is None else real[:, -positions.shape[1] :].to(positions.device)
     if real.shape[1] != positions.shape[1]:  # the model has a better message for that
         return False

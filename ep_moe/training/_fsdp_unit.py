@@ -78,6 +78,20 @@ def hook_weakly(module: Any, before_backward: Callable[[], None], on_node: Calla
         group._register_post_backward_hook = lambda *inputs, proxy=proxy: mark_inputs(proxy, *inputs)
 
 
+@torch.compiler.disable
+def restart_if_reduced(module: Any, args: tuple) -> None:
+    """A forward pre-hook, for a unit that is recomputed a second time in one backward pass.
+
+    FSDP2 takes it to be still in its first backward pass. Under reentrant checkpointing it would then neither reduce
+    the new gradients nor give up the gathered weights.
+    """
+    state = module._get_fsdp_state()
+    states = type(state._training_state)
+    reduced = all(group._training_state is states.POST_BACKWARD for group in _groups(module))
+    if reduced and state._training_state is states.PRE_BACKWARD and _groups(module):
+        state._training_state = states.IDLE
+
+
 def reduce_what_any_rank_used(module: Any, host: HostGroup) -> None:
     """FSDP2 joins the gradients that this rank has into one buffer, and takes the others' buffers to be alike."""
     for group in _groups(module):

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from ep_moe.kernels._runtime import outside_selective_checkpoint
 from ep_moe.moe.recompute import after_backward, in_backward
 from ep_moe.parallel.host import HostGroup
 from ep_moe.parallel.meshes import Meshes
@@ -21,7 +22,6 @@ from ep_moe.training.replicated import Place, Replicas
 from ep_moe.training.stale import refuse_optimizers_without
 
 _CALLS = "every rank must make the same calls"
-_RAN = "every rank must run the same layers"
 _TRAINED = "every rank must train the same parameters"
 _REACHED = "every rank's loss must reach the same layers"
 
@@ -47,7 +47,7 @@ class Passes:
         self._held: list[Tensor] = []  # the trained parameters that the modules held before the last pass
         self._trained_names: list[str] = []
         self._train_dense: set[nn.Module] = set()  # units with such parameters
-        self._ran: list[str] = []  # since the ranks last compared
+        self._calls: list[str] = []  # since the ranks last compared
         self._ends: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # the nodes at which units reduce
         self._forced: set[nn.Module] = set()  # units whose input was made to need a gradient
         self._backward_runs = self._gradient_flows = self._looked = False
@@ -56,12 +56,15 @@ class Passes:
             is_all = roots == [unit]  # it reduces last, whatever its input needs
             note_end = functools.partial(self._note_end, None if is_all else name)
             _fsdp_unit.hook_weakly(unit, self._begin_backward, note_end)
+            unit.register_forward_pre_hook(_fsdp_unit.restart_if_reduced, prepend=True)
             if unit not in experts:
                 _fsdp_unit.reduce_what_any_rank_used(unit, host)
             if not (is_all or host.alone):
                 unit.register_forward_pre_hook(self._enter_unit, with_kwargs=True, prepend=True)
         for root in roots:
             root.register_forward_pre_hook(self._begin_forward, prepend=True)
+            if not host.alone:
+                root.register_forward_hook(self._end_forward)
         outsiders.watch_optimizers(model, host)
 
     @torch.compiler.disable
@@ -75,10 +78,15 @@ class Passes:
         trained = {name: p for name, p in self._named(self._model).items() if p.requires_grad} if changed else {}
         names = [f"{name} {list(p.shape)}" for name, p in trained.items()] if changed else self._trained_names
         complaint = self._complaint(trained) if changed else None
-        self._compare(f"a forward pass of {self._units[root]}", complaint, {_TRAINED: names})
+        self._compare(f"a forward pass of {self._units[root]}", {_TRAINED: names}, complaint)
         if changed:
             self._follow(list(trained.values()))
         self._held, self._trained_names, self._looked = held, names, self._looked or look
+
+    @torch.compiler.disable
+    def _end_forward(self, root: nn.Module, *unused: object) -> None:
+        if not in_backward():
+            self._compare(f"the end of {self._units[root]}")
 
     def _named(self, module: nn.Module) -> dict[str, Tensor]:
         """The parameters that an optimizer holds, also while FSDP2 has gathered them."""
@@ -136,12 +144,16 @@ class Passes:
         ]
         needed = any(value.requires_grad for value in floats)
         if not in_backward():
-            self._ran.append(self._units[unit])
+            call, needed_anywhere = f"a call of {self._units[unit]}", needed
+            # A rank that goes another way must meet the others before it waits for them in a collective. But a rank
+            # with bad input skips the experts, and waits in their dispatch to say so.
+            if unit in self._experts and (self._gradient_flows or not torch.is_grad_enabled()):
+                self._calls.append(call)
+            else:
+                needed_anywhere = self._compare(call, flag=needed)
             if not torch.is_grad_enabled():
                 return None
-            if not self._gradient_flows:
-                # As long as the other messages, in case the ranks are about to find that they differ.
-                self._gradient_flows = unit in self._train_dense or self._host.on_any_rank([needed] * 3)[0]
+            self._gradient_flows |= needed_anywhere or unit in self._train_dense
             (self._forced.add if self._gradient_flows else self._forced.discard)(unit)
         if needed or not floats or unit not in self._forced:
             return None
@@ -160,7 +172,7 @@ class Passes:
         if self._backward_runs:
             return
         reached = [name for node, name in self._ends.items() if torch._C._will_engine_execute_node(node)]
-        self._compare("a backward pass", None, {_REACHED: reached})
+        self._compare("a backward pass", {_REACHED: reached})
         self._backward_runs = True
         after_backward(lambda: after_backward(self._end_backward))  # so that it comes after FSDP2's own end
 
@@ -169,9 +181,12 @@ class Passes:
         self._replicas.average()
         self._host.flush()
 
-    def _compare(self, call: str, complaint: str | None, facts: dict[str, list[str]]) -> None:
-        ran, self._ran = self._ran, []
-        self._host.check_same({_CALLS: [call], _RAN: ran, **facts}, complaint)
+    def _compare(
+        self, call: str, facts: dict[str, list[str]] | None = None, complaint: str | None = None, flag: bool = False
+    ) -> bool:
+        calls, self._calls = [*self._calls, call], []
+        with outside_selective_checkpoint():  # a recomputation does not come here
+            return self._host.check_same({_CALLS: calls, **(facts or {})}, complaint, flag)
 
 
 def _trained(model: nn.Module) -> list[Tensor]:

@@ -166,6 +166,27 @@ def test_ranks_that_cannot_share_a_pass_all_raise(run_ranks):
     run_ranks(2, _different_layers)
 
 
+def _different_members(device, ep_size):
+    first = dist.get_rank() == 0
+    for others, theirs in [((1,), "a call of blocks.1"), ((), "the end of the model")]:
+        model = parallelize(_Looped(experts=6), ep_size=ep_size)
+        model.order = (0, 1)
+        own_loss(model, device).backward()
+        model.order = (0, 0) if first else (0, *others)
+        with pytest.raises(RuntimeError, match=f"rank 0 has a call of blocks.0, rank 1 has {theirs}"):
+            own_loss(model, device)
+    model = _Looped(experts=6)
+    model.a, model.b = model._modules.pop("blocks")
+    model.blocks, model.order = [model.a, model.b], [int(first)]  # no module lists them
+    with pytest.raises((RuntimeError, ValueError), match=r"b\.moe\.experts.* a\.moe\.experts|in different layers"):
+        own_loss(parallelize(model, ep_size=ep_size), device)
+
+
+@pytest.mark.parametrize(("world", "ep_size"), [(2, 1), (3, 3)])
+def test_ranks_that_call_different_layers_all_raise(run_ranks, world, ep_size):
+    run_ranks(world, _different_members, ep_size)
+
+
 def _tasks_under_deepspeed(device, stage, reentrant):
     from deepspeed.utils import safe_get_full_grad
 
@@ -382,6 +403,38 @@ def test_a_layer_that_runs_twice(run_ranks, ep_size):
     run_ranks(2, _layer_twice, ep_size)
 
 
+def _recomputed_twice(device, ep_size, reentrant):
+    stock, model = Net(), parallelize(Net(reentrant=reentrant), ep_size=ep_size)
+    optimizers = [sgd(each.parameters()) for each in (model, stock)]
+    for step in range(2):
+        model.zero_grad(), stock.zero_grad()
+        (sum(own_loss(model, device, step, micro) for micro in range(2)) / 2).backward()
+        mean_loss(stock, 2, step, micro_batches=2).backward()
+        assert_match(_gradients(model), _gradients(stock))
+        for optimizer in optimizers:
+            optimizer.step()
+
+
+@pytest.mark.parametrize(("ep_size", "reentrant"), [(1, True), (2, True), (1, False)])
+def test_two_checkpointed_forward_passes_under_one_loss(run_ranks, ep_size, reentrant):
+    run_ranks(2, _recomputed_twice, ep_size, reentrant)
+
+
+def _dropped_after_a_failure(device):
+    model, ids = parallelize(build("qwen3_moe")), batch(0, device=device)
+    model.gradient_checkpointing_enable()
+    with pytest.raises(ValueError, match="batch_size"):
+        model(ids, labels=ids[:, :2])
+    weight = weakref.ref(model.lm_head.weight)
+    del model
+    gc.collect(), gc.collect()
+    return weight() is None
+
+
+def test_a_model_is_freed_after_a_forward_pass_that_failed(run_ranks):
+    assert run_ranks(2, _dropped_after_a_failure) == [True, True]
+
+
 def _dropped(device, name, options, backward, ep_size):
     model = parallelize(build(name, **options), ep_size=ep_size)
     if name != "ours" and backward:
@@ -426,6 +479,12 @@ def _packed(device):
         model(ids, position_ids=positions if rank else None)
     padded = torch.tensor([[0, 0, 1, 2, 3, 4, 0, 0]], device=device)
     model(ids, position_ids=padded, attention_mask=torch.tensor([[0, 1, 1, 1, 1, 1, 0, 0]], device=device))
+    ids = torch.tensor([[0, 0, 5, 6, 7], [3, 4, 5, 6, 7]])
+    options = {"max_new_tokens": 2, "min_new_tokens": 2, "cache_implementation": "static", "disable_compile": True}
+    expected = tiny_family("qwen3_next").generate(ids, attention_mask=ids.sign(), **options)
+    assert model.generate(ids.to(device), attention_mask=ids.sign().to(device), **options).cpu().equal(expected)
+    with pytest.raises(ValueError, match="a row of its own"):
+        model(padded, position_ids=positions, attention_mask=torch.zeros(1, 1, 8, 8, device=device))
 
 
 def test_packed_rows_are_kept_apart_or_refused_on_all_ranks(run_ranks):
