@@ -1,9 +1,11 @@
 """Starts processes and ranks without paying for their imports again."""
 
+import contextlib
 import functools
 import multiprocessing
 import os
 import runpy
+import secrets
 import socket
 import subprocess
 import sys
@@ -23,9 +25,11 @@ multiprocessing.set_forkserver_preload(["tests.warm"])
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below the range of outgoing connections, one of which could take it before the ranks start."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", 10_000 + secrets.randbelow(19_000)))
+            return probe.getsockname()[1]
 
 
 def become_rank(rank, world, port):
