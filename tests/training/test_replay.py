@@ -5,7 +5,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from ep_moe import RoutingRecord, record_routing, replay_routing
-from tests.families import tiny_family
+from tests.families import families, tiny_family
 from tests.moe.layers import random_tokens, results_of, small_moe
 from tests.oracles import assert_all_near, experts_loop, in_fp64, with_gradients
 from tests.tiny_models import FAMILIES, randomize, tiny_model
@@ -128,6 +128,8 @@ def test_experts_that_a_familys_groups_forbid_are_refused():
 
 @pytest.mark.parametrize(("family", "choices"), [("longcat_flash", 12), ("zaya", 9)])
 def test_a_choice_of_no_expert_is_replayed(family, choices):
+    if family not in families():
+        pytest.skip("it uses the experts interface only in a newer transformers")
     rollout, trainer, ids = tiny_family(family), tiny_family(family), torch.arange(1, 65).view(4, 16)
     with record_routing(rollout) as record:
         expected = rollout(ids, use_cache=False).logits
