@@ -85,7 +85,7 @@ def any_device(request):
 
 
 @pytest.fixture
-def poisoned(monkeypatch):
+def poisoned():
     """Fresh buffers hold NaN, or the largest integer, so that reading unwritten memory shows."""
 
     def poisoning(allocate):
@@ -97,5 +97,11 @@ def poisoned(monkeypatch):
 
         return allocate_poisoned
 
-    monkeypatch.setattr(torch.Tensor, "new_empty", poisoning(torch.Tensor.new_empty))
-    monkeypatch.setattr(torch, "empty_like", poisoning(torch.empty_like))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.Tensor, "new_empty", poisoning(torch.Tensor.new_empty))
+        patch.setattr(torch, "empty_like", poisoning(torch.empty_like))
+        yield
+    # Dynamo lists torch's functions once. If it did so meanwhile, a later test could not compile the real ones.
+    rules = importlib.import_module("torch._dynamo.trace_rules")
+    if torch.empty_like not in rules.get_torch_obj_rule_map():
+        rules.clear_lru_cache()
