@@ -112,4 +112,8 @@ def _call(call, place, environment, files):
     if place:
         become_rank(*place)
     torch.seed()  # new interpreters would not share a seed
-    call()
+    try:
+        call()
+    finally:
+        if torch.cuda.is_initialized():
+            time.sleep(1)  # as an interpreter's shutdown does, which a fork skips: NCCL may still be sending
