@@ -13,6 +13,7 @@ from ep_moe.cli._train_options import BackendName, Options
 from ep_moe.integrations.experts import check_even, find_experts
 from ep_moe.integrations.routers import selection_biases
 from ep_moe.models.settings import longest_sequence
+from ep_moe.parallel.agreement import check_same, everyone
 from ep_moe.parallel.meshes import check_ep_size
 from ep_moe.training._run.folder import MODEL
 from ep_moe.training._run.recipe import Recipe
@@ -20,17 +21,10 @@ from ep_moe.training._run.recipe import Recipe
 _COMPARED_BY_CONTENT = ("model", "data", "tokenizer", "eval_data", "deepspeed_config")
 
 
-def check_same_options(options: Options, job: Job) -> None:
-    own = {
-        f"--{name.replace('_', '-')}": value
-        for name, value in vars(options).items()
-        if name not in _COMPARED_BY_CONTENT
-    }
-    first, *others = job.gather(own)
-    for rank, other in enumerate(others, start=1):
-        for name, value in first.items():
-            if other[name] != value:
-                raise ValueError(f"{name} is {value} on rank 0 but {other[name]} on rank {rank}")
+def check_same_options(options: Options) -> None:
+    for name, value in vars(options).items():
+        if name not in _COMPARED_BY_CONTENT:
+            check_same(f"--{name.replace('_', '-')}", value, everyone())
 
 
 def check_same_content(name: str, digest: object, job: Job) -> None:

@@ -126,7 +126,7 @@ def _run(options: Options, job: Job, stack: ExitStack) -> int:
 def _read_inputs(options: Options, job: Job) -> _Inputs:
     """All that is quick to read, once it is known to be the same on every rank."""
     with _together(job):
-        check_same_options(options, job)
+        check_same_options(options)
         check_same_content("MODEL", options.pretrains, job)
         revision = None if options.pretrains else pin_revision(options.model, None, everyone())
     with _together(job):

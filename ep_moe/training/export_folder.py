@@ -7,19 +7,17 @@ then take the links' places. Wherever a kill stops this, all names lead to one m
 
 import errno
 import itertools
-import json
 import os
 import shutil
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ep_moe._files import check_format, flush, locked_folder, read_json
+from ep_moe._files import check_format, flush, locked_folder, read_json, write_json
 from ep_moe.integrations.hub import INDEX, SINGLE_FILE
 from ep_moe.integrations.weights import checksum, open_tensors
 from ep_moe.parallel.agreement import Group, gather, together
@@ -71,9 +69,9 @@ class Draft:
                 raise OSError(f"'{self.path / name}' does not read back as it was written")
             checksums[name] = known
             weight_map |= dict.fromkeys(keys, name)
-        _write_json(self.path / INDEX, {"metadata": {"total_size": self._size}, "weight_map": weight_map})
+        write_json(self.path / INDEX, {"metadata": {"total_size": self._size}, "weight_map": weight_map})
         checksums |= {name: file_checksum(self.path / name) for name in _files(self.path) if name not in checksums}
-        _write_json(self.path / MANIFEST, {"format": _FORMAT, "version": _VERSION, "checksums": checksums})
+        write_json(self.path / MANIFEST, {"format": _FORMAT, "version": _VERSION, "checksums": checksums})
         new = _files(self.path)
         for name in new:
             shutil.copymode(self.path / INDEX, self.path / name)  # safetensors lets only their owner read its files
@@ -196,10 +194,6 @@ def _is_inside(name: str) -> bool:
 
 def _files(folder: Path) -> list[str]:
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir())
-
-
-def _write_json(path: Path, content: Any) -> None:
-    path.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 
 
 def _replace(folder: Path, older: set[str]) -> None:
