@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ep_moe._utils.checks import check_range
+from ep_moe._utils.tensors import cdiv
 from ep_moe.attention.metadata import BatchMetadata, ChunkedContext, DecodeMetadata, PrefillMetadata, upload
 from ep_moe.attention.requests import Integers, Requests, Tables, checked_requests, prefix_sums
-from ep_moe.kernels._checks import check_range
-from ep_moe.kernels._runtime import cdiv
 from ep_moe.kernels.mla.operands import MAX_KEYS
 
 _LARGEST_DEFAULT_WORKSPACE = 131072

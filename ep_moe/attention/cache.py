@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from ep_moe._utils import checks
 from ep_moe.attention.rope import Rope, check_rope, magnitude, turns_per_position
-from ep_moe.kernels import _checks as checks
 from ep_moe.kernels.mla.operands import FP8, MAX_HEAD_DIM, MAX_RANK, check_fp8_cache
 from ep_moe.kernels.mla.store import store_latents
 

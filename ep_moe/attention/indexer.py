@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ep_moe._utils import checks
 from ep_moe.attention.indexed_cache import IndexedCache
 from ep_moe.attention.metadata import BatchMetadata
 from ep_moe.attention.rope import Rope, check_rope, magnitude, turns_per_position
 from ep_moe.attention.sublayers import plain_sublayer
-from ep_moe.kernels import _checks as checks
 from ep_moe.kernels.indexer.operators import MAX_HEADS, MAX_POOL, check_contiguous
 from ep_moe.kernels.indexer.pools import store_pools
 from ep_moe.kernels.indexer.search import Contexts, search

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ep_moe._utils import checks
+from ep_moe._utils.tensors import autocast_dtype, needs_grad
 from ep_moe.attention.metadata import BatchMetadata
 from ep_moe.attention.sublayers import plain_sublayer
-from ep_moe.kernels import _checks as checks
-from ep_moe.kernels._runtime import autocast_dtype, needs_grad
 from ep_moe.kernels.kda.decode import kda_decode
 from ep_moe.kernels.kda.features import MAX_TAPS
 from ep_moe.kernels.kda.packing import MAX_HEAD_DIM, MAX_HEADS

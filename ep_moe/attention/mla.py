@@ -10,13 +10,13 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ep_moe._utils import checks
+from ep_moe._utils.tensors import needs_grad
 from ep_moe.attention.cache import LatentCache
 from ep_moe.attention.metadata import BatchMetadata
 from ep_moe.attention.paged import attend_decodes, attend_prefills
 from ep_moe.attention.rope import Rope, check_rope, magnitude, score_gain, turns_per_position
 from ep_moe.attention.sublayers import normalized, plain_sublayer
-from ep_moe.kernels import _checks as checks
-from ep_moe.kernels._runtime import needs_grad
 from ep_moe.kernels.mla.operands import MAX_HEAD_DIM, MAX_RANK
 from ep_moe.kernels.mla.store import rotate
 

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ep_moe._utils.tensors import widen
 from ep_moe.attention.cache import LatentCache
 from ep_moe.attention.metadata import DecodeMetadata, PrefillMetadata
 from ep_moe.kernels import merge_attention, mla_decode
-from ep_moe.kernels._runtime import widen
 from ep_moe.kernels.mla.prefill import mla_prefill
 
 

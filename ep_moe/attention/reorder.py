@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from ep_moe.kernels._checks import check_range
+from ep_moe._utils.checks import check_range
 
 
 def reorder_batch(

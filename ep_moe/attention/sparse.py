@@ -5,13 +5,13 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from ep_moe._utils import checks
 from ep_moe.attention.cache import LatentCache
 from ep_moe.attention.indexed_cache import IndexedCache
 from ep_moe.attention.indexer import Indexer
 from ep_moe.attention.metadata import BatchMetadata
 from ep_moe.attention.mla import MLA
 from ep_moe.attention.sublayers import normalized
-from ep_moe.kernels import _checks as checks
 from ep_moe.kernels.mla import sparse_mla
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ep_moe._files import check_replaceable
+from ep_moe._utils.files import check_replaceable
 
 ShapesOption = Annotated[
     list[str] | None,
@@ -93,8 +93,8 @@ def gpu() -> Any:
 
 
 def parse_shape(text: str) -> Any:
+    from ep_moe._utils.checks import MAX_EXPERTS
     from ep_moe.benchmarks.cases import NAMED_SHAPES, Shape
-    from ep_moe.kernels._checks import MAX_EXPERTS
 
     if text in NAMED_SHAPES:
         return NAMED_SHAPES[text]

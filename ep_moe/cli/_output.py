@@ -13,7 +13,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from ep_moe._files import check_format, flush, locked
+from ep_moe._utils.files import check_format, flush, locked
 from ep_moe.cli._errors import CommandError, failing_as
 from ep_moe.cli._prompts import ANSWER_FIELDS, Prompt
 from ep_moe.cli._terminal import shown

@@ -6,12 +6,12 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ep_moe._utils.lines import open_lines, parse_json
 from ep_moe.cli._errors import CommandError, failing_as
 from ep_moe.cli._request_fields import COLUMNS_HINT, TEMPLATE_FIELDS, fields_of, is_batch_line, sampling_of
 from ep_moe.engine import SamplingParams
 from ep_moe.models.settings import longest_sequence
 from ep_moe.models.vocabulary import is_far_too_long
-from ep_moe.training._run.lines import open_lines, parse_json
 from ep_moe.training._run.messages import read_chat
 from ep_moe.training._run.template import ChatEncoder
 

@@ -15,7 +15,7 @@ from rich import progress
 from rich.console import Console
 from torch import Tensor
 
-from ep_moe._files import replacing
+from ep_moe._utils.files import replacing
 from ep_moe.training._run.folder import METRICS, PICTURE, TENSORBOARD
 
 

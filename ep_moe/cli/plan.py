@@ -9,14 +9,14 @@ from typing import Annotated, Any
 
 import typer
 
-from ep_moe._files import check_replaceable
+from ep_moe._utils.checks import MAX_EXPERTS, MAX_PAIRS
+from ep_moe._utils.files import check_replaceable
 from ep_moe.cli._benchmarking import JsonOption
 from ep_moe.cli._errors import CommandError, failing_as
 from ep_moe.cli._terminal import shown
 from ep_moe.estimates.kernel_times import PACK_GB_PER_S
 from ep_moe.estimates.layer import MAX_EP_SIZE, Estimate, Link, Setup, ep_sizes, estimate
 from ep_moe.estimates.sizes import Sizes, sizes_of
-from ep_moe.kernels._checks import MAX_EXPERTS, MAX_PAIRS
 
 _MAX_GPUS = 2**16
 _HEADS = (

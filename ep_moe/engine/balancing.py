@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ep_moe.kernels._checks import check_range
+from ep_moe._utils.checks import check_range
 from ep_moe.models.decoder import Decoder
 from ep_moe.parallel import Placements, plan_placements
 from ep_moe.parallel.agreement import Group, check_same, gather, is_first, together

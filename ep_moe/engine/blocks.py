@@ -4,9 +4,9 @@ import hashlib
 from array import array
 from collections import OrderedDict
 
+from ep_moe._utils.tensors import cdiv
 from ep_moe.engine.requests import Request
 from ep_moe.engine.snapshots import Snapshots
-from ep_moe.kernels._runtime import cdiv
 
 
 class BlockPool:

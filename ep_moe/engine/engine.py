@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ep_moe._utils.checks import FLOAT_DTYPES, check_choice, check_range
+from ep_moe._utils.tensors import cdiv
 from ep_moe.engine.balancing import Balancer, PlacementsOrPath, check_same_placements, first_placements
 from ep_moe.engine.blocks import BlockPool
 from ep_moe.engine.limits import Limits
@@ -28,8 +30,6 @@ from ep_moe.integrations.experts import plan_splits
 from ep_moe.integrations.fingerprint import check_same_model
 from ep_moe.integrations.hub import pin_revision
 from ep_moe.integrations.sharding import keep_shares
-from ep_moe.kernels._checks import FLOAT_DTYPES, check_choice, check_range
-from ep_moe.kernels._runtime import cdiv
 from ep_moe.kernels.quant.operators import check_fp8_activations
 from ep_moe.models.decoder import Decoder
 from ep_moe.models.families import build_model

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ep_moe.kernels._checks import check_range
+from ep_moe._utils.checks import check_range
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ep_moe._utils.tensors import cdiv
 from ep_moe.attention import KDAState
 from ep_moe.engine.blocks import BlockPool
 from ep_moe.engine.limits import Limits
 from ep_moe.engine.requests import Request, SamplingParams
 from ep_moe.engine.runner import Runner
 from ep_moe.engine.scheduler import Scheduler
-from ep_moe.kernels._runtime import cdiv
 from ep_moe.models.decoder import Decoder
 from ep_moe.parallel.agreement import Group, gather
 

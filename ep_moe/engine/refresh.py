@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from ep_moe.integrations.experts import owner_of
+from ep_moe._utils.modules import owner_of
+from ep_moe._utils.rounding import round_stochastically
 from ep_moe.models.decoder import Decoder
 from ep_moe.models.packed import PackedLinear
 from ep_moe.models.places import EMBEDDING, HEAD, Place, match
@@ -16,7 +17,6 @@ from ep_moe.moe.quantized import QuantizedExperts
 from ep_moe.parallel.agreement import Group, check_same, gather, together
 from ep_moe.parallel.shards import local, own_slices, whole
 from ep_moe.training.adapters import Adapter, adapter_names, adapters_by_matrix
-from ep_moe.training.rounding import round_stochastically
 from ep_moe.training.state import deepspeed_experts, group_of, logical_state
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ep_moe._utils.tensors import cdiv, next_power_of_2
 from ep_moe.attention import BatchMetadata, KDAState, MetadataBuilder
 from ep_moe.attention.metadata import upload
 from ep_moe.engine.inputs import Inputs, inputs_of
@@ -19,7 +20,6 @@ from ep_moe.engine.limits import Limits
 from ep_moe.engine.requests import Request
 from ep_moe.engine.scheduler import Chunk
 from ep_moe.kernels import sample_logits
-from ep_moe.kernels._runtime import cdiv, next_power_of_2
 from ep_moe.models.decoder import Decoder
 from ep_moe.parallel.link import Link
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ep_moe._utils.tensors import cdiv
 from ep_moe.estimates.sizes import Sizes
-from ep_moe.kernels._runtime import cdiv
 from ep_moe.kernels.expert_map import owned_experts
 from ep_moe.kernels.topk import choose_experts
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from ep_moe._files import flush, replacing, writing_with_torch
+from ep_moe._utils.files import flush, replacing, writing_with_torch
 from ep_moe.integrations.checksums import CHECKSUMS, check_archive, check_checksums, write_checksums
 from ep_moe.parallel.agreement import check_same, everyone, gather, is_first, together
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
 
-from ep_moe._files import check_format, flush, read_json, write_json
+from ep_moe._utils.files import check_format, flush, read_json, write_json
 from ep_moe.integrations.fingerprint import file_digests
 from ep_moe.parallel.agreement import Group, gather, is_first, together
 

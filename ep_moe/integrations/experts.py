@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from ep_moe._utils.checks import check_operands, check_shape
 from ep_moe.integrations.transformers import experts_forward, is_experts, per_expert_tensors, serve
-from ep_moe.kernels._checks import check_operands, check_shape
 from ep_moe.moe import Experts, QuantizedExperts
 from ep_moe.parallel import Dispatcher, Placements
 
@@ -106,12 +106,6 @@ def forbid_save_pretrained(model: nn.Module) -> None:
 
 def _refuse_to_save(*args: object, **kwargs: object) -> None:
     raise RuntimeError("save_pretrained would lose experts or adapters: call ep_moe.export_pretrained on every rank")
-
-
-def owner_of(module: nn.Module, name: str) -> tuple[nn.Module, str]:
-    """The module that holds the tensor with the dotted `name`, and its name there."""
-    path, _, attribute = name.rpartition(".")
-    return module.get_submodule(path), attribute
 
 
 def _transformers_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

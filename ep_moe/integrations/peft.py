@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ep_moe.integrations.weights import plain_name
+from ep_moe._utils.modules import plain_name
 
 Fetch = Callable[[Tensor], Tensor]  # from one of the model's parameters to its whole value
 Merge = Callable[[Fetch], Callable[[Tensor, slice], Tensor]]  # gives what changes those rows of a weight, in fp64

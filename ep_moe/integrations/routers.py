@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ep_moe._utils.checks import check_shape
+from ep_moe._utils.torch_compat import outside_selective_checkpoint
 from ep_moe.integrations._scores import routing_of, scoring_of
 from ep_moe.integrations.transformers import is_experts
-from ep_moe.kernels._checks import check_shape
-from ep_moe.kernels._runtime import outside_selective_checkpoint
 from ep_moe.moe import Router, Routing
 from ep_moe.moe.tracker import Tracker
 

@@ -9,8 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ep_moe.integrations.experts import Split, attach_dispatcher, owner_of, plan_splits
-from ep_moe.kernels._runtime import needs_grad
+from ep_moe._utils.modules import owner_of
+from ep_moe._utils.tensors import needs_grad
+from ep_moe.integrations.experts import Split, attach_dispatcher, plan_splits
 from ep_moe.parallel import Dispatcher, Placements
 from ep_moe.parallel.agreement import check_same, everyone, together
 

@@ -24,18 +24,6 @@ from ep_moe.parallel.shards import fill_from, local, own_slices
 
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 _QUANTISED = ("F8", "F4", "F6")
-_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")
-_LAYER = re.compile(r".*?\.\d+\.")
-
-
-def plain_name(name: str) -> str:
-    """Without the steps that torch.compile and the checkpoint wrapper add."""
-    return _WRAPPERS.sub("", name)
-
-
-def layer_of(name: str) -> str:
-    """The name up to its first number, such as "model.layers.3.", or "" if it has none."""
-    return match[0] if (match := _LAYER.match(name)) else ""
 
 
 def checksum(tensors: Mapping[str, Tensor]) -> int:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from ep_moe.kernels._checks import check_no_tangent
-from ep_moe.kernels._runtime import needs_grad
+from ep_moe._utils.checks import check_no_tangent
+from ep_moe._utils.tensors import needs_grad
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")

@@ -1,13 +1,11 @@
 """Which implementation runs on a device, and how kernels are launched."""
 
 import functools
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
-from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 
 
 class Gpu(NamedTuple):
@@ -60,40 +58,3 @@ def launch(kernel: Any, programs: int, on: Tensor, *args: Any, **options: Any) -
                     f"these sizes and this dtype are too large for the {torch.cuda.get_device_name()}: "
                     f"{kernel.__name__} needs {error.required} of its {error.name}, expected at most {error.limit}"
                 ) from None
-
-
-def needs_grad(*tensors: Tensor | None) -> bool:
-    wanted = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
-    # Inference mode records nothing even inside `enable_grad`. torch.compile cannot ask for it.
-    return wanted and (torch.compiler.is_compiling() or not torch.is_inference_mode_enabled())
-
-
-def outside_selective_checkpoint() -> AbstractContextManager:
-    """Selective checkpointing demands the same operators in both passes, so it must not see routing or dispatch."""
-    watching = type(_get_current_dispatch_mode()).__module__ == "torch.utils.checkpoint"
-    return _pop_mode_temporarily() if watching else nullcontext()
-
-
-def autocast_dtype(tensor: Tensor) -> torch.dtype:
-    """The dtype that `F.linear` would compute in."""
-    kind = tensor.device.type
-    eligible = kind != "meta" and tensor.dtype in (torch.float32, torch.float16, torch.bfloat16)
-    return torch.get_autocast_dtype(kind) if eligible and torch.is_autocast_enabled(kind) else tensor.dtype
-
-
-def autocast(tensor: Any) -> Any:
-    """Cast a GEMM operand (or None) as autocast casts those of `F.linear`."""
-    return tensor.to(autocast_dtype(tensor)) if isinstance(tensor, Tensor) else tensor
-
-
-def widen(tensor: Tensor) -> Tensor:
-    """The tensor in the type that sums run in: fp32, or fp64 if it is that already."""
-    return tensor if tensor.dtype == torch.float64 else tensor.float()
-
-
-def cdiv(size: int, block: int) -> int:
-    return -(-size // block)
-
-
-def next_power_of_2(size: int) -> int:
-    return 1 << max(size - 1, 0).bit_length()

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels._checks import check_choice
+from ep_moe._utils.checks import check_choice
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "gpt_oss", "relu2")
 

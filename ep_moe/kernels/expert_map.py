@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ep_moe.kernels._checks import check_choice, check_range
+from ep_moe._utils.checks import check_choice, check_range
 
 
 def owned_experts(ep_size: int, ep_rank: int, num_experts: int, strategy: str = "linear") -> range:

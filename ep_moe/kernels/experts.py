@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from ep_moe.kernels import _checks as checks
+from ep_moe._utils import checks
+from ep_moe._utils.tensors import autocast, needs_grad
 from ep_moe.kernels._direct import is_watched
-from ep_moe.kernels._runtime import autocast, needs_grad
 from ep_moe.kernels.activations import Activation
 from ep_moe.kernels.fused import fused_forward, fused_inference
 from ep_moe.kernels.grouped import grouped_gemm

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ep_moe.kernels._checks import check_values
+from ep_moe._utils.checks import check_values
 from ep_moe.kernels._direct import operator
 from ep_moe.kernels.activations import Activation
 from ep_moe.kernels.gemm.activation import linear_activation

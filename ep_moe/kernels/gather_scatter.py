@@ -6,7 +6,7 @@ Assignments [m, n] are non-negative integers. No expert count is given, so the c
 import torch
 from torch import Tensor
 
-from ep_moe.kernels._checks import check_float, check_ids, check_operands, check_shape, check_values
+from ep_moe._utils.checks import check_float, check_ids, check_operands, check_shape, check_values
 from ep_moe.kernels.rows import combine, spread
 from ep_moe.kernels.sort import sort_pairs
 

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ep_moe.kernels import _checks as checks
+from ep_moe._utils import checks
+from ep_moe._utils.tensors import autocast
 from ep_moe.kernels._direct import operator
-from ep_moe.kernels._runtime import autocast
 from ep_moe.kernels.gemm.linear import linear
 from ep_moe.kernels.gemm.product import Product
 from ep_moe.kernels.gemm.weight_grad import bias_grad, empty_weight_grad, weight_grad

@@ -5,8 +5,8 @@ T tokens, K experts per token, H hidden width, R = T·K pairs, L local experts, 
 
 from torch import Tensor
 
-from ep_moe.kernels import _checks as checks
-from ep_moe.kernels._runtime import needs_grad
+from ep_moe._utils import checks
+from ep_moe._utils.tensors import needs_grad
 from ep_moe.kernels.rows import combine, combine_into, spread, spread_into
 from ep_moe.kernels.scratch import MoEPermuteScratch
 from ep_moe.kernels.sort import sort_pairs

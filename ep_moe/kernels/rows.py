@@ -12,8 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ep_moe._utils.tensors import cdiv, next_power_of_2, widen
 from ep_moe.kernels._direct import operator, writes_into
-from ep_moe.kernels._runtime import cdiv, launch, next_power_of_2, use_kernel, widen
+from ep_moe.kernels._runtime import launch, use_kernel
 from ep_moe.kernels.early import await_inputs, launch_early
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

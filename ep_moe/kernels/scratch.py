@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ep_moe.kernels._checks import MAX_PAIRS, check_expert_count, check_range
+from ep_moe._utils.checks import MAX_PAIRS, check_expert_count, check_range
 from ep_moe.kernels.sort import Order, sort_into, table_size
 from ep_moe.kernels.workspace import current_workspace_manager, resolve_device
 

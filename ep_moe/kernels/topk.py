@@ -12,9 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels import _checks as checks
+from ep_moe._utils import checks
+from ep_moe._utils.tensors import cdiv, next_power_of_2, widen
 from ep_moe.kernels._direct import operator
-from ep_moe.kernels._runtime import cdiv, next_power_of_2, use_kernel, widen
+from ep_moe.kernels._runtime import use_kernel
 from ep_moe.kernels.early import admit_next, await_inputs, launch_early
 
 SCORES = ("softmax", "sigmoid")

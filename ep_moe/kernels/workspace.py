@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ep_moe.kernels._checks import check_range
+from ep_moe._utils.checks import check_range
 
 _T = TypeVar("_T")
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ep_moe.kernels._checks import check_range
+from ep_moe._utils.checks import check_range
 from ep_moe.kernels.activations import Activation
 from ep_moe.kernels.matvec import few_experts, few_experts_suit, project
 from ep_moe.kernels.topk import choose_experts

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ep_moe.integrations.experts import owner_of
+from ep_moe._utils.modules import owner_of
 from ep_moe.kernels.quant import QuantizedWeight
 from ep_moe.models.checkpoint import Checkpoint, Stored
 from ep_moe.models.decoder import Decoder

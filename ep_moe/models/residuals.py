@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ep_moe.kernels._checks import check_range
+from ep_moe._utils.checks import check_range
 from ep_moe.kernels.matvec import project
 from ep_moe.kernels.norm import add_and_norm
 from ep_moe.kernels.streams import Mixing, read_streams, write_streams

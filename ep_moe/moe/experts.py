@@ -7,9 +7,9 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor, nn
 
-from ep_moe.kernels import _checks as checks
+from ep_moe._utils import checks
+from ep_moe._utils.tensors import autocast, autocast_dtype
 from ep_moe.kernels import fused_experts
-from ep_moe.kernels._runtime import autocast, autocast_dtype
 from ep_moe.kernels.activations import Activation
 from ep_moe.moe.lora import LoRA
 from ep_moe.parallel import Dispatched, Dispatcher

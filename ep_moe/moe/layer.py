@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ep_moe.kernels import _checks as checks
+from ep_moe._utils import checks
 from ep_moe.moe.experts import Experts
 from ep_moe.moe.quantized import QuantizedExperts
 from ep_moe.moe.router import Router

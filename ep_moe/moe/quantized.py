@@ -5,8 +5,8 @@ from contextlib import AbstractContextManager, nullcontext
 
 from torch import Tensor, nn
 
-from ep_moe.kernels import _checks as checks
-from ep_moe.kernels._runtime import autocast
+from ep_moe._utils import checks
+from ep_moe._utils.tensors import autocast
 from ep_moe.kernels.activations import Activation
 from ep_moe.kernels.quant import QuantizedWeight, quantized_experts, quantized_linear
 from ep_moe.kernels.quant.fp8_rows import Fp8Rows

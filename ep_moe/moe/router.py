@@ -7,8 +7,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ep_moe.kernels import _checks as checks
-from ep_moe.kernels._runtime import needs_grad, widen
+from ep_moe._utils import checks
+from ep_moe._utils.tensors import needs_grad, widen
 from ep_moe.kernels.topk import SCORES, choose_experts
 from ep_moe.moe.tracker import Routing, Tracker
 from ep_moe.parallel.shards import uniform_

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ep_moe._utils.torch_compat import outside_selective_checkpoint
 from ep_moe.kernels._direct import writes_into
-from ep_moe.kernels._runtime import outside_selective_checkpoint
 from ep_moe.kernels.load import add_load
 from ep_moe.kernels.sort import sort_pairs
 from ep_moe.moe.passes import Stack, running_calls, seen_in_graph, with_call_of

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ep_moe.kernels._runtime import cdiv
+from ep_moe._utils.tensors import cdiv
 from ep_moe.kernels.transfer.barrier import MAX_RANKS, PAD_WORDS, Verdict, barrier
 from ep_moe.kernels.transfer.boxes import LINE, Peers, Stops
 from ep_moe.kernels.transfer.collect import collect_into

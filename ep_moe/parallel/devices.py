@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 import torch.distributed as dist
 
-from ep_moe.kernels._checks import check_choice
+from ep_moe._utils.checks import check_choice
 
 _kept: torch.device | None = None
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ep_moe.kernels._runtime import outside_selective_checkpoint
+from ep_moe._utils.torch_compat import outside_selective_checkpoint
 from ep_moe.parallel.pending import Pending
 from ep_moe.parallel.trip import Arrival, Marks, Trip
 

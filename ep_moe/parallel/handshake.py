@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ep_moe.kernels._checks import check_values
+from ep_moe._utils.checks import check_values
 from ep_moe.parallel.terms import REFUSAL, Terms, check_agreement
 
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from ep_moe.kernels._checks import check_range
+from ep_moe._utils.checks import check_range
 from ep_moe.parallel.agreement import everyone, gather, together
 from ep_moe.parallel.devices import own_gpu
 from ep_moe.parallel.timeouts import inherit_timeout

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import torch
 
-from ep_moe.kernels._checks import check_expert_count, check_range
+from ep_moe._utils.checks import check_expert_count, check_range
 from ep_moe.kernels.expert_map import owned_experts
 from ep_moe.kernels.transfer.address import Homes
 

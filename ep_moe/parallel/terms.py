@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from ep_moe.kernels._checks import FLOAT_DTYPES
+from ep_moe._utils.checks import FLOAT_DTYPES
 
 DTYPES = (*FLOAT_DTYPES, torch.float64)
 PEER_MEMORY_CHOICES = (None, False, True)

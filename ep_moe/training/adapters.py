@@ -7,18 +7,18 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor, nn
 
+from ep_moe._utils.checks import check_range
+from ep_moe._utils.rounding import converted
 from ep_moe.integrations.experts import find_experts, forbid_save_pretrained, matrices_of, use_our_kernels
 from ep_moe.integrations.origin import note_origin
 from ep_moe.integrations.routers import selection_biases
 from ep_moe.integrations.weights import check_shapes
-from ep_moe.kernels._checks import check_range
 from ep_moe.moe.lora import LoRA
 from ep_moe.parallel.agreement import gather, is_first, together
 from ep_moe.parallel.shards import fill_from
 from ep_moe.training.changes import changed_names, note_changed, watch_changes
 from ep_moe.training.expert_shards import as_dtensor
 from ep_moe.training.files import read_tensors, write_tensors
-from ep_moe.training.rounding import converted
 from ep_moe.training.stale import refuse_optimizers_without
 from ep_moe.training.state import check_can_load, group_of, logical_state, plain_name, whole_value
 

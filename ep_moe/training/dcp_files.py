@@ -13,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
-from ep_moe._files import writing_with_torch
+from ep_moe._utils.files import writing_with_torch
 from ep_moe.integrations.checksums import check_archive, listed_file
 from ep_moe.parallel.agreement import Group, is_first, together
 from ep_moe.parallel.devices import on_own_gpu

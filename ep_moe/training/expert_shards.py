@@ -17,7 +17,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from ep_moe.integrations.experts import Split, attach_dispatcher, owner_of
+from ep_moe._utils.modules import owner_of
+from ep_moe.integrations.experts import Split, attach_dispatcher
 from ep_moe.parallel.meshes import Meshes
 
 

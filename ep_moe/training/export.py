@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from ep_moe._utils.checks import FLOAT_DTYPES, check_choice
 from ep_moe.integrations.origin import Origin, SourceLostError, note_origin, origin_of
-from ep_moe.kernels._checks import FLOAT_DTYPES, check_choice
 from ep_moe.parallel.agreement import Group, is_first, together
 from ep_moe.training.export_config import generation_config, save_config, save_processor
 from ep_moe.training.export_folder import Draft, drafting

@@ -17,7 +17,7 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ep_moe._files import check_format, flush, locked_folder, read_json, write_json
+from ep_moe._utils.files import check_format, flush, locked_folder, read_json, write_json
 from ep_moe.integrations.hub import INDEX, SINGLE_FILE
 from ep_moe.integrations.weights import checksum, open_tensors
 from ep_moe.parallel.agreement import Group, gather, together

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ep_moe._utils.modules import layer_of
+from ep_moe._utils.rounding import Update, converted
 from ep_moe.integrations.peft import family_names, merges_by_weight
-from ep_moe.integrations.weights import layer_of
 from ep_moe.training.adapters import Adapter, adapter_names, adapters_by_matrix
-from ep_moe.training.rounding import Update, converted
 from ep_moe.training.state import logical_state, plain_name, whole_value
 
 

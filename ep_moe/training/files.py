@@ -11,7 +11,7 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ep_moe._files import check_format, replacing
+from ep_moe._utils.files import check_format, replacing
 from ep_moe.integrations.hub import SINGLE_FILE
 from ep_moe.integrations.weights import checksum, open_tensors
 

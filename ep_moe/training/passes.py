@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from ep_moe.kernels._runtime import outside_selective_checkpoint
+from ep_moe._utils.torch_compat import outside_selective_checkpoint
 from ep_moe.moe.recompute import after_backward, in_backward
 from ep_moe.parallel.host import HostGroup
 from ep_moe.parallel.meshes import Meshes

@@ -13,7 +13,8 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from ep_moe.integrations.experts import owner_of
+from ep_moe._utils.checks import FLOAT_DTYPES, check_choice
+from ep_moe._utils.modules import owner_of
 from ep_moe.integrations.fingerprint import check_same_model
 from ep_moe.integrations.hub import HUB_OPTIONS, model_file, pin_revision, weight_files
 from ep_moe.integrations.origin import read_origin
@@ -26,7 +27,6 @@ from ep_moe.integrations.weights import (
     same_values,
     stored_tensors,
 )
-from ep_moe.kernels._checks import FLOAT_DTYPES, check_choice
 from ep_moe.parallel import init_distributed
 from ep_moe.parallel.agreement import Group, everyone, gather, is_first, together
 from ep_moe.parallel.meshes import build_meshes

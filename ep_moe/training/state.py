@@ -6,9 +6,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from ep_moe._utils.modules import plain_name
 from ep_moe.integrations._deepspeed_saving import master_of
 from ep_moe.integrations.deepspeed import LOCAL_EXPERTS
-from ep_moe.integrations.weights import plain_name
 from ep_moe.parallel.agreement import Group, everyone
 from ep_moe.parallel.shards import whole
 

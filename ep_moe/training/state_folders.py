@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from ep_moe._files import check_format, flush, locked_folder, read_json, write_json
+from ep_moe._utils.files import check_format, flush, locked_folder, read_json, write_json
 from ep_moe.integrations.checksums import CHECKSUMS, listed_file
 from ep_moe.parallel.agreement import Group, check_same, gather, is_first, together
 

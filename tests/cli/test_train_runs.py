@@ -10,7 +10,7 @@ import threading
 
 import pytest
 
-from ep_moe._files import locked_folder
+from ep_moe._utils.files import locked_folder
 from ep_moe.training._run import loop
 from tests.cli.commands import json_lines, on_ranks
 from tests.cli.test_train import SENTENCES, SMALL, data, model, series, stock, train, write_sentences  # noqa: F401

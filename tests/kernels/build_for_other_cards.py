@@ -12,8 +12,8 @@ import torch
 
 from benchmarks.compile_only import compile_only
 from ep_moe import kernels
+from ep_moe._utils import checks as _checks
 from ep_moe.attention import KDA, KDAState, LatentCache, MetadataBuilder, Rope
-from ep_moe.kernels import _checks
 from ep_moe.kernels.activations import Activation
 from ep_moe.kernels.gqa.decode import gqa_decode
 from ep_moe.kernels.gqa.keys import Context

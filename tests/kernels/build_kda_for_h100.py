@@ -9,8 +9,9 @@ import torch
 import triton
 
 from benchmarks.compile_only import compile_only
+from ep_moe._utils import checks as _checks
 from ep_moe.attention import KDA, KDAState, MetadataBuilder
-from ep_moe.kernels import _checks, kda
+from ep_moe.kernels import kda
 
 HIDDEN, HEADS, WIDTH = 16, 2, 128
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.distributed.checkpoint.metadata import BytesStorageMetadata
 
 from ep_moe import load_checkpoint, parallelize, save_checkpoint
-from ep_moe._files import locked_folder
+from ep_moe._utils.files import locked_folder
 from tests.faults import Touches, contents, fill_disk_at, flip, kill_at
 from tests.multigpu.test_deepspeed import _engine, _step
 from tests.processes import as_one, run_processes

@@ -29,7 +29,7 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
         raise OSError("no space left")
 
     STORED.save(tmp_path / "plan.json")
-    monkeypatch.setattr("ep_moe._files.flush", full)
+    monkeypatch.setattr("ep_moe._utils.files.flush", full)
     with pytest.raises(OSError, match="no space"):
         Placements(1, [[[0]]]).save(tmp_path / "plan.json")
     assert [Placements.load(path) for path in tmp_path.iterdir()] == [STORED]

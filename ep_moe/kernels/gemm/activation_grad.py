@@ -12,7 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels._runtime import cdiv, use_kernel, widen
+from ep_moe._utils.tensors import cdiv, widen
+from ep_moe.kernels._runtime import use_kernel
 from ep_moe.kernels.activations import Activation, activate
 from ep_moe.kernels.early import admit_next, await_inputs
 from ep_moe.kernels.gemm.activation import gate_and_up

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels._runtime import widen
+from ep_moe._utils.tensors import widen
 
 
 def spans(offsets: Tensor) -> list[tuple[int, slice]]:

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels._runtime import cdiv, next_power_of_2
+from ep_moe._utils.tensors import cdiv, next_power_of_2
 from ep_moe.kernels.early import launch_early
 from ep_moe.kernels.gemm.blocks import grouped_order, load_block, load_span, wide_product
 from ep_moe.kernels.gemm.plan import make_plan

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels._runtime import next_power_of_2, widen
+from ep_moe._utils.tensors import next_power_of_2, widen
 from ep_moe.kernels.gemm.plan import make_plan
 from ep_moe.kernels.gemm.tiles import Tiles
 from ep_moe.kernels.mla import softmax

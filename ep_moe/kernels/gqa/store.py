@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels._runtime import next_power_of_2, use_kernel, widen
+from ep_moe._utils.tensors import next_power_of_2, widen
+from ep_moe.kernels._runtime import use_kernel
 from ep_moe.kernels.early import admit_next, await_inputs, launch_early
 from ep_moe.kernels.mla.store import rotate
 from ep_moe.kernels.norm import rms_norm

@@ -6,7 +6,7 @@ T tokens, N heads of width D, pools of P tokens. `lengths[t]` is how many tokens
 import torch
 from torch import Tensor
 
-from ep_moe.kernels import _checks as checks
+from ep_moe._utils import checks
 from ep_moe.kernels.indexer.expand import write_expansion
 from ep_moe.kernels.indexer.pools import store_pools
 from ep_moe.kernels.indexer.scores import write_scores

@@ -10,8 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ep_moe._utils.tensors import next_power_of_2, widen
 from ep_moe.kernels._direct import writes_into
-from ep_moe.kernels._runtime import launch, next_power_of_2, use_kernel, widen
+from ep_moe.kernels._runtime import launch, use_kernel
 
 
 @writes_into("keys", "tail")

@@ -11,8 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ep_moe._utils.tensors import cdiv, next_power_of_2, widen
 from ep_moe.kernels._direct import writes_into
-from ep_moe.kernels._runtime import cdiv, gpu_of, launch, next_power_of_2, use_kernel, widen
+from ep_moe.kernels._runtime import gpu_of, launch, use_kernel
 
 _PROGRAMS_PER_MULTIPROCESSOR = 16
 _NO_REQUEST = tl.constexpr(2**31 - 1)

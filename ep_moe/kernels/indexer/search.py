@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ep_moe.kernels._runtime import cdiv
+from ep_moe._utils.tensors import cdiv
 from ep_moe.kernels.indexer.expand import write_expansion
 from ep_moe.kernels.indexer.scores import write_scores
 from ep_moe.kernels.indexer.select import write_best

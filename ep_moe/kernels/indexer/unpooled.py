@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ep_moe._utils.tensors import next_power_of_2, widen
 from ep_moe.kernels._direct import writes_into
-from ep_moe.kernels._runtime import launch, next_power_of_2, use_kernel, widen
+from ep_moe.kernels._runtime import launch, use_kernel
 from ep_moe.kernels.indexer.pools import normalise, row_moments
 from ep_moe.kernels.mla.operands import with_strides
 from ep_moe.kernels.mla.store import rotate, rotation_at, turn_queries

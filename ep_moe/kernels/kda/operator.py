@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ep_moe.kernels import _checks as checks
+from ep_moe._utils import checks
 from ep_moe.kernels._direct import operator
 from ep_moe.kernels._runtime import use_kernel
 from ep_moe.kernels.kda import twin

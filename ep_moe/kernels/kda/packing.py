@@ -7,8 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels import _checks as checks
-from ep_moe.kernels._runtime import launch, next_power_of_2, use_kernel
+from ep_moe._utils import checks
+from ep_moe._utils.tensors import next_power_of_2
+from ep_moe.kernels._runtime import launch, use_kernel
 
 MAX_HEAD_DIM = 256  # a program holds a head's state in registers
 MAX_HEADS = 2**16  # offsets within a chunk are int32

@@ -11,8 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ep_moe._utils.tensors import cdiv
 from ep_moe.kernels._direct import writes_into
-from ep_moe.kernels._runtime import cdiv, launch, use_kernel
+from ep_moe.kernels._runtime import launch, use_kernel
 from ep_moe.kernels.kda import twin
 from ep_moe.kernels.kda.chunks import prepare_chunks
 from ep_moe.kernels.kda.features import activate, gated_norm, log_decay, sizes_of

@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels._runtime import cdiv, gpu_of, launch, use_kernel
+from ep_moe._utils.tensors import cdiv
+from ep_moe.kernels._runtime import gpu_of, launch, use_kernel
 from ep_moe.kernels.kda.packing import tile_of
 
 MOST_TOKENS = 64

@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels._runtime import cdiv, gpu_of, launch
+from ep_moe._utils.tensors import cdiv
+from ep_moe.kernels._runtime import gpu_of, launch
 from ep_moe.kernels.kda.chunks import Chunks
 from ep_moe.kernels.kda.packing import Requests, find_slot, span_of, tile_of
 

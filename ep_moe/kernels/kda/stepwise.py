@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels._runtime import cdiv, launch
+from ep_moe._utils.tensors import cdiv
+from ep_moe.kernels._runtime import launch
 from ep_moe.kernels.kda.packing import span_of, tile_of
 
 _STATE_TILE = 8192  # values of the state in one program

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ep_moe.kernels._runtime import widen
+from ep_moe._utils.tensors import widen
 from ep_moe.kernels.kda.features import NORM_EPS
 from ep_moe.kernels.kda.packing import Requests
 

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ep_moe._utils.tensors import widen
 from ep_moe.kernels._direct import operator
-from ep_moe.kernels._runtime import use_kernel, widen
+from ep_moe.kernels._runtime import use_kernel
 from ep_moe.kernels.mla import decode_hopper, decode_portable
 from ep_moe.kernels.mla.operands import Pages, check_fp8_cache, check_queries, check_scale, checked_pages
 

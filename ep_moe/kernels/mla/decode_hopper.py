@@ -17,8 +17,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from ep_moe._utils.tensors import cdiv
 from ep_moe.kernels import hopper
-from ep_moe.kernels._runtime import cdiv, gpu_of, launch
+from ep_moe.kernels._runtime import gpu_of, launch
 from ep_moe.kernels.mla import shares, softmax
 from ep_moe.kernels.mla.decode_loader import RANK, ROPE, TILE, load_tiles, new_ring, overhang
 from ep_moe.kernels.mla.operands import Pages, with_strides

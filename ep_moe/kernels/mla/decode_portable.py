@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels._runtime import cdiv, gpu_of, launch, next_power_of_2
+from ep_moe._utils.tensors import cdiv, next_power_of_2
+from ep_moe.kernels._runtime import gpu_of, launch
 from ep_moe.kernels.mla import shares, softmax
 from ep_moe.kernels.mla.operands import Pages, with_strides
 

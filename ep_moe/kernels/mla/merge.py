@@ -7,9 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels import _checks as checks
+from ep_moe._utils import checks
+from ep_moe._utils.tensors import cdiv, next_power_of_2
 from ep_moe.kernels._direct import operator
-from ep_moe.kernels._runtime import cdiv, launch, next_power_of_2, use_kernel
+from ep_moe.kernels._runtime import launch, use_kernel
 
 
 def merge_attention(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ep_moe.kernels import _checks as checks
+from ep_moe._utils import checks
 from ep_moe.kernels._runtime import gpu_of
 
 MAX_RANK = 1024  # a program holds whole latents in registers

@@ -12,8 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ep_moe._utils.tensors import next_power_of_2, widen
 from ep_moe.kernels._direct import operator
-from ep_moe.kernels._runtime import launch, next_power_of_2, use_kernel, widen
+from ep_moe.kernels._runtime import launch, use_kernel
 from ep_moe.kernels.mla import prefill_hopper, softmax
 from ep_moe.kernels.mla.prefill_tiles import count_programs, find_tile
 

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels._runtime import cdiv, next_power_of_2
+from ep_moe._utils.tensors import cdiv, next_power_of_2
 from ep_moe.kernels.early import await_inputs, launch_early
 from ep_moe.kernels.mla import softmax
 

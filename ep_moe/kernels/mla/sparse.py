@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels import _checks as checks
+from ep_moe._utils import checks
 from ep_moe.kernels._direct import writes_into
 from ep_moe.kernels._runtime import launch, use_kernel
 from ep_moe.kernels.mla.decode import attend_pages

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ep_moe.kernels import _checks as checks
+from ep_moe._utils import checks
 from ep_moe.kernels.quant.weight import check_matrices, checked_block
 
 FP8_MAX = 448.0

@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels._runtime import cdiv, launch
+from ep_moe._utils.tensors import cdiv
+from ep_moe.kernels._runtime import launch
 from ep_moe.kernels.quant.encoders import FP8_MAX
 from ep_moe.kernels.rows import spread_into
 

@@ -6,9 +6,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ep_moe.kernels import _checks as checks
+from ep_moe._utils import checks
+from ep_moe._utils.tensors import autocast
 from ep_moe.kernels._direct import operator
-from ep_moe.kernels._runtime import autocast
 from ep_moe.kernels.activations import Activation
 from ep_moe.kernels.quant import fp8_hopper
 from ep_moe.kernels.quant.fp8_rows import Fp8Rows, quantize_rows

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ep_moe.kernels._runtime import cdiv, gpu_of
+from ep_moe._utils.tensors import cdiv
+from ep_moe.kernels._runtime import gpu_of
 from ep_moe.kernels.gemm import tiles as gemm
 
 

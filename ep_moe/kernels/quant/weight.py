@@ -8,8 +8,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ep_moe.kernels import _checks as checks
-from ep_moe.kernels._runtime import cdiv
+from ep_moe._utils import checks
+from ep_moe._utils.tensors import cdiv
 from ep_moe.kernels.quant.repack import BLOCKS, decode, repack
 
 _BYTES_AT_ONCE = 2**24  # bounds the temporaries of repacking and decoding

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ep_moe.kernels._runtime import next_power_of_2
+from ep_moe._utils.tensors import next_power_of_2
 
 MAX_VOCAB = 2**22  # beyond it, one chunk no longer fits in a program's registers
 

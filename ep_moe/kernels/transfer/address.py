@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels._runtime import cdiv, launch, next_power_of_2, use_kernel
+from ep_moe._utils.tensors import cdiv, next_power_of_2
+from ep_moe.kernels._runtime import launch, use_kernel
 from ep_moe.kernels.transfer.boxes import Peers, Stops, row_pointer, unless_failed
 
 

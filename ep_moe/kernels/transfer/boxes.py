@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels._runtime import cdiv
+from ep_moe._utils.tensors import cdiv
 
 LINE = tl.constexpr(128)  # bytes. A row starts on a line, which is what a link moves at once.
 

@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels._runtime import cdiv, launch, next_power_of_2, use_kernel
+from ep_moe._utils.tensors import cdiv, next_power_of_2
+from ep_moe.kernels._runtime import launch, use_kernel
 from ep_moe.kernels.rows import combine_into
 from ep_moe.kernels.transfer.boxes import Peers, Stops, nan_if_failed, row_and_block, row_pointer
 

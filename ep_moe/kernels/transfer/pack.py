@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels._runtime import cdiv, launch, next_power_of_2, use_kernel
+from ep_moe._utils.tensors import cdiv, next_power_of_2
+from ep_moe.kernels._runtime import launch, use_kernel
 from ep_moe.kernels.quant.encoders import FP8_MAX
 from ep_moe.kernels.quant.fp8_rows import GROUP, SMALLEST_SCALE, scale_for
 from ep_moe.kernels.transfer.boxes import Peers, Stops, row_and_block, row_pointer, unless_failed

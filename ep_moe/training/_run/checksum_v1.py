@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ep_moe.training._run.lines import JSON_SUFFIXES, parse_json
+from ep_moe._utils.lines import JSON_SUFFIXES, parse_json
 from ep_moe.training._run.packing import pack, split_pieces
 
 _HIDDEN = re.compile("\U000ffffd(\\d+)\U000ffffd")

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ep_moe.kernels._runtime import cdiv, gpu_of, launch
+from ep_moe._utils.tensors import cdiv
+from ep_moe.kernels._runtime import gpu_of, launch
 from ep_moe.kernels.activations import Activation
 from ep_moe.kernels.gemm.hopper import epilogues
 from ep_moe.kernels.gemm.hopper.schedule import BOX

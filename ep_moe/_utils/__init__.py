@@ -1,0 +1,1 @@
+"""What every layer of the package may use. Nothing here knows of experts."""

@@ -1,0 +1,24 @@
+"""The dotted names of modules and their tensors."""
+
+import re
+
+from torch import nn
+
+_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")
+_LAYER = re.compile(r".*?\.\d+\.")
+
+
+def owner_of(module: nn.Module, name: str) -> tuple[nn.Module, str]:
+    """The module that holds the tensor with the dotted `name`, and its name there."""
+    path, _, attribute = name.rpartition(".")
+    return module.get_submodule(path), attribute
+
+
+def plain_name(name: str) -> str:
+    """Without the steps that torch.compile and the checkpoint wrapper add."""
+    return _WRAPPERS.sub("", name)
+
+
+def layer_of(name: str) -> str:
+    """The name up to its first number, such as "model.layers.3.", or "" if it has none."""
+    return match[0] if (match := _LAYER.match(name)) else ""
