@@ -12,7 +12,7 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 
-from ep_moe.kernels import _runtime
+from ep_moe.kernels.common import runtime as _runtime
 
 H100_SHARED_BYTES = 227 * 1024
 

@@ -24,14 +24,14 @@ from torch import Tensor
 from benchmarks.compile_only import H100_SHARED_BYTES, Resources, compile_only, resources
 from ep_moe.benchmarks import measure
 from ep_moe.benchmarks.cases import SHAPES, WORKLOADS, Shape, Workload, random_routing
-from ep_moe.kernels.activations import Activation
+from ep_moe.kernels.common.activations import Activation
 from ep_moe.kernels.gemm import product, weight_grad
 from ep_moe.kernels.gemm.activation import linear_activation
 from ep_moe.kernels.gemm.activation_grad import linear_activation_grad
 from ep_moe.kernels.gemm.linear import linear
 from ep_moe.kernels.gemm.product import Product
 from ep_moe.kernels.gemm.tiles import HopperTiles, Tiles
-from ep_moe.kernels.sort import sort_pairs
+from ep_moe.kernels.routing.sort import sort_pairs
 
 
 def gemms(shape: Shape, workload: Workload, device: torch.device) -> dict[str, Callable[[], Tensor]]:

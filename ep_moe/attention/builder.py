@@ -11,7 +11,7 @@ from ep_moe._utils.checks import check_range
 from ep_moe._utils.tensors import cdiv
 from ep_moe.attention.metadata import BatchMetadata, ChunkedContext, DecodeMetadata, PrefillMetadata, upload
 from ep_moe.attention.requests import Integers, Requests, Tables, checked_requests, prefix_sums
-from ep_moe.kernels.mla.operands import MAX_KEYS
+from ep_moe.kernels.attention.limits import MAX_KEYS
 
 _LARGEST_DEFAULT_WORKSPACE = 131072
 

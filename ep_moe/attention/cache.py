@@ -5,8 +5,9 @@ from torch import Tensor
 
 from ep_moe._utils import checks
 from ep_moe.attention.rope import Rope, check_rope, magnitude, turns_per_position
-from ep_moe.kernels.mla.operands import FP8, MAX_HEAD_DIM, MAX_RANK, check_fp8_cache
-from ep_moe.kernels.mla.store import store_latents
+from ep_moe.kernels.attention.limits import MAX_HEAD_DIM, MAX_RANK
+from ep_moe.kernels.attention.mla.operands import FP8, check_fp8_cache
+from ep_moe.kernels.attention.mla.store import store_latents
 
 
 class LatentCache:

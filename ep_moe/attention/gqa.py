@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from ep_moe._utils.checks import check_range
 from ep_moe.attention.metadata import BatchMetadata
 from ep_moe.attention.rope import Rope, magnitude, turns_per_position
-from ep_moe.kernels.gqa.decode import gqa_decode
-from ep_moe.kernels.gqa.keys import MAX_GROUP, MAX_HEAD_DIM, Context
-from ep_moe.kernels.gqa.prefill import gqa_prefill
-from ep_moe.kernels.gqa.store import Preparation, store_keys
+from ep_moe.kernels.attention.gqa.decode import gqa_decode
+from ep_moe.kernels.attention.gqa.keys import MAX_GROUP, MAX_HEAD_DIM, Context
+from ep_moe.kernels.attention.gqa.prefill import gqa_prefill
+from ep_moe.kernels.attention.gqa.store import Preparation, store_keys
 
 
 class GQA(nn.Module):

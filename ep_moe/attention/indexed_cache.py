@@ -4,8 +4,8 @@ import torch
 
 from ep_moe._utils import checks
 from ep_moe.attention.cache import LatentCache
-from ep_moe.kernels.indexer.operators import MAX_POOL
-from ep_moe.kernels.mla.operands import MAX_HEAD_DIM
+from ep_moe.kernels.attention.indexer.operators import MAX_POOL
+from ep_moe.kernels.attention.limits import MAX_HEAD_DIM
 
 
 class IndexedCache(LatentCache):

@@ -11,12 +11,12 @@ from ep_moe.attention.indexed_cache import IndexedCache
 from ep_moe.attention.metadata import BatchMetadata
 from ep_moe.attention.rope import Rope, check_rope, magnitude, turns_per_position
 from ep_moe.attention.sublayers import plain_sublayer
-from ep_moe.kernels.indexer.operators import MAX_HEADS, MAX_POOL, check_contiguous
-from ep_moe.kernels.indexer.pools import store_pools
-from ep_moe.kernels.indexer.search import Contexts, search
-from ep_moe.kernels.indexer.select import MAX_SELECTED
-from ep_moe.kernels.indexer.unpooled import store_token_keys
-from ep_moe.kernels.mla.operands import MAX_HEAD_DIM
+from ep_moe.kernels.attention.indexer.operators import MAX_HEADS, MAX_POOL, check_contiguous
+from ep_moe.kernels.attention.indexer.pools import store_pools
+from ep_moe.kernels.attention.indexer.search import Contexts, search
+from ep_moe.kernels.attention.indexer.select import MAX_SELECTED
+from ep_moe.kernels.attention.indexer.unpooled import store_token_keys
+from ep_moe.kernels.attention.limits import MAX_HEAD_DIM
 
 
 class Indexer(nn.Module):

@@ -13,11 +13,11 @@ from ep_moe._utils import checks
 from ep_moe._utils.tensors import autocast_dtype, needs_grad
 from ep_moe.attention.metadata import BatchMetadata
 from ep_moe.attention.sublayers import plain_sublayer
-from ep_moe.kernels.kda.decode import kda_decode
-from ep_moe.kernels.kda.features import MAX_TAPS
-from ep_moe.kernels.kda.packing import MAX_HEAD_DIM, MAX_HEADS
-from ep_moe.kernels.kda.prefill import kda_prefill
-from ep_moe.kernels.kda.project import MOST_TOKENS, project_together
+from ep_moe.kernels.attention.kda.decode import kda_decode
+from ep_moe.kernels.attention.kda.features import MAX_TAPS
+from ep_moe.kernels.attention.kda.packing import MAX_HEAD_DIM, MAX_HEADS
+from ep_moe.kernels.attention.kda.prefill import kda_prefill
+from ep_moe.kernels.attention.kda.project import MOST_TOKENS, project_together
 
 
 class KDAState:

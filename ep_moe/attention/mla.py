@@ -17,8 +17,8 @@ from ep_moe.attention.metadata import BatchMetadata
 from ep_moe.attention.paged import attend_decodes, attend_prefills
 from ep_moe.attention.rope import Rope, check_rope, magnitude, score_gain, turns_per_position
 from ep_moe.attention.sublayers import normalized, plain_sublayer
-from ep_moe.kernels.mla.operands import MAX_HEAD_DIM, MAX_RANK
-from ep_moe.kernels.mla.store import rotate
+from ep_moe.kernels.attention.limits import MAX_HEAD_DIM, MAX_RANK
+from ep_moe.kernels.attention.rope import rotate
 
 
 class MLA(nn.Module):

@@ -9,7 +9,7 @@ from ep_moe._utils.tensors import widen
 from ep_moe.attention.cache import LatentCache
 from ep_moe.attention.metadata import DecodeMetadata, PrefillMetadata
 from ep_moe.kernels import merge_attention, mla_decode
-from ep_moe.kernels.mla.prefill import mla_prefill
+from ep_moe.kernels.attention.mla.prefill import mla_prefill
 
 
 def attend_decodes(

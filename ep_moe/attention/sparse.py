@@ -12,7 +12,7 @@ from ep_moe.attention.indexer import Indexer
 from ep_moe.attention.metadata import BatchMetadata
 from ep_moe.attention.mla import MLA
 from ep_moe.attention.sublayers import normalized
-from ep_moe.kernels.mla import sparse_mla
+from ep_moe.kernels.attention.mla import sparse_mla
 
 
 class SparseMLA(MLA):

@@ -16,10 +16,10 @@ from ep_moe.attention import KDA, KDAState, MetadataBuilder
 from ep_moe.benchmarks import measure
 from ep_moe.benchmarks.peers import PeerTimes, time_beside, try_each
 from ep_moe.kernels import kda
-from ep_moe.kernels.kda import twin
-from ep_moe.kernels.kda.decode import kda_decode
-from ep_moe.kernels.kda.packing import Requests
-from ep_moe.kernels.kda.prefill import kda_prefill
+from ep_moe.kernels.attention.kda import reference as twin
+from ep_moe.kernels.attention.kda.decode import kda_decode
+from ep_moe.kernels.attention.kda.packing import Requests
+from ep_moe.kernels.attention.kda.prefill import kda_prefill
 
 _WIDTH, _HIDDEN, _LOWER_BOUND = 128, 4096, -5.0
 

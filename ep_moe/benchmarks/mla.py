@@ -13,7 +13,7 @@ from ep_moe._utils.tensors import cdiv
 from ep_moe.benchmarks import measure
 from ep_moe.benchmarks.peers import PeerTimes, time_beside, try_each
 from ep_moe.kernels import mla_decode
-from ep_moe.kernels.mla.prefill import mla_prefill
+from ep_moe.kernels.attention.mla.prefill import mla_prefill
 
 _RANK, _ROPE, _HEAD, _BLOCK = 512, 64, 128, 64
 _SCALE = (_HEAD + _ROPE) ** -0.5

@@ -10,8 +10,8 @@ from ep_moe._utils.tensors import cdiv
 from ep_moe.benchmarks import measure, mla
 from ep_moe.benchmarks.mla import _BLOCK, _RANK, _SCALE, Result, _random
 from ep_moe.benchmarks.peers import time_beside, try_each
-from ep_moe.kernels.indexer.search import Contexts, search
-from ep_moe.kernels.mla import sparse_mla
+from ep_moe.kernels.attention.indexer.search import Contexts, search
+from ep_moe.kernels.attention.mla import sparse_mla
 
 _INDEX_HEADS, _INDEX_WIDTH, _POOL = 32, 128, 4  # GLM-5.3's
 _PLAIN_ROWS = 128  # queries that plain PyTorch takes at a time, to fit in memory

@@ -6,11 +6,11 @@ import torch
 
 from ep_moe.benchmarks import measure
 from ep_moe.benchmarks.cases import Shape, random_routing
-from ep_moe.kernels.transfer.address import Runs, address_into, empty_stops
-from ep_moe.kernels.transfer.boxes import LINE, Peers
-from ep_moe.kernels.transfer.collect import collect_into
-from ep_moe.kernels.transfer.copy import unpack_into
-from ep_moe.kernels.transfer.pack import pack_into
+from ep_moe.kernels.comm.address import Runs, address_into, empty_stops
+from ep_moe.kernels.comm.buffers import LINE, Peers
+from ep_moe.kernels.comm.collect import collect_into
+from ep_moe.kernels.comm.copy import unpack_into
+from ep_moe.kernels.comm.pack import pack_into
 from ep_moe.parallel.placement import Placement
 from ep_moe.parallel.trip import Message, message_layout
 

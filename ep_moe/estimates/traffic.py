@@ -10,8 +10,8 @@ import torch
 
 from ep_moe._utils.tensors import cdiv
 from ep_moe.estimates.sizes import Sizes
-from ep_moe.kernels.expert_map import owned_experts
-from ep_moe.kernels.topk import choose_experts
+from ep_moe.kernels.routing.expert_map import owned_experts
+from ep_moe.kernels.routing.topk import choose_experts
 
 _LINE, _FP8_GROUP = 128, 128
 _SAMPLED_TOKENS = 8192

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from ep_moe.kernels.activations import ACTIVATIONS, Activation
+from ep_moe.kernels.common.activations import ACTIVATIONS, Activation
 
 _Gate = Callable[[Tensor], Tensor]
 _Settings = tuple[tuple[str, Any], ...]

@@ -1,25 +1,30 @@
 """Triton operators, each with a PyTorch twin for CPU tensors. docs/kernels.md describes them."""
 
-from ep_moe.kernels._runtime import describe_path
-from ep_moe.kernels.expert_map import determine_expert_map
-from ep_moe.kernels.experts import fused_experts, unfused_experts
-from ep_moe.kernels.gather_scatter import gather, gather_scatter_inds, scatter_add
-from ep_moe.kernels.grouped import grouped_gemm
-from ep_moe.kernels.indexer import expand_pools, index_scores, select_pools, update_pools
-from ep_moe.kernels.kda.operator import kda
-from ep_moe.kernels.mla import merge_attention, mla_decode, sparse_mla
-from ep_moe.kernels.permute import moe_permute, moe_permute_unpermute_supported, moe_prepare_scatter, moe_unpermute
+from ep_moe.kernels.attention.indexer import expand_pools, index_scores, select_pools, update_pools
+from ep_moe.kernels.attention.kda.operators import kda
+from ep_moe.kernels.attention.mla import merge_attention, mla_decode, sparse_mla
+from ep_moe.kernels.common.runtime import describe_path
+from ep_moe.kernels.experts.grouped import grouped_gemm
+from ep_moe.kernels.experts.operators import fused_experts, unfused_experts
 from ep_moe.kernels.quant import QuantizedWeight, encode_fp8, encode_q8_0, quantized_experts, quantized_linear
-from ep_moe.kernels.sampling.operators import sample, sample_logits
-from ep_moe.kernels.scratch import MoEPermuteScratch, get_moe_permute_scratch
-from ep_moe.kernels.topk import fused_topk
-from ep_moe.kernels.workspace import (
+from ep_moe.kernels.routing.expert_map import determine_expert_map
+from ep_moe.kernels.routing.gather_scatter import gather, gather_scatter_inds, scatter_add
+from ep_moe.kernels.routing.permute import (
+    moe_permute,
+    moe_permute_unpermute_supported,
+    moe_prepare_scatter,
+    moe_unpermute,
+)
+from ep_moe.kernels.routing.scratch import MoEPermuteScratch, get_moe_permute_scratch
+from ep_moe.kernels.routing.topk import fused_topk
+from ep_moe.kernels.routing.workspace import (
     WorkspaceManager,
     current_workspace_manager,
     init_workspace_manager,
     reset_workspace_manager,
     use_workspace_lane,
 )
+from ep_moe.kernels.sampling.operators import sample, sample_logits
 
 __all__ = [
     "MoEPermuteScratch",

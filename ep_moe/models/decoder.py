@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ep_moe.attention import KDA, MLA, BatchMetadata, KDAState, LatentCache, SparseMLA
-from ep_moe.kernels.matvec import project
+from ep_moe.kernels.experts.gemv import project
 from ep_moe.models.layers import Linear, SparseMLP
 from ep_moe.models.residuals import HyperConnection, Stream, Streams
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from ep_moe._utils.checks import check_range
-from ep_moe.kernels.activations import Activation
-from ep_moe.kernels.matvec import few_experts, few_experts_suit, project
-from ep_moe.kernels.topk import choose_experts
+from ep_moe.kernels.common.activations import Activation
+from ep_moe.kernels.experts.gemv import few_experts, few_experts_suit, project
+from ep_moe.kernels.routing.topk import choose_experts
 from ep_moe.models.settings import activation_of
 from ep_moe.moe import Experts
 from ep_moe.moe.layer import with_shared

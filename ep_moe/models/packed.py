@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ep_moe.kernels.activations import Activation
+from ep_moe.kernels.common.activations import Activation
 from ep_moe.kernels.quant import QuantizedWeight
 from ep_moe.kernels.quant.product import multiply
 from ep_moe.models.layers import Linear

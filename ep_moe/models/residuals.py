@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from ep_moe._utils.checks import check_range
-from ep_moe.kernels.matvec import project
-from ep_moe.kernels.norm import add_and_norm
-from ep_moe.kernels.streams import Mixing, read_streams, write_streams
+from ep_moe.kernels.dense.hyper_connections import Mixing, read_streams, write_streams
+from ep_moe.kernels.dense.norm import add_and_norm
+from ep_moe.kernels.experts.gemv import project
 
 
 class HyperConnection(nn.Module):

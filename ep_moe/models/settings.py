@@ -4,7 +4,7 @@ from typing import Any
 
 from ep_moe.attention import Rope, Yarn
 from ep_moe.attention.gqa import GQA
-from ep_moe.kernels.activations import Activation
+from ep_moe.kernels.common.activations import Activation
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}
 

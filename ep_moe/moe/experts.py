@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ep_moe._utils import checks
 from ep_moe._utils.tensors import autocast, autocast_dtype
 from ep_moe.kernels import fused_experts
-from ep_moe.kernels.activations import Activation
+from ep_moe.kernels.common.activations import Activation
 from ep_moe.moe.lora import LoRA
 from ep_moe.parallel import Dispatched, Dispatcher
 from ep_moe.parallel.dispatched import bytes_for_pair

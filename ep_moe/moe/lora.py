@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ep_moe.kernels import grouped_gemm
-from ep_moe.kernels.experts import unfused_experts
+from ep_moe.kernels.experts.operators import unfused_experts
 from ep_moe.parallel.shards import uniform_
 
 

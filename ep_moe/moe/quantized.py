@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ep_moe._utils import checks
 from ep_moe._utils.tensors import autocast
-from ep_moe.kernels.activations import Activation
+from ep_moe.kernels.common.activations import Activation
 from ep_moe.kernels.quant import QuantizedWeight, quantized_experts, quantized_linear
 from ep_moe.kernels.quant.fp8_rows import Fp8Rows
 from ep_moe.kernels.quant.operators import (

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ep_moe._utils import checks
 from ep_moe._utils.tensors import needs_grad, widen
-from ep_moe.kernels.topk import SCORES, choose_experts
+from ep_moe.kernels.routing.topk import SCORES, choose_experts
 from ep_moe.moe.tracker import Routing, Tracker
 from ep_moe.parallel.shards import uniform_
 

@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ep_moe._utils.torch_compat import outside_selective_checkpoint
-from ep_moe.kernels._direct import writes_into
-from ep_moe.kernels.load import add_load
-from ep_moe.kernels.sort import sort_pairs
+from ep_moe.kernels.common.ops import writes_into
+from ep_moe.kernels.routing.counts import add_load
+from ep_moe.kernels.routing.sort import sort_pairs
 from ep_moe.moe.passes import Stack, running_calls, seen_in_graph, with_call_of
 from ep_moe.moe.recompute import Choices, in_backward, in_reentrant_checkpoint
 

@@ -6,11 +6,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ep_moe.kernels.sort import sort_pairs
-from ep_moe.kernels.transfer.address import Homes, Runs, address_into, empty_stops, locate, without_repeats
-from ep_moe.kernels.transfer.boxes import Peers, Stops
-from ep_moe.kernels.transfer.collect import collect_into
-from ep_moe.kernels.transfer.pack import pack_into
+from ep_moe.kernels.comm.address import Homes, Runs, address_into, empty_stops, locate, without_repeats
+from ep_moe.kernels.comm.buffers import Peers, Stops
+from ep_moe.kernels.comm.collect import collect_into
+from ep_moe.kernels.comm.pack import pack_into
+from ep_moe.kernels.routing.sort import sort_pairs
 from ep_moe.parallel.handshake import shake_hands
 from ep_moe.parallel.pending import Pending
 from ep_moe.parallel.terms import Terms

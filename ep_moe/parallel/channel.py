@@ -13,10 +13,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv
-from ep_moe.kernels.transfer.barrier import MAX_RANKS, PAD_WORDS, Verdict, barrier
-from ep_moe.kernels.transfer.boxes import LINE, Peers, Stops
-from ep_moe.kernels.transfer.collect import collect_into
-from ep_moe.kernels.transfer.pack import pack_into
+from ep_moe.kernels.comm.barrier import MAX_RANKS, PAD_WORDS, Verdict, barrier
+from ep_moe.kernels.comm.buffers import LINE, Peers, Stops
+from ep_moe.kernels.comm.collect import collect_into
+from ep_moe.kernels.comm.pack import pack_into
 from ep_moe.parallel import symmetric
 from ep_moe.parallel.agreement import gather
 from ep_moe.parallel.board import Board, open_board

@@ -18,8 +18,8 @@ from torch import Tensor
 from ep_moe._utils.checks import check_choice, check_operands, check_range, check_routed, check_shape
 from ep_moe._utils.tensors import needs_grad
 from ep_moe._utils.torch_compat import outside_selective_checkpoint
-from ep_moe.kernels.transfer.address import locate
-from ep_moe.kernels.workspace import current_slot, use_workspace_lane
+from ep_moe.kernels.comm.address import locate
+from ep_moe.kernels.routing.workspace import current_slot, use_workspace_lane
 from ep_moe.parallel import exchange
 from ep_moe.parallel.dispatched import Dispatched, Handle
 from ep_moe.parallel.link import Link

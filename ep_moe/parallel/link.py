@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv
-from ep_moe.kernels.transfer.address import Homes
+from ep_moe.kernels.comm.address import Homes
 from ep_moe.parallel import handshake, peer
 from ep_moe.parallel.all_to_all import ExactTrip, PaddedTrip
 from ep_moe.parallel.channel import Channel, open_channel, raise_reported

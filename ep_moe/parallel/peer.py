@@ -7,12 +7,12 @@ from enum import IntEnum, auto
 import torch
 from torch import Tensor
 
-from ep_moe.kernels.transfer.address import Homes, Runs, address_into, empty_stops
-from ep_moe.kernels.transfer.barrier import Verdict, as_terms
-from ep_moe.kernels.transfer.boxes import Layout, Peers, Stops
-from ep_moe.kernels.transfer.collect import collect_into
-from ep_moe.kernels.transfer.copy import publish_into, unpack_into
-from ep_moe.kernels.transfer.pack import pack_into
+from ep_moe.kernels.comm.address import Homes, Runs, address_into, empty_stops
+from ep_moe.kernels.comm.barrier import Verdict, as_terms
+from ep_moe.kernels.comm.buffers import Layout, Peers, Stops
+from ep_moe.kernels.comm.collect import collect_into
+from ep_moe.kernels.comm.copy import publish_into, unpack_into
+from ep_moe.kernels.comm.pack import pack_into
 from ep_moe.parallel.channel import Channel, raise_reported
 from ep_moe.parallel.pending import Pending
 from ep_moe.parallel.terms import Terms

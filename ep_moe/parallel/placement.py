@@ -8,8 +8,8 @@ from collections.abc import Iterable
 import torch
 
 from ep_moe._utils.checks import check_expert_count, check_range
-from ep_moe.kernels.expert_map import owned_experts
-from ep_moe.kernels.transfer.address import Homes
+from ep_moe.kernels.comm.address import Homes
+from ep_moe.kernels.routing.expert_map import owned_experts
 
 
 class Placement:

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ep_moe._utils.checks import MAX_EXPERTS, check_expert_count, check_range
-from ep_moe.kernels.expert_map import owned_experts
+from ep_moe.kernels.routing.expert_map import owned_experts
 from ep_moe.parallel.placements import Load, Placements, checked_load
 from ep_moe.parallel.relabel import keep_in_place
 

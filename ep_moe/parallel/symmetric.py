@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ep_moe.kernels.transfer.barrier import MAX_RANKS
+from ep_moe.kernels.comm.barrier import MAX_RANKS
 from ep_moe.parallel.agreement import gather
 
 _NO_MULTICAST = "TORCH_SYMM_MEM_DISABLE_MULTICAST"

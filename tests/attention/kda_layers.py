@@ -3,7 +3,7 @@
 import torch
 
 from ep_moe.attention import KDA, KDAState, MetadataBuilder
-from tests.kernels.kda_cases import recurrence
+from tests.kernels.attention.kda_cases import recurrence
 from tests.oracles import assert_near
 
 HIDDEN = 48

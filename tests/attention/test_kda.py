@@ -6,7 +6,7 @@ from torch import nn
 
 from ep_moe.attention import KDA, KDAState, MetadataBuilder
 from tests.attention.kda_layers import HIDDEN, Server, definition, prompts, small_kda
-from tests.kernels.kda_cases import on_twin_and_kernel
+from tests.kernels.attention.kda_cases import on_twin_and_kernel
 from tests.oracles import assert_near
 
 pytestmark = pytest.mark.usefixtures("poisoned")

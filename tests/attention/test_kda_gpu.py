@@ -7,7 +7,7 @@ import torch
 
 from ep_moe.kernels import kda
 from tests.attention.kda_layers import Server, definition, prompts, small_kda
-from tests.kernels.kda_cases import assert_follows_recurrence, kda_case, recurrence, tokens_of
+from tests.kernels.attention.kda_cases import assert_follows_recurrence, kda_case, recurrence, tokens_of
 from tests.kernels.test_gpu import BF16, capture, no_host_sync
 from tests.oracles import assert_near
 from tests.processes import run_processes

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests.engine.models import model_of
-from tests.quant.cases import decode_blocks, random_blocks
+from tests.kernels.quant.cases import decode_blocks, random_blocks
 
 _KEPT = ("embed_tokens", "lm_head", "router", "gate.weight", "conv1d", "_hc.", "kpool", "weights_proj", "A_log")
 

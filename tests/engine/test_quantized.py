@@ -15,8 +15,8 @@ from ep_moe.models.packed import PackedLinear
 from tests.cli.commands import CHAT_TEMPLATE
 from tests.engine.models import assert_greedy, engine_of, model_of, prompts_of
 from tests.engine.quantized_files import gguf_model, q4_k_m, write_fp8, write_gguf
+from tests.kernels.quant.cases import normal, random_weight
 from tests.oracles import assert_near
-from tests.quant.cases import normal, random_weight
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 SHORT = SamplingParams(temperature=0, max_tokens=4, logprobs=True)

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ep_moe.integrations import _gates
-from ep_moe.kernels.activations import Activation
+from ep_moe.kernels.common.activations import Activation
 from tests.integrations.experts_classes import (
     LIMIT,
     WIDTH,

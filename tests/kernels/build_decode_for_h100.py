@@ -5,14 +5,14 @@ import json
 import torch
 
 from benchmarks.compile_only import compile_only, resources
-from ep_moe.kernels.activations import Activation
-from ep_moe.kernels.gqa.decode import gqa_decode
-from ep_moe.kernels.gqa.keys import Context
-from ep_moe.kernels.gqa.prefill import gqa_prefill
-from ep_moe.kernels.gqa.store import Preparation, store_keys
-from ep_moe.kernels.matvec import few_experts, project
-from ep_moe.kernels.norm import add_and_norm
-from ep_moe.kernels.streams import Mixing, read_streams, write_streams
+from ep_moe.kernels.attention.gqa.decode import gqa_decode
+from ep_moe.kernels.attention.gqa.keys import Context
+from ep_moe.kernels.attention.gqa.prefill import gqa_prefill
+from ep_moe.kernels.attention.gqa.store import Preparation, store_keys
+from ep_moe.kernels.common.activations import Activation
+from ep_moe.kernels.dense.hyper_connections import Mixing, read_streams, write_streams
+from ep_moe.kernels.dense.norm import add_and_norm
+from ep_moe.kernels.experts.gemv import few_experts, project
 
 
 def empty(*shape, dtype=torch.bfloat16):

@@ -14,21 +14,21 @@ from benchmarks.compile_only import compile_only
 from ep_moe import kernels
 from ep_moe._utils import checks as _checks
 from ep_moe.attention import KDA, KDAState, LatentCache, MetadataBuilder, Rope
-from ep_moe.kernels.activations import Activation
-from ep_moe.kernels.gqa.decode import gqa_decode
-from ep_moe.kernels.gqa.keys import Context
-from ep_moe.kernels.gqa.prefill import gqa_prefill
-from ep_moe.kernels.gqa.store import Preparation, store_keys
-from ep_moe.kernels.indexer.pools import store_pools
-from ep_moe.kernels.indexer.search import Contexts, search
-from ep_moe.kernels.matvec import few_experts, project
-from ep_moe.kernels.mla.prefill import mla_prefill
-from ep_moe.kernels.norm import add_and_norm
-from ep_moe.kernels.streams import Mixing, read_streams, write_streams
-from ep_moe.kernels.transfer import address, collect, copy, pack
-from ep_moe.kernels.transfer.boxes import Peers
+from ep_moe.kernels.attention.gqa.decode import gqa_decode
+from ep_moe.kernels.attention.gqa.keys import Context
+from ep_moe.kernels.attention.gqa.prefill import gqa_prefill
+from ep_moe.kernels.attention.gqa.store import Preparation, store_keys
+from ep_moe.kernels.attention.indexer.pools import store_pools
+from ep_moe.kernels.attention.indexer.search import Contexts, search
+from ep_moe.kernels.attention.mla.prefill import mla_prefill
+from ep_moe.kernels.comm import address, collect, copy, pack
+from ep_moe.kernels.comm.buffers import Peers
+from ep_moe.kernels.common.activations import Activation
+from ep_moe.kernels.dense.hyper_connections import Mixing, read_streams, write_streams
+from ep_moe.kernels.dense.norm import add_and_norm
+from ep_moe.kernels.experts.gemv import few_experts, project
 from ep_moe.parallel.placement import Placement
-from tests.quant.cases import FORMATS, random_weight
+from tests.kernels.quant.cases import FORMATS, random_weight
 
 integers = partial(torch.zeros, dtype=torch.int32)
 

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from ep_moe.kernels import rows, sort
-from ep_moe.kernels._runtime import Gpu
+from ep_moe.kernels.common.runtime import Gpu
 from ep_moe.kernels.gemm import tiles
+from ep_moe.kernels.routing import rows, sort
 from tests.oracles import skip_interpreted_bf16
 
 

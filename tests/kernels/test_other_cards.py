@@ -13,7 +13,8 @@ import triton
 
 from benchmarks.compile_only import CARDS, compile_only
 from ep_moe.attention import LatentCache
-from ep_moe.kernels import _runtime, mla_decode
+from ep_moe.kernels import mla_decode
+from ep_moe.kernels.common import runtime as _runtime
 from tests.processes import run_processes
 
 

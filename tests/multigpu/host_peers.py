@@ -6,7 +6,7 @@ import tempfile
 
 def serve(*place):
     importlib.import_module("tests.conftest")  # it defines the kernels for the interpreter
-    from ep_moe.kernels.transfer import address, collect, copy, pack
+    from ep_moe.kernels.comm import address, collect, copy, pack
     from ep_moe.parallel import symmetric
 
     for module in (address, collect, copy, pack):

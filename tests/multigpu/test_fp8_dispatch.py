@@ -7,9 +7,9 @@ import torch.distributed as dist
 from ep_moe import Experts, QuantizedExperts, shard_experts
 from ep_moe.kernels.quant import operators
 from ep_moe.parallel import Dispatched, Dispatcher
+from tests.kernels.quant.cases import experts_case, rounded_to_fp8
 from tests.multigpu.transports import MAX_TOKENS, TRANSPORTS, WORLDS
 from tests.oracles import assert_near, experts_loop
-from tests.quant.cases import experts_case, rounded_to_fp8
 
 FP8 = {"dispatch_dtype": torch.float8_e4m3fn}
 # The interpreter misrounds to FP8.

@@ -4,8 +4,8 @@ import torch.distributed as dist
 
 from ep_moe.moe.quantized import QuantizedExperts
 from ep_moe.parallel import Dispatcher
+from tests.kernels.quant.cases import experts_case
 from tests.oracles import assert_near, experts_loop
-from tests.quant.cases import experts_case
 
 
 def _check(device):

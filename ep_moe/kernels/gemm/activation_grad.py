@@ -13,9 +13,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv, widen
-from ep_moe.kernels._runtime import use_kernel
-from ep_moe.kernels.activations import Activation, activate
-from ep_moe.kernels.early import admit_next, await_inputs
+from ep_moe.kernels.common.activations import Activation, activate
+from ep_moe.kernels.common.pdl import admit_next, await_inputs
+from ep_moe.kernels.common.runtime import use_kernel
 from ep_moe.kernels.gemm.activation import gate_and_up
 from ep_moe.kernels.gemm.blocks import column_parts, load_block, spans, store_block
 from ep_moe.kernels.gemm.hopper import launches as hopper

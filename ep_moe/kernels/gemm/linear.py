@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels._runtime import use_kernel
-from ep_moe.kernels.early import admit_next, await_inputs
+from ep_moe.kernels.common.pdl import admit_next, await_inputs
+from ep_moe.kernels.common.runtime import use_kernel
 from ep_moe.kernels.gemm.blocks import column_parts, spans, store_block
 from ep_moe.kernels.gemm.hopper import launches as hopper
 from ep_moe.kernels.gemm.product import Product, add_bias, count_tiles, find_tile, multiply

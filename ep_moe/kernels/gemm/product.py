@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv, next_power_of_2
-from ep_moe.kernels.early import launch_early
+from ep_moe.kernels.common.pdl import launch_early
 from ep_moe.kernels.gemm.blocks import grouped_order, load_block, load_span, wide_product
 from ep_moe.kernels.gemm.plan import make_plan
 from ep_moe.kernels.gemm.tiles import HopperTiles, Tiles, choose_tiles

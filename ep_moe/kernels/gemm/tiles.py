@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from ep_moe.kernels._runtime import gpu_of
-from ep_moe.kernels.hopper import suits_tma
+from ep_moe.kernels.common.gluon import suits_tma
+from ep_moe.kernels.common.runtime import gpu_of
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv
-from ep_moe.kernels._runtime import launch, use_kernel
+from ep_moe.kernels.common.runtime import launch, use_kernel
 from ep_moe.kernels.gemm.blocks import (
     column_parts,
     grouped_order,

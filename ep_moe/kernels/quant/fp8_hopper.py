@@ -18,9 +18,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ep_moe._utils.tensors import cdiv
-from ep_moe.kernels import hopper
-from ep_moe.kernels._runtime import gpu_of, launch, use_kernel
-from ep_moe.kernels.activations import Activation, activate
+from ep_moe.kernels.common import gluon as hopper
+from ep_moe.kernels.common.activations import Activation, activate
+from ep_moe.kernels.common.runtime import gpu_of, launch, use_kernel
 from ep_moe.kernels.gemm.blocks import grouped_order, load_span
 from ep_moe.kernels.quant.fp8_rows import Fp8Rows, scale_for
 from ep_moe.kernels.quant.weight import QuantizedWeight

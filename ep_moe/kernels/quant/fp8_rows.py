@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv
-from ep_moe.kernels._runtime import launch
+from ep_moe.kernels.common.runtime import launch
 from ep_moe.kernels.quant.encoders import FP8_MAX
-from ep_moe.kernels.rows import spread_into
+from ep_moe.kernels.routing.rows import spread_into
 
 GROUP = tl.constexpr(128)
 _LARGEST = tl.constexpr(FP8_MAX)

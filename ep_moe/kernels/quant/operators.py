@@ -8,14 +8,14 @@ from torch import Tensor
 
 from ep_moe._utils import checks
 from ep_moe._utils.tensors import autocast
-from ep_moe.kernels._direct import operator
-from ep_moe.kernels.activations import Activation
+from ep_moe.kernels.common.activations import Activation
+from ep_moe.kernels.common.ops import operator
 from ep_moe.kernels.quant import fp8_hopper
 from ep_moe.kernels.quant.fp8_rows import Fp8Rows, quantize_rows
 from ep_moe.kernels.quant.product import multiply
 from ep_moe.kernels.quant.weight import QuantizedWeight, check_weight
-from ep_moe.kernels.rows import _contiguous, combine_into
-from ep_moe.kernels.sort import Order, sort_pairs
+from ep_moe.kernels.routing.rows import _contiguous, combine_into
+from ep_moe.kernels.routing.sort import Order, sort_pairs
 
 # Up to so many rows for each matrix, the time goes to reading weights, and FP8 activations would gain nothing.
 _FEW_TOKENS = 128

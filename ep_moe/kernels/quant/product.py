@@ -15,9 +15,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv, next_power_of_2
-from ep_moe.kernels._runtime import gpu_of, use_kernel
-from ep_moe.kernels.activations import Activation, activate
-from ep_moe.kernels.early import admit_next, await_inputs, launch_early
+from ep_moe.kernels.common.activations import Activation, activate
+from ep_moe.kernels.common.pdl import admit_next, await_inputs, launch_early
+from ep_moe.kernels.common.runtime import gpu_of, use_kernel
 from ep_moe.kernels.gemm.blocks import grouped_order, halves, spans, store_block, wide_product
 from ep_moe.kernels.gemm.plan import make_plan
 from ep_moe.kernels.gemm.product import count_tiles, find_tile

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv
-from ep_moe.kernels._runtime import gpu_of
+from ep_moe.kernels.common.runtime import gpu_of
 from ep_moe.kernels.gemm import tiles as gemm
 
 

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
+from ep_moe.kernels.sampling.candidate_chunks import weigh_from
 from ep_moe.kernels.sampling.draws import draw, pick
-from ep_moe.kernels.sampling.live import weigh_from
 from ep_moe.kernels.sampling.propose import DOUBT, first_of
 from ep_moe.kernels.sampling.tokens import (
     INF,

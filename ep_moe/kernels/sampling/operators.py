@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ep_moe._utils import checks
 from ep_moe._utils.tensors import cdiv
-from ep_moe.kernels._direct import writes_into
-from ep_moe.kernels._runtime import gpu_of, launch, use_kernel
-from ep_moe.kernels.sampling import twin
+from ep_moe.kernels.common.ops import writes_into
+from ep_moe.kernels.common.runtime import gpu_of, launch, use_kernel
+from ep_moe.kernels.sampling import reference as twin
 from ep_moe.kernels.sampling.finish import finish_kernel
 from ep_moe.kernels.sampling.plan import MAX_VOCAB, new_scratch, plan_for
 from ep_moe.kernels.sampling.propose import propose_kernel

@@ -7,7 +7,7 @@ If they are too many, the range of keys is halved until the part around the k-th
 import triton
 import triton.language as tl
 
-from ep_moe.kernels.sampling.live import count_from, list_live, shortlist_between
+from ep_moe.kernels.sampling.candidate_chunks import count_from, list_live, shortlist_between
 from ep_moe.kernels.sampling.tokens import INF, LAST_ID, NO_KEY, key_of, lowest_key
 
 _SORT_BLOCK = tl.constexpr(64)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ep_moe.kernels.activations import activate, mark_capped
+from ep_moe.kernels.common.activations import activate, mark_capped
 from ep_moe.kernels.gemm.blocks import halves
 from ep_moe.kernels.gemm.hopper.loader import Sources
 from ep_moe.kernels.gemm.hopper.pipeline import BOX_LAYOUT, read_saved, run, store_box

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv
-from ep_moe.kernels._runtime import gpu_of, launch
-from ep_moe.kernels.activations import Activation
+from ep_moe.kernels.common.activations import Activation
+from ep_moe.kernels.common.gluon import describe, describe_rows
+from ep_moe.kernels.common.runtime import gpu_of, launch
 from ep_moe.kernels.gemm.hopper import epilogues
 from ep_moe.kernels.gemm.hopper.schedule import BOX
 from ep_moe.kernels.gemm.plan import make_plan
 from ep_moe.kernels.gemm.product import Product
 from ep_moe.kernels.gemm.tiles import HopperTiles
-from ep_moe.kernels.hopper import describe, describe_rows
 
 _BOX = BOX.value
 _DEFAULTS = {"sums_rows": False, "gated": False, "interleaved": False, "saved_steps": 0}

@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 from triton.tools.ragged_tma import to_ragged_indices
 
-from ep_moe.kernels import hopper
+from ep_moe.kernels.common import gluon as hopper
 from ep_moe.kernels.gemm.hopper import schedule
 from ep_moe.kernels.gemm.hopper.schedule import BOX
 

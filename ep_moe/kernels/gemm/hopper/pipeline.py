@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.tools.ragged_tma import to_ragged_indices
 
-from ep_moe.kernels import hopper
+from ep_moe.kernels.common import gluon as hopper
 from ep_moe.kernels.gemm.blocks import column_parts, halves
 from ep_moe.kernels.gemm.hopper import schedule
 from ep_moe.kernels.gemm.hopper.loader import load_tiles, new_ring, saved_buffer, stage_and_phase

@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from ep_moe.kernels import hopper
+from ep_moe.kernels.common import gluon as hopper
 from ep_moe.kernels.gemm.blocks import grouped_order, load_span
 
 BOX = gl.constexpr(64)  # operands and results move in squares of this side

@@ -1,0 +1,1 @@
+"""Attention kernels, and the softmax, RoPE and limits that they share."""

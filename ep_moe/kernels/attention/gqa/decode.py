@@ -1,0 +1,104 @@
+"""Attention of one query [N, D] for each of B requests over the paged cache.
+
+The heads of a group are the rows of one product, so each key is read once. Requests are cut, on the device, into
+pieces of one size that together fill the card, whether there is one long request or a ragged batch. A second kernel
+joins the pieces.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ep_moe._utils.tensors import cdiv, next_power_of_2
+from ep_moe.kernels.attention import softmax
+from ep_moe.kernels.attention.gqa.keys import Context, attend_twin, find_owner, first_visible, plan_for, walk_keys
+from ep_moe.kernels.common.pdl import admit_next, await_inputs, launch_early
+from ep_moe.kernels.common.runtime import gpu_of, use_kernel
+from ep_moe.kernels.gemm.tiles import Tiles
+
+_PROGRAMS_PER_SM = 2
+_TILE_BYTES, _WARPS, _STAGES = 16384, 4, 3
+
+
+def gqa_decode(out: Tensor, queries: Tensor, context: Context) -> None:
+    """Fill `out` [B, N, D]. A request without keys gets zeros."""
+    batch, heads, width = queries.shape
+    if not use_kernel(queries):
+        attend_twin(out, queries, [1] * batch, context)
+        return
+    kv_heads = context.cache.shape[2]
+    keys = min(_TILE_BYTES // (next_power_of_2(width) * queries.itemsize), 64)
+    plan = plan_for(Tiles(max(next_power_of_2(heads // kv_heads), 16), keys, 0, _WARPS, _STAGES), queries, context)
+    shares = cdiv(_PROGRAMS_PER_SM * gpu_of(queries.device).multiprocessors, kv_heads)
+    pieces = shares + batch  # each request may end in a short one
+    partial_out = queries.new_empty(pieces, heads, width, dtype=torch.float32)
+    partial_lse = partial_out.new_empty(pieces, heads)
+    shared = partial_out, partial_lse, context.seq_lens, batch, shares
+    launch_early(
+        _pieces_kernel, pieces * kv_heads, queries, *shared, queries, context.cache, context.table,
+        context.table.stride(0), context.scale * softmax.LOG2_E, plan, num_warps=_WARPS, num_stages=_STAGES,
+    )  # fmt: skip
+    launch_early(_join_kernel, batch * heads, queries, *shared, out, plan, PIECES=32, num_warps=2)
+
+
+@triton.jit
+def _cut(seq_lens, batch, shares, PLAN: tl.constexpr):
+    """The number of pieces of each request, and the tiles of keys in a piece."""
+    request = tl.arange(0, PLAN.lanes)
+    lengths = tl.load(seq_lens + request, request < batch, other=0)
+    tiles = tl.cdiv(lengths, PLAN.n) - first_visible(lengths - 1, PLAN) // PLAN.n
+    size = tl.maximum(tl.cdiv(tl.sum(tiles), shares), 1)
+    return tl.cdiv(tiles, size), size
+
+
+@triton.jit(do_not_specialize=["batch", "table_stride"])
+def _pieces_kernel(
+    partial_out, partial_lse, seq_lens, batch, shares, queries, cache, table, table_stride, scale,
+    PLAN: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    admit_next(EARLY)
+    await_inputs(EARLY)
+    piece, head = tl.program_id(0) // PLAN.kv_heads, tl.program_id(0) % PLAN.kv_heads
+    counts, size = _cut(seq_lens, batch, shares, PLAN)
+    request, number = find_owner(counts, piece)
+    if request < batch:
+        row, column = tl.arange(0, PLAN.m), tl.arange(0, PLAN.columns)[None, :]
+        exists = (row < PLAN.sharers)[:, None] & (column < PLAN.width)
+        line = (request * PLAN.kv_heads + head) * PLAN.sharers + row
+        q = tl.load(queries + line[:, None] * PLAN.width + column, exists, other=0.0)
+        length = tl.load(seq_lens + request)
+        first = (first_visible(length - 1, PLAN) // PLAN.n + number * size) * PLAN.n
+        blocks, end = table + request.to(tl.int64) * table_stride, tl.minimum(first + size * PLAN.n, length)
+        out, lse = walk_keys(q, row * 0 + length - 1, cache, blocks, head, first, end, scale, PLAN)
+        line = tl.program_id(0) * PLAN.sharers + row
+        tl.store(partial_out + line[:, None] * PLAN.width + column, out, exists)
+        tl.store(partial_lse + line, lse, row < PLAN.sharers)
+
+
+@triton.jit(do_not_specialize=["batch"])
+def _join_kernel(
+    partial_out, partial_lse, seq_lens, batch, shares, out,
+    PLAN: tl.constexpr, PIECES: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    admit_next(EARLY)
+    await_inputs(EARLY)
+    HEADS: tl.constexpr = PLAN.kv_heads * PLAN.sharers
+    request, head, column = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS, tl.arange(0, PLAN.columns)
+    counts, _ = _cut(seq_lens, batch, shares, PLAN)
+    lane = tl.arange(0, PLAN.lanes)
+    first, end = tl.sum(tl.where(lane < request, counts, 0)), tl.sum(tl.where(lane <= request, counts, 0))
+    peak, total = tl.full((), softmax.LOWEST, tl.float32), tl.zeros((), tl.float32)
+    summed = tl.zeros((PLAN.columns,), tl.float32)
+    for base in range(first, end, PIECES):
+        piece = base + tl.arange(0, PIECES)
+        line, exists = piece * HEADS + head, (piece < end)[:, None] & (column < PLAN.width)[None, :]
+        lse = tl.load(partial_lse + line, piece < end, other=-float("inf"))
+        outs = tl.load(partial_out + line[:, None] * PLAN.width + column[None, :], exists, other=0.0)
+        new_peak = tl.maximum(peak, tl.max(lse))
+        weights, decay = tl.exp(lse - new_peak), tl.exp(peak - new_peak)
+        summed = summed * decay + tl.sum(weights[:, None] * outs, 0)
+        peak, total = new_peak, total * decay + tl.sum(weights)
+    tl.store(
+        out + tl.program_id(0) * PLAN.width + column, summed / tl.where(total == 0, 1.0, total), column < PLAN.width
+    )

@@ -1,0 +1,122 @@
+"""All that lies between the projections and attention, in one kernel: norms, clipping, RoPE and the cache's update.
+
+qkv [T, (N + 2M)·D] -> queries [T, N, D]. Keys and values go to `slots` [T] of the cache, unless the slot is -1.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ep_moe._utils.tensors import next_power_of_2, widen
+from ep_moe.kernels.attention.rope import rotate
+from ep_moe.kernels.common.pdl import admit_next, await_inputs, launch_early
+from ep_moe.kernels.common.runtime import use_kernel
+from ep_moe.kernels.dense.norm import rms_norm
+
+_TURN = tl.constexpr(2 * math.pi)
+
+
+class Preparation(NamedTuple):
+    """In the order in which they apply. A norm's weight is [D] for each head alone, or as wide as all its heads."""
+
+    q_norm: Tensor | None
+    k_norm: Tensor | None
+    eps: float
+    clip: float | None
+    turns: Tensor  # fp64 [D / 2], for element i and its partner i + D / 2
+    magnitude: float
+
+
+def store_keys(cache: Tensor, qkv: Tensor, slots: Tensor, positions: Tensor, how: Preparation) -> Tensor:
+    """Return the queries."""
+    _, _, kv_heads, block_size, width = cache.shape
+    heads = qkv.shape[1] // width - 2 * kv_heads
+    if not use_kernel(qkv):
+        return _store_twin(cache, qkv, slots, positions, how, heads)
+    queries = qkv.new_empty(len(qkv), heads, width)
+    launch_early(
+        _store_kernel, 3 * len(qkv), qkv, cache, queries, qkv, slots, positions, *how,
+        HEADS=heads, KV_HEADS=kv_heads, WIDTH=width, BLOCK_SIZE=block_size,
+        JOINT_NORM=how.q_norm is not None and len(how.q_norm) > width,
+        HEADS_TILE=next_power_of_2(heads), KV_TILE=next_power_of_2(kv_heads), HALF_TILE=next_power_of_2(width // 2),
+    )  # fmt: skip
+    return queries
+
+
+def _store_twin(cache: Tensor, qkv: Tensor, slots: Tensor, positions: Tensor, how: Preparation, heads: int) -> Tensor:
+    _, _, kv_heads, block_size, width = cache.shape
+
+    def prepared(x: Tensor, norm: Tensor | None) -> Tensor:
+        if norm is not None:
+            x = rms_norm(x.unflatten(1, (-1, len(norm))), norm, how.eps).flatten(1)
+        return (x if how.clip is None else x.clamp(-how.clip, how.clip)).unflatten(1, (-1, width))
+
+    q, k, v = widen(qkv).split([heads * width, kv_heads * width, kv_heads * width], 1)
+    rotation = positions[:, None], how.turns, how.magnitude, False
+    new, kept = torch.stack([rotate(prepared(k, how.k_norm), *rotation), prepared(v, None)], 1), slots >= 0
+    cache[slots[kept] // block_size, :, :, slots[kept] % block_size] = new[kept].to(cache.dtype)
+    return rotate(prepared(q, how.q_norm), *rotation).to(qkv.dtype)
+
+
+@triton.jit
+def _move_heads(
+    source, target, stride, kept, norm, eps, clip, angles, magnitude,
+    HEADS: tl.constexpr, WIDTH: tl.constexpr, JOINT_NORM: tl.constexpr, TILE: tl.constexpr, HALF_TILE: tl.constexpr,
+):  # fmt: skip
+    HALF: tl.constexpr = WIDTH // 2
+    head, column = tl.arange(0, TILE)[:, None], tl.arange(0, HALF_TILE)[None, :]
+    exists = (head < HEADS) & (column < HALF)
+    low = tl.load(source + head * WIDTH + column, exists, other=0.0).to(tl.float32)
+    high = tl.load(source + head * WIDTH + HALF + column, exists, other=0.0).to(tl.float32)
+    if norm is not None:
+        mean = tl.sum(low * low + high * high, 1, keep_dims=True) / WIDTH
+        if JOINT_NORM:
+            mean = tl.sum(mean, 0, keep_dims=True) / HEADS
+        gains, factor = norm + head * (WIDTH if JOINT_NORM else 0) + column, tl.rsqrt(mean + eps)
+        low *= factor * tl.load(gains, exists, other=0.0).to(tl.float32)
+        high *= factor * tl.load(gains + HALF, exists, other=0.0).to(tl.float32)
+    if clip is not None:
+        low = tl.where(tl.abs(low) > clip, tl.where(low > 0, clip, -clip), low)  # minimum would swallow NaN
+        high = tl.where(tl.abs(high) > clip, tl.where(high > 0, clip, -clip), high)
+    if angles is not None:
+        cos, sin = (magnitude * tl.cos(angles))[None, :], (magnitude * tl.sin(angles))[None, :]
+        low, high = low * cos - high * sin, high * cos + low * sin
+    if kept:
+        tl.store(target + head * stride + column, low, exists)
+        tl.store(target + head * stride + HALF + column, high, exists)
+
+
+@triton.jit
+def _store_kernel(
+    cache, queries, qkv, slots, positions, q_norm, k_norm, eps, clip, turns, magnitude,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    JOINT_NORM: tl.constexpr, HEADS_TILE: tl.constexpr, KV_TILE: tl.constexpr, HALF_TILE: tl.constexpr,
+    EARLY: tl.constexpr,
+):  # fmt: skip
+    admit_next(EARLY)
+    token, part, pair = (tl.program_id(0) // 3).to(tl.int64), tl.program_id(0) % 3, tl.arange(0, HALF_TILE)
+    rates = tl.load(turns + pair, pair < WIDTH // 2, other=0.0)
+    await_inputs(EARLY)
+    slot, turned = tl.load(slots + token).to(tl.int64), tl.load(positions + token).to(tl.float64) * rates
+    angles = (turned - tl.floor(turned + 0.5)).to(tl.float32) * _TURN
+    source, STRIDE = qkv + token * ((HEADS + 2 * KV_HEADS) * WIDTH), BLOCK_SIZE * WIDTH
+    keys = cache + slot // BLOCK_SIZE * (2 * KV_HEADS * STRIDE) + slot % BLOCK_SIZE * WIDTH
+    if part == 0:
+        _move_heads(
+            source, queries + token * (HEADS * WIDTH), WIDTH, True, q_norm, eps, clip, angles, magnitude,
+            HEADS, WIDTH, JOINT_NORM, HEADS_TILE, HALF_TILE,
+        )  # fmt: skip
+    elif part == 1:
+        _move_heads(
+            source + HEADS * WIDTH, keys, STRIDE, slot >= 0, k_norm, eps, clip, angles, magnitude,
+            KV_HEADS, WIDTH, JOINT_NORM, KV_TILE, HALF_TILE,
+        )  # fmt: skip
+    else:
+        _move_heads(
+            source + (HEADS + KV_HEADS) * WIDTH, keys + KV_HEADS * STRIDE, STRIDE, slot >= 0, None, eps, clip, None,
+            magnitude, KV_HEADS, WIDTH, False, KV_TILE, HALF_TILE,
+        )  # fmt: skip

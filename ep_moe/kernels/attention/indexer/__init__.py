@@ -1,0 +1,5 @@
+"""The indexer, which picks the keys of sparse attention. docs/sparse-attention.md describes it."""
+
+from ep_moe.kernels.attention.indexer.operators import expand_pools, index_scores, select_pools, update_pools
+
+__all__ = ["expand_pools", "index_scores", "select_pools", "update_pools"]

@@ -1,0 +1,1 @@
+"""What all kernels share: the choice of implementation, launches and operator registration."""

@@ -1,0 +1,88 @@
+"""What the Gluon kernels share: descriptors for the tensor memory accelerator (TMA), and its barriers."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+from triton.tools.ragged_tma import create_ragged_descriptor
+
+from ep_moe.kernels.common.runtime import gpu_of
+
+# Triton renamed these after 3.6.
+start_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+start_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
+
+
+def suits_tma(matrix: Tensor) -> bool:
+    *outer, inner = matrix.stride()
+    aligned = matrix.data_ptr() % 16 == 0 and all(step > 0 and step * matrix.itemsize % 16 == 0 for step in outer)
+    return aligned and inner == 1 and matrix.numel() > 0
+
+
+def can_load(first: Tensor, *others: Tensor | None) -> bool:
+    """True on a Hopper GPU, if the first tensor has 16 bits and TMA can address the rows of all."""
+    tensors = [first, *(tensor for tensor in others if tensor is not None)]
+    return gpu_of(first.device).is_hopper and first.itemsize == 2 and all(map(suits_tma, tensors))
+
+
+def describe(
+    tensor: Tensor, box: list[int], shape: Sequence[int] = (), strides: Sequence[int] = ()
+) -> TensorDescriptor:
+    return TensorDescriptor(tensor, [*(shape or tensor.shape)], [*(strides or tensor.stride())], box, _layout(len(box)))
+
+
+def describe_rows(matrix: Tensor, box: list[int]) -> TensorDescriptor:
+    """For any span of a matrix's rows. Outside the span, loads give zeros and stores do nothing."""
+    assert matrix.shape[0] <= 2**30, "TMA addresses no more rows"
+    return describe(matrix, [1, 1, *box], *_ragged_view(matrix.shape[1], matrix.stride(0)))
+
+
+@functools.cache
+def _layout(rank: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(128, 16, rank)
+
+
+@functools.lru_cache(1024)
+def _ragged_view(width: int, stride: int) -> tuple[Sequence[int], Sequence[int]]:
+    """Its shape and strides, which do not depend on the number of rows."""
+    row = torch.empty_strided((1, width), (stride, 1), dtype=torch.float16, device="meta")
+    view = create_ragged_descriptor(row, [1, 8])
+    return view.shape, view.strides
+
+
+@gluon.jit
+def new_buffers(descriptor, COUNT: gl.constexpr):
+    """Shared memory for so many of the descriptor's boxes."""
+    return gl.allocate_shared_memory(descriptor.dtype, _stacked(COUNT, descriptor.block_type.shape), descriptor.layout)
+
+
+@gluon.constexpr_function
+def _stacked(count, shape):
+    return [count, *shape]
+
+
+@gluon.jit
+def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(index), ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def signal(barrier):
+    """Arrive once for the whole partition, when all its warps have come this far."""
+    sync_warps()
+    mbarrier.arrive(barrier)
+
+
+@gluon.jit
+def matrix(buffers, index):
+    """One buffer, without its leading axes of size 1."""
+    return buffers.index(index).reshape([buffers.shape[buffers.rank - 2], buffers.shape[buffers.rank - 1]])

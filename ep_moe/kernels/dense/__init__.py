@@ -1,0 +1,1 @@
+"""The kernels of the layers around the experts."""

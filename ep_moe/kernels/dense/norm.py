@@ -1,0 +1,46 @@
+"""Adds a block's output to the residual stream and normalises the sum, in one pass over contiguous rows [T, H]."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ep_moe._utils.tensors import next_power_of_2, widen
+from ep_moe.kernels.common.pdl import admit_next, await_inputs, launch_early
+from ep_moe.kernels.common.runtime import use_kernel
+
+
+def add_and_norm(stream: Tensor, update: Tensor | None, scale: float, weight: Tensor, eps: float) -> Tensor:
+    """Add `scale · update` to `stream` in place, and return the RMS norm of the result."""
+    if not use_kernel(stream):
+        if update is not None:
+            stream.add_(update, alpha=scale)
+        return rms_norm(widen(stream), weight, eps).to(stream.dtype)
+    out, tile = torch.empty_like(stream), next_power_of_2(stream.shape[1])
+    launch_early(
+        _add_and_norm_kernel, len(stream), stream, stream, None if update is None else update.contiguous(), weight, out,
+        scale, eps, WIDTH=stream.shape[1], TILE=tile, num_warps=min(max(tile // 512, 1), 16),
+    )  # fmt: skip
+    return out
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * weight
+
+
+@triton.jit
+def _add_and_norm_kernel(
+    stream, update, weight, out, scale, eps, WIDTH: tl.constexpr, TILE: tl.constexpr, EARLY: tl.constexpr
+):
+    admit_next(EARLY)
+    column = tl.arange(0, TILE)
+    place, exists = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
+    gain = tl.load(weight + column, exists, other=0.0)
+    await_inputs(EARLY)
+    row = tl.load(stream + place, exists, other=0.0)
+    if update is not None:
+        row = (row.to(tl.float32) + scale * tl.load(update + place, exists, other=0.0).to(tl.float32)).to(row.dtype)
+    wide = row.to(tl.float32)
+    tl.store(out + place, wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps) * gain.to(tl.float32), exists)
+    if update is not None:
+        tl.store(stream + place, row, exists)

@@ -1,5 +1,0 @@
-"""The indexer, which picks the keys of sparse attention. docs/sparse-attention.md describes it."""
-
-from ep_moe.kernels.indexer.operators import expand_pools, index_scores, select_pools, update_pools
-
-__all__ = ["expand_pools", "index_scores", "select_pools", "update_pools"]

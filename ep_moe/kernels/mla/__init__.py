@@ -1,7 +1,0 @@
-"""Multi-head latent attention: paged and sparse decode, prefill, and the store. docs/attention.md describes it."""
-
-from ep_moe.kernels.mla.decode import mla_decode
-from ep_moe.kernels.mla.merge import merge_attention
-from ep_moe.kernels.mla.sparse import sparse_mla
-
-__all__ = ["merge_attention", "mla_decode", "sparse_mla"]

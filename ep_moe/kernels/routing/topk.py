@@ -1,0 +1,223 @@
+"""Score the experts and choose the best K for each token, in one kernel.
+
+logits [T, E] -> weights fp32 [T, K] and ids [T, K], best first, lower id first on ties.
+A row stays in registers while K rounds of argmax each strike one expert, so the ids are distinct whatever the logits.
+NaN ranks highest: it reaches the weights instead of being routed around.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ep_moe._utils import checks
+from ep_moe._utils.tensors import cdiv, next_power_of_2, widen
+from ep_moe.kernels.common.ops import operator
+from ep_moe.kernels.common.pdl import admit_next, await_inputs, launch_early
+from ep_moe.kernels.common.runtime import use_kernel
+
+SCORES = ("softmax", "sigmoid")
+_FLOAT_MAX = tl.constexpr(torch.finfo(torch.float32).max)
+
+
+def fused_topk(
+    hidden_states: Tensor,
+    gating_output: Tensor,
+    topk: int,
+    renormalize: bool,
+    indices_type: torch.dtype | None = None,
+    scoring_func: str = "softmax",
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return `(topk_weights, topk_ids, token_expert_indices)`, each [T, K]. The weights are differentiable.
+
+    `hidden_states` only supplies T and the device. `token_expert_indices[t, j]` is `j·T + t`.
+    """
+    tokens = hidden_states.shape[0]
+    checks.check_shape("gating_output", gating_output, tokens, "experts")
+    checks.check_float("gating_output", gating_output)
+    checks.check_operands(hidden_states=hidden_states, gating_output=gating_output)
+    checks.check_expert_count("the number of experts in gating_output", gating_output.shape[1])
+    checks.check_range("topk", topk, 1, gating_output.shape[1], "the number of experts")
+    checks.check_choice("scoring_func", scoring_func, SCORES)
+    checks.check_choice("indices_type", indices_type, (None, torch.int32, torch.int64, torch.uint32))
+    id_dtype = indices_type or torch.int32
+    options = (scoring_func, bool(renormalize), 1.0, 1, 1, 2, id_dtype)
+    weights, ids = choose_experts(gating_output, None, None, topk, *options)
+    indices = torch.arange(topk * tokens, dtype=torch.int32, device=ids.device).view(topk, tokens)
+    return weights.float(), ids, indices.T.contiguous()
+
+
+def _empty_choice(
+    logits: Tensor, bias: Tensor | None, forced: Tensor | None, top_k: int, *options: Any
+) -> tuple[Tensor, Tensor]:
+    shape, dtype = (logits.shape[0], top_k), torch.promote_types(logits.dtype, torch.float32)
+    return logits.new_empty(shape, dtype=dtype), logits.new_empty(shape, dtype=options[-1])
+
+
+def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
+    ctx.score, ctx.normalize, ctx.scale = inputs[4:7]
+    ctx.save_for_backward(inputs[0], output[1])
+
+
+def _backward(ctx: Any, d_weights: Tensor, d_ids: Tensor | None) -> tuple:
+    logits, ids = ctx.saved_tensors
+    ids, scores = ids.long(), _scores(logits, ctx.score)
+    chosen, d_chosen = scores.gather(1, ids), d_weights * ctx.scale
+    # Gradients by log-score, which stay finite however small the scores are.
+    if ctx.normalize:
+        share = chosen / _divisor(chosen)
+        d_log = share * (d_chosen - (d_chosen * share).sum(-1, keepdim=True))
+    else:
+        d_log = chosen * d_chosen
+    d_logits = torch.zeros_like(scores).scatter(1, ids, d_log)
+    if ctx.score == "sigmoid":
+        d_logits = d_logits * (1 - scores)
+    elif not ctx.normalize:  # normalising cancels the softmax's denominator
+        d_logits = d_logits - scores * d_log.sum(-1, keepdim=True)
+    return d_logits.to(logits.dtype), *[None] * 10
+
+
+@operator("choose_experts", _empty_choice, _backward, _save)
+def choose_experts(
+    logits: Tensor,
+    bias: Tensor | None,
+    forced: Tensor | None,
+    top_k: int,
+    score: str,
+    normalize: bool,
+    scale: float,
+    num_groups: int,
+    top_groups: int,
+    group_voters: int,
+    id_dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    """Choose by score + bias, inside the `top_groups` groups whose best sum highest; weight by score alone.
+
+    The best `group_voters` (1 or 2) of a group count.
+    A token takes its row of `forced` [T, K] instead, unless that holds -1.
+    """
+    if use_kernel(logits):
+        weights, ids = _empty_choice(logits, bias, forced, top_k, id_dtype)
+        tokens, experts = logits.shape
+        groups, members = next_power_of_2(num_groups), next_power_of_2(experts // num_groups)
+        rows = max(1, 512 // (groups * members))
+        launch_early(
+            _choose_kernel, cdiv(tokens, rows), logits,
+            logits.contiguous(), None if bias is None else bias.contiguous(), weights, ids, tokens, scale,
+            EXPERTS=experts, TOP_K=top_k, SIGMOID=score == "sigmoid", NORMALIZE=normalize,
+            NUM_GROUPS=num_groups, TOP_GROUPS=top_groups, VOTERS=min(group_voters, experts // num_groups),
+            ROWS=rows, GROUPS=groups, MEMBERS=members, SLOTS=next_power_of_2(top_k),
+        )  # fmt: skip
+    else:
+        scores = _scores(logits, score)
+        ids = _choose_twin(scores, bias, top_k, num_groups, top_groups, group_voters)
+        weights = _weigh(scores, ids, normalize, scale)
+        ids = ids.to(id_dtype, memory_format=torch.contiguous_format, copy=True)
+    if forced is None:
+        return weights, ids
+    # Tokens that would have chosen the same keep the kernel's bits.
+    changed = (forced >= 0).all(1, keepdim=True) & (forced != ids).any(1, keepdim=True)
+    ids = torch.where(changed, forced.to(id_dtype), ids).contiguous()
+    return torch.where(changed, _weigh(_scores(logits, score), ids.long(), normalize, scale), weights), ids
+
+
+def _scores(logits: Tensor, score: str) -> Tensor:
+    return widen(logits).sigmoid() if score == "sigmoid" else widen(logits).softmax(-1)
+
+
+def _divisor(chosen: Tensor) -> Tensor:
+    total = chosen.sum(-1, keepdim=True)
+    return total.where(total != 0, 1.0)  # every sigmoid may underflow
+
+
+def _weigh(scores: Tensor, ids: Tensor, normalize: bool, scale: float) -> Tensor:
+    chosen = scores.gather(1, ids)
+    return (chosen / _divisor(chosen) if normalize else chosen) * scale
+
+
+def _choose_twin(
+    scores: Tensor, bias: Tensor | None, top_k: int, num_groups: int, top_groups: int, voters: int
+) -> Tensor:
+    def best(values: Tensor, count: int) -> Tensor:
+        return values.argsort(dim=-1, descending=True, stable=True)[..., :count]
+
+    merit = (scores if bias is None else scores + bias).nan_to_num(_FLOAT_MAX.value)
+    if top_groups < num_groups:
+        merit = merit.unflatten(1, (num_groups, -1))
+        group_merit = merit.gather(2, best(merit, voters)).sum(2).nan_to_num()
+        kept = torch.zeros_like(group_merit, dtype=torch.bool).scatter_(1, best(group_merit, top_groups), True)
+        merit = merit.where(kept[..., None], -torch.inf).flatten(1)
+    return best(merit, top_k)
+
+
+@triton.jit
+def _finite(merit):
+    """NaN becomes the highest value, and -inf is left free to mean "struck"."""
+    return tl.where(merit != merit, _FLOAT_MAX, tl.minimum(tl.maximum(merit, -_FLOAT_MAX), _FLOAT_MAX))
+
+
+@triton.jit
+def _first_best(merit, index, AXIS: tl.constexpr):
+    best = tl.max(merit, AXIS, keep_dims=True)
+    return tl.min(tl.where(merit == best, index, 1 << 30), AXIS, keep_dims=True)
+
+
+@triton.jit
+def _limit_to_groups(merit, group, member, NUM_GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, VOTERS: tl.constexpr):
+    group_merit = tl.max(merit, 2, keep_dims=True)
+    if VOTERS > 1:
+        group_merit += tl.max(
+            tl.where(member == _first_best(merit, member, 2), -float("inf"), merit), 2, keep_dims=True
+        )
+    group_merit = tl.where(group < NUM_GROUPS, _finite(group_merit), -float("inf"))
+    for _ in range(TOP_GROUPS):
+        group_merit = tl.where(group == _first_best(group_merit, group, 1), -float("inf"), group_merit)
+    return tl.where(group_merit == -float("inf"), merit, -float("inf"))
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _choose_kernel(
+    logits, bias, weights, ids, tokens, scale,
+    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr,
+    NUM_GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, VOTERS: tl.constexpr,
+    ROWS: tl.constexpr, GROUPS: tl.constexpr, MEMBERS: tl.constexpr, SLOTS: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    admit_next(EARLY)
+    await_inputs(EARLY)
+    # Each group is padded to a power of two, which keeps the experts in order.
+    SIZE: tl.constexpr = EXPERTS // NUM_GROUPS
+    token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    lane = tl.arange(0, GROUPS * MEMBERS)[None, :]
+    exists = (lane // MEMBERS < NUM_GROUPS) & (lane % MEMBERS < SIZE)
+    expert = lane // MEMBERS * SIZE + lane % MEMBERS
+    row = tl.load(logits + tl.minimum(token, tokens - 1) * EXPERTS + expert, exists, other=-float("inf")).to(tl.float32)
+    if SIGMOID:
+        scores = tl.sigmoid(row)
+    else:
+        scores = tl.exp(row - tl.max(row, 1, keep_dims=True))
+        scores /= tl.sum(scores, 1, keep_dims=True)
+
+    merit = scores
+    if bias is not None:
+        merit += tl.load(bias + expert, exists, other=0.0).to(tl.float32)
+    merit = tl.where(exists, _finite(merit), -float("inf"))
+    if TOP_GROUPS < NUM_GROUPS:
+        group, member = tl.arange(0, GROUPS)[None, :, None], tl.arange(0, MEMBERS)[None, None, :]
+        merit = _limit_to_groups(merit.reshape(ROWS, GROUPS, MEMBERS), group, member, NUM_GROUPS, TOP_GROUPS, VOTERS)
+        merit = merit.reshape(ROWS, GROUPS * MEMBERS)
+
+    slot = tl.arange(0, SLOTS)[None, :]
+    chosen, chosen_lane = tl.zeros((ROWS, SLOTS), tl.float32), tl.zeros((ROWS, SLOTS), tl.int32)
+    for turn in range(TOP_K):
+        best = _first_best(merit, lane, 1)
+        chosen = tl.where(slot == turn, tl.sum(tl.where(lane == best, scores, 0.0), 1, keep_dims=True), chosen)
+        chosen_lane = tl.where(slot == turn, best, chosen_lane)
+        merit = tl.where(lane == best, -float("inf"), merit)
+    if NORMALIZE:
+        total = tl.sum(chosen, 1, keep_dims=True)
+        chosen /= tl.where(total != 0, total, 1.0)
+    inside = (token < tokens) & (slot < TOP_K)
+    tl.store(weights + token * TOP_K + slot, chosen * scale, inside)
+    tl.store(ids + token * TOP_K + slot, chosen_lane // MEMBERS * SIZE + chosen_lane % MEMBERS, inside)

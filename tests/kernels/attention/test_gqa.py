@@ -1,0 +1,119 @@
+"""The paged grouped-query kernels against dense fp64 attention."""
+
+import pytest
+import torch
+
+from ep_moe.kernels.attention.gqa import decode
+from ep_moe.kernels.attention.gqa.decode import gqa_decode
+from ep_moe.kernels.attention.gqa.keys import Context
+from ep_moe.kernels.attention.gqa.prefill import gqa_prefill
+from ep_moe.kernels.attention.gqa.store import Preparation, store_keys
+from ep_moe.kernels.common.runtime import Gpu
+from tests.oracles import assert_near
+
+pytestmark = pytest.mark.usefixtures("poisoned")
+gpu = pytest.mark.gpu
+
+
+def attention_case(query_lens, seq_lens, heads, kv_heads, width, block_size, window, device, dtype):
+    """Queries, a shuffled cache with NaN in its unused slots, and the dense result."""
+    torch.manual_seed(0)
+    most = -(-max(seq_lens) // block_size)
+    table = torch.randperm(len(seq_lens) * most, device=device).view(-1, most)
+    cache = torch.full((table.numel(), 2, kv_heads, block_size, width), torch.nan, device=device, dtype=dtype)
+    queries, expected = (2 * torch.randn(sum(query_lens), heads, width, device=device)).to(dtype), []
+    for blocks, q, length in zip(table, queries.split(query_lens), seq_lens, strict=True):
+        pairs, key = (
+            torch.randn(length, 2, kv_heads, width, device=device).to(dtype),
+            torch.arange(length, device=device),
+        )
+        cache[blocks[key // block_size], :, :, key % block_size] = pairs
+        k, v = pairs.double().repeat_interleave(heads // kv_heads, 2).permute(1, 2, 0, 3)
+        seen = torch.ones(len(q), length, device=device).tril(length - len(q))
+        seen = seen if window is None else seen.triu(length - len(q) - window + 1)
+        scores = q.double().transpose(0, 1) @ k.mT * width**-0.5
+        expected.append((scores.masked_fill(seen == 0, -torch.inf).softmax(2) @ v).transpose(0, 1))
+    lengths = torch.tensor(seq_lens, device=device, dtype=torch.int32)
+    return queries, Context(cache, table.int(), lengths, width**-0.5, window), torch.cat(expected)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "heads", "kv_heads", "width", "block_size", "window"),
+    [
+        ([1, 200, 0, 64], 3, 1, 24, 7, None),
+        ([150, 65], 2, 2, 16, 64, 70),
+        pytest.param([1024, 1, 0, 33000, 777], 32, 4, 128, 64, None, marks=gpu),
+        pytest.param([300] * 200, 16, 8, 64, 16, None, marks=gpu),
+        pytest.param([5000], 64, 1, 256, 64, 1000, marks=gpu),
+    ],
+)
+def test_decode(any_device, dtype, lengths, heads, kv_heads, width, block_size, window):
+    sizes = heads, kv_heads, width, block_size, window
+    queries, context, expected = attention_case([1] * len(lengths), lengths, *sizes, any_device, dtype)
+    out = torch.empty_like(queries)
+    gqa_decode(out, queries, context)
+    assert_near(out, expected)
+
+
+def test_decode_joins_more_pieces_than_it_loads_at_once(triton_device, half, monkeypatch):
+    monkeypatch.setattr(decode, "gpu_of", lambda device: Gpu(False, 20))
+    queries, context, expected = attention_case([1], [34 * 64], 1, 1, 16, 64, None, triton_device, half)
+    out = torch.empty_like(queries)
+    gqa_decode(out, queries, context)
+    assert_near(out, expected)
+
+
+@pytest.mark.parametrize(
+    ("query_lens", "seq_lens", "heads", "kv_heads", "width", "block_size", "window"),
+    [
+        ([25, 2, 3], [25, 70, 3], 3, 1, 24, 7, None),
+        ([40], [140], 2, 2, 16, 64, 30),
+        pytest.param([1000, 2, 513], [1000, 3000, 600], 32, 4, 128, 64, None, marks=gpu),
+        pytest.param([700], [900], 6, 2, 256, 16, 200, marks=gpu),
+    ],
+)
+def test_prefill(any_device, dtype, query_lens, seq_lens, heads, kv_heads, width, block_size, window):
+    sizes = heads, kv_heads, width, block_size, window
+    queries, context, expected = attention_case(query_lens, seq_lens, *sizes, any_device, dtype)
+    out, starts = torch.empty_like(queries), torch.tensor([0, *query_lens], device=any_device).cumsum(0).int()
+    gqa_prefill(out, queries, starts, context)
+    assert_near(out, expected)
+
+
+@gpu
+def test_offsets_past_2_to_the_31(device):
+    queries, context, expected = attention_case([1], [100], 8, 2, 128, 64, None, device, torch.bfloat16)
+    cache = context.cache.new_empty(2**16 + 2, *context.cache.shape[1:])
+    cache[-2:] = context.cache
+    out = torch.empty_like(queries)
+    gqa_decode(out, queries, context._replace(cache=cache, table=context.table + 2**16))
+    assert_near(out, expected)
+
+
+@pytest.mark.parametrize(("norm", "clip"), [(None, None), ("head", None), ("joint", 0.8)])
+def test_store(any_device, dtype, norm, clip):
+    torch.manual_seed(0)
+    heads, kv_heads, width = 6, 3, 12
+    qkv = torch.randn(3, (heads + 2 * kv_heads) * width).to(dtype)
+    gains = [norm and torch.randn(width * (count if norm == "joint" else 1)).to(dtype) for count in (heads, kv_heads)]
+    turns, positions, slots = torch.rand(width // 2).double(), torch.tensor([0, 100_000, 5]), torch.tensor([7, 1, -1])
+
+    expected = []
+    for part, gain in zip(qkv.double().split([heads * width, *[kv_heads * width] * 2], 1), [*gains, None], strict=True):
+        if gain is not None:
+            part = torch.rms_norm(part.view(3, -1, len(gain)), gain.shape, gain.double(), 0.1)
+        expected.append(part.reshape(3, -1, width).clamp(-(clip or 1e9), clip or 1e9))
+    for index in (0, 1):
+        turned = (
+            torch.complex(*expected[index].chunk(2, 2)) * (2j * torch.pi * (positions[:, None, None] * turns)).exp()
+        )
+        expected[index] = 1.5 * torch.cat([turned.real, turned.imag], 2)
+    expected_cache = torch.zeros(2, 2, kv_heads, 5, width).double()
+    expected_cache[1, :, :, 2], expected_cache[0, :, :, 1] = torch.stack(expected[1:], 1)[:2]
+
+    cache = torch.zeros_like(expected_cache, device=any_device, dtype=dtype)
+    q_norm, k_norm = (None if gain is None else gain.to(any_device) for gain in gains)
+    how = Preparation(q_norm, k_norm, 0.1, clip, turns.to(any_device), 1.5)
+    queries = store_keys(cache, qkv.to(any_device), slots.int().to(any_device), positions.int().to(any_device), how)
+    assert_near(queries, expected[0])
+    assert_near(cache, expected_cache)

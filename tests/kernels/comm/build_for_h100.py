@@ -1,0 +1,33 @@
+"""Compiles the dispatch kernels for an H100, and checks that rows move in wide accesses."""
+
+import torch
+
+from benchmarks.compile_only import compile_only, resources
+from ep_moe.kernels.comm import address, barrier, collect, copy, pack
+from ep_moe.kernels.comm.buffers import Peers
+from ep_moe.parallel.placement import Placement
+from ep_moe.parallel.trip import Message, message_layout
+
+x, weights, ids = torch.empty(8, 7168, dtype=torch.bfloat16), torch.empty(8, 8), torch.empty(8, 8, dtype=torch.int32)
+peers, stops = Peers(torch.zeros(8, dtype=torch.int64), torch.zeros((), dtype=torch.bool)), address.empty_stops(ids)
+with compile_only() as kernels:
+    for fp8 in (True, False):
+        layout = message_layout(x, weights, fp8)
+        message = Message(*layout.views(layout.new_box(x, 8), 8))
+        pack.pack_into(message.values, message.scales, peers, x, stops)
+        copy.unpack_into(x, message.values, message.scales, ids, peers.failed)
+    copy.publish_into(message.values, x, ids, peers.failed)
+    collect.collect_into(x, message.values, peers, stops)
+    row_movers = list(kernels)
+    runs, homes = address.Runs(0, 8, 8, 0, 0), Placement(256, 8).homes(x.device)
+    address.address_into(stops, message.weights, message.slots, peers, runs, ids, weights, homes)
+    pad, report = torch.zeros(barrier.PAD_WORDS, dtype=torch.int64), torch.zeros((), dtype=torch.int32)
+    barrier.launch(barrier._barrier_kernel, 1, pad, pad, *peers, report, 0, 8, 5, 1e9, ON_GPU=True, num_warps=1)
+
+for kernel in kernels:
+    print(kernel.name, used := resources(kernel))
+    assert not used.spilled_bytes
+for kernel in row_movers:
+    assert "st.global.v" in kernel.asm["ptx"], kernel.name
+    assert "ld.global.v" in kernel.asm["ptx"], kernel.name
+assert all(order in kernels[-1].asm["ptx"] for order in ("st.release.sys", "sys.acquire"))

@@ -1,0 +1,70 @@
+"""The kernels for a token or two, and the residual norm, against fp64."""
+
+import json
+
+import pytest
+import torch
+
+from ep_moe.kernels.common.activations import Activation
+from ep_moe.kernels.dense.norm import add_and_norm
+from ep_moe.kernels.experts.gemv import few_experts, project
+from tests.oracles import activate, assert_near
+from tests.processes import output_of
+
+pytestmark = pytest.mark.usefixtures("poisoned")
+gpu = pytest.mark.gpu
+
+
+def randn(device, dtype, *shape):
+    return (torch.randn(shape, device=device) * (shape[-1] ** -0.5 if len(shape) > 1 else 1)).to(dtype)
+
+
+@pytest.mark.parametrize("form", ["plain", "wide", "gated"])
+@pytest.mark.parametrize(
+    ("tokens", "height", "width"), [(1, 74, 300), (1, 2, 9000), (3, 6, 33), pytest.param(1, 5120, 2048, marks=gpu)]
+)
+def test_project(any_device, dtype, form, tokens, height, width):
+    torch.manual_seed(0)
+    x, weight = randn(any_device, dtype, tokens * width).view(tokens, -1), randn(any_device, dtype, height, width)
+    bias = randn(any_device, dtype, height)
+    out = project(x, weight, bias, activation=Activation("silu", 1.5) if form == "gated" else None, wide=form == "wide")
+    expected = x.double() @ weight.double().T + bias.double()
+    assert out.dtype == (torch.float32 if form == "wide" else dtype)
+    assert_near(out, activate(expected, "silu", 1.5) if form == "gated" else expected)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "top_k", "hidden", "width", "has_base"),
+    [(1, 3, 33, 17, True), (2, 1, 20, 40, False), pytest.param(2, 6, 2048, 1408, True, marks=gpu)],
+)
+def test_few_experts(triton_device, half, tokens, top_k, hidden, width, has_base):
+    torch.manual_seed(0)
+    gate_up, down = randn(triton_device, half, 7, 2 * width, hidden), randn(triton_device, half, 7, hidden, width)
+    x, base = randn(triton_device, half, 2 * tokens * hidden).view(2, tokens, hidden)
+    weights, ids = torch.rand(tokens, 7, device=triton_device).topk(top_k)
+    expected = base.double() * has_base
+    for token in range(tokens):
+        for expert, weight in zip(ids[token], weights[token], strict=True):
+            inner = activate(x[token, None].double() @ gate_up[expert].double().T)[0]
+            expected[token] += weight * (down[expert].double() @ inner)
+    out = few_experts(x, gate_up, down, ids.int(), weights, Activation("silu"), base if has_base else None)
+    assert_near(out, expected)
+
+
+@pytest.mark.parametrize("width", [33, 7168])
+def test_add_and_norm(any_device, dtype, width):
+    torch.manual_seed(0)
+    (stream, update), gain = randn(any_device, dtype, 2, 3, width), randn(any_device, dtype, width)
+    expected = stream.double() + 0.3 * update.double()
+    for addend in (update, None):
+        out = add_and_norm(stream, addend, 0.3, gain, 1e-3)
+        assert_near(stream, expected)
+        assert_near(out, torch.rms_norm(expected, [width], gain.double(), 1e-3))
+
+
+def test_a_steps_kernels_build_for_an_h100_once_whatever_the_tokens():
+    report = json.loads(output_of("tests.kernels.build_decode_for_h100"))
+    kernels = ["add_and_norm", "join", "pieces", "prefill", "read", "rows", "rows", "store", "weighted_sum", "write"]
+    assert sorted(name for name, *_ in report) == [f"_{name}_kernel" for name in kernels]
+    # The sine's slow path, which our angles never take, has 32 bytes of stack.
+    assert all(spilled <= 32 and shared <= 227 * 1024 for _, _, spilled, shared in report)

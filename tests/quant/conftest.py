@@ -1,1 +1,0 @@
-from tests.kernels.conftest import half, many_tokens  # noqa: F401
