@@ -15,8 +15,8 @@ import torch
 import transformers
 
 import ep_moe
-from ep_moe.parallel.placements import Placements
-from ep_moe.parallel.planner import plan_placements
+from ep_moe.parallel.placement.planner import plan_placements
+from ep_moe.parallel.placement.table import Placements
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TOKENS, WINDOW = 8192, 1024

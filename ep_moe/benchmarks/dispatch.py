@@ -12,7 +12,7 @@ import torch.distributed as dist
 from ep_moe.benchmarks import measure
 from ep_moe.benchmarks.cases import Shape, random_routing
 from ep_moe.parallel import Dispatcher
-from ep_moe.parallel.agreement import everyone, gather, together
+from ep_moe.parallel.collectives import all_gather_object, fail_together, world_group
 
 _CALLS = 30
 
@@ -38,7 +38,7 @@ def run_case(shape: Shape, tokens: int, fp8: bool, device: torch.device) -> Resu
     transport = Dispatcher(shape.experts, **options).describe(device)
     on_peers = transport.startswith("peer")
     dispatcher = Dispatcher(shape.experts, max_tokens=tokens if on_peers else None, **options)
-    held = gather(dispatcher.local_experts, everyone())
+    held = all_gather_object(dispatcher.local_experts, world_group())
     owners = torch.tensor([owner for owner, experts in enumerate(held) for _ in experts], device=device)[ids]
     visits = torch.stack([(owners == owner).any(1) for owner in range(world)]).sum(0)
 
@@ -51,12 +51,12 @@ def run_case(shape: Shape, tokens: int, fp8: bool, device: torch.device) -> Resu
     )
     dispatch, combine, round_trip = (measure.graphed(call) if on_peers else call for call in calls)
     outs = dispatcher.combine(dispatch().dequantized(), here.handle).wait(), combine(), round_trip()
-    with together(everyone()):
+    with fail_together(world_group()):
         measure.checked_error("the dispatch", outs, [x.float() * visits[:, None]] * 3, fp8=fp8)
     times = [_microseconds(call) for call in (dispatch, combine, round_trip)]
     dispatcher.check()
 
-    rows = statistics.mean(gather(int((here.ids >= 0).any(1).sum()), everyone()))
+    rows = statistics.mean(all_gather_object(int((here.ids >= 0).any(1).sum()), world_group()))
     sent = here.x[0].nbytes + (0 if here.scales is None else here.scales[0].nbytes)
     plain_us = _plain_all_to_all(x, owners)
     return Result(
@@ -67,14 +67,14 @@ def run_case(shape: Shape, tokens: int, fp8: bool, device: torch.device) -> Resu
 
 def _plain_all_to_all(x: torch.Tensor, owners: torch.Tensor) -> float:
     rank, world = dist.get_rank(), dist.get_world_size()
-    counts = gather(owners.flatten().bincount(minlength=world).tolist(), everyone())
+    counts = all_gather_object(owners.flatten().bincount(minlength=world).tolist(), world_group())
     rows = x[owners.flatten().argsort() // owners.shape[1]]
     received = [theirs[rank] for theirs in counts]
     arrived = rows.new_empty(sum(received), x.shape[1])
     microseconds = _microseconds(lambda: dist.all_to_all_single(arrived, rows, received, counts[rank]))
     returned = torch.empty_like(rows)
     dist.all_to_all_single(returned, arrived, counts[rank], received)
-    with together(everyone()):
+    with fail_together(world_group()):
         measure.checked_error("all_to_all_single", [returned], [rows])
     return microseconds
 
@@ -87,4 +87,4 @@ def _microseconds(call: Callable[[], Any]) -> float:
         event.record()
     torch.cuda.synchronize()
     median = statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events))
-    return 1000 * max(gather(median, everyone()))
+    return 1000 * max(all_gather_object(median, world_group()))

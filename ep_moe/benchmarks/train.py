@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ep_moe.benchmarks import measure
 from ep_moe.benchmarks.cases import Shape
-from ep_moe.parallel.shards import local
+from ep_moe.parallel.dtensor import local_tensor
 from ep_moe.training.fsdp import parallelize
 
 _MOST_LAYERS = 48
@@ -100,9 +100,9 @@ def _measure(case: Case, layers: int, who: str, compiled: bool, device: torch.de
         model.loss_function = torch.compile(model.loss_function)
     loss = _step(model, ids)
     first = model.model.layers[0]
-    norms = torch.stack([local(parameter.grad).float().norm() for parameter in model.parameters()])
+    norms = torch.stack([local_tensor(parameter.grad).float().norm() for parameter in model.parameters()])
     samples = (first.self_attn.o_proj.weight, first.mlp.gate.weight, first.mlp.experts.down_proj)
-    outcome = [loss, norms, *(local(parameter.grad).flatten()[: 2**22].float() for parameter in samples)]
+    outcome = [loss, norms, *(local_tensor(parameter.grad).flatten()[: 2**22].float() for parameter in samples)]
     outcome = [tensor.cpu() for tensor in outcome]
     peak = measure.peak_gib(lambda: _step(model, ids))
     ms = measure.microseconds(lambda: _step(model, ids), milliseconds=2000) / 1000

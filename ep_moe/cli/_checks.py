@@ -12,7 +12,7 @@ from ep_moe.cli._job import Job
 from ep_moe.cli._tested import untested
 from ep_moe.kernels import describe_path
 from ep_moe.parallel import Dispatcher
-from ep_moe.parallel.symmetric import obstacle_here
+from ep_moe.parallel.dispatch.transports.symmetric_memory import obstacle_here
 
 
 def versions() -> dict[str, str]:

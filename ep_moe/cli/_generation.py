@@ -18,7 +18,7 @@ from ep_moe.cli._stock_answers import run_stock
 from ep_moe.cli._terminal import shown
 from ep_moe.engine import SamplingParams
 from ep_moe.integrations.fingerprint import check_same_model, digest_of, model_digest, tokenizer_digest
-from ep_moe.parallel.agreement import check_same, everyone
+from ep_moe.parallel.collectives import check_same, world_group
 from ep_moe.training.export_folder import check_export
 
 _Run = Callable[[list[list[int]], list[SamplingParams], AfterStep], None]
@@ -77,10 +77,10 @@ def answer_prompts(options: Options, job: Job) -> int:
         identity = options.settings
         with job.together(), failing_as(f"cannot load the weights of '{options.model}'"):
             if model.why_no_engine is not None:  # the Engine checks these itself
-                check_same_model(options.model, revision, everyone())
-                check_export(Path(options.model), everyone())
+                check_same_model(options.model, revision, world_group())
+                check_export(Path(options.model), world_group())
             if is_resumable:
-                identity["another model"] = model_digest(options.model, revision, everyone())
+                identity["another model"] = model_digest(options.model, revision, world_group())
                 identity["another tokenizer or other stop tokens"] = vocabulary
                 identity["other prompts"] = digest_of([prompt.record for prompt in prompts])
         with job.together():
@@ -98,7 +98,7 @@ def answer_prompts(options: Options, job: Job) -> int:
 def _check_ranks_agree(values: dict[str, Any], job: Job) -> None:
     with job.together(), failing_as("the ranks were not started alike"):
         for name, value in values.items():
-            check_same(name, value, everyone())
+            check_same(name, value, world_group())
 
 
 def _read_prompts(options: Options) -> list[Prompt]:

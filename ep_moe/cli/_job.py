@@ -17,7 +17,7 @@ from ep_moe.cli._errors import CommandError
 from ep_moe.cli._options import DEFAULT_TIMEOUT, Device
 from ep_moe.cli._terminal import shown
 from ep_moe.parallel import init_distributed
-from ep_moe.parallel.agreement import everyone, gather
+from ep_moe.parallel.collectives import all_gather_object, world_group
 from ep_moe.parallel.timeouts import SlowBlock
 
 _T = TypeVar("_T")
@@ -33,13 +33,13 @@ class Job:
 
     def gather(self, value: _T) -> list[_T]:
         """Every rank's `value`, in rank order, on every rank."""
-        return gather(value, everyone())
+        return all_gather_object(value, world_group())
 
     @contextmanager
     def together(self) -> Iterator[None]:
         """Run a block, which may take any time. If it raises CommandError on any rank, all exit and rank 0 says why."""
         message = None
-        with SlowBlock(cast(dist.ProcessGroup, everyone())) if self.world > 1 else nullcontext() as block:
+        with SlowBlock(cast(dist.ProcessGroup, world_group())) if self.world > 1 else nullcontext() as block:
             try:
                 yield
             except CommandError as error:

@@ -22,7 +22,7 @@ from ep_moe.models.loading import open_checkpoint
 from ep_moe.models.safetensors_files import read_settings, read_vocabulary
 from ep_moe.models.settings import UnsupportedModelError
 from ep_moe.models.vocabulary import Vocabulary, try_tokenizer
-from ep_moe.parallel.agreement import everyone
+from ep_moe.parallel.collectives import world_group
 from ep_moe.training.pretrained import auto_class
 
 _PASS_A_TOKENIZER = "give --tokenizer a folder or a Hub name that has a tokenizer.json"
@@ -43,7 +43,7 @@ def pin(name: str, revision: str | None, job: Job) -> str | None:
             with failing_as(f"'{name}' is not a folder, nor a name on the Hugging Face Hub"):
                 validate_repo_id(name)
     with job.together(), failing_as(f"cannot load '{name}'"):
-        commit = pin_revision(name, revision, everyone())
+        commit = pin_revision(name, revision, world_group())
     return commit
 
 

@@ -13,7 +13,7 @@ from ep_moe.cli._train_options import BackendName, Options
 from ep_moe.integrations.experts import check_even, find_experts
 from ep_moe.integrations.routers import selection_biases
 from ep_moe.models.settings import longest_sequence
-from ep_moe.parallel.agreement import check_same, everyone
+from ep_moe.parallel.collectives import check_same, world_group
 from ep_moe.parallel.meshes import check_ep_size
 from ep_moe.training._run.folder import MODEL
 from ep_moe.training._run.recipe import Recipe
@@ -24,7 +24,7 @@ _COMPARED_BY_CONTENT = ("model", "data", "tokenizer", "eval_data", "deepspeed_co
 def check_same_options(options: Options) -> None:
     for name, value in vars(options).items():
         if name not in _COMPARED_BY_CONTENT:
-            check_same(f"--{name.replace('_', '-')}", value, everyone())
+            check_same(f"--{name.replace('_', '-')}", value, world_group())
 
 
 def check_same_content(name: str, digest: object, job: Job) -> None:

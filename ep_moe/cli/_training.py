@@ -32,7 +32,7 @@ from ep_moe.cli._train_steps import take_steps
 from ep_moe.integrations.documents import keeps_documents_apart
 from ep_moe.integrations.fingerprint import digest_of, file_digests, model_digest, tokenizer_digest
 from ep_moe.integrations.hub import pin_revision
-from ep_moe.parallel.agreement import everyone
+from ep_moe.parallel.collectives import world_group
 from ep_moe.training._run import folder
 from ep_moe.training._run.backends import Backend, DeepSpeed, Fsdp
 from ep_moe.training._run.checksum_v1 import checksum_v1
@@ -128,7 +128,7 @@ def _read_inputs(options: Options, job: Job) -> _Inputs:
     with _together(job):
         check_same_options(options)
         check_same_content("MODEL", options.pretrains, job)
-        revision = None if options.pretrains else pin_revision(options.model, None, everyone())
+        revision = None if options.pretrains else pin_revision(options.model, None, world_group())
     with _together(job):
         config = read_config(options.model, is_file=options.pretrains, revision=revision)
         check_fit(options, model := skeleton(config), job)
@@ -140,7 +140,7 @@ def _read_inputs(options: Options, job: Job) -> _Inputs:
         check_same_content("the tokenizer", tokenizer_digest(tokenizer), job)
         check_same_content("--deepspeed-config", deepspeed_config, job)
         for name, paths in (("DATA", options.data), ("--eval-data", options.eval_data or [])):
-            check_same_content(name, file_digests(paths, everyone()), job)
+            check_same_content(name, file_digests(paths, world_group()), job)
     dtype = options.dtype.value if options.dtype else "bfloat16" if job.device.type == "cuda" else "float32"
     return _Inputs(revision, config, model, tokenizer, dtype, deepspeed_config)
 
@@ -150,7 +150,7 @@ def _read_data(options: Options, inputs: _Inputs, started: datetime, stack: Exit
 
     def read(paths: list[Path], name: str) -> Corpus:
         scratch = options.output / name
-        return stack.enter_context(open_corpus(paths, encode, options.seq_len, vocab_size, scratch, everyone()))
+        return stack.enter_context(open_corpus(paths, encode, options.seq_len, vocab_size, scratch, world_group()))
 
     corpus = other = read(options.data, folder.TOKENS)
     kept, held = hold_out(corpus, 0 if options.eval_data else options.eval_fraction, options.seed)
@@ -178,7 +178,7 @@ def _settle(
     if stored:
         stored.check_unchanged(options.output, identity)
         stored.check_unchanged(options.output, settings)
-    model = model_digest(options.model, inputs.revision, everyone())
+    model = model_digest(options.model, inputs.revision, world_group())
     check_same_content("MODEL", model, job)
     if stored and stored.defaults is not None:
         stored.check_unchanged(options.output, {"model": model})

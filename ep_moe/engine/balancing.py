@@ -11,8 +11,8 @@ from torch import Tensor
 from ep_moe._utils.checks import check_range
 from ep_moe.models.decoder import Decoder
 from ep_moe.parallel import Placements, plan_placements
-from ep_moe.parallel.agreement import Group, check_same, gather, is_first, together
-from ep_moe.parallel.placement import Placement
+from ep_moe.parallel.collectives import Group, all_gather_object, check_same, fail_together, is_first
+from ep_moe.parallel.placement.layer import Placement
 
 PlacementsOrPath = Placements | str | os.PathLike
 _ByRank = list[list[int]]
@@ -60,7 +60,7 @@ class Balancer:
         """The first rank's, so that nothing depends on all hosts computing alike."""
         load = self.load()
         own = plan_placements(load, self._ranks, current=self.placements) if is_first(self._group) else self.placements
-        return gather(own, self._group)[0]
+        return all_gather_object(own, self._group)[0]
 
     def before_step(self) -> None:
         if self._steps == self._every and self._group is not None:
@@ -68,7 +68,7 @@ class Balancer:
         self._steps += 1
 
     def checked(self, given: PlacementsOrPath) -> Placements:
-        with together(self._group):
+        with fail_together(self._group):
             now = self.placements
             new = _read(given, len(now.layers), now.num_experts, self._ranks)
             for layer, pair in enumerate(zip(now.layers, new.layers, strict=True)):

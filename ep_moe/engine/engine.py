@@ -38,7 +38,7 @@ from ep_moe.models.settings import longest_sequence
 from ep_moe.models.vocabulary import Vocabulary
 from ep_moe.moe.quantized import QuantizedExperts, QuantizedLinear
 from ep_moe.parallel import Dispatcher, Placements, init_distributed
-from ep_moe.parallel.agreement import Group, check_same, everyone, together
+from ep_moe.parallel.collectives import Group, check_same, fail_together, world_group
 from ep_moe.parallel.devices import device_for
 from ep_moe.training.export_folder import check_export
 
@@ -96,10 +96,10 @@ class Engine:
     ) -> Self:
         """Load a folder of safetensors, a model on the Hub or a GGUF file. docs/inference.md describes the options."""
         group = _ranks(group, device)
-        with together(group):
+        with fail_together(group):
             device = device_for(device, group)  # first, as a GPU that is named also takes the group's collectives
         revision = pin_revision(name_or_path, revision, group)
-        with together(group):
+        with fail_together(group):
             # The cheap checks come before the weights, which may take minutes to download.
             checkpoint = open_checkpoint(name_or_path, revision)
             config, model = checkpoint.config, build_model(checkpoint.config)
@@ -129,7 +129,7 @@ class Engine:
         if group is not None:
             check_same_model(checkpoint.name, revision, group)
         check_export(Path(checkpoint.name), group)
-        with together(group):
+        with fail_together(group):
             if group is not None:
                 dispatcher_for = functools.partial(Dispatcher, group=group, dispatch_dtype=dispatch_dtype)
                 keep_shares(plan_splits(model, dispatcher_for, placements))
@@ -140,7 +140,7 @@ class Engine:
         blocks = (
             cdiv(cache_tokens, block_size) if cache_tokens else blocks_that_fit(model, limits, memory_fraction, group)
         )
-        with together(group):
+        with fail_together(group):
             if blocks * block_size < (max_seq_len or 2):
                 wanted = f"max_seq_len is {max_seq_len}" if max_seq_len else "a request needs a block"
                 wanted += f" (the states of max_batch_size, {max_batch_size}, come first)" * model.is_recurrent
@@ -218,7 +218,7 @@ class Engine:
 
     def _run(self, prompts: Prompts, params: Params) -> Generator[Progress, None, None]:
         self._check_idle()
-        with together(self._group):
+        with fail_together(self._group):
             if self._mixed_weights:
                 raise RuntimeError("the last update_weights failed after it had changed some weights: repeat it")
             requests = requests_of(prompts, params, self._vocabulary, self.max_seq_len)
@@ -259,7 +259,7 @@ def _ranks(group: Group, device: torch.device | str | None) -> Group:
     """None for a single rank."""
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         init_distributed(device)
-    group = everyone() if group is None else group
+    group = world_group() if group is None else group
     if group is not None and dist.get_rank(group) < 0:
         raise ValueError(f"rank {dist.get_rank()} is not a member of the group that it passed")
     return group if group is not None and group.size() > 1 else None

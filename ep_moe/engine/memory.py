@@ -13,7 +13,7 @@ from ep_moe.engine.requests import Request, SamplingParams
 from ep_moe.engine.runner import Runner
 from ep_moe.engine.scheduler import Scheduler
 from ep_moe.models.decoder import Decoder
-from ep_moe.parallel.agreement import Group, gather
+from ep_moe.parallel.collectives import Group, all_gather_object
 
 _HOST_BYTES = 2 * 2**30  # the host's free memory is everybody's, and a container may not be allowed it
 
@@ -28,9 +28,9 @@ def blocks_that_fit(model: Decoder, limits: Limits, fraction: float, group: Grou
             torch.cuda.empty_cache()
         _run_full_steps(model, limits)  # torch's allocator keeps what they needed
         card = str(torch.cuda.get_device_properties(device).uuid)
-        sharers = gather(card, group).count(card)
+        sharers = all_gather_object(card, group).count(card)
         budget = fraction * torch.cuda.mem_get_info(device)[0] / sharers - limits.snapshot_places.stop * state_bytes
-        gather(None, group)  # all have measured before any allocates
+        all_gather_object(None, group)  # all have measured before any allocates
     routing_bytes = 2 * model.routed_layers * model.config.num_experts_per_tok
     fitting = max(int(budget), 0) // (block_bytes + limits.block_size * routing_bytes)
     return min(fitting, limits.max_batch_size * cdiv(limits.max_seq_len, limits.block_size), 2**30 // limits.block_size)

@@ -14,8 +14,8 @@ from ep_moe.models.decoder import Decoder
 from ep_moe.models.packed import PackedLinear
 from ep_moe.models.places import EMBEDDING, HEAD, Place, match
 from ep_moe.moe.quantized import QuantizedExperts
-from ep_moe.parallel.agreement import Group, check_same, gather, together
-from ep_moe.parallel.shards import local, own_slices, whole
+from ep_moe.parallel.collectives import Group, all_gather_object, check_same, fail_together
+from ep_moe.parallel.dtensor import full_tensor, local_tensor, own_slices
 from ep_moe.training.adapters import Adapter, adapter_names, adapters_by_matrix
 from ep_moe.training.state import deepspeed_experts, group_of, logical_state
 
@@ -31,13 +31,13 @@ class NewWeights:
             if deepspeed_experts(source) or any(isinstance(weight, DTensor) for weight in source.parameters()):
                 group = max(group, group_of(source), key=lambda ranks: ranks.size() if ranks else 1)
         self._model, self._group = model, group
-        with together(group):
+        with fail_together(group):
             if any(isinstance(module, (PackedLinear, QuantizedExperts)) for module in model.modules()):
                 raise ValueError("the Engine's weights are quantised: load it from plain ones to update them")
             self._state, self._adapters = _read(source)
             if model.lm_head is None and HEAD in self._state:
                 head, embedding = self._state.pop(HEAD), self._state.get(EMBEDDING)
-                if embedding is not None and not torch.equal(local(head), local(embedding)):
+                if embedding is not None and not torch.equal(local_tensor(head), local_tensor(embedding)):
                     raise ValueError(f"{HEAD} differs from {EMBEDDING}, but the Engine's model ties them")
             self._places = match(model, "the new weights", {name: value.shape for name, value in self._state.items()})
         check_same("the number of new tensors", len(self._places), group)
@@ -46,13 +46,15 @@ class NewWeights:
     def copy(self) -> None:
         """One tensor is gathered at a time. Experts that are already on the ranks that need them do not travel."""
         nearby = {name for name, place in self._places.items() if _is_here(self._state[name], place)}
-        nearby = nearby.intersection(*gather(nearby, self._group))
+        nearby = nearby.intersection(*all_gather_object(nearby, self._group))
         for name, place in self._places.items():
-            fetch, first = (local, own_slices(self._state[name])[0].start) if name in nearby else (whole, 0)
+            fetch, first = (
+                (local_tensor, own_slices(self._state[name])[0].start) if name in nearby else (full_tensor, 0)
+            )
             tensor, adapter = fetch(self._state[name]), self._adapters.get(name)
             # Adapters are small, and not always split as their matrices are.
             own = slice(first, first + len(tensor))
-            adapter = adapter and adapter.map(whole).map(itemgetter(own))
+            adapter = adapter and adapter.map(full_tensor).map(itemgetter(own))
             for view, expert in place.views(getattr(*owner_of(self._model, place.target))):
                 if expert is None:
                     view.copy_(tensor)
@@ -89,4 +91,4 @@ def _is_here(tensor: Tensor, place: Place) -> bool:
     if place.slots is None or len(place.shape) < 3:
         return False
     here = range(len(tensor))[own_slices(tensor)[0]]
-    return local(tensor).shape[1:] == tensor.shape[1:] and all(expert in here for expert in place.slots.values())
+    return local_tensor(tensor).shape[1:] == tensor.shape[1:] and all(expert in here for expert in place.slots.values())

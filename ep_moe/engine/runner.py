@@ -21,7 +21,7 @@ from ep_moe.engine.requests import Request
 from ep_moe.engine.scheduler import Chunk
 from ep_moe.kernels import sample_logits
 from ep_moe.models.decoder import Decoder
-from ep_moe.parallel.link import Link
+from ep_moe.parallel.dispatch.transports.select import Link
 
 
 class Samples(NamedTuple):

@@ -17,7 +17,7 @@ import torch
 
 from ep_moe._utils.files import flush, replacing, writing_with_torch
 from ep_moe.integrations.checksums import CHECKSUMS, check_archive, check_checksums, write_checksums
-from ep_moe.parallel.agreement import check_same, everyone, gather, is_first, together
+from ep_moe.parallel.collectives import all_gather_object, check_same, fail_together, is_first, world_group
 
 _DRAFT, _LATEST = ".partial", "latest"
 
@@ -58,10 +58,10 @@ def _save(
     save_latest: bool = True,
     exclude_frozen_parameters: bool = False,
 ) -> bool:
-    group, tag = everyone(), f"global_step{engine.global_steps}" if tag is None else str(tag)
+    group, tag = world_group(), f"global_step{engine.global_steps}" if tag is None else str(tag)
     folder = Path(save_dir, tag)
     check_same("the checkpoint's path", str(folder), group)
-    with together(group):
+    with fail_together(group):
         _check_loadable(client_state)
         if is_first(group):
             _publish(folder)
@@ -70,7 +70,7 @@ def _save(
     engine.checkpoint_engine.save = writer = _Writer()
     try:
         save(str(folder), _DRAFT, client_state or {}, False, exclude_frozen_parameters)
-        with together(group):
+        with fail_together(group):
             if writer.failure is not None:
                 raise OSError(f"cannot save the checkpoint '{save_dir}': {writer.failure}")
         write_checksums(folder / _DRAFT, writer.written, group)
@@ -80,7 +80,7 @@ def _save(
         raise
     finally:
         del engine.checkpoint_engine.save
-    with together(group):
+    with fail_together(group):
         if is_first(group):
             _publish(folder)
             if save_latest:
@@ -115,8 +115,8 @@ def _publish(folder: Path) -> None:
 
 
 def _load(load: Any, load_dir: str | os.PathLike, tag: object = None, *args: Any, **kwargs: Any) -> Any:
-    group = everyone()
-    with together(group):
+    group = world_group()
+    with fail_together(group):
         tag = latest_tag(Path(load_dir)) if tag is None else str(tag)
         if tag is not None and is_first(group):
             _publish(Path(load_dir, tag))
@@ -128,10 +128,10 @@ def _load(load: Any, load_dir: str | os.PathLike, tag: object = None, *args: Any
 
 def _check(folder: Path) -> None:
     """Before DeepSpeed changes anything, and on all ranks together."""
-    group = everyone()
-    if has_checksums := any(gather((folder / CHECKSUMS).exists(), group)):
+    group = world_group()
+    if has_checksums := any(all_gather_object((folder / CHECKSUMS).exists(), group)):
         check_checksums(folder, group)
-    with together(group):
+    with fail_together(group):
         if not (files := sorted(folder.glob("*_states.pt"))):
             raise FileNotFoundError(f"the checkpoint '{folder}' is missing")
         for file in files[torch.distributed.get_rank() :: torch.distributed.get_world_size()]:

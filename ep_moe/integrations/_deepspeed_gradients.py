@@ -16,7 +16,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.utils._pytree import tree_leaves
 
 from ep_moe.moe.recompute import after_backward, in_backward
-from ep_moe.parallel.host import HostGroup
+from ep_moe.parallel.host_group import HostGroup
 
 _RULE = "ZeRO 1 and 2 need every rank to use the same parameters in one order, unlike stage 0 and ep_moe.parallelize"
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ep_moe.integrations.documents import has_only_attention, keeps_documents_apart, transformers_model
 from ep_moe.moe.recompute import in_backward
-from ep_moe.parallel.host import HostGroup
+from ep_moe.parallel.host_group import HostGroup
 
 _PACKED = "position_ids start again within a row, which marks packed documents"
 

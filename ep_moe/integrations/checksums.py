@@ -8,7 +8,7 @@ from typing import IO
 
 from ep_moe._utils.files import check_format, flush, read_json, write_json
 from ep_moe.integrations.fingerprint import file_digests
-from ep_moe.parallel.agreement import Group, gather, is_first, together
+from ep_moe.parallel.collectives import Group, all_gather_object, fail_together, is_first
 
 CHECKSUMS = "checksums.json"
 _FORMAT, _VERSION = "ep_moe checksum file", 1
@@ -17,12 +17,12 @@ _FORMAT, _VERSION = "ep_moe checksum file", 1
 def write_checksums(folder: Path, written: Iterable[Path], group: Group) -> None:
     """Every rank passes the files that it wrote in `folder`. They are on the disk before the checksums are."""
     own = list(written)
-    with together(group):
+    with fail_together(group):
         for path in own:
             flush(path)
-    shares = gather(dict(zip((path.name for path in own), file_digests(own, group), strict=True)), group)
+    shares = all_gather_object(dict(zip((path.name for path in own), file_digests(own, group), strict=True)), group)
     digests = dict(sorted(item for share in shares for item in share.items()))
-    with together(group):
+    with fail_together(group):
         if is_first(group):
             if unseen := [name for name in digests if not (folder / name).is_file()]:
                 raise OSError(
@@ -32,14 +32,14 @@ def write_checksums(folder: Path, written: Iterable[Path], group: Group) -> None
 
 
 def check_checksums(folder: Path, group: Group) -> None:
-    with together(group):
+    with fail_together(group):
         content = read_json(folder / CHECKSUMS)
         check_format(folder / CHECKSUMS, content, _FORMAT, _VERSION)
         if not isinstance(expected := content.get("sha256"), dict):
             raise ValueError(f"'{folder / CHECKSUMS}' is damaged: it has no checksums")
         paths = [listed_file(folder, name, CHECKSUMS) for name in expected]
     found = file_digests(paths, group)
-    with together(group):
+    with fail_together(group):
         for path, digest in zip(paths, found, strict=True):
             if digest != expected[path.name]:
                 raise ValueError(f"'{path}' is damaged: it does not match its checksum in {CHECKSUMS}")

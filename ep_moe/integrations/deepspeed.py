@@ -21,11 +21,11 @@ from ep_moe.integrations._packed_rows import guard_packed_rows
 from ep_moe.integrations.experts import Split, attach_dispatcher, check_even, forbid_save_pretrained, plan_splits
 from ep_moe.integrations.routers import selection_biases, watch_routers
 from ep_moe.parallel import Dispatcher, init_distributed
-from ep_moe.parallel.agreement import check_same, everyone, together
+from ep_moe.parallel.collectives import check_same, fail_together, world_group
 from ep_moe.parallel.devices import own_gpu
-from ep_moe.parallel.host import host_group
+from ep_moe.parallel.dtensor import copy_from_first
+from ep_moe.parallel.host_group import host_group
 from ep_moe.parallel.meshes import check_ep_size
-from ep_moe.parallel.shards import copy_from_first
 from ep_moe.parallel.timeouts import inherit_timeout
 
 __all__ = ["initialize"]
@@ -51,9 +51,9 @@ def initialize(
     from deepspeed.runtime.config import DeepSpeedConfig
     from deepspeed.utils import groups
 
-    check_same("ep_size", ep_size, everyone())
+    check_same("ep_size", ep_size, world_group())
     config = config if isinstance(config, dict) else os.fspath(config)
-    with together(everyone()):
+    with fail_together(world_group()):
         check_ep_size(ep_size, dist.get_world_size())
         settings = DeepSpeedConfig(config)
         _check_supported(settings, kwargs)
@@ -66,7 +66,7 @@ def initialize(
         group = groups._get_expert_parallel_group(group_name)
         return Dispatcher(num_experts, group, max_tokens=max_tokens, micro_batches=micro_batches)
 
-    with together(everyone()):
+    with fail_together(world_group()):
         splits = plan_splits(model, dispatcher_for)
         _check_trainable(model, splits, settings)
         _check_adapters(splits, kwargs.get("optimizer"))
@@ -80,13 +80,13 @@ def initialize(
     engine = result[0]
     guard_checkpoints(engine)
     prepare_saving(engine)
-    host = host_group(everyone())
+    host = host_group(world_group())
     GradientGuard(model, {split.module for split in splits}, int(settings.zero_config.stage), host)
     guard_packed_rows(model, host)
     for tracker in trackers:
-        tracker.group, tracker.eager = everyone(), True
+        tracker.group, tracker.eager = world_group(), True
         tracker.move_to(engine.device)
-    copy_from_first(selection_biases(model).values(), engine.device, everyone())
+    copy_from_first(selection_biases(model).values(), engine.device, world_group())
     engine.load_module_state_dict = functools.partial(_load_without_frozen_copies, engine.load_module_state_dict)
     if type(engine.optimizer).__name__ == "FP16_UnfusedOptimizer":
         clip = engine.optimizer.unscale_and_clip_grads

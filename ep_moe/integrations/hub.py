@@ -7,7 +7,7 @@ import socket
 from pathlib import Path
 from typing import Any
 
-from ep_moe.parallel.agreement import Group, check_same, gather, together
+from ep_moe.parallel.collectives import Group, all_gather_object, check_same, fail_together
 
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 HUB_OPTIONS = ("token", "cache_dir", "local_files_only")  # the `options` below, which go to huggingface_hub
@@ -38,19 +38,19 @@ def pin_revision(name: str | os.PathLike, revision: str | None, group: Group, **
     Without a connection it is the commit in rank 0's cache. A failure raises on all ranks.
     """
     name, host = os.fspath(name), socket.gethostname()
-    hosts, are_local = zip(*gather((host, os.path.exists(name)), group), strict=True)
+    hosts, are_local = zip(*all_gather_object((host, os.path.exists(name)), group), strict=True)
     if any(are_local):
-        with together(group):
+        with fail_together(group):
             if not os.path.exists(name):
                 raise FileNotFoundError(f"'{name}' is not a folder, though rank {are_local.index(True)} reads one")
         return None
     check_same("the model", f"'{name}' at '{revision or 'main'}'", group)
     # One rank asks for each host, so that each host's cache can resolve the name offline.
     asks = hosts.index(host) == (0 if group is None else group.rank())
-    with together(group):
+    with fail_together(group):
         commit = _resolve(name, revision, **options) if asks else ""
-    commit = gather(commit, group)[0]
-    with together(group):
+    commit = all_gather_object(commit, group)[0]
+    with fail_together(group):
         if asks:
             _download_optional_files(name, commit, **options)
     return commit

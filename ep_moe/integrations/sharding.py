@@ -13,7 +13,7 @@ from ep_moe._utils.modules import owner_of
 from ep_moe._utils.tensors import needs_grad
 from ep_moe.integrations.experts import Split, attach_dispatcher, plan_splits
 from ep_moe.parallel import Dispatcher, Placements
-from ep_moe.parallel.agreement import check_same, everyone, together
+from ep_moe.parallel.collectives import check_same, fail_together, world_group
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -44,8 +44,8 @@ def shard_experts(
         "micro_batches": micro_batches,
         "peer_memory": peer_memory,
     }
-    ranks = everyone() if group is None else group
-    with together(ranks):
+    ranks = world_group() if group is None else group
+    with fail_together(ranks):
         in_all = None if isinstance(placement, Placements) else placement
         dispatcher_for = functools.partial(
             InferenceDispatcher, group=group, placement=in_all, timeout=timeout, **options

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ep_moe.integrations._gates import fusable_activation, gate_of
 from ep_moe.kernels import fused_experts, unfused_experts
-from ep_moe.parallel.dispatched import Dispatched, bytes_for_pair
+from ep_moe.parallel.dispatch.types import Dispatched, bytes_for_pair
 
 __all__ = ["experts_forward", "is_experts", "per_expert_tensors", "register"]
 

@@ -20,7 +20,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ep_moe.integrations.hub import weight_files
-from ep_moe.parallel.shards import fill_from, local, own_slices
+from ep_moe.parallel.dtensor import fill_from, local_tensor, own_slices
 
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 _QUANTISED = ("F8", "F4", "F6")
@@ -130,9 +130,9 @@ class Source:
         elif not self._stacks_experts():
             for name, converted in self._convert(model, lambda part: part[...]).items():
                 fill_from(state[name], converted)
-        elif local(tensor).numel():
+        elif local_tensor(tensor).numel():
             experts, *within = own_slices(tensor)
-            local(tensor).copy_(self._convert(model, lambda part: part[...], experts)[self.target][:, *within])
+            local_tensor(tensor).copy_(self._convert(model, lambda part: part[...], experts)[self.target][:, *within])
 
     def _stacks_experts(self) -> bool:
         stack, *others = [(type(step).__name__, getattr(step, "dim", None)) for step in self.converter.operations]

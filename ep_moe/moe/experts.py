@@ -13,8 +13,8 @@ from ep_moe.kernels import fused_experts
 from ep_moe.kernels.common.activations import Activation
 from ep_moe.moe.lora import LoRA
 from ep_moe.parallel import Dispatched, Dispatcher
-from ep_moe.parallel.dispatched import bytes_for_pair
-from ep_moe.parallel.shards import uniform_
+from ep_moe.parallel.dispatch.types import bytes_for_pair
+from ep_moe.parallel.dtensor import uniform_
 
 
 class Experts(nn.Module):

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ep_moe.kernels import grouped_gemm
 from ep_moe.kernels.experts.operators import unfused_experts
-from ep_moe.parallel.shards import uniform_
+from ep_moe.parallel.dtensor import uniform_
 
 
 class LoRA(nn.Module):

@@ -18,7 +18,7 @@ from ep_moe.kernels.quant.operators import (
     takes_fp8_activations,
 )
 from ep_moe.parallel import Dispatched, Dispatcher
-from ep_moe.parallel.dispatched import bytes_for_pair
+from ep_moe.parallel.dispatch.types import bytes_for_pair
 
 
 class _Packed(nn.Module):

@@ -11,7 +11,7 @@ from ep_moe._utils import checks
 from ep_moe._utils.tensors import needs_grad, widen
 from ep_moe.kernels.routing.topk import SCORES, choose_experts
 from ep_moe.moe.tracker import Routing, Tracker
-from ep_moe.parallel.shards import uniform_
+from ep_moe.parallel.dtensor import uniform_
 
 
 class Router(nn.Module):

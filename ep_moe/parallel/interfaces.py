@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from ep_moe.parallel.agreement import gather
+from ep_moe.parallel.collectives import all_gather_object
 
 _GLOO, _NCCL = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
 _NCCL_DEFAULTS = ("ib", "^docker,lo,virbr", "docker", "lo")  # it takes the first rule that matches
@@ -26,7 +26,7 @@ _ADDRESS_BYTES = {socket.AF_INET: 8, socket.AF_INET6: 24}  # of a sockaddr, up t
 def gloo_interface(world: dist.ProcessGroup) -> Iterator[None]:
     """Every rank enters it. gloo groups that are made inside reach all ranks."""
     addresses = _addresses()
-    one_host = len(set(gather((socket.gethostname(), *addresses), world))) == 1
+    one_host = len(set(all_gather_object((socket.gethostname(), *addresses), world))) == 1
     name = None
     if not (os.environ.get(_GLOO) or "gloo" in dist.get_backend_config(world)):  # or gloo already has its way
         name = "lo" if one_host else _nccl_interface([name for name, _ in addresses])

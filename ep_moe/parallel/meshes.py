@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from ep_moe._utils.checks import check_range
-from ep_moe.parallel.agreement import everyone, gather, together
+from ep_moe.parallel.collectives import all_gather_object, fail_together, world_group
 from ep_moe.parallel.devices import own_gpu
 from ep_moe.parallel.timeouts import inherit_timeout
 
@@ -32,9 +32,9 @@ class Meshes:
 
 def build_meshes(device_type: str, ep_size: int | None, mesh: DeviceMesh | None) -> Meshes:
     """Every rank of the job calls it, also where `mesh` holds only some of them."""
-    with together(everyone()):
+    with fail_together(world_group()):
         grid = _grid(ep_size, mesh)
-    grids = sorted({repr(ranks): ranks for ranks in gather(grid.tolist(), everyone())}.values())
+    grids = sorted({repr(ranks): ranks for ranks in all_gather_object(grid.tolist(), world_group())}.values())
     shapes = {torch.tensor(ranks).shape for ranks in grids}
     if len(shapes) > 1 or sorted(torch.tensor(grids).flatten().tolist()) != list(range(dist.get_world_size())):
         raise ValueError(f"the ranks disagree on ep_size or on the mesh: they ask for the grids {grids}")
@@ -42,7 +42,7 @@ def build_meshes(device_type: str, ep_size: int | None, mesh: DeviceMesh | None)
     device_type = device_type if mesh is None else mesh.device_type
     if device_type == "cuda":
         torch.cuda.set_device(own_gpu())  # FSDP2 and DTensor put their tensors on this thread's current device
-    return _meshes(device_type, ranks, grid.shape, everyone())
+    return _meshes(device_type, ranks, grid.shape, world_group())
 
 
 def check_ep_size(ep_size: int, ranks: int) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from ep_moe.parallel.host import HostGroup
+from ep_moe.parallel.host_group import HostGroup
 
 
 def _groups(module: Any) -> list[Any]:

@@ -14,8 +14,8 @@ from ep_moe.integrations.origin import note_origin
 from ep_moe.integrations.routers import selection_biases
 from ep_moe.integrations.weights import check_shapes
 from ep_moe.moe.lora import LoRA
-from ep_moe.parallel.agreement import gather, is_first, together
-from ep_moe.parallel.shards import fill_from
+from ep_moe.parallel.collectives import all_gather_object, fail_together, is_first
+from ep_moe.parallel.dtensor import fill_from
 from ep_moe.training.changes import changed_names, note_changed, watch_changes
 from ep_moe.training.expert_shards import as_dtensor
 from ep_moe.training.files import read_tensors, write_tensors
@@ -61,18 +61,18 @@ def save_adapters(path: str | os.PathLike, model: nn.Module) -> None:
         raise ValueError(f"{type(model).__name__} has no adapters: call add_lora first")
     state, parameters = logical_state(model), {plain_name(name): p for name, p in model.named_parameters()}
     changed = {*adapter_names(model), *changed_names(model)}.intersection(state)
-    for name in sorted(changed.union(*gather(changed, group))):
+    for name in sorted(changed.union(*all_gather_object(changed, group))):
         gathered = whole_value(state[name], parameters.get(name))
         if is_first(group):
             tensors[name] = gathered.to("cpu", copy=True)
-    with together(group):
+    with fail_together(group):
         if is_first(group):
             write_tensors(path, tensors, _FORMAT, _VERSION, **{key: str(value) for key, value in settings.items()})
 
 
 def load_adapters(path: str | os.PathLike, model: _Model) -> _Model:
     """Fill the model from `save_adapters`' file, adding adapters if it has none. Returns the model."""
-    with together(group_of(model)):
+    with fail_together(group_of(model)):
         check_can_load(model)
         tensors, notes = read_tensors(path, _FORMAT, _VERSION)
         if all(name.startswith("module.") for name in tensors) and "module" not in model._modules:

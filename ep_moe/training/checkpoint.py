@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from ep_moe.integrations.checksums import CHECKSUMS, check_archive, check_checksums, write_checksums
 from ep_moe.integrations.routers import selection_biases
 from ep_moe.integrations.weights import check_shapes
-from ep_moe.parallel.agreement import gather, is_first, together
+from ep_moe.parallel.collectives import all_gather_object, fail_together, is_first
 from ep_moe.training.adapters import adapter_settings
 from ep_moe.training.balance import reset_load
 from ep_moe.training.dcp_files import check_parts, read_index, read_state, write_state
@@ -38,7 +38,7 @@ def save_checkpoint(
     parameters that need no gradient are left out, and loading leaves them as they are.
     """
     path, group = Path(path), group_of(model)
-    with together(group):
+    with fail_together(group):
         state = logical_state(model)
         parameters = model.named_parameters(remove_duplicate=False)
         left_out = {plain_name(name) for name, parameter in parameters if not (frozen or parameter.requires_grad)}
@@ -53,7 +53,7 @@ def save_checkpoint(
         )
     with new_state(path, group) as folder:
         written = write_state(folder, tensors | moments, group)
-        with together(group):
+        with fail_together(group):
             if is_first(group):
                 (folder / _OBJECTS).write_bytes(objects)
                 written.append(folder / _OBJECTS)
@@ -67,12 +67,12 @@ def load_checkpoint(path: str | os.PathLike, model: nn.Module, optimizer: Optimi
     """
     path = Path(path)
     source, group = f"the checkpoint '{path}'", getattr(model, "_training_group", None)
-    with together(group):
+    with fail_together(group):
         check_can_load(model)
         folder = named_state(path)
-    if has_checksums := any(gather((folder / CHECKSUMS).exists(), group)):
+    if has_checksums := any(all_gather_object((folder / CHECKSUMS).exists(), group)):
         check_checksums(folder, group)
-    with together(group):
+    with fail_together(group):
         index = read_index(folder)
         if not has_checksums:
             check_archive(folder / _OBJECTS, folder / _OBJECTS)
@@ -90,7 +90,7 @@ def load_checkpoint(path: str | os.PathLike, model: nn.Module, optimizer: Optimi
         shapes = {key: entry.size for key, entry in stored.items() if not key.startswith(PREFIX)}
         check_shapes(source, shapes, {key: tensor.shape for key, tensor in tensors.items()})
         moments = {} if optimizer is None else empty_state(source, model, optimizer, objects["optimizer"], stored)
-    with together(group):
+    with fail_together(group):
         read_state(folder, index, tensors | moments)
     model.load_state_dict({key: objects["model"].get(plain_name(key), value) for key, value in state.items()})
     if optimizer is not None:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from ep_moe.parallel.shards import local
+from ep_moe.parallel.dtensor import local_tensor
 
 
 @torch.no_grad()
@@ -32,7 +32,7 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm
 
     by_spread: dict[tuple[dist.ProcessGroup, ...], list[Tensor]] = defaultdict(list)
     for grad in grads:
-        by_spread[_spread_over(grad)].append(local(grad))
+        by_spread[_spread_over(grad)].append(local_tensor(grad))
     norms = [_norm(parts, groups, norm_type) for groups, parts in by_spread.items()]
     norm = torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]), norm_type)
     if max_norm < math.inf:

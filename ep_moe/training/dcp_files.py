@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadat
 
 from ep_moe._utils.files import writing_with_torch
 from ep_moe.integrations.checksums import check_archive, listed_file
-from ep_moe.parallel.agreement import Group, is_first, together
+from ep_moe.parallel.collectives import Group, fail_together, is_first
 from ep_moe.parallel.devices import on_own_gpu
 
 _INDEX = ".metadata"
@@ -107,7 +107,7 @@ class _Writer(dcp.FileSystemWriter):
         self._group = group
 
     def write_data(self, *args: Any, **kwargs: Any) -> Any:
-        with together(self._group), writing_with_torch():  # a slow disk may outlast a collective's timeout
+        with fail_together(self._group), writing_with_torch():  # a slow disk may outlast a collective's timeout
             return super().write_data(*args, **kwargs)
 
 

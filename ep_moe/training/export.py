@@ -11,7 +11,7 @@ from torch import nn
 
 from ep_moe._utils.checks import FLOAT_DTYPES, check_choice
 from ep_moe.integrations.origin import Origin, SourceLostError, note_origin, origin_of
-from ep_moe.parallel.agreement import Group, is_first, together
+from ep_moe.parallel.collectives import Group, fail_together, is_first
 from ep_moe.training.export_config import generation_config, save_config, save_processor
 from ep_moe.training.export_folder import Draft, drafting
 from ep_moe.training.export_weights import Weights
@@ -40,7 +40,7 @@ def export_pretrained(
     path, source = Path(path), None if source is None else Path(source)
     group, draft, origin, lost = group_of(model), None, None, None
     with ExitStack() as stack:
-        with together(group), naming_a_full_disk(path):
+        with fail_together(group), naming_a_full_disk(path):
             check_choice("dtype", dtype, (None, *FLOAT_DTYPES))
             if source is not None and not carry_over:
                 raise ValueError(f"source is '{source}', but carry_over is False")
@@ -61,7 +61,7 @@ def export_pretrained(
                     draft.add_shard(tensors)
         for names in weights.by_layer:
             _write_layer(weights, names, draft, group, path)
-        with together(group), naming_a_full_disk(path):
+        with fail_together(group), naming_a_full_disk(path):
             if draft is not None:
                 save_config(inner, origin, weights.dtype, weights.untied, draft.path)
                 if generation is not None:
@@ -109,7 +109,7 @@ def _write_layer(weights: Weights, names: list[str], draft: Draft | None, group:
         except Exception as error:  # the other ranks go on gathering this layer
             failure = error
         del gathered
-    with together(group), naming_a_full_disk(path):
+    with fail_together(group), naming_a_full_disk(path):
         if failure is not None:
             raise failure
         if draft is not None:

@@ -20,7 +20,7 @@ from torch import Tensor
 from ep_moe._utils.files import check_format, flush, locked_folder, read_json, write_json
 from ep_moe.integrations.hub import INDEX, SINGLE_FILE
 from ep_moe.integrations.weights import checksum, open_tensors
-from ep_moe.parallel.agreement import Group, gather, together
+from ep_moe.parallel.collectives import Group, all_gather_object, fail_together
 
 MANIFEST = "ep_moe_export.json"
 _FORMAT, _VERSION = "ep_moe export", 1
@@ -122,13 +122,13 @@ def file_checksum(path: Path) -> int:
 
 def check_export(folder: Path, group: Group) -> None:
     """If `folder` holds an export, compare its weights with their checksums. The ranks share the reading."""
-    with together(group):
+    with fail_together(group):
         known = _manifest(folder)
         if not (folder / INDEX).is_file() or file_checksum(folder / INDEX) != known.get(INDEX):
             known = {}  # something else has since saved a model here
     shards = [name for name in known if name.endswith(".safetensors")]
-    readers = [rank for rank, theirs in enumerate(gather(shards, group)) if theirs == shards]
-    with together(group):
+    readers = [rank for rank, theirs in enumerate(all_gather_object(shards, group)) if theirs == shards]
+    with fail_together(group):
         for name in shards[readers.index(0 if group is None else group.rank()) :: len(readers)]:
             if file_checksum(folder / name) != known[name]:
                 raise ValueError(

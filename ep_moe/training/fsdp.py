@@ -18,11 +18,11 @@ from ep_moe.integrations.experts import check_even, check_untied, forbid_save_pr
 from ep_moe.integrations.origin import note_origin
 from ep_moe.integrations.routers import selection_biases, watch_routers
 from ep_moe.parallel import Dispatcher, init_distributed
-from ep_moe.parallel.agreement import check_same, everyone, together
+from ep_moe.parallel.collectives import check_same, fail_together, world_group
 from ep_moe.parallel.devices import device_for
-from ep_moe.parallel.host import host_group
+from ep_moe.parallel.dtensor import copy_from_first, local_tensor
+from ep_moe.parallel.host_group import host_group
 from ep_moe.parallel.meshes import Meshes, build_meshes
-from ep_moe.parallel.shards import copy_from_first, local
 from ep_moe.training.balance import tie_losses_to_output
 from ep_moe.training.expert_shards import distribute_experts
 from ep_moe.training.passes import Passes
@@ -63,7 +63,7 @@ def _parallelize(
         check_even(num_experts, ep_group.size())
         return Dispatcher(num_experts, ep_group, max_tokens=max_tokens, micro_batches=micro_batches)
 
-    with together(meshes.group):
+    with fail_together(meshes.group):
         splits = plan_splits(model, dispatcher_for)
         check_untied(model, splits)
         _check(model, mp_policy)
@@ -93,7 +93,7 @@ def _parallelize(
     Passes(model, roots, experts, replicated, meshes, host)
     guard_packed_rows(model, host)
     if meshes.dense.ndim > 1:
-        shards = [local(parameter) for parameter in model.parameters()]
+        shards = [local_tensor(parameter) for parameter in model.parameters()]
         copy_from_first(shards, meshes.device, meshes.dense.get_group("replicate"))
     kept = set(model.parameters())
     refuse_optimizers_of([parameter for parameter in originals if parameter not in kept])
@@ -107,8 +107,8 @@ def _device_type(model: nn.Module) -> str:
     gpu = next((parameter.device for parameter in parameters if parameter.is_cuda), None)
     if not dist.is_initialized():
         init_distributed(gpu)
-    with together(everyone()):
-        return device_for(gpu, everyone()).type
+    with fail_together(world_group()):
+        return device_for(gpu, world_group()).type
 
 
 def _check(model: nn.Module, mp_policy: object) -> None:

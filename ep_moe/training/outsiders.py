@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ep_moe.parallel.host import HostGroup
+from ep_moe.parallel.host_group import HostGroup
 from ep_moe.training.stale import parameters_of
 
 _RULE = (

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from ep_moe._utils.torch_compat import outside_selective_checkpoint
 from ep_moe.moe.recompute import after_backward, in_backward
-from ep_moe.parallel.host import HostGroup
+from ep_moe.parallel.host_group import HostGroup
 from ep_moe.parallel.meshes import Meshes
 from ep_moe.training import _fsdp_unit, outsiders
 from ep_moe.training.replicated import Place, Replicas

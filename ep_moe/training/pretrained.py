@@ -28,9 +28,9 @@ from ep_moe.integrations.weights import (
     stored_tensors,
 )
 from ep_moe.parallel import init_distributed
-from ep_moe.parallel.agreement import Group, everyone, gather, is_first, together
+from ep_moe.parallel.collectives import Group, all_gather_object, fail_together, is_first, world_group
+from ep_moe.parallel.dtensor import fill_from
 from ep_moe.parallel.meshes import build_meshes
-from ep_moe.parallel.shards import fill_from
 from ep_moe.training.export_folder import check_export
 from ep_moe.training.fsdp import parallelize
 from ep_moe.training.state import group_of
@@ -59,7 +59,7 @@ def from_pretrained(
     group = _ranks_of_model(ep_size, mesh)
     with _sharing_errors(group):
         commit = pin_revision(name, revision, group, **hub)
-        with together(group):
+        with fail_together(group):
             if commit is None and revision not in (None, "main"):
                 raise ValueError(f"revision is {revision!r}, but '{name}' is a local path")
             if (config_file := model_file(name, "config.json", commit, **hub)) is None:
@@ -75,7 +75,7 @@ def from_pretrained(
         _check_same_config(model, group)
         check_export(folder, group)
     with ExitStack() as files:
-        with together(everyone()):
+        with fail_together(world_group()):
             stored = files.enter_context(stored_tensors(str(folder)))
             sources, unused = match_sources(model, stored)
             _untie_what_differs(model, sources)
@@ -89,7 +89,7 @@ def from_pretrained(
         _materialize(
             model, ep_size=ep_size, mesh=mesh, mp_policy=mp_policy, max_tokens=max_tokens, micro_batches=micro_batches
         )
-        with together(group_of(model)):
+        with fail_together(group_of(model)):
             state = model.state_dict()
             for source in sources:
                 source.read_into(model, state)
@@ -111,13 +111,13 @@ def from_config(
 
     group = _ranks_of_model(ep_size, mesh)
     with _sharing_errors(group):
-        with together(group):
+        with fail_together(group):
             model, source = skeleton(config, dtype), skeleton(config, dtype)
         _check_same_config(model, group)
     device = _materialize(
         model, ep_size=ep_size, mesh=mesh, mp_policy=mp_policy, max_tokens=max_tokens, micro_batches=micro_batches
     )
-    seed = gather(int(torch.randint(2**62, ())), group_of(model))[0]
+    seed = all_gather_object(int(torch.randint(2**62, ())), group_of(model))[0]
     state = model.state_dict()
 
     def take_weights() -> None:
@@ -173,13 +173,15 @@ def _check_plain(config: Any) -> None:
 def _ranks_of_model(ep_size: int | None, mesh: DeviceMesh | None) -> Group:
     if not torch.distributed.is_initialized():
         init_distributed()
-    return everyone() if mesh is None else build_meshes("cpu", ep_size, mesh).group
+    return world_group() if mesh is None else build_meshes("cpu", ep_size, mesh).group
 
 
 def _sharing_errors(group: Group) -> AbstractContextManager[None]:
     """Around collectives of `group`, whose errors must also reach the ranks of other meshes."""
     return (
-        nullcontext() if group is None or group.size() == torch.distributed.get_world_size() else together(everyone())
+        nullcontext()
+        if group is None or group.size() == torch.distributed.get_world_size()
+        else fail_together(world_group())
     )
 
 
@@ -218,7 +220,7 @@ def _set_generation_config(model: Any, folder: Path, overrides: dict[str, Any]) 
 def _check_same_config(model: Any, group: Group) -> None:
     config = model.config
     settings = config.to_dict() | {"attn_implementation": config._attn_implementation, "_name_or_path": None}
-    first, *others = gather(settings, group)
+    first, *others = all_gather_object(settings, group)
     for rank, theirs in enumerate(others, start=1):
         for key in sorted(first.keys() | theirs.keys()):
             if repr(first.get(key)) != repr(theirs.get(key)):

@@ -14,9 +14,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from ep_moe.parallel.host import HostGroup
+from ep_moe.parallel.dtensor import copy_from_first, local_tensor
+from ep_moe.parallel.host_group import HostGroup
 from ep_moe.parallel.meshes import Meshes
-from ep_moe.parallel.shards import copy_from_first, local
 from ep_moe.training.expert_shards import as_dtensor
 
 Place = tuple[nn.Module, str]
@@ -86,7 +86,7 @@ class Replicas:
         for parameter, is_used in zip(self.parameters, used, strict=True):
             if is_used:
                 parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-                by_dtype[parameter.dtype].append(local(parameter.grad))
+                by_dtype[parameter.dtype].append(local_tensor(parameter.grad))
         for dtype, grads in by_dtype.items():
             joined = torch.cat([grad.flatten() for grad in grads]).to(torch.promote_types(dtype, torch.float32))
             dist.all_reduce(joined, group=self._meshes.group)

@@ -9,14 +9,14 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from ep_moe._utils.modules import plain_name
 from ep_moe.integrations._deepspeed_saving import master_of
 from ep_moe.integrations.deepspeed import LOCAL_EXPERTS
-from ep_moe.parallel.agreement import Group, everyone
-from ep_moe.parallel.shards import whole
+from ep_moe.parallel.collectives import Group, world_group
+from ep_moe.parallel.dtensor import full_tensor
 
 
 def group_of(model: nn.Module) -> Group:
     """The ranks that hold `model` between them."""
     inside = (vars(module)["_training_group"] for module in model.modules() if "_training_group" in vars(module))
-    return next(inside, everyone())
+    return next(inside, world_group())
 
 
 def logical_state(model: nn.Module) -> dict[str, Any]:
@@ -33,8 +33,8 @@ def logical_state(model: nn.Module) -> dict[str, Any]:
 def whole_value(tensor: Tensor, parameter: Tensor | None) -> Tensor:
     """Gather `parameter`'s entry in `logical_state`, in fp32 if DeepSpeed trains such a copy. Every rank calls it."""
     if parameter is None or (master := master_of(parameter)) is None:
-        return whole(tensor)
-    return whole(
+        return full_tensor(tensor)
+    return full_tensor(
         DTensor.from_local(master, tensor.device_mesh, tensor.placements) if isinstance(tensor, DTensor) else master
     )
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from ep_moe._utils.files import check_format, flush, locked_folder, read_json, write_json
 from ep_moe.integrations.checksums import CHECKSUMS, listed_file
-from ep_moe.parallel.agreement import Group, check_same, gather, is_first, together
+from ep_moe.parallel.collectives import Group, all_gather_object, check_same, fail_together, is_first
 
 _FORMAT, _VERSION = "ep_moe checkpoint", 2
 _MANIFEST = "checkpoint.json"
@@ -28,9 +28,9 @@ def has_checkpoint(path: Path) -> bool:
 def new_state(path: Path, group: Group) -> Iterator[Path]:
     """Yield an empty folder, which is the checkpoint after the block. If the block raises, it must on all ranks."""
     check_same("the checkpoint's path", str(path), group)
-    folder = path / gather(f"state-{uuid.uuid4().hex}", group)[0]
+    folder = path / all_gather_object(f"state-{uuid.uuid4().hex}", group)[0]
     with ExitStack() as stack:
-        with together(group):
+        with fail_together(group):
             if is_first(group):
                 stack.enter_context(locked_folder(path))
                 remove_orphans(path)
@@ -39,7 +39,7 @@ def new_state(path: Path, group: Group) -> Iterator[Path]:
                 flush(path)
                 folder.mkdir()
         yield folder
-        with together(group):
+        with fail_together(group):
             if is_first(group):
                 sizes = {file.name: file.stat().st_size for file in sorted(folder.iterdir())}
                 write_json(

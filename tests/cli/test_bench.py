@@ -50,7 +50,7 @@ def test_zipf_routing_falls_with_the_rank_and_names_no_expert_twice(top_k, expec
 
 
 def test_granite_routing_has_the_recorded_load_of_the_most_uneven_layer():
-    recorded = json.loads((Path(__file__).parents[1] / "planning/fixtures/granite-load.json").read_text())
+    recorded = json.loads((Path(__file__).parents[1] / "parallel/fixtures/granite-load.json").read_text())
     layers = torch.tensor(recorded["halves"]).sum(0) / 8192
     expected = layers[layers.std(1).argmax()].sort(descending=True).values
     assert load_of("granite", 32, 8).tolist() == pytest.approx(expected.tolist(), abs=0.01)

@@ -27,7 +27,7 @@ from ep_moe.kernels.common.activations import Activation
 from ep_moe.kernels.dense.hyper_connections import Mixing, read_streams, write_streams
 from ep_moe.kernels.dense.norm import add_and_norm
 from ep_moe.kernels.experts.gemv import few_experts, project
-from ep_moe.parallel.placement import Placement
+from ep_moe.parallel.placement.layer import Placement
 from tests.kernels.quant.cases import FORMATS, random_weight
 
 integers = partial(torch.zeros, dtype=torch.int32)

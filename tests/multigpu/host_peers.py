@@ -7,7 +7,7 @@ import tempfile
 def serve(*place):
     importlib.import_module("tests.conftest")  # it defines the kernels for the interpreter
     from ep_moe.kernels.comm import address, collect, copy, pack
-    from ep_moe.parallel import symmetric
+    from ep_moe.parallel.dispatch.transports import symmetric_memory as symmetric
 
     for module in (address, collect, copy, pack):
         module.use_kernel = lambda tensor: True
@@ -22,12 +22,12 @@ _mapped = []
 def _allocate(size, group, device):
     import torch
 
-    from ep_moe.parallel.agreement import gather
+    from ep_moe.parallel.collectives import all_gather_object
 
     with tempfile.NamedTemporaryFile() as file:
         file.truncate(size)
-        boxes = [torch.from_file(name, True, size, dtype=torch.uint8) for name in gather(file.name, group)]
+        boxes = [torch.from_file(name, True, size, dtype=torch.uint8) for name in all_gather_object(file.name, group)]
         boxes[group.rank()][: 2**20] = 255  # NaN
-        gather(None, group)
+        all_gather_object(None, group)
     _mapped.extend(boxes)
     return boxes[group.rank()], [box.data_ptr() for box in boxes]

@@ -3,7 +3,7 @@
 import json
 from datetime import datetime
 
-from ep_moe.parallel.agreement import everyone
+from ep_moe.parallel.collectives import world_group
 from ep_moe.training._run.corpus import open_corpus
 from ep_moe.training._run.encoding import Encoder
 from tests.tiny_models import END, VOCAB, byte_tokenizer
@@ -12,7 +12,7 @@ TEMPLATE = "{% for m in messages %}{{ m.content }}<end>{% endfor %}"
 
 
 def _read(device, path, shared):
-    encode, group = Encoder(byte_tokenizer(TEMPLATE), datetime(2020, 2, 3)), everyone() if shared else None
+    encode, group = Encoder(byte_tokenizer(TEMPLATE), datetime(2020, 2, 3)), world_group() if shared else None
     with open_corpus([path], encode, 16, VOCAB, path.with_name("tokens"), group) as corpus:
         tokens = [corpus.tokens(piece).tolist() for piece in range(len(corpus.pieces))]
         return corpus.cut, corpus.skipped, corpus.stop_token_ids, corpus.digest, tokens

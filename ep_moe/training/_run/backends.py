@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ep_moe.integrations import deepspeed
 from ep_moe.integrations._deepspeed_checkpoints import remove_latest
-from ep_moe.parallel.agreement import everyone, is_first, together
+from ep_moe.parallel.collectives import fail_together, is_first, world_group
 from ep_moe.training._run.recipe import Recipe
 from ep_moe.training.checkpoint import load_checkpoint, save_checkpoint
 from ep_moe.training.clipping import clip_grad_norm_
@@ -92,14 +92,14 @@ class DeepSpeed:
         return None if norm is None else float(norm)
 
     def save(self, folder: Path, step: int) -> None:
-        with new_state(folder, everyone()) as state:
+        with new_state(folder, world_group()) as state:
             self._engine.save_checkpoint(folder, tag=state.name, save_latest=False)
-        with together(everyone()):
-            if is_first(everyone()):
+        with fail_together(world_group()):
+            if is_first(world_group()):
                 remove_latest(folder)  # version 1 had DeepSpeed's own layout
 
     def load(self, folder: Path) -> int:
-        with together(everyone()):
+        with fail_together(world_group()):
             tag = named_state(folder).name if has_checkpoint(folder) else None
         self._engine.load_checkpoint(folder, tag)
         return self._engine.global_steps

@@ -15,7 +15,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from ep_moe.parallel.agreement import Group, gather, together
+from ep_moe.parallel.collectives import Group, all_gather_object, fail_together
 from ep_moe.training._run.documents import Document, read_documents
 from ep_moe.training._run.encoding import Encoder, Example
 
@@ -75,14 +75,14 @@ def open_corpus(
     names = [scratch.with_name(f"{scratch.name}-{other}") for other in range(world)]
     own = _Share(rank)
     try:
-        with together(group), names[rank].open("wb") as file:
+        with fail_together(group), names[rank].open("wb") as file:
             for number, document in enumerate(chain.from_iterable(map(read_documents, paths))):
                 if number % world == rank:
                     own.add(number, _example(document, encode, vocab_size), seq_len, file)
-        shares = gather(own, group)
+        shares = all_gather_object(own, group)
         table = np.concatenate([np.array(share.pieces, dtype=np.int64).reshape(-1, 4) for share in shares])
         skipped = sum(share.skipped for share in shares)
-        with together(group):
+        with fail_together(group):
             if not len(table):
                 why = f": no chat has a target within --seq-len, {seq_len} tokens" if skipped else ""
                 raise ValueError(f"there is nothing to predict in {', '.join(map(str, paths))}{why}")

@@ -5,8 +5,8 @@ import torch
 from benchmarks.compile_only import compile_only, resources
 from ep_moe.kernels.comm import address, barrier, collect, copy, pack
 from ep_moe.kernels.comm.buffers import Peers
-from ep_moe.parallel.placement import Placement
-from ep_moe.parallel.trip import Message, message_layout
+from ep_moe.parallel.dispatch.transports.base import Message, message_layout
+from ep_moe.parallel.placement.layer import Placement
 
 x, weights, ids = torch.empty(8, 7168, dtype=torch.bfloat16), torch.empty(8, 8), torch.empty(8, 8, dtype=torch.int32)
 peers, stops = Peers(torch.zeros(8, dtype=torch.int64), torch.zeros((), dtype=torch.bool)), address.empty_stops(ids)

@@ -8,8 +8,8 @@ from ep_moe.kernels.comm.buffers import Peers
 from ep_moe.kernels.comm.collect import collect_into
 from ep_moe.kernels.comm.copy import publish_into, unpack_into
 from ep_moe.kernels.comm.pack import pack_into
-from ep_moe.parallel.placement import Placement
-from ep_moe.parallel.trip import Message, message_layout
+from ep_moe.parallel.dispatch.transports.base import Message, message_layout
+from ep_moe.parallel.placement.layer import Placement
 from tests.processes import output_of
 
 PLACEMENT = [[0, 1], [2], [], [3, 4, 0]]

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ep_moe.kernels.comm.barrier import MAX_RANKS
-from ep_moe.parallel.agreement import gather
+from ep_moe.parallel.collectives import all_gather_object
 
 _NO_MULTICAST = "TORCH_SYMM_MEM_DISABLE_MULTICAST"
 
@@ -43,7 +43,7 @@ def obstacle_here(device: torch.device, ranks: int) -> str | None:
 def obstacle_between(group: dist.ProcessGroup, device: torch.device) -> str | None:
     """What keeps this rank from the other ranks' cards, which are on its host."""
     visible = [str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count())]
-    cards = gather(visible[device.index], group)
+    cards = all_gather_object(visible[device.index], group)
     if not set(cards) <= set(visible):
         return "a rank cannot see the others' GPUs (CUDA_VISIBLE_DEVICES)"
     if len(set(cards)) < len(cards) and os.environ.get("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES") != "1":
@@ -55,7 +55,7 @@ def obstacle_between(group: dist.ProcessGroup, device: torch.device) -> str | No
 
 
 def raise_together(obstacle: str | None, group: dist.ProcessGroup) -> None:
-    if found := next(filter(None, gather(obstacle, group)), None):
+    if found := next(filter(None, all_gather_object(obstacle, group)), None):
         raise NoPeerMemoryError(found)
 
 
@@ -64,10 +64,10 @@ def allocate(size: int, group: dist.ProcessGroup, device: torch.device) -> tuple
     from torch.distributed import _symmetric_memory
 
     global _rendezvous
-    if len(set(gather(size, group))) > 1:
+    if len(set(all_gather_object(size, group))) > 1:
         raise ValueError("the ranks of the expert group disagree on the size of a dispatch")
     # torch numbers a process's rendezvous, whatever their group, and ranks whose numbers differ would never meet.
-    if len(set(gather(_rendezvous, group))) > 1:
+    if len(set(all_gather_object(_rendezvous, group))) > 1:
         raise NoPeerMemoryError("some of the ranks also use peer memory in another group")
     obstacle = None
     torch.cuda.empty_cache()  # this memory does not come from torch's allocator

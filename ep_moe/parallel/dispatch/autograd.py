@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ep_moe._utils.torch_compat import outside_selective_checkpoint
-from ep_moe.parallel.pending import Pending
-from ep_moe.parallel.trip import Arrival, Marks, Trip
+from ep_moe.parallel.dispatch.pending import Pending
+from ep_moe.parallel.dispatch.transports.base import Arrival, Marks, Trip
 
 
 def send(trip: Trip, x: Tensor, ids: Tensor, weights: Tensor) -> Pending[Arrival]:

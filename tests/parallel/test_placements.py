@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from ep_moe.parallel.placements import Placements
+from ep_moe.parallel.placement.table import Placements
 
 VERSION_1 = Path(__file__).parent / "fixtures/placements-v1.json"
 STORED = Placements(4, [[[0, 1, 2], [0, 3]], [[3, 1, 0], [2, 1]]])

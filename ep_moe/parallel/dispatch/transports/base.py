@@ -11,7 +11,7 @@ from torch import Tensor
 from ep_moe._utils.tensors import cdiv
 from ep_moe.kernels.comm.buffers import Layout, Stops
 from ep_moe.kernels.quant.fp8_rows import GROUP
-from ep_moe.parallel.pending import Pending
+from ep_moe.parallel.dispatch.pending import Pending
 
 
 class Marks(NamedTuple):

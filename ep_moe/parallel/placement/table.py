@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ep_moe._utils.checks import check_expert_count, check_shape
 from ep_moe._utils.files import check_format, check_replaceable, read_json, replacing
-from ep_moe.parallel.placement import Placement
+from ep_moe.parallel.placement.layer import Placement
 
 _FORMAT, _VERSION = "ep_moe placements file", 1
 

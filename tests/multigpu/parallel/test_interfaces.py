@@ -7,7 +7,8 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from ep_moe.parallel import host, interfaces
+from ep_moe.parallel import host_group as host
+from ep_moe.parallel import interfaces
 
 NAMES = ["lo", "docker0", "eth10", "eth1", "ib0"]
 

@@ -20,14 +20,14 @@ from ep_moe._utils.tensors import needs_grad
 from ep_moe._utils.torch_compat import outside_selective_checkpoint
 from ep_moe.kernels.comm.address import locate
 from ep_moe.kernels.routing.workspace import current_slot, use_workspace_lane
-from ep_moe.parallel import exchange
-from ep_moe.parallel.dispatched import Dispatched, Handle
-from ep_moe.parallel.link import Link
-from ep_moe.parallel.peer import BriefPeerTrip
-from ep_moe.parallel.pending import Pending
-from ep_moe.parallel.placement import Placement
-from ep_moe.parallel.terms import DTYPES, PEER_MEMORY_CHOICES, Terms
-from ep_moe.parallel.trip import Arrival, Trip
+from ep_moe.parallel.dispatch import autograd as exchange
+from ep_moe.parallel.dispatch.header import DTYPES, PEER_MEMORY_CHOICES, Terms
+from ep_moe.parallel.dispatch.pending import Pending
+from ep_moe.parallel.dispatch.transports.base import Arrival, Trip
+from ep_moe.parallel.dispatch.transports.peer import BriefPeerTrip
+from ep_moe.parallel.dispatch.transports.select import Link
+from ep_moe.parallel.dispatch.types import Dispatched, Handle
+from ep_moe.parallel.placement.layer import Placement
 
 _MAX_TOKENS = 2**22
 _MAX_MICRO_BATCHES = 8

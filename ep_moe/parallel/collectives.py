@@ -14,7 +14,7 @@ _T = TypeVar("_T")
 Group = dist.ProcessGroup | None
 
 
-def everyone() -> Group:
+def world_group() -> Group:
     return dist.group.WORLD if dist.is_initialized() else None
 
 
@@ -22,7 +22,7 @@ def is_first(group: Group) -> bool:
     return group is None or group.rank() == 0
 
 
-def gather(value: _T, group: Group) -> list[_T]:
+def all_gather_object(value: _T, group: Group) -> list[_T]:
     """Every rank's `value`, in rank order, on every rank."""
     if group is None or group.size() == 1:
         return [value]
@@ -33,7 +33,7 @@ def gather(value: _T, group: Group) -> list[_T]:
 
 
 @contextmanager
-def together(group: Group) -> Iterator[None]:
+def fail_together(group: Group) -> Iterator[None]:
     """Run a block that has no collectives, and may take any time. If it raises on any rank, it raises on all."""
     if group is None or group.size() == 1:
         yield
@@ -42,7 +42,7 @@ def together(group: Group) -> Iterator[None]:
 
     def share(failure: tuple[type[Exception], str] | None) -> list[tuple[type[Exception], str] | None]:
         block.wait()
-        failures = gather(failure, group)
+        failures = all_gather_object(failure, group)
         block.release()
         return failures
 
@@ -59,7 +59,7 @@ def together(group: Group) -> Iterator[None]:
 
 
 def check_same(name: str, value: object, group: Group) -> None:
-    first, *others = gather(value, group)
+    first, *others = all_gather_object(value, group)
     for rank, other in enumerate(others, start=1):
         if other != first:
             raise ValueError(f"{name} is {first} on rank 0 but {other} on rank {rank}")

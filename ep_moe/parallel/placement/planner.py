@@ -15,8 +15,8 @@ import numpy as np
 
 from ep_moe._utils.checks import MAX_EXPERTS, check_expert_count, check_range
 from ep_moe.kernels.routing.expert_map import owned_experts
-from ep_moe.parallel.placements import Load, Placements, checked_load
-from ep_moe.parallel.relabel import keep_in_place
+from ep_moe.parallel.placement.relabel import keep_in_place
+from ep_moe.parallel.placement.table import Load, Placements, checked_load
 
 _BALANCED = 1.002  # times the mean: the counts' own noise is larger
 _WORTH_MOVING = 1.01  # weights move only to take more than this off the busiest rank

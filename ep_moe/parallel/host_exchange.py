@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from ep_moe.parallel.agreement import gather
+from ep_moe.parallel.collectives import all_gather_object
 
 _FOLDER = Path("/dev/shm")
 _NOTE_BYTES = 256
@@ -61,10 +61,10 @@ def open_board(group: dist.ProcessGroup) -> Board | None:
             with suppress(OSError):
                 path.touch(0o600)
                 path.write_bytes(bytes(size))
-        shared = gather(path, group)[0]
+        shared = all_gather_object(path, group)[0]
         with suppress(OSError, ValueError), shared.open("r+b") as file:
             memory = mmap.mmap(file.fileno(), size)
-        everywhere = all(gather(memory is not None, group))
+        everywhere = all(all_gather_object(memory is not None, group))
     finally:
         with suppress(OSError):
             path.unlink()

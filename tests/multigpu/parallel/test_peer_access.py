@@ -9,7 +9,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed import _symmetric_memory
 
-from ep_moe.parallel import Dispatcher, channel, symmetric
+from ep_moe.parallel import Dispatcher
+from ep_moe.parallel.dispatch.transports import peer_buffers as channel
+from ep_moe.parallel.dispatch.transports import symmetric_memory as symmetric
 
 NO_MULTICAST = "TORCH_SYMM_MEM_DISABLE_MULTICAST"
 

@@ -17,11 +17,11 @@ from ep_moe.kernels.comm.barrier import MAX_RANKS, PAD_WORDS, Verdict, barrier
 from ep_moe.kernels.comm.buffers import LINE, Peers, Stops
 from ep_moe.kernels.comm.collect import collect_into
 from ep_moe.kernels.comm.pack import pack_into
-from ep_moe.parallel import symmetric
-from ep_moe.parallel.agreement import gather
-from ep_moe.parallel.board import Board, open_board
-from ep_moe.parallel.pending import Pending
-from ep_moe.parallel.symmetric import NoPeerMemoryError, raise_together
+from ep_moe.parallel.collectives import all_gather_object
+from ep_moe.parallel.dispatch.pending import Pending
+from ep_moe.parallel.dispatch.transports import symmetric_memory as symmetric
+from ep_moe.parallel.dispatch.transports.symmetric_memory import NoPeerMemoryError, raise_together
+from ep_moe.parallel.host_exchange import Board, open_board
 
 _T = TypeVar("_T")
 
@@ -153,7 +153,7 @@ class Channel:
 
     def _settle(self) -> None:
         self._streams.synchronize(self.device)
-        gather(None, self.group)
+        all_gather_object(None, self.group)
 
 
 def open_channel(group: dist.ProcessGroup, device: torch.device) -> Channel:
@@ -166,7 +166,7 @@ def open_channel(group: dist.ProcessGroup, device: torch.device) -> Channel:
         return _channels.setdefault((group, device), Channel(group, device, board))
     channel.board, channel.obstacle = board, None
     torch.get_device_module(device).synchronize(device)
-    if any(gather(channel.report, group)):
+    if any(all_gather_object(channel.report, group)):
         channel._restart()
     return channel
 

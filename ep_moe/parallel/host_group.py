@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ep_moe.parallel.agreement import Group, everyone, gather
+from ep_moe.parallel.collectives import Group, all_gather_object, world_group
 from ep_moe.parallel.interfaces import gloo_interface
 from ep_moe.parallel.timeouts import timeout_of
 
@@ -51,7 +51,7 @@ class HostGroup:
         self.flush()
         checksums, complaints, flags = rows.T.tolist()
         if len(set(checksums)) > 1 or any(complaints):
-            raise _difference(gather((facts, complaint), self._group))
+            raise _difference(all_gather_object((facts, complaint), self._group))
         return any(flags)
 
     def flush(self) -> None:
@@ -72,8 +72,8 @@ class HostGroup:
 
 def host_group(group: Group) -> HostGroup:
     """For the ranks of `group`. Every rank of the job calls it, each with its own group."""
-    groups = gather(tuple(dist.get_process_group_ranks(group)), everyone())
-    return _host_group(tuple(sorted(set(groups))), everyone())
+    groups = all_gather_object(tuple(dist.get_process_group_ranks(group)), world_group())
+    return _host_group(tuple(sorted(set(groups))), world_group())
 
 
 @functools.cache  # process groups are slow to make, and are never freed

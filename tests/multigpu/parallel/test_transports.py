@@ -10,7 +10,9 @@ from torch.utils.checkpoint import checkpoint
 
 from ep_moe import shard_experts
 from ep_moe.kernels import WorkspaceManager
-from ep_moe.parallel import Dispatcher, dispatched, symmetric
+from ep_moe.parallel import Dispatcher
+from ep_moe.parallel.dispatch import types as dispatched
+from ep_moe.parallel.dispatch.transports import symmetric_memory as symmetric
 from tests.moe.layers import expected_of, random_tokens, results_of, small_moe
 from tests.multigpu.test_layer import expected_here
 from tests.multigpu.transports import MAX_TOKENS, TRANSPORTS, WORLDS, split_for_training

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from ep_moe.integrations.deepspeed import _start
 from ep_moe.parallel import init_distributed
-from ep_moe.parallel.agreement import gather
+from ep_moe.parallel.collectives import all_gather_object
 from tests.cli.commands import ROOT, finish, start
 from tests.multigpu.stand_in_gpus import StandInGpus
 from tests.processes import as_one, run_processes
@@ -35,7 +35,7 @@ def _start_rank(sees="abcd", *, host="one", local_rank=None, set_device=None, as
     else:
         assert init_distributed(ask) == gpus.bound == torch.device("cuda", gpus.current())
     with ThreadPoolExecutor() as thread:
-        thread.submit(gather, None, dist.group.WORLD).result()
+        thread.submit(all_gather_object, None, dist.group.WORLD).result()
         extra = then and thread.submit(then).result()
     (index,) = gpus.collectives
     shares, loopback = "NCCL_HOSTID" in os.environ, "NCCL_SOCKET_IFNAME" in os.environ
@@ -85,7 +85,7 @@ def _gather_on_real_cards(own_group):
     else:
         init_distributed()
     with ThreadPoolExecutor() as thread:
-        assert thread.submit(gather, dist.get_rank(), dist.group.WORLD).result() == [0, 1]
+        assert thread.submit(all_gather_object, dist.get_rank(), dist.group.WORLD).result() == [0, 1]
     dist.destroy_process_group()
 
 

@@ -13,10 +13,10 @@ from ep_moe.kernels.comm.buffers import Layout, Peers, Stops
 from ep_moe.kernels.comm.collect import collect_into
 from ep_moe.kernels.comm.copy import publish_into, unpack_into
 from ep_moe.kernels.comm.pack import pack_into
-from ep_moe.parallel.channel import Channel, raise_reported
-from ep_moe.parallel.pending import Pending
-from ep_moe.parallel.terms import Terms
-from ep_moe.parallel.trip import Arrival, Marks, Message, message_layout
+from ep_moe.parallel.dispatch.header import Terms
+from ep_moe.parallel.dispatch.pending import Pending
+from ep_moe.parallel.dispatch.transports.base import Arrival, Marks, Message, message_layout
+from ep_moe.parallel.dispatch.transports.peer_buffers import Channel, raise_reported
 
 
 class _Stage(IntEnum):

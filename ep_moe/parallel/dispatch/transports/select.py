@@ -10,13 +10,14 @@ from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv
 from ep_moe.kernels.comm.address import Homes
-from ep_moe.parallel import handshake, peer
-from ep_moe.parallel.all_to_all import ExactTrip, PaddedTrip
-from ep_moe.parallel.channel import Channel, open_channel, raise_reported
-from ep_moe.parallel.symmetric import NoPeerMemoryError
-from ep_moe.parallel.terms import PEER_MEMORY_CHOICES, REFUSAL, Terms, check_agreement
+from ep_moe.parallel.dispatch import handshake
+from ep_moe.parallel.dispatch.header import PEER_MEMORY_CHOICES, REFUSAL, Terms, check_agreement
+from ep_moe.parallel.dispatch.transports import peer
+from ep_moe.parallel.dispatch.transports.all_to_all import ExactTrip, PaddedTrip
+from ep_moe.parallel.dispatch.transports.base import Trip
+from ep_moe.parallel.dispatch.transports.peer_buffers import Channel, open_channel, raise_reported
+from ep_moe.parallel.dispatch.transports.symmetric_memory import NoPeerMemoryError
 from ep_moe.parallel.timeouts import timeout_of
-from ep_moe.parallel.trip import Trip
 
 
 class Link:

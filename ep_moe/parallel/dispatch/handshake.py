@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ep_moe._utils.checks import check_values
-from ep_moe.parallel.terms import REFUSAL, Terms, check_agreement
+from ep_moe.parallel.dispatch.header import REFUSAL, Terms, check_agreement
 
 
 class Counts(NamedTuple):

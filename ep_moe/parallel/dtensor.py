@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 
-def local(tensor: Tensor) -> Tensor:
+def local_tensor(tensor: Tensor) -> Tensor:
     """This rank's part, sharing its memory, outside autograd."""
     tensor = tensor.detach()
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def whole(tensor: Tensor) -> Tensor:
+def full_tensor(tensor: Tensor) -> Tensor:
     """All ranks' parts, gathered on each."""
     tensor = tensor.detach()
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
@@ -31,7 +31,7 @@ def own_slices(tensor: Tensor) -> tuple[slice, ...]:
 
 def fill_from(tensor: Tensor, source: Any) -> None:
     """Copy in this rank's part of `source`: a whole tensor, or anything that slices like one."""
-    part = local(tensor)
+    part = local_tensor(tensor)
     if part.numel():
         part.copy_(source[own_slices(tensor)])
 

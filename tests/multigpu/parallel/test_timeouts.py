@@ -16,7 +16,7 @@ import typer
 from ep_moe.cli._job import start_job
 from ep_moe.integrations.deepspeed import initialize
 from ep_moe.parallel import init_distributed
-from ep_moe.parallel.agreement import gather, together
+from ep_moe.parallel.collectives import all_gather_object, fail_together
 from ep_moe.parallel.meshes import build_meshes
 from tests.cli.commands import ep_moe_call
 from tests.processes import as_one, run_processes
@@ -26,7 +26,7 @@ SHORT = 2  # seconds
 
 
 def _timeouts_of_all_groups(device):
-    gather(None, dist.group.WORLD)  # no rank leaves while another still connects
+    all_gather_object(None, dist.group.WORLD)  # no rank leaves while another still connects
     groups = dist.distributed_c10d._world.pg_map
     assert len(groups) > 2
     return {group._get_backend(device).options._timeout.total_seconds() for group in groups}
@@ -62,7 +62,7 @@ def test_it_reaches_deepspeeds_groups():
 
 def _shorten():
     """After the start, which may take longer than that on a busy machine."""
-    gather(None, dist.group.WORLD)
+    all_gather_object(None, dist.group.WORLD)
     dist.group.WORLD.set_timeout(timedelta(seconds=SHORT))
 
 
@@ -86,10 +86,10 @@ def _be_slow_in_each_kind_of_block():
     with start_job(None) as job:
         _shorten()
         world = dist.group.WORLD
-        for slow, outer, inner in [(0, nullcontext(), together(world)), (1, job.together(), nullcontext())]:
+        for slow, outer, inner in [(0, nullcontext(), fail_together(world)), (1, job.together(), nullcontext())]:
             with outer, inner:
                 time.sleep(2 * SHORT * (job.rank == slow))
-        with job.together(), pytest.raises(OSError, match="the disk is full"), together(world):
+        with job.together(), pytest.raises(OSError, match="the disk is full"), fail_together(world):
             if job.rank == 0:
                 raise OSError("the disk is full")
             time.sleep(2 * SHORT)
@@ -106,7 +106,7 @@ def _lose_rank_1(in_job, how):
         with pytest.raises(typer.Exit if in_job else TimeoutError) as caught:
             if job.rank == 1 and how == "never enters":
                 time.sleep(600)
-            with job.together() if in_job else together(dist.group.WORLD):
+            with job.together() if in_job else fail_together(dist.group.WORLD):
                 if job.rank == 1:
                     time.sleep(SHORT / 2)
                     os.kill(os.getpid(), signal.SIGSTOP)  # its sockets stay open, as when its machine fails
@@ -124,16 +124,16 @@ def test_a_silent_rank_is_named(monkeypatch, in_job, how):
 
 def _run_many_blocks(device):
     def keys():
-        with together(dist.group.WORLD):
+        with fail_together(dist.group.WORLD):
             pass
-        gather(None, dist.group.WORLD)
+        all_gather_object(None, dist.group.WORLD)
         count = dist.group.WORLD.get_group_store().num_keys()
-        gather(None, dist.group.WORLD)
+        all_gather_object(None, dist.group.WORLD)
         return count
 
     before = keys()
     for _ in range(50):
-        with together(dist.group.WORLD):
+        with fail_together(dist.group.WORLD):
             pass
     return keys() - before
 
@@ -159,7 +159,7 @@ def _leave_right_after_a_block():
             time.sleep(0.05)
 
     dist.all_gather_object = gather_then_let_rank_0_leave
-    with together(dist.group.WORLD):
+    with fail_together(dist.group.WORLD):
         pass
     dist.destroy_process_group()
 

@@ -11,10 +11,10 @@ from ep_moe.kernels.comm.buffers import Peers, Stops
 from ep_moe.kernels.comm.collect import collect_into
 from ep_moe.kernels.comm.pack import pack_into
 from ep_moe.kernels.routing.sort import sort_pairs
-from ep_moe.parallel.handshake import shake_hands
-from ep_moe.parallel.pending import Pending
-from ep_moe.parallel.terms import Terms
-from ep_moe.parallel.trip import Arrival, Marks, Message, message_layout
+from ep_moe.parallel.dispatch.handshake import shake_hands
+from ep_moe.parallel.dispatch.header import Terms
+from ep_moe.parallel.dispatch.pending import Pending
+from ep_moe.parallel.dispatch.transports.base import Arrival, Marks, Message, message_layout
 
 
 class _AllToAllTrip:

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import torch
 
-from ep_moe.parallel.placements import Placements
-from ep_moe.parallel.planner import plan_placements
-from ep_moe.parallel.relabel import keep_in_place
+from ep_moe.parallel.placement.planner import plan_placements
+from ep_moe.parallel.placement.relabel import keep_in_place
+from ep_moe.parallel.placement.table import Placements
 
 
 def busiest(layer, tokens):

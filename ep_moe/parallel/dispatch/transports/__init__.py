@@ -1,0 +1,1 @@
+"""The ways in which rows can travel between ranks, and the choice among them."""

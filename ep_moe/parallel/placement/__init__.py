@@ -1,0 +1,1 @@
+"""Which rank holds which experts, and the load balancer (EPLB) that decides it."""
