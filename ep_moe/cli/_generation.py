@@ -17,9 +17,9 @@ from ep_moe.cli._prompts import Prompt, collect_prompts, encode_prompts
 from ep_moe.cli._stock_answers import run_stock
 from ep_moe.cli._terminal import shown
 from ep_moe.engine import SamplingParams
-from ep_moe.integrations.fingerprint import check_same_model, digest_of, model_digest, tokenizer_digest
+from ep_moe.hf.fingerprint import check_same_model, digest_of, model_digest, tokenizer_digest
+from ep_moe.hf.manifest import check_export
 from ep_moe.parallel.collectives import check_same, world_group
-from ep_moe.training.export_folder import check_export
 
 _Run = Callable[[list[list[int]], list[SamplingParams], AfterStep], None]
 

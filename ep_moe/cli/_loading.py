@@ -12,10 +12,10 @@ from huggingface_hub.utils import validate_repo_id
 from ep_moe.cli._errors import CommandError, describe, failing_as
 from ep_moe.cli._job import Job
 from ep_moe.engine import Engine
+from ep_moe.hf.experts import is_experts
+from ep_moe.hf.hub import pin_revision, weight_files
 from ep_moe.integrations.experts import plan_splits
-from ep_moe.integrations.hub import pin_revision, weight_files
 from ep_moe.integrations.sharding import InferenceDispatcher, keep_shares
-from ep_moe.integrations.transformers import is_experts
 from ep_moe.models.decoder import Decoder
 from ep_moe.models.families import build_model
 from ep_moe.models.loading import open_checkpoint

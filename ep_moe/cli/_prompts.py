@@ -10,10 +10,10 @@ from ep_moe._utils.lines import open_lines, parse_json
 from ep_moe.cli._errors import CommandError, failing_as
 from ep_moe.cli._request_fields import COLUMNS_HINT, TEMPLATE_FIELDS, fields_of, is_batch_line, sampling_of
 from ep_moe.engine import SamplingParams
+from ep_moe.hf.chat.messages import read_chat
+from ep_moe.hf.chat.template import ChatEncoder
 from ep_moe.models.settings import longest_sequence
 from ep_moe.models.vocabulary import is_far_too_long
-from ep_moe.training._run.messages import read_chat
-from ep_moe.training._run.template import ChatEncoder
 
 ANSWER_FIELDS = ("text", "token_ids", "finish_reason", "logprobs")
 

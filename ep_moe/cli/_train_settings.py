@@ -10,8 +10,8 @@ import ep_moe
 from ep_moe.cli._errors import failing_as
 from ep_moe.cli._job import Job
 from ep_moe.cli._train_options import BackendName, Options
+from ep_moe.hf.routers import selection_biases
 from ep_moe.integrations.experts import check_even, find_experts
-from ep_moe.integrations.routers import selection_biases
 from ep_moe.models.settings import longest_sequence
 from ep_moe.parallel.collectives import check_same, world_group
 from ep_moe.parallel.meshes import check_ep_size

@@ -29,9 +29,9 @@ from ep_moe.cli._train_settings import (
     settings_of,
 )
 from ep_moe.cli._train_steps import take_steps
-from ep_moe.integrations.documents import keeps_documents_apart
-from ep_moe.integrations.fingerprint import digest_of, file_digests, model_digest, tokenizer_digest
-from ep_moe.integrations.hub import pin_revision
+from ep_moe.hf.documents import keeps_documents_apart
+from ep_moe.hf.fingerprint import digest_of, file_digests, model_digest, tokenizer_digest
+from ep_moe.hf.hub import pin_revision
 from ep_moe.parallel.collectives import world_group
 from ep_moe.training._run import folder
 from ep_moe.training._run.backends import Backend, DeepSpeed, Fsdp

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ep_moe.integrations.origin import note_origin
+from ep_moe.hf.origin import note_origin
 
 _optimized = WeakIdKeyDictionary()  # each parameter that an engine trains, and without ZeRO its fp32 copy
 

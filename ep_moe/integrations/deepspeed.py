@@ -14,12 +14,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ep_moe.hf.packed_rows import guard_packed_rows
+from ep_moe.hf.routers import selection_biases, watch_routers
 from ep_moe.integrations._deepspeed_checkpoints import guard_checkpoints
 from ep_moe.integrations._deepspeed_gradients import GradientGuard
 from ep_moe.integrations._deepspeed_saving import prepare_saving
-from ep_moe.integrations._packed_rows import guard_packed_rows
 from ep_moe.integrations.experts import Split, attach_dispatcher, check_even, forbid_save_pretrained, plan_splits
-from ep_moe.integrations.routers import selection_biases, watch_routers
 from ep_moe.parallel import Dispatcher, init_distributed
 from ep_moe.parallel.collectives import check_same, fail_together, world_group
 from ep_moe.parallel.devices import own_gpu

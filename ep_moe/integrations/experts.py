@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ep_moe._utils.checks import check_operands, check_shape
-from ep_moe.integrations.transformers import experts_forward, is_experts, per_expert_tensors, serve
+from ep_moe.hf.experts import experts_forward, is_experts, per_expert_tensors, serve
 from ep_moe.moe import Experts, QuantizedExperts
 from ep_moe.parallel import Dispatcher, Placements
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ep_moe.integrations.weights import check_shapes
+from ep_moe.hf.files import check_shapes
 from ep_moe.models.decoder import Decoder
 from ep_moe.moe import Experts
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from ep_moe._utils.tensors import cdiv
-from ep_moe.integrations.hub import model_file
-from ep_moe.integrations.weights import stored_tensors
+from ep_moe.hf.files import stored_tensors
+from ep_moe.hf.hub import model_file
 from ep_moe.kernels.quant import QuantizedWeight
 from ep_moe.kernels.quant.weight import checked_block
 from ep_moe.models.checkpoint import Stored

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ep_moe.integrations.hub import model_file
+from ep_moe.hf.hub import model_file
 
 _OTHER_FILES = ("tokenizer_config.json", "tokenizer.model", "tiktoken.model", "tekken.json", "vocab.json", "merges.txt")
 _BROKEN = "\ufffd"  # what bytes decode to that make no whole character

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from ep_moe._utils.checks import check_range
 from ep_moe._utils.rounding import converted
+from ep_moe.hf.files import check_shapes
+from ep_moe.hf.origin import note_origin
+from ep_moe.hf.routers import selection_biases
 from ep_moe.integrations.experts import find_experts, forbid_save_pretrained, matrices_of, use_our_kernels
-from ep_moe.integrations.origin import note_origin
-from ep_moe.integrations.routers import selection_biases
-from ep_moe.integrations.weights import check_shapes
 from ep_moe.moe.lora import LoRA
 from ep_moe.parallel.collectives import all_gather_object, fail_together, is_first
 from ep_moe.parallel.dtensor import fill_from

@@ -15,8 +15,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
 from ep_moe._utils.tensors import widen
+from ep_moe.hf.routers import selection_biases, trackers_of, watch_routers
 from ep_moe.integrations.experts import find_experts, use_our_kernels
-from ep_moe.integrations.routers import selection_biases, trackers_of, watch_routers
 from ep_moe.kernels.routing.counts import count_pairs
 from ep_moe.moe.passes import seen_in_graph
 from ep_moe.moe.recompute import after_backward, in_backward

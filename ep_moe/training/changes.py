@@ -9,8 +9,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ep_moe._utils.modules import plain_name
+from ep_moe.hf.routers import selection_biases
 from ep_moe.integrations._deepspeed_saving import is_optimized
-from ep_moe.integrations.routers import selection_biases
 
 _changed = WeakIdKeyDictionary()
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ep_moe.hf.files import check_shapes
+from ep_moe.hf.routers import selection_biases
 from ep_moe.integrations.checksums import CHECKSUMS, check_archive, check_checksums, write_checksums
-from ep_moe.integrations.routers import selection_biases
-from ep_moe.integrations.weights import check_shapes
 from ep_moe.parallel.collectives import all_gather_object, fail_together, is_first
 from ep_moe.training.adapters import adapter_settings
 from ep_moe.training.balance import reset_load

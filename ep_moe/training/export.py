@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ep_moe._utils.checks import FLOAT_DTYPES, check_choice
-from ep_moe.integrations.origin import Origin, SourceLostError, note_origin, origin_of
+from ep_moe.hf.origin import Origin, SourceLostError, note_origin, origin_of
 from ep_moe.parallel.collectives import Group, fail_together, is_first
 from ep_moe.training.export_config import generation_config, save_config, save_processor
 from ep_moe.training.export_folder import Draft, drafting

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from ep_moe._utils.checks import check_range
-from ep_moe.integrations.origin import Origin
-from ep_moe.integrations.weights import dtype_of
+from ep_moe.hf.files import dtype_of
+from ep_moe.hf.origin import Origin
 
 # An export has no remote code, no quantised weights, and its weights under the usual file names.
 _DROPPED = ("auto_map", "quantization_config", "transformers_weights")

@@ -9,7 +9,6 @@ import errno
 import itertools
 import os
 import shutil
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,13 +16,11 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ep_moe._utils.files import check_format, flush, locked_folder, read_json, write_json
-from ep_moe.integrations.hub import INDEX, SINGLE_FILE
-from ep_moe.integrations.weights import checksum, open_tensors
-from ep_moe.parallel.collectives import Group, all_gather_object, fail_together
+from ep_moe._utils.files import flush, locked_folder, read_json, write_json
+from ep_moe.hf.files import checksum
+from ep_moe.hf.hub import INDEX, SINGLE_FILE
+from ep_moe.hf.manifest import FORMAT, MANIFEST, VERSION, file_checksum, is_inside, read_manifest
 
-MANIFEST = "ep_moe_export.json"
-_FORMAT, _VERSION = "ep_moe export", 1
 _WORK = ".export.partial"
 _CONFIG = "config.json"
 # transformers reads each of these if it is there, also beside the files of another tokenizer.
@@ -71,7 +68,7 @@ class Draft:
             weight_map |= dict.fromkeys(keys, name)
         write_json(self.path / INDEX, {"metadata": {"total_size": self._size}, "weight_map": weight_map})
         checksums |= {name: file_checksum(self.path / name) for name in _files(self.path) if name not in checksums}
-        write_json(self.path / MANIFEST, {"format": _FORMAT, "version": _VERSION, "checksums": checksums})
+        write_json(self.path / MANIFEST, {"format": FORMAT, "version": VERSION, "checksums": checksums})
         new = _files(self.path)
         for name in new:
             shutil.copymode(self.path / INDEX, self.path / name)  # safetensors lets only their owner read its files
@@ -113,33 +110,10 @@ def drafting(folder: Path) -> Iterator[Draft]:
             _settle(folder)
 
 
-def file_checksum(path: Path) -> int:
-    if path.suffix != ".safetensors":
-        return zlib.crc32(path.read_bytes())
-    with open_tensors(path) as file:
-        return checksum({key: file.get_tensor(key) for key in file.keys()})  # noqa: SIM118 (it is no dict)
-
-
-def check_export(folder: Path, group: Group) -> None:
-    """If `folder` holds an export, compare its weights with their checksums. The ranks share the reading."""
-    with fail_together(group):
-        known = _manifest(folder)
-        if not (folder / INDEX).is_file() or file_checksum(folder / INDEX) != known.get(INDEX):
-            known = {}  # something else has since saved a model here
-    shards = [name for name in known if name.endswith(".safetensors")]
-    readers = [rank for rank, theirs in enumerate(all_gather_object(shards, group)) if theirs == shards]
-    with fail_together(group):
-        for name in shards[readers.index(0 if group is None else group.rank()) :: len(readers)]:
-            if file_checksum(folder / name) != known[name]:
-                raise ValueError(
-                    f"'{folder / name}' has changed since its export: if that was meant, delete {MANIFEST} beside it"
-                )
-
-
 def _check_replaceable(folder: Path) -> None:
     if (folder / "adapter_config.json").exists():
         raise ValueError(f"'{folder}' holds PEFT adapters, which transformers would add to the export: choose another")
-    _manifest(folder)
+    read_manifest(folder)
 
 
 def _check_links(folder: Path) -> None:
@@ -157,20 +131,9 @@ def _check_links(folder: Path) -> None:
         ) from error
 
 
-def _manifest(folder: Path) -> dict[str, int]:
-    try:
-        content = read_json(folder / MANIFEST) if (folder / MANIFEST).is_file() else {}
-    except ValueError:
-        return {}  # a damaged list must not stop the export that repairs the folder
-    if content.get("format") != _FORMAT:
-        return {}
-    check_format(folder / MANIFEST, content, _FORMAT, _VERSION)
-    return {name: known for name, known in content.get("checksums", {}).items() if _is_inside(name)}
-
-
 def _written_by_export(folder: Path) -> set[str]:
     """A file that was edited since is the user's, but for the configs."""
-    known, index = _manifest(folder), folder / INDEX
+    known, index = read_manifest(folder), folder / INDEX
     names = {MANIFEST}
     # Some exports have no manifest. They all indent their index by one space, and transformers does by two.
     if index.read_bytes().startswith(b'{\n "metadata"') if index.is_file() else known:
@@ -185,11 +148,7 @@ def _shards(folder: Path) -> set[str]:
         listed = read_json(folder / INDEX).get("weight_map", {}).values() if (folder / INDEX).is_file() else ()
     except ValueError:
         listed = ()
-    return {name for name in listed if name.endswith(".safetensors") and _is_inside(name)}
-
-
-def _is_inside(name: str) -> bool:
-    return not Path(name).is_absolute() and ".." not in Path(name).parts
+    return {name for name in listed if name.endswith(".safetensors") and is_inside(name)}
 
 
 def _files(folder: Path) -> list[str]:

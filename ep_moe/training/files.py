@@ -12,8 +12,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ep_moe._utils.files import check_format, replacing
-from ep_moe.integrations.hub import SINGLE_FILE
-from ep_moe.integrations.weights import checksum, open_tensors
+from ep_moe.hf.files import checksum, open_tensors
+from ep_moe.hf.hub import SINGLE_FILE
 
 
 def write_tensors(path: str | os.PathLike, tensors: dict[str, Tensor], name: str, version: int, **notes: str) -> None:

@@ -13,10 +13,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from ep_moe.integrations._packed_rows import guard_packed_rows
+from ep_moe.hf.origin import note_origin
+from ep_moe.hf.packed_rows import guard_packed_rows
+from ep_moe.hf.routers import selection_biases, watch_routers
 from ep_moe.integrations.experts import check_even, check_untied, forbid_save_pretrained, plan_splits
-from ep_moe.integrations.origin import note_origin
-from ep_moe.integrations.routers import selection_biases, watch_routers
 from ep_moe.parallel import Dispatcher, init_distributed
 from ep_moe.parallel.collectives import check_same, fail_together, world_group
 from ep_moe.parallel.devices import device_for

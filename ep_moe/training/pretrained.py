@@ -15,23 +15,16 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from ep_moe._utils.checks import FLOAT_DTYPES, check_choice
 from ep_moe._utils.modules import owner_of
-from ep_moe.integrations.fingerprint import check_same_model
-from ep_moe.integrations.hub import HUB_OPTIONS, model_file, pin_revision, weight_files
-from ep_moe.integrations.origin import read_origin
-from ep_moe.integrations.weights import (
-    Source,
-    check_shapes,
-    dtype_of,
-    main_dtype,
-    match_sources,
-    same_values,
-    stored_tensors,
-)
+from ep_moe.hf.conversion import Source, match_sources
+from ep_moe.hf.files import check_shapes, dtype_of, main_dtype, same_values, stored_tensors
+from ep_moe.hf.fingerprint import check_same_model
+from ep_moe.hf.hub import HUB_OPTIONS, model_file, pin_revision, weight_files
+from ep_moe.hf.manifest import check_export
+from ep_moe.hf.origin import read_origin
 from ep_moe.parallel import init_distributed
 from ep_moe.parallel.collectives import Group, all_gather_object, fail_together, is_first, world_group
 from ep_moe.parallel.dtensor import fill_from
 from ep_moe.parallel.meshes import build_meshes
-from ep_moe.training.export_folder import check_export
 from ep_moe.training.fsdp import parallelize
 from ep_moe.training.state import group_of
 

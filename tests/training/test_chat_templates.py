@@ -6,8 +6,8 @@ from datetime import datetime
 
 import pytest
 
+from ep_moe.hf.chat.template import ChatEncoder
 from ep_moe.training._run.encoding import Encoder
-from ep_moe.training._run.template import ChatEncoder
 from tests.training.chat_oracle import (
     NAMES,
     NOT_SPECIAL,

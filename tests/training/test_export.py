@@ -9,7 +9,7 @@ import transformers
 import ep_moe
 from ep_moe import add_lora, export_pretrained
 from ep_moe._utils.rounding import round_stochastically
-from ep_moe.integrations import origin
+from ep_moe.hf import origin
 from tests.stand_in_hub import NAME
 from tests.tiny_models import END, VOCAB, byte_tokenizer, tiny_model
 from tests.training.exports import PROCESSOR, assert_same_bits, rewrite, save_multimodal, settings, share_kept, stored

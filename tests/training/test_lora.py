@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ep_moe import RoutingRecord, add_lora, load_adapters, save_adapters, update_balance
 from tests.faults import contents, flip
-from tests.integrations.experts_classes import assert_same, build, routed_tokens
+from tests.hf.experts_classes import assert_same, build, routed_tokens
 from tests.moe.layers import random_tokens, results_of, small_moe
 from tests.oracles import assert_all_near, in_fp64, moe_loop, skip_interpreted_bf16, with_gradients
 from tests.tiny_models import tiny_model

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ep_moe._utils.lines import open_lines, parse_json
-from ep_moe.training._run.messages import Chat, normalize_messages, read_chat
+from ep_moe.hf.chat.messages import Chat, normalize_messages, read_chat
 
 _TEXT_BLOCK = 1 << 20  # characters
 _FORMS = '"text", "messages", or "prompt" and "completion"'

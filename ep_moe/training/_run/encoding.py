@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ep_moe.training._run.documents import Completion, read_record
-from ep_moe.training._run.messages import Chat, Message
-from ep_moe.training._run.template import (
+from ep_moe.hf.chat.messages import Chat, Message
+from ep_moe.hf.chat.template import (
     END_THINK,
     REASONING,
     THINK,
@@ -23,9 +22,10 @@ from ep_moe.training._run.template import (
     leaves_out,
     split_reasoning,
 )
-from ep_moe.training._run.tokenizing import LONGEST_WHOLE, any_of
-from ep_moe.training._run.tracing import Trace
-from ep_moe.training._run.turns import Span, Turns
+from ep_moe.hf.chat.tokenizing import LONGEST_WHOLE, any_of
+from ep_moe.hf.chat.tracing import Trace
+from ep_moe.hf.chat.turns import Span, Turns
+from ep_moe.training._run.documents import Completion, read_record
 
 
 class Example(NamedTuple):

@@ -7,9 +7,9 @@ from datetime import datetime
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
-from ep_moe.training._run.messages import REASONING_FIELDS, Chat, Message, arguments_of, read_chat
-from ep_moe.training._run.tokenizing import Tokenizing
-from ep_moe.training._run.tracing import BREAK, LITERAL, Trace, compile_traced, tag
+from ep_moe.hf.chat.messages import REASONING_FIELDS, Chat, Message, arguments_of, read_chat
+from ep_moe.hf.chat.tokenizing import Tokenizing
+from ep_moe.hf.chat.tracing import BREAK, LITERAL, Trace, compile_traced, tag
 
 THINK, END_THINK = "<think>", "</think>"
 REASONING, CONTENT, TOOLS = "the reasoning", "the content", '"tools"'

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
-from ep_moe.training._run.messages import Message
-from ep_moe.training._run.template import ANSWER, CALL, RESULT, USER, ChatTemplate, Tagged
-from ep_moe.training._run.tracing import Trace
+from ep_moe.hf.chat.messages import Message
+from ep_moe.hf.chat.template import ANSWER, CALL, RESULT, USER, ChatTemplate, Tagged
+from ep_moe.hf.chat.tracing import Trace
 
 # A template that has no loop over the messages, and no generation blocks, runs twice for each answer.
 MAX_UNTRACED_MESSAGES = 200

@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from ep_moe.integrations import _gates
+from ep_moe.hf import gates as _gates
 from ep_moe.kernels.common.activations import Activation
-from tests.integrations.experts_classes import (
+from tests.hf.experts_classes import (
     LIMIT,
     WIDTH,
     assert_matches_eager,

@@ -16,8 +16,8 @@ from torch.overrides import TorchFunctionMode
 
 from ep_moe._utils.checks import check_shape
 from ep_moe._utils.torch_compat import outside_selective_checkpoint
-from ep_moe.integrations._scores import routing_of, scoring_of
-from ep_moe.integrations.transformers import is_experts
+from ep_moe.hf.experts import is_experts
+from ep_moe.hf.scores import routing_of, scoring_of
 from ep_moe.moe import Router, Routing
 from ep_moe.moe.tracker import Tracker
 

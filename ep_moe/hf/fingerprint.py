@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from ep_moe.integrations.hub import model_file, weight_files
+from ep_moe.hf.hub import model_file, weight_files
 from ep_moe.parallel.collectives import Group, all_gather_object, fail_together
 
 _READERS = 8  # threads on each rank: one hashes more slowly than a disk reads

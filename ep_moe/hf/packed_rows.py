@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ep_moe.integrations.documents import has_only_attention, keeps_documents_apart, transformers_model
+from ep_moe.hf.documents import has_only_attention, keeps_documents_apart, transformers_model
 from ep_moe.moe.recompute import in_backward
 from ep_moe.parallel.host_group import HostGroup
 

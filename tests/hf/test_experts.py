@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch import nn
 
-from ep_moe.integrations.transformers import experts_forward, is_experts, per_expert_tensors
-from tests.integrations.experts_classes import (
+from ep_moe.hf.experts import experts_forward, is_experts, per_expert_tensors
+from tests.hf.experts_classes import (
     CLASSES,
     EXPERTS,
     HIDDEN,
@@ -111,6 +111,6 @@ def test_unknown_state_for_each_expert_is_refused():
 
 
 def test_importing_the_package_does_not_import_transformers():
-    code = "import sys, ep_moe, ep_moe.integrations.transformers; print('transformers' in sys.modules)"
+    code = "import sys, ep_moe, ep_moe.hf.experts; print('transformers' in sys.modules)"
     root = Path(__file__).parents[2]
     assert subprocess.check_output([sys.executable, "-c", code], cwd=root, text=True).strip() == "False"

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from ep_moe._utils.modules import layer_of, plain_name
-from ep_moe.integrations.hub import INDEX, SINGLE_FILE, pin_revision
-from ep_moe.integrations.peft import family_names
-from ep_moe.integrations.weights import FLOATS, checksum, main_dtype, stored_tensors, targets_of
+from ep_moe.hf.conversion import targets_of
+from ep_moe.hf.files import FLOATS, checksum, main_dtype, stored_tensors
+from ep_moe.hf.hub import INDEX, SINGLE_FILE, pin_revision
+from ep_moe.hf.peft import family_names
 
 _ADVICE = "pass source=, a folder with that checkpoint, or carry_over=False to export only what training loaded"
 _LEAST_LIKENESS = 0.25  # training leaves weights well above it, and unrelated ones are near 0

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import transformers
 
 import ep_moe
-from ep_moe.integrations.documents import keeps_documents_apart
+from ep_moe.hf.documents import keeps_documents_apart
 from tests.families import VOCAB, families, inputs_for, tiny_family
 from tests.training.models import gathered
 

@@ -5,8 +5,8 @@ import torch
 import torch.distributed as dist
 
 from ep_moe import shard_experts
-from ep_moe.integrations.transformers import is_experts
-from tests.integrations.experts_classes import CLASSES, EXPERTS, assert_same, build, routed_tokens
+from ep_moe.hf.experts import is_experts
+from tests.hf.experts_classes import CLASSES, EXPERTS, assert_same, build, routed_tokens
 from tests.tiny_models import FAMILIES, VOCAB, tiny_model
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-# By the text model's `model_type`. tests/multigpu/test_families.py compares each with its documents run alone.
+# By the text model's `model_type`. tests/multigpu/hf/test_families.py compares each with its documents run alone.
 _ONLY_ATTENTION = """
 afmoe aria_text axk1 beam cohere2_moe deepseek_ocr2_text deepseek_v2 deepseek_v3 dots1 ergo ernie4_5_moe exaone_moe
 flex_olmo flint gemma4_text glm4_moe glm4_moe_lite gpt_oss granitemoe granitemoe_swa granitemoeshared hunyuan_v1_moe

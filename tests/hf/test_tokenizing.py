@@ -7,9 +7,10 @@ import pytest
 import transformers
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
-from ep_moe.training._run import encoding, tokenizing
+from ep_moe.hf.chat import tokenizing
+from ep_moe.hf.chat.template import ChatEncoder
+from ep_moe.training._run import encoding
 from ep_moe.training._run.encoding import Encoder
-from ep_moe.training._run.template import ChatEncoder
 
 TEMPLATE = "{% for m in messages %}<turn> {{ m.content }}<end>{% endfor %}{{ '<turn>' * add_generation_prompt }}"
 _WORDS = ["say", " say", "<end>", " <end>.", "(<end>)", "añ", "日本", " 1234567", "\n", "  ", "aaaaaaaaaaaa", "<turn>"]

@@ -8,7 +8,7 @@ import pytest
 import torch.distributed as dist
 from huggingface_hub import constants, snapshot_download
 
-from ep_moe.integrations import hub as ours
+from ep_moe.hf import hub as ours
 from ep_moe.parallel import init_distributed
 from tests.processes import run_processes
 from tests.stand_in_hub import NAME, connect

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from ep_moe.integrations import transformers as integration
-from tests.integrations.experts_classes import assert_same
+from tests.hf.experts_classes import assert_same
 from tests.tiny_models import FAMILIES, VOCAB, save_tiny_checkpoint, tiny_model
 
 # ibm-granite/granite-3.1-1b-a400m-instruct

@@ -1,0 +1,1 @@
+"""Chats through a model's own template: the prompt's tokens, and those that the assistant writes."""
