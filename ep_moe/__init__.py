@@ -2,8 +2,8 @@
 
 from ep_moe import attention, integrations, kernels, parallel
 from ep_moe.engine import Completion, Engine, SamplingParams, Token
-from ep_moe.integrations.sharding import shard_experts
 from ep_moe.moe import Experts, MoE, QuantizedExperts, QuantizedLinear, Router, Routing
+from ep_moe.sharding.inference import shard_experts
 from ep_moe.training.adapters import add_lora, load_adapters, save_adapters
 from ep_moe.training.balance import (
     aux_loss,

@@ -11,10 +11,11 @@ from ep_moe.cli._errors import failing_as
 from ep_moe.cli._job import Job
 from ep_moe.cli._train_options import BackendName, Options
 from ep_moe.hf.routers import selection_biases
-from ep_moe.integrations.experts import check_even, find_experts
 from ep_moe.models.settings import longest_sequence
 from ep_moe.parallel.collectives import check_same, world_group
 from ep_moe.parallel.meshes import check_ep_size
+from ep_moe.sharding.find import find_experts
+from ep_moe.sharding.split import check_even
 from ep_moe.training._run.folder import MODEL
 from ep_moe.training._run.recipe import Recipe
 

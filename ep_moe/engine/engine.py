@@ -29,8 +29,6 @@ from ep_moe.engine.streaming import Token, tokens_of
 from ep_moe.hf.fingerprint import check_same_model
 from ep_moe.hf.hub import pin_revision
 from ep_moe.hf.manifest import check_export
-from ep_moe.integrations.experts import plan_splits
-from ep_moe.integrations.sharding import keep_shares
 from ep_moe.kernels.quant.operators import check_fp8_activations
 from ep_moe.models.decoder import Decoder
 from ep_moe.models.families import build_model
@@ -41,6 +39,8 @@ from ep_moe.moe.quantized import QuantizedExperts, QuantizedLinear
 from ep_moe.parallel import Dispatcher, Placements, init_distributed
 from ep_moe.parallel.collectives import Group, check_same, fail_together, world_group
 from ep_moe.parallel.devices import device_for
+from ep_moe.sharding.inference import keep_shares
+from ep_moe.sharding.split import plan_splits
 
 
 class Engine:

@@ -19,7 +19,6 @@ from ep_moe.hf.routers import selection_biases, watch_routers
 from ep_moe.integrations._deepspeed_checkpoints import guard_checkpoints
 from ep_moe.integrations._deepspeed_gradients import GradientGuard
 from ep_moe.integrations._deepspeed_saving import prepare_saving
-from ep_moe.integrations.experts import Split, attach_dispatcher, check_even, forbid_save_pretrained, plan_splits
 from ep_moe.parallel import Dispatcher, init_distributed
 from ep_moe.parallel.collectives import check_same, fail_together, world_group
 from ep_moe.parallel.devices import own_gpu
@@ -27,10 +26,10 @@ from ep_moe.parallel.dtensor import copy_from_first
 from ep_moe.parallel.host_group import host_group
 from ep_moe.parallel.meshes import check_ep_size
 from ep_moe.parallel.timeouts import inherit_timeout
+from ep_moe.sharding.split import Split, attach_dispatcher, check_even, forbid_save_pretrained, plan_splits
+from ep_moe.sharding.state import LOCAL_EXPERTS
 
 __all__ = ["initialize"]
-
-LOCAL_EXPERTS = "deepspeed_moe.experts.deepspeed_experts."
 
 
 def initialize(

@@ -2,25 +2,32 @@
 
 import math
 import os
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 
 from ep_moe._utils.checks import check_range
 from ep_moe._utils.rounding import converted
 from ep_moe.hf.files import check_shapes
 from ep_moe.hf.origin import note_origin
 from ep_moe.hf.routers import selection_biases
-from ep_moe.integrations.experts import find_experts, forbid_save_pretrained, matrices_of, use_our_kernels
 from ep_moe.moe.lora import LoRA
 from ep_moe.parallel.collectives import all_gather_object, fail_together, is_first
 from ep_moe.parallel.dtensor import fill_from
+from ep_moe.sharding.find import find_experts, matrices_of
+from ep_moe.sharding.split import forbid_save_pretrained, use_our_kernels
+from ep_moe.sharding.state import (
+    adapter_names,
+    check_can_load,
+    group_of,
+    logical_state,
+    plain_name,
+    whole_value,
+)
 from ep_moe.training.changes import changed_names, note_changed, watch_changes
 from ep_moe.training.expert_shards import as_dtensor
 from ep_moe.training.files import read_tensors, write_tensors
 from ep_moe.training.stale import refuse_optimizers_without
-from ep_moe.training.state import check_can_load, group_of, logical_state, plain_name, whole_value
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _FORMAT, _VERSION = "ep_moe adapter file", 2  # version 1 holds only adapters
@@ -99,41 +106,6 @@ def load_adapters(path: str | os.PathLike, model: _Model) -> _Model:
 
 def adapter_settings(model: nn.Module) -> dict[str, float] | None:
     return next(({"rank": m.rank, "alpha": m.alpha} for m in model.modules() if isinstance(m, LoRA)), None)
-
-
-def adapter_names(model: nn.Module) -> list[str]:
-    adapters = [(path, module) for path, module in model.named_modules() if isinstance(module, LoRA)]
-    return [plain_name(name) for path, module in adapters for name, _ in module.named_parameters(path)]
-
-
-class Adapter(NamedTuple):
-    b: Tensor
-    a: Tensor
-    scale: float
-    transposed: bool
-
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Adapter":
-        return self._replace(b=function(self.b), a=function(self.a))
-
-    def update(self, experts: int | slice) -> Tensor:
-        """What it adds to the matrices of those experts, in fp64."""
-        update = self.scale * self.b[experts].double() @ self.a[experts].double()
-        return update.mT if self.transposed else update
-
-    def merged(self, matrices: Tensor, expert: int) -> Tensor:
-        return matrices[expert] + self.update(expert)
-
-
-def adapters_by_matrix(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Adapter]:
-    """By the name of the matrices that each one changes. `state` holds the model's tensors by their plain names."""
-    adapters = {}
-    for path, module in find_experts(model).items():
-        if (lora := getattr(module, "lora", None)) is not None:
-            *matrices, transposed = matrices_of(module)
-            for matrix, name in zip(matrices, ("gate_up", "down"), strict=True):
-                b, a = (state[plain_name(f"{path}.lora.{name}_{side}")] for side in "ba")
-                adapters[plain_name(f"{path}.{matrix}")] = Adapter(b, a, lora.scale, transposed)
-    return adapters
 
 
 def _lora_path(experts_path: str) -> str:

@@ -16,11 +16,12 @@ from torch.utils._pytree import tree_leaves
 
 from ep_moe._utils.tensors import widen
 from ep_moe.hf.routers import selection_biases, trackers_of, watch_routers
-from ep_moe.integrations.experts import find_experts, use_our_kernels
 from ep_moe.kernels.routing.counts import count_pairs
 from ep_moe.moe.passes import seen_in_graph
 from ep_moe.moe.recompute import after_backward, in_backward
 from ep_moe.moe.tracker import Forward, Tracker, routed_before_graph
+from ep_moe.sharding.find import find_experts
+from ep_moe.sharding.split import use_our_kernels
 from ep_moe.training._fsdp_unit import start_backward_at
 
 _Model = TypeVar("_Model", bound=nn.Module)

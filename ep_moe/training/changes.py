@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ep_moe._utils.modules import plain_name
 from ep_moe.hf.routers import selection_biases
-from ep_moe.integrations._deepspeed_saving import is_optimized
+from ep_moe.sharding.master_weights import is_optimized
 
 _changed = WeakIdKeyDictionary()
 

@@ -18,8 +18,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from ep_moe._utils.modules import owner_of
-from ep_moe.integrations.experts import Split, attach_dispatcher
 from ep_moe.parallel.meshes import Meshes
+from ep_moe.sharding.split import Split, attach_dispatcher
 
 
 def distribute_experts(split: Split, meshes: Meshes, policy: MixedPrecisionPolicy) -> None:

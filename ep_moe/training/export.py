@@ -12,11 +12,11 @@ from torch import nn
 from ep_moe._utils.checks import FLOAT_DTYPES, check_choice
 from ep_moe.hf.origin import Origin, SourceLostError, note_origin, origin_of
 from ep_moe.parallel.collectives import Group, fail_together, is_first
+from ep_moe.sharding.state import group_of
 from ep_moe.training.export_config import generation_config, save_config, save_processor
 from ep_moe.training.export_folder import Draft, drafting
 from ep_moe.training.export_weights import Weights
 from ep_moe.training.files import naming_a_full_disk
-from ep_moe.training.state import group_of
 
 _RESCUED = "trained-only"
 

@@ -11,8 +11,7 @@ from torch import Tensor
 from ep_moe._utils.modules import layer_of
 from ep_moe._utils.rounding import Update, converted
 from ep_moe.hf.peft import family_names, merges_by_weight
-from ep_moe.training.adapters import Adapter, adapter_names, adapters_by_matrix
-from ep_moe.training.state import logical_state, plain_name, whole_value
+from ep_moe.sharding.state import Adapter, adapter_names, adapters_by_matrix, logical_state, plain_name, whole_value
 
 
 class Weights:

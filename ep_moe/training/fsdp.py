@@ -16,13 +16,13 @@ from torch.distributed.tensor import DTensor
 from ep_moe.hf.origin import note_origin
 from ep_moe.hf.packed_rows import guard_packed_rows
 from ep_moe.hf.routers import selection_biases, watch_routers
-from ep_moe.integrations.experts import check_even, check_untied, forbid_save_pretrained, plan_splits
 from ep_moe.parallel import Dispatcher, init_distributed
 from ep_moe.parallel.collectives import check_same, fail_together, world_group
 from ep_moe.parallel.devices import device_for
 from ep_moe.parallel.dtensor import copy_from_first, local_tensor
 from ep_moe.parallel.host_group import host_group
 from ep_moe.parallel.meshes import Meshes, build_meshes
+from ep_moe.sharding.split import check_even, check_untied, forbid_save_pretrained, plan_splits
 from ep_moe.training.balance import tie_losses_to_output
 from ep_moe.training.expert_shards import distribute_experts
 from ep_moe.training.passes import Passes

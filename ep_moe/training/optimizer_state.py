@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ep_moe.training.state import deepspeed_experts, plain_name
+from ep_moe.sharding.state import deepspeed_experts, plain_name
 
 PREFIX = "optimizer/"
 

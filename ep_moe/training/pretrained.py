@@ -25,8 +25,8 @@ from ep_moe.parallel import init_distributed
 from ep_moe.parallel.collectives import Group, all_gather_object, fail_together, is_first, world_group
 from ep_moe.parallel.dtensor import fill_from
 from ep_moe.parallel.meshes import build_meshes
+from ep_moe.sharding.state import group_of
 from ep_moe.training.fsdp import parallelize
-from ep_moe.training.state import group_of
 
 _NOT_ATTRIBUTES = ("attn_implementation", "experts_implementation")
 

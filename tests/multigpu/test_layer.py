@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
-from ep_moe.integrations.experts import plan_splits
-from ep_moe.integrations.sharding import keep_shares
 from ep_moe.parallel import Dispatcher
+from ep_moe.sharding.inference import keep_shares
+from ep_moe.sharding.split import plan_splits
 from tests.moe.layers import expected_of, random_tokens, results_of, small_moe
 from tests.oracles import assert_all_near, assert_near, experts_loop
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from ep_moe.integrations.experts import plan_splits
-from ep_moe.integrations.sharding import keep_shares
 from ep_moe.parallel import Dispatcher
+from ep_moe.sharding.inference import keep_shares
+from ep_moe.sharding.split import plan_splits
 
 MAX_TOKENS = 300 if torch.cuda.is_available() else 6  # the interpreter runs a program for each row
 TRANSPORTS = {

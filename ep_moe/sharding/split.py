@@ -1,4 +1,4 @@
-"""Finds and splits the experts of a model, whether they are ours or transformers'."""
+"""Plans how each experts module is split, and gives it its dispatcher."""
 
 import functools
 from collections import Counter
@@ -8,41 +8,16 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ep_moe._utils.checks import check_operands, check_shape
-from ep_moe.hf.experts import experts_forward, is_experts, per_expert_tensors, serve
-from ep_moe.moe import Experts, QuantizedExperts
+from ep_moe.hf.experts import experts_forward, per_expert_tensors, serve
+from ep_moe.moe import Experts
 from ep_moe.parallel import Dispatcher, Placements
+from ep_moe.sharding.find import find_experts
 
 
 class Split(NamedTuple):
     module: Any
     names: list[str]  # of its tensors whose first axis is the expert
     dispatcher: Dispatcher
-
-
-def find_experts(model: nn.Module) -> dict[str, Any]:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}, expected an nn.Module")
-    for name, module in model.named_modules():
-        if isinstance(module, QuantizedExperts):
-            raise ValueError(
-                f"{name or 'model'} is quantised: it cannot train, and is split by its `dispatcher` argument"
-            )
-    found = {
-        name: module for name, module in model.named_modules() if isinstance(module, Experts) or is_experts(module)
-    }
-    if not found:
-        raise ValueError(
-            f"{type(model).__name__} has no experts: expected ep_moe.Experts, or a transformers model whose experts "
-            "support `experts_implementation`"
-        )
-    return found
-
-
-def matrices_of(module: Any) -> tuple[str, str, bool]:
-    """The names of the two matrices, and whether they are stored as [E, in, out]."""
-    if isinstance(module, Experts):
-        return "gate_up_proj", "down_proj", False
-    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj", module.is_transposed
 
 
 def plan_splits(

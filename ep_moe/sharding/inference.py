@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from ep_moe._utils.modules import owner_of
 from ep_moe._utils.tensors import needs_grad
-from ep_moe.integrations.experts import Split, attach_dispatcher, plan_splits
 from ep_moe.parallel import Dispatcher, Placements
 from ep_moe.parallel.collectives import check_same, fail_together, world_group
+from ep_moe.sharding.split import Split, attach_dispatcher, plan_splits
 
 _Model = TypeVar("_Model", bound=nn.Module)
 

@@ -1,16 +1,20 @@
 """A model's tensors as the unsharded model has them: under its own keys, and with experts in logical order."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from ep_moe._utils.modules import plain_name
-from ep_moe.integrations._deepspeed_saving import master_of
-from ep_moe.integrations.deepspeed import LOCAL_EXPERTS
+from ep_moe.moe.lora import LoRA
 from ep_moe.parallel.collectives import Group, world_group
 from ep_moe.parallel.dtensor import full_tensor
+from ep_moe.sharding.find import find_experts, matrices_of
+from ep_moe.sharding.master_weights import master_of
+
+LOCAL_EXPERTS = "deepspeed_moe.experts.deepspeed_experts."
 
 
 def group_of(model: nn.Module) -> Group:
@@ -49,3 +53,38 @@ def check_can_load(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
         if parameter.is_meta:
             raise ValueError(f"{name} is on the meta device: call model.to_empty(device=...) before loading")
+
+
+def adapter_names(model: nn.Module) -> list[str]:
+    adapters = [(path, module) for path, module in model.named_modules() if isinstance(module, LoRA)]
+    return [plain_name(name) for path, module in adapters for name, _ in module.named_parameters(path)]
+
+
+class Adapter(NamedTuple):
+    b: Tensor
+    a: Tensor
+    scale: float
+    transposed: bool
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Adapter":
+        return self._replace(b=function(self.b), a=function(self.a))
+
+    def update(self, experts: int | slice) -> Tensor:
+        """What it adds to the matrices of those experts, in fp64."""
+        update = self.scale * self.b[experts].double() @ self.a[experts].double()
+        return update.mT if self.transposed else update
+
+    def merged(self, matrices: Tensor, expert: int) -> Tensor:
+        return matrices[expert] + self.update(expert)
+
+
+def adapters_by_matrix(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Adapter]:
+    """By the name of the matrices that each one changes. `state` holds the model's tensors by their plain names."""
+    adapters = {}
+    for path, module in find_experts(model).items():
+        if (lora := getattr(module, "lora", None)) is not None:
+            *matrices, transposed = matrices_of(module)
+            for matrix, name in zip(matrices, ("gate_up", "down"), strict=True):
+                b, a = (state[plain_name(f"{path}.lora.{name}_{side}")] for side in "ba")
+                adapters[plain_name(f"{path}.{matrix}")] = Adapter(b, a, lora.scale, transposed)
+    return adapters

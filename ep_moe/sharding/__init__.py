@@ -1,0 +1,1 @@
+"""Finds and splits the experts of a module tree, whether they are ours or transformers'."""
