@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.metadata import BytesStorageMetadata
 from ep_moe import load_checkpoint, parallelize, save_checkpoint
 from ep_moe._utils.files import locked_folder
 from tests.faults import Touches, contents, fill_disk_at, flip, kill_at
-from tests.multigpu.test_deepspeed import _engine, _step
+from tests.multigpu.integrations.test_deepspeed import _engine, _step
 from tests.processes import as_one, run_processes
 from tests.training.models import FIXTURES, Net, adamw, assert_equal, fixture_layer, gathered, weights_of
 

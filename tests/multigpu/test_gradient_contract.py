@@ -15,8 +15,8 @@ from torch.utils.checkpoint import checkpoint
 import ep_moe
 from ep_moe import parallelize
 from tests.families import tiny_family
+from tests.multigpu.integrations.test_deepspeed import _engine, _held_here
 from tests.multigpu.parallel.test_static_gpu import never_waiting
-from tests.multigpu.test_deepspeed import _engine, _held_here
 from tests.tiny_models import VOCAB, tiny_model
 from tests.training.models import (
     HIDDEN,

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ep_moe.integrations import deepspeed
-from ep_moe.integrations._deepspeed_checkpoints import remove_latest
+from ep_moe.integrations.deepspeed.checkpoints import remove_latest
 from ep_moe.parallel.collectives import fail_together, is_first, world_group
 from ep_moe.training._run.recipe import Recipe
 from ep_moe.training.checkpoint import load_checkpoint, save_checkpoint

@@ -16,9 +16,9 @@ from torch.optim import Optimizer
 
 from ep_moe.hf.packed_rows import guard_packed_rows
 from ep_moe.hf.routers import selection_biases, watch_routers
-from ep_moe.integrations._deepspeed_checkpoints import guard_checkpoints
-from ep_moe.integrations._deepspeed_gradients import GradientGuard
-from ep_moe.integrations._deepspeed_saving import prepare_saving
+from ep_moe.integrations.deepspeed.checkpoints import guard_checkpoints
+from ep_moe.integrations.deepspeed.gradients import GradientGuard
+from ep_moe.integrations.deepspeed.saving import prepare_saving
 from ep_moe.parallel import Dispatcher, init_distributed
 from ep_moe.parallel.collectives import check_same, fail_together, world_group
 from ep_moe.parallel.devices import own_gpu
