@@ -8,7 +8,7 @@ import signal
 import sys
 from pathlib import Path
 
-from ep_moe.training._run.loop import Trainer
+from ep_moe.trainer.loop import Trainer
 
 _CHANGES = ("os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.link", "os.symlink", "shutil.rmtree")
 _WRITES = os.O_WRONLY | os.O_RDWR

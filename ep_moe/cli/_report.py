@@ -16,7 +16,7 @@ from rich.console import Console
 from torch import Tensor
 
 from ep_moe._utils.files import replacing
-from ep_moe.training._run.folder import METRICS, PICTURE, TENSORBOARD
+from ep_moe.trainer.folder import METRICS, PICTURE, TENSORBOARD
 
 
 @dataclass

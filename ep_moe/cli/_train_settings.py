@@ -16,8 +16,8 @@ from ep_moe.parallel.collectives import check_same, world_group
 from ep_moe.parallel.meshes import check_ep_size
 from ep_moe.sharding.find import find_experts
 from ep_moe.sharding.split import check_even
-from ep_moe.training._run.folder import MODEL
-from ep_moe.training._run.recipe import Recipe
+from ep_moe.trainer.folder import MODEL
+from ep_moe.trainer.recipe import Recipe
 
 _COMPARED_BY_CONTENT = ("model", "data", "tokenizer", "eval_data", "deepspeed_config")
 

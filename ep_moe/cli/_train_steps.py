@@ -10,9 +10,9 @@ from ep_moe.cli._job import Job
 from ep_moe.cli._report import Report, open_report
 from ep_moe.cli._signals import Signals, deferred_signals
 from ep_moe.cli._train_options import Options
-from ep_moe.training._run.folder import CHECKPOINT
-from ep_moe.training._run.loop import NotFiniteError, Trainer
-from ep_moe.training._run.packing import Sequences
+from ep_moe.trainer.data.packing import Sequences
+from ep_moe.trainer.folder import CHECKPOINT
+from ep_moe.trainer.loop import NotFiniteError, Trainer
 
 
 def take_steps(

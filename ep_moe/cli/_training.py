@@ -33,15 +33,15 @@ from ep_moe.hf.documents import keeps_documents_apart
 from ep_moe.hf.fingerprint import digest_of, file_digests, model_digest, tokenizer_digest
 from ep_moe.hf.hub import pin_revision
 from ep_moe.parallel.collectives import world_group
-from ep_moe.training._run import folder
-from ep_moe.training._run.backends import Backend, DeepSpeed, Fsdp
-from ep_moe.training._run.checksum_v1 import checksum_v1
-from ep_moe.training._run.corpus import Corpus, open_corpus
-from ep_moe.training._run.encoding import Encoder
-from ep_moe.training._run.folder import Run
-from ep_moe.training._run.loop import Trainer
-from ep_moe.training._run.packing import Sequences, hold_out
-from ep_moe.training._run.recipe import Recipe
+from ep_moe.trainer import folder
+from ep_moe.trainer.backends import Backend, DeepSpeed, Fsdp
+from ep_moe.trainer.data.checksum_v1 import checksum_v1
+from ep_moe.trainer.data.corpus import Corpus, open_corpus
+from ep_moe.trainer.data.encoding import Encoder
+from ep_moe.trainer.data.packing import Sequences, hold_out
+from ep_moe.trainer.folder import Run
+from ep_moe.trainer.loop import Trainer
+from ep_moe.trainer.recipe import Recipe
 from ep_moe.training.pretrained import skeleton
 
 

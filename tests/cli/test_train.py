@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from ep_moe import load_adapters
 from ep_moe.cli.main import app
-from ep_moe.training._run import loop
+from ep_moe.trainer import loop
 from tests.cli.commands import CHAT_TEMPLATE, json_lines
 from tests.families import tiny_family
 from tests.tiny_models import END, VOCAB, byte_tokenizer, save_tiny_checkpoint, tiny_config, tiny_model

@@ -11,7 +11,7 @@ import threading
 import pytest
 
 from ep_moe._utils.files import locked_folder
-from ep_moe.training._run import loop
+from ep_moe.trainer import loop
 from tests.cli.commands import json_lines, on_ranks
 from tests.cli.test_train import SENTENCES, SMALL, data, model, series, stock, train, write_sentences  # noqa: F401
 from tests.faults import contents, signal_in_step

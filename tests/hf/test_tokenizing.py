@@ -9,8 +9,8 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 
 from ep_moe.hf.chat import tokenizing
 from ep_moe.hf.chat.template import ChatEncoder
-from ep_moe.training._run import encoding
-from ep_moe.training._run.encoding import Encoder
+from ep_moe.trainer.data import encoding
+from ep_moe.trainer.data.encoding import Encoder
 
 TEMPLATE = "{% for m in messages %}<turn> {{ m.content }}<end>{% endfor %}{{ '<turn>' * add_generation_prompt }}"
 _WORDS = ["say", " say", "<end>", " <end>.", "(<end>)", "añ", "日本", " 1234567", "\n", "  ", "aaaaaaaaaaaa", "<turn>"]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ep_moe.integrations import deepspeed
 from ep_moe.integrations.deepspeed.checkpoints import remove_latest
 from ep_moe.parallel.collectives import fail_together, is_first, world_group
-from ep_moe.training._run.recipe import Recipe
+from ep_moe.trainer.recipe import Recipe
 from ep_moe.training.checkpoint import load_checkpoint, save_checkpoint
 from ep_moe.training.clipping import clip_grad_norm_
 from ep_moe.training.state_folders import has_checkpoint, named_state, new_state

@@ -8,9 +8,9 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from ep_moe.training._run.corpus import open_corpus
-from ep_moe.training._run.encoding import Encoder
-from ep_moe.training._run.packing import IGNORED, Sequences, hold_out
+from ep_moe.trainer.data.corpus import open_corpus
+from ep_moe.trainer.data.encoding import Encoder
+from ep_moe.trainer.data.packing import IGNORED, Sequences, hold_out
 from tests.tiny_models import END, VOCAB, byte_tokenizer
 
 TEMPLATE = (

@@ -16,8 +16,8 @@ from typing import BinaryIO
 import numpy as np
 
 from ep_moe.parallel.collectives import Group, all_gather_object, fail_together
-from ep_moe.training._run.documents import Document, read_documents
-from ep_moe.training._run.encoding import Encoder, Example
+from ep_moe.trainer.data.documents import Document, read_documents
+from ep_moe.trainer.data.encoding import Encoder, Example
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from datetime import datetime
 
 import pytest
 
-from ep_moe.training._run.checksum_v1 import checksum_v1
-from ep_moe.training._run.corpus import open_corpus
-from ep_moe.training._run.encoding import Encoder
-from ep_moe.training._run.packing import Sequences, hold_out
+from ep_moe.trainer.data.checksum_v1 import checksum_v1
+from ep_moe.trainer.data.corpus import open_corpus
+from ep_moe.trainer.data.encoding import Encoder
+from ep_moe.trainer.data.packing import Sequences, hold_out
 from tests.tiny_models import VOCAB, byte_tokenizer
 
 STARTED = datetime(2020, 2, 3)

@@ -25,7 +25,7 @@ from ep_moe.hf.chat.template import (
 from ep_moe.hf.chat.tokenizing import LONGEST_WHOLE, any_of
 from ep_moe.hf.chat.tracing import Trace
 from ep_moe.hf.chat.turns import Span, Turns
-from ep_moe.training._run.documents import Completion, read_record
+from ep_moe.trainer.data.documents import Completion, read_record
 
 
 class Example(NamedTuple):

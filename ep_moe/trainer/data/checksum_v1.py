@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ep_moe._utils.lines import JSON_SUFFIXES, parse_json
-from ep_moe.training._run.packing import pack, split_pieces
+from ep_moe.trainer.data.packing import pack, split_pieces
 
 _HIDDEN = re.compile("\U000ffffd(\\d+)\U000ffffd")
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")

@@ -4,8 +4,8 @@ import json
 from datetime import datetime
 
 from ep_moe.parallel.collectives import world_group
-from ep_moe.training._run.corpus import open_corpus
-from ep_moe.training._run.encoding import Encoder
+from ep_moe.trainer.data.corpus import open_corpus
+from ep_moe.trainer.data.encoding import Encoder
 from tests.tiny_models import END, VOCAB, byte_tokenizer
 
 TEMPLATE = "{% for m in messages %}{{ m.content }}<end>{% endfor %}"

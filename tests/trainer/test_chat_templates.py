@@ -7,8 +7,8 @@ from datetime import datetime
 import pytest
 
 from ep_moe.hf.chat.template import ChatEncoder
-from ep_moe.training._run.encoding import Encoder
-from tests.training.chat_oracle import (
+from ep_moe.trainer.data.encoding import Encoder
+from tests.trainer.chat_oracle import (
     NAMES,
     NOT_SPECIAL,
     TAKES_PARTS,

@@ -11,11 +11,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from ep_moe.trainer.backends import Backend
+from ep_moe.trainer.data.packing import IGNORED, Batch, Sequences
+from ep_moe.trainer.data.unpacking import empty_batch, unpack
+from ep_moe.trainer.recipe import Recipe
 from ep_moe.training import balance
-from ep_moe.training._run.backends import Backend
-from ep_moe.training._run.packing import IGNORED, Batch, Sequences
-from ep_moe.training._run.recipe import Recipe
-from ep_moe.training._run.unpacking import empty_batch, unpack
 
 
 class NotFiniteError(Exception):

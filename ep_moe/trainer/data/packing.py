@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ep_moe.training._run.corpus import Corpus
+from ep_moe.trainer.data.corpus import Corpus
 
 IGNORED = -100
 _MOST_HELD_OUT = 1000  # pieces

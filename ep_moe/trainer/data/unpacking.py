@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from ep_moe.training._run.packing import IGNORED, Batch
+from ep_moe.trainer.data.packing import IGNORED, Batch
 
 _PADDING = (0, IGNORED, 0, 0)  # for each field of a batch
 

@@ -9,10 +9,10 @@ from itertools import groupby
 import pytest
 from jinja2.sandbox import SandboxedEnvironment
 
-from ep_moe.training._run.corpus import open_corpus
-from ep_moe.training._run.encoding import Encoder
+from ep_moe.trainer.data.corpus import open_corpus
+from ep_moe.trainer.data.encoding import Encoder
 from tests.tiny_models import END, byte_tokenizer
-from tests.training.chat_oracle import tokenizer_for
+from tests.trainer.chat_oracle import tokenizer_for
 
 FENCE = "Run:\n```\nls -l\n```"
 NO_THOUGHT = "<think>\n\n</think>\n\n"
