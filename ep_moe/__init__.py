@@ -15,10 +15,10 @@ from ep_moe.training.balance import (
     track_routing,
     update_balance,
 )
-from ep_moe.training.checkpoint import load_checkpoint, save_checkpoint
+from ep_moe.training.checkpoint.save_load import load_checkpoint, save_checkpoint
 from ep_moe.training.clipping import clip_grad_norm_
-from ep_moe.training.export import export_pretrained
-from ep_moe.training.fsdp import parallelize
+from ep_moe.training.export.pretrained import export_pretrained
+from ep_moe.training.parallelize import parallelize
 from ep_moe.training.pretrained import from_config, from_pretrained
 from ep_moe.training.replay import RoutingRecord, record_routing, replay_routing
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from ep_moe.benchmarks import measure
 from ep_moe.benchmarks.cases import Shape
 from ep_moe.parallel.dtensor import local_tensor
-from ep_moe.training.fsdp import parallelize
+from ep_moe.training.parallelize import parallelize
 
 _MOST_LAYERS = 48
 # Rounding sends a few tokens to other experts, so gradients agree in size and direction, not value by value.

@@ -13,9 +13,9 @@ from ep_moe.integrations import deepspeed
 from ep_moe.integrations.deepspeed.checkpoints import remove_latest
 from ep_moe.parallel.collectives import fail_together, is_first, world_group
 from ep_moe.trainer.recipe import Recipe
-from ep_moe.training.checkpoint import load_checkpoint, save_checkpoint
+from ep_moe.training.checkpoint.save_load import load_checkpoint, save_checkpoint
+from ep_moe.training.checkpoint.state_folders import has_checkpoint, named_state, new_state
 from ep_moe.training.clipping import clip_grad_norm_
-from ep_moe.training.state_folders import has_checkpoint, named_state, new_state
 
 _BETAS = (0.9, 0.95)
 

@@ -25,9 +25,9 @@ from ep_moe.sharding.state import (
     whole_value,
 )
 from ep_moe.training.changes import changed_names, note_changed, watch_changes
-from ep_moe.training.expert_shards import as_dtensor
-from ep_moe.training.files import read_tensors, write_tensors
-from ep_moe.training.stale import refuse_optimizers_without
+from ep_moe.training.fsdp.expert_shards import as_dtensor
+from ep_moe.training.stale_optimizers import refuse_optimizers_without
+from ep_moe.training.tensor_files import read_tensors, write_tensors
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _FORMAT, _VERSION = "ep_moe adapter file", 2  # version 1 holds only adapters

@@ -22,7 +22,7 @@ from ep_moe.moe.recompute import after_backward, in_backward
 from ep_moe.moe.tracker import Forward, Tracker, routed_before_graph
 from ep_moe.sharding.find import find_experts
 from ep_moe.sharding.split import use_our_kernels
-from ep_moe.training._fsdp_unit import start_backward_at
+from ep_moe.training.fsdp.unit import start_backward_at
 
 _Model = TypeVar("_Model", bound=nn.Module)
 

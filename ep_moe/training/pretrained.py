@@ -26,7 +26,7 @@ from ep_moe.parallel.collectives import Group, all_gather_object, fail_together,
 from ep_moe.parallel.dtensor import fill_from
 from ep_moe.parallel.meshes import build_meshes
 from ep_moe.sharding.state import group_of
-from ep_moe.training.fsdp import parallelize
+from ep_moe.training.parallelize import parallelize
 
 _NOT_ATTRIBUTES = ("attn_implementation", "experts_implementation")
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ep_moe.moe.tracker import Tracker
 from ep_moe.training.balance import track_routing, watched
-from ep_moe.training.files import read_tensors, write_tensors
+from ep_moe.training.tensor_files import read_tensors, write_tensors
 
 _FORMAT, _VERSION = "ep_moe routing record", 1
 

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 
 from ep_moe._utils.files import flush, replacing, writing_with_torch
-from ep_moe.integrations.checksums import CHECKSUMS, check_archive, check_checksums, write_checksums
 from ep_moe.parallel.collectives import all_gather_object, check_same, fail_together, is_first, world_group
+from ep_moe.training.checkpoint.checksums import CHECKSUMS, check_archive, check_checksums, write_checksums
 
 _DRAFT, _LATEST = ".partial", "latest"
 

@@ -8,7 +8,7 @@ import transformers
 import ep_moe
 from ep_moe.integrations.deepspeed import initialize
 from tests.marks import slow_on_cpu
-from tests.multigpu.test_fsdp import STEPS_TOLERANCE
+from tests.multigpu.training.test_parallelize import STEPS_TOLERANCE
 from tests.training.models import (
     LAYOUTS,
     MAX_NORM,

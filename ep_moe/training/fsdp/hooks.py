@@ -17,9 +17,10 @@ from ep_moe._utils.torch_compat import outside_selective_checkpoint
 from ep_moe.moe.recompute import after_backward, in_backward
 from ep_moe.parallel.host_group import HostGroup
 from ep_moe.parallel.meshes import Meshes
-from ep_moe.training import _fsdp_unit, outsiders
-from ep_moe.training.replicated import Place, Replicas
-from ep_moe.training.stale import refuse_optimizers_without
+from ep_moe.training.fsdp import plain_parameters as outsiders
+from ep_moe.training.fsdp import unit as _fsdp_unit
+from ep_moe.training.fsdp.replicated import Place, Replicas
+from ep_moe.training.stale_optimizers import refuse_optimizers_without
 
 _CALLS = "every rank must make the same calls"
 _TRAINED = "every rank must train the same parameters"

@@ -13,10 +13,10 @@ from ep_moe._utils.checks import FLOAT_DTYPES, check_choice
 from ep_moe.hf.origin import Origin, SourceLostError, note_origin, origin_of
 from ep_moe.parallel.collectives import Group, fail_together, is_first
 from ep_moe.sharding.state import group_of
-from ep_moe.training.export_config import generation_config, save_config, save_processor
-from ep_moe.training.export_folder import Draft, drafting
-from ep_moe.training.export_weights import Weights
-from ep_moe.training.files import naming_a_full_disk
+from ep_moe.training.export.config import generation_config, save_config, save_processor
+from ep_moe.training.export.folder import Draft, drafting
+from ep_moe.training.export.weights import Weights
+from ep_moe.training.tensor_files import naming_a_full_disk
 
 _RESCUED = "trained-only"
 

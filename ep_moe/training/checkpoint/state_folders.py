@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from ep_moe._utils.files import check_format, flush, locked_folder, read_json, write_json
-from ep_moe.integrations.checksums import CHECKSUMS, listed_file
 from ep_moe.parallel.collectives import Group, all_gather_object, check_same, fail_together, is_first
+from ep_moe.training.checkpoint.checksums import CHECKSUMS, listed_file
 
 _FORMAT, _VERSION = "ep_moe checkpoint", 2
 _MANIFEST = "checkpoint.json"

@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ep_moe.parallel.host_group import HostGroup
-from ep_moe.training.stale import parameters_of
+from ep_moe.training.stale_optimizers import parameters_of
 
 _RULE = (
     "a parameter outside the parallelized model would drift apart between the ranks, as nothing averages its gradient. "

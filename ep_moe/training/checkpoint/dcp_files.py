@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
 from ep_moe._utils.files import writing_with_torch
-from ep_moe.integrations.checksums import check_archive, listed_file
 from ep_moe.parallel.collectives import Group, fail_together, is_first
 from ep_moe.parallel.devices import on_own_gpu
+from ep_moe.training.checkpoint.checksums import check_archive, listed_file
 
 _INDEX = ".metadata"
 _RECORDS = {

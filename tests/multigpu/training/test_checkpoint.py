@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import ep_moe
 from ep_moe import load_checkpoint, parallelize, save_checkpoint
-from tests.multigpu.test_fsdp import STEPS_TOLERANCE
+from tests.multigpu.training.test_parallelize import STEPS_TOLERANCE
 from tests.processes import CONTEXT
 from tests.training.models import (
     FIXTURES,

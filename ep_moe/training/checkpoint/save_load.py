@@ -12,14 +12,14 @@ from torch.optim import Optimizer
 
 from ep_moe.hf.files import check_shapes
 from ep_moe.hf.routers import selection_biases
-from ep_moe.integrations.checksums import CHECKSUMS, check_archive, check_checksums, write_checksums
 from ep_moe.parallel.collectives import all_gather_object, fail_together, is_first
 from ep_moe.sharding.state import check_can_load, group_of, logical_state, plain_name
 from ep_moe.training.adapters import adapter_settings
 from ep_moe.training.balance import reset_load
-from ep_moe.training.dcp_files import check_parts, read_index, read_state, write_state
-from ep_moe.training.optimizer_state import PREFIX, describe_optimizer, empty_state, restore_optimizer
-from ep_moe.training.state_folders import named_state, new_state
+from ep_moe.training.checkpoint.checksums import CHECKSUMS, check_archive, check_checksums, write_checksums
+from ep_moe.training.checkpoint.dcp_files import check_parts, read_index, read_state, write_state
+from ep_moe.training.checkpoint.optimizer_state import PREFIX, describe_optimizer, empty_state, restore_optimizer
+from ep_moe.training.checkpoint.state_folders import named_state, new_state
 
 _OBJECTS = "objects.pt"
 

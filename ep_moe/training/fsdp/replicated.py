@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 from ep_moe.parallel.dtensor import copy_from_first, local_tensor
 from ep_moe.parallel.host_group import HostGroup
 from ep_moe.parallel.meshes import Meshes
-from ep_moe.training.expert_shards import as_dtensor
+from ep_moe.training.fsdp.expert_shards import as_dtensor
 
 Place = tuple[nn.Module, str]
 

@@ -24,10 +24,10 @@ from ep_moe.parallel.host_group import host_group
 from ep_moe.parallel.meshes import Meshes, build_meshes
 from ep_moe.sharding.split import check_even, check_untied, forbid_save_pretrained, plan_splits
 from ep_moe.training.balance import tie_losses_to_output
-from ep_moe.training.expert_shards import distribute_experts
-from ep_moe.training.passes import Passes
-from ep_moe.training.replicated import Place, replicate
-from ep_moe.training.stale import refuse_optimizers_of
+from ep_moe.training.fsdp.expert_shards import distribute_experts
+from ep_moe.training.fsdp.hooks import Passes
+from ep_moe.training.fsdp.replicated import Place, replicate
+from ep_moe.training.stale_optimizers import refuse_optimizers_of
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
