@@ -51,8 +51,8 @@ def _free_gpu_memory():
 
 @pytest.fixture(scope="session")
 def folder_of(tmp_path_factory):
-    """The folder of a family's tiny checkpoint in tests/engine/models.py."""
-    return functools.partial(importlib.import_module("tests.engine.models").saved, tmp_path_factory.mktemp("families"))
+    """The folder of a family's tiny checkpoint in tests/models/tiny.py."""
+    return functools.partial(importlib.import_module("tests.models.tiny").saved, tmp_path_factory.mktemp("families"))
 
 
 @pytest.fixture

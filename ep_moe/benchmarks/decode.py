@@ -15,9 +15,9 @@ from ep_moe.engine.limits import Limits
 from ep_moe.engine.memory import cache_bytes
 from ep_moe.models.decoder import Decoder
 from ep_moe.models.families import build_model
-from ep_moe.models.loading import allocate
-from ep_moe.models.places import places_of
-from ep_moe.models.vocabulary import Vocabulary
+from ep_moe.models.loading.loader import allocate
+from ep_moe.models.loading.vocabulary import Vocabulary
+from ep_moe.models.loading.weight_map import places_of
 from ep_moe.moe import Experts
 from ep_moe.training.replay import replay_routing
 

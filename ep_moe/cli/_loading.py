@@ -16,10 +16,10 @@ from ep_moe.hf.experts import is_experts
 from ep_moe.hf.hub import pin_revision, weight_files
 from ep_moe.models.decoder import Decoder
 from ep_moe.models.families import build_model
-from ep_moe.models.loading import open_checkpoint
-from ep_moe.models.safetensors_files import read_settings, read_vocabulary
+from ep_moe.models.loading.loader import open_checkpoint
+from ep_moe.models.loading.safetensors_files import read_settings, read_vocabulary
+from ep_moe.models.loading.vocabulary import Vocabulary, try_tokenizer
 from ep_moe.models.settings import UnsupportedModelError
-from ep_moe.models.vocabulary import Vocabulary, try_tokenizer
 from ep_moe.parallel.collectives import world_group
 from ep_moe.sharding.inference import InferenceDispatcher, keep_shares
 from ep_moe.sharding.split import plan_splits

@@ -12,8 +12,8 @@ from ep_moe.cli._request_fields import COLUMNS_HINT, TEMPLATE_FIELDS, fields_of,
 from ep_moe.engine import SamplingParams
 from ep_moe.hf.chat.messages import read_chat
 from ep_moe.hf.chat.template import ChatEncoder
+from ep_moe.models.loading.vocabulary import is_far_too_long
 from ep_moe.models.settings import longest_sequence
-from ep_moe.models.vocabulary import is_far_too_long
 
 ANSWER_FIELDS = ("text", "token_ids", "finish_reason", "logprobs")
 

@@ -20,7 +20,7 @@ from ep_moe.engine.lockstep import Progress
 from ep_moe.engine.prompts import requests_of
 from ep_moe.engine.requests import Request
 from ep_moe.kernels import sample_logits
-from ep_moe.models.vocabulary import Vocabulary
+from ep_moe.models.loading.vocabulary import Vocabulary
 
 _LARGEST_BATCH = 16  # transformers pads the cache to the longest prompt, and does not size it from free memory
 

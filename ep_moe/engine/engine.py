@@ -32,9 +32,9 @@ from ep_moe.hf.manifest import check_export
 from ep_moe.kernels.quant.operators import check_fp8_activations
 from ep_moe.models.decoder import Decoder
 from ep_moe.models.families import build_model
-from ep_moe.models.loading import checksum, load, open_checkpoint
+from ep_moe.models.loading.loader import checksum, load, open_checkpoint
+from ep_moe.models.loading.vocabulary import Vocabulary
 from ep_moe.models.settings import longest_sequence
-from ep_moe.models.vocabulary import Vocabulary
 from ep_moe.moe.quantized import QuantizedExperts, QuantizedLinear
 from ep_moe.parallel import Dispatcher, Placements, init_distributed
 from ep_moe.parallel.collectives import Group, check_same, fail_together, world_group

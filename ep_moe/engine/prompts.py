@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from ep_moe.engine.requests import Request, SamplingParams, token_ids
-from ep_moe.models.vocabulary import Vocabulary
+from ep_moe.models.loading.vocabulary import Vocabulary
 
 Prompts = Iterable[str | Sequence[int]]
 Params = SamplingParams | Sequence[SamplingParams] | None

@@ -11,8 +11,8 @@ from torch.distributed.tensor import DTensor
 from ep_moe._utils.modules import owner_of
 from ep_moe._utils.rounding import round_stochastically
 from ep_moe.models.decoder import Decoder
-from ep_moe.models.packed import PackedLinear
-from ep_moe.models.places import EMBEDDING, HEAD, Place, match
+from ep_moe.models.loading.packed import PackedLinear
+from ep_moe.models.loading.weight_map import EMBEDDING, HEAD, Place, match
 from ep_moe.moe.quantized import QuantizedExperts
 from ep_moe.parallel.collectives import Group, all_gather_object, check_same, fail_together
 from ep_moe.parallel.dtensor import full_tensor, local_tensor, own_slices

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from ep_moe._utils.checks import check_range
-from ep_moe.models.vocabulary import Vocabulary
+from ep_moe.models.loading.vocabulary import Vocabulary
 
 _TEMPERATURES = 1e-4, 1e4  # logits over them stay finite, and apart
 

@@ -7,7 +7,7 @@ from itertools import chain
 
 from ep_moe.engine.lockstep import Progress
 from ep_moe.engine.requests import Completion
-from ep_moe.models.vocabulary import Detokenizer, Vocabulary
+from ep_moe.models.loading.vocabulary import Detokenizer, Vocabulary
 
 
 @dataclass(frozen=True)

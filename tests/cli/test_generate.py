@@ -17,9 +17,9 @@ from ep_moe.cli._errors import CommandError
 from ep_moe.cli._loading import load_tokenizer
 from ep_moe.cli.main import app
 from tests.cli.commands import CHAT_TEMPLATE, json_lines, stock_answers
-from tests.engine.models import shared_model
 from tests.engine.test_text import count_tokenised, write_tiktoken
 from tests.families import tiny_family_config
+from tests.models.tiny import shared_model
 from tests.tiny_models import byte_tokenizer, save_tiny_checkpoint, tiny_config
 
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from ep_moe import Engine, SamplingParams
-from tests.engine.models import GREEDY, engine_of, model_of, prompts_of, stock_logprobs
-from tests.engine.quantized_files import gguf_model, q4_k_m, write_fp8, write_gguf
+from tests.models.quantized_files import gguf_model, q4_k_m, write_fp8, write_gguf
+from tests.models.tiny import GREEDY, engine_of, model_of, prompts_of, stock_logprobs
 
 pytestmark = pytest.mark.gpu
 

@@ -12,7 +12,7 @@ from tokenizers.models import BPE
 
 from ep_moe import Engine, SamplingParams
 from ep_moe.engine import runner
-from tests.engine.models import engine_of
+from tests.models.tiny import engine_of
 from tests.tiny_models import byte_tokenizer
 
 _ASCII = {"▁": 0, "▁yes": 1, "a": 2, "<s>": 3}

@@ -12,7 +12,7 @@ from tokenizers.models import WordLevel
 
 import ep_moe
 from ep_moe import Engine, SamplingParams
-from tests.engine.models import (
+from tests.models.tiny import (
     GREEDY,
     assert_greedy,
     engine_of,

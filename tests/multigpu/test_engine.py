@@ -11,7 +11,8 @@ import torch.distributed as dist
 import ep_moe
 from ep_moe import Engine, SamplingParams
 from ep_moe.parallel import init_distributed
-from tests.engine.models import (
+from tests.models.quantized_files import gguf_model, write_fp8, write_gguf
+from tests.models.tiny import (
     EVERYTHING,
     FAMILIES,
     GREEDY,
@@ -23,7 +24,6 @@ from tests.engine.models import (
     watch_steps,
     what_happened,
 )
-from tests.engine.quantized_files import gguf_model, write_fp8, write_gguf
 from tests.multigpu.stand_in_gpus import StandInGpus
 from tests.processes import run_processes
 from tests.tiny_models import randomize

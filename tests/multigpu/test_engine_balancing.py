@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 from ep_moe.parallel import Placements
 from tests.cli.commands import CHAT_TEMPLATE, on_ranks
-from tests.engine.models import GREEDY, assert_greedy, engine_of, model_of, prompts_of, shared_model
-from tests.engine.quantized_files import write_fp8
+from tests.models.quantized_files import write_fp8
+from tests.models.tiny import GREEDY, assert_greedy, engine_of, model_of, prompts_of, shared_model
 from tests.multigpu.parallel.test_static_gpu import never_waiting
 from tests.tiny_models import save_tiny_checkpoint
 

@@ -10,7 +10,7 @@ import transformers
 
 from ep_moe import SamplingParams
 from tests.cli.commands import TORCHRUN, finish, start
-from tests.engine.models import EVERYTHING, assert_greedy, engine_of, watch_steps, what_happened
+from tests.models.tiny import EVERYTHING, assert_greedy, engine_of, watch_steps, what_happened
 from tests.tiny_models import GRANITE
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]

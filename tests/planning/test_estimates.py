@@ -11,8 +11,8 @@ from ep_moe.estimates.sizes import Sizes, sizes_of
 from ep_moe.estimates.traffic import count_rows, row_bytes
 from ep_moe.models.families import build_model
 from ep_moe.models.layers import Choice
-from tests.engine.models import FAMILIES, engine_of, model_of, shared_model
-from tests.engine.quantized_files import write_fp8
+from tests.models.quantized_files import write_fp8
+from tests.models.tiny import FAMILIES, engine_of, model_of, shared_model
 
 DEEPSEEK = Sizes(hidden=7168, width=2048, experts=256, top_k=8)
 SETUP = Setup(16, 8, inside_node=Link(300, 5), between_nodes=Link(40, 20))

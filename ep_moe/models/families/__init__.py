@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from ep_moe.models import deepseek, glm5, granite, kimi_linear, mixtral, olmoe, qwen3
 from ep_moe.models.decoder import Decoder
+from ep_moe.models.families import deepseek, glm5, granite, kimi_linear, mixtral, olmoe, qwen3
 from ep_moe.models.settings import UnsupportedModelError
 
 _FAMILIES: dict[str, Callable[[Any], Decoder]] = {

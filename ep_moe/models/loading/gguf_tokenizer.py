@@ -7,7 +7,7 @@ import tokenizers
 import transformers
 from transformers.models.qwen2.tokenization_qwen2 import Qwen2Tokenizer
 
-from ep_moe.models.vocabulary import Vocabulary
+from ep_moe.models.loading.vocabulary import Vocabulary
 
 _SPLITTERS = ("qwen2", "refact", "starcoder", "gpt-2")
 # A file names one end token, where Qwen's generation config has both of these.

@@ -10,8 +10,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests.engine.models import model_of
 from tests.kernels.quant.cases import decode_blocks, random_blocks
+from tests.models.tiny import model_of
 
 _KEPT = ("embed_tokens", "lm_head", "router", "gate.weight", "conv1d", "_hc.", "kpool", "weights_proj", "A_log")
 

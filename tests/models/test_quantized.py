@@ -11,11 +11,11 @@ from typer.testing import CliRunner
 
 from ep_moe import Engine, SamplingParams, shard_experts
 from ep_moe.cli.main import app
-from ep_moe.models.packed import PackedLinear
+from ep_moe.models.loading.packed import PackedLinear
 from tests.cli.commands import CHAT_TEMPLATE
-from tests.engine.models import assert_greedy, engine_of, model_of, prompts_of
-from tests.engine.quantized_files import gguf_model, q4_k_m, write_fp8, write_gguf
 from tests.kernels.quant.cases import normal, random_weight
+from tests.models.quantized_files import gguf_model, q4_k_m, write_fp8, write_gguf
+from tests.models.tiny import assert_greedy, engine_of, model_of, prompts_of
 from tests.oracles import assert_near
 
 pytestmark = pytest.mark.usefixtures("poisoned")
@@ -147,7 +147,7 @@ def test_a_gguf_files_tokenizer_and_chat_template_serve_the_command(tmp_path):
 
 def test_granites_splitter_takes_digits_one_by_one():
     pytest.importorskip("gguf")
-    from ep_moe.models.gguf_tokenizer import vocabulary_of
+    from ep_moe.models.loading.gguf_tokenizer import vocabulary_of
 
     tokens = ["1", "2", "12", "Ġ", "ĠĠ"]
     metadata = {"model": "gpt2", "tokens": tokens, "token_type": [1] * 5, "merges": ["1 2", "Ġ Ġ"]}

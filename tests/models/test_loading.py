@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import ep_moe
 from ep_moe import Engine
-from tests.engine.models import FAMILIES, GREEDY, assert_greedy, engine_of, model_of, prompts_of, shared_model
+from tests.models.tiny import FAMILIES, GREEDY, assert_greedy, engine_of, model_of, prompts_of, shared_model
 from tests.tiny_models import randomize
 
 pytestmark = pytest.mark.usefixtures("poisoned")

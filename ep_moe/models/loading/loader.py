@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from ep_moe._utils.modules import owner_of
 from ep_moe.kernels.quant import QuantizedWeight
-from ep_moe.models.checkpoint import Checkpoint, Stored
 from ep_moe.models.decoder import Decoder
 from ep_moe.models.layers import Gate, Linear
-from ep_moe.models.packed import PackedEmbedding, PackedLinear
-from ep_moe.models.places import Place, match
-from ep_moe.models.safetensors_files import SafetensorsCheckpoint
+from ep_moe.models.loading.checkpoint import Checkpoint, Stored
+from ep_moe.models.loading.packed import PackedEmbedding, PackedLinear
+from ep_moe.models.loading.safetensors_files import SafetensorsCheckpoint
+from ep_moe.models.loading.weight_map import Place, match
 from ep_moe.moe import Experts
 from ep_moe.moe.quantized import QuantizedExperts
 
@@ -28,7 +28,7 @@ def open_checkpoint(name_or_path: str | os.PathLike, revision: str | None = None
     name = os.fspath(name_or_path)
     if name.lower().endswith(".gguf") and not os.path.isdir(name):
         try:
-            from ep_moe.models.gguf_file import GgufCheckpoint
+            from ep_moe.models.loading.gguf_file import GgufCheckpoint
         except ModuleNotFoundError as error:
             raise ValueError(f"'{name}' needs the gguf package: install ep-moe with its `gguf` extra") from error
         return GgufCheckpoint(name)

@@ -3,9 +3,9 @@
 from typing import Any
 
 from ep_moe.attention import KDA, MLA
-from ep_moe.models import mixtral
 from ep_moe.models.decoder import Decoder
-from ep_moe.models.deepseek import feed_forward, latent_sizes
+from ep_moe.models.families import mixtral
+from ep_moe.models.families.deepseek import feed_forward, latent_sizes
 from ep_moe.models.settings import require, require_defaults
 
 KDA_RENAMES = {r"\.self_attn\.(f_a_proj|f_b_proj|dt_bias|A_log)": r".self_attn.forget_gate.\1"}

@@ -9,8 +9,8 @@ import transformers
 from ep_moe import Engine
 from ep_moe.attention import MetadataBuilder
 from ep_moe.kernels.quant import operators
-from tests.engine.quantized_files import write_fp8, write_gguf
 from tests.kernels.quant.cases import rounded_to_fp8
+from tests.models.quantized_files import write_fp8, write_gguf
 from tests.tiny_models import GRANITE
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]

@@ -5,8 +5,8 @@ from typing import Any
 
 from ep_moe.attention import KDA, SparseMLA
 from ep_moe.models.decoder import Decoder
-from ep_moe.models.deepseek import draft_layers, feed_forward, indexer, latent_sizes
-from ep_moe.models.kimi_linear import KDA_RENAMES, delta_attention
+from ep_moe.models.families.deepseek import draft_layers, feed_forward, indexer, latent_sizes
+from ep_moe.models.families.kimi_linear import KDA_RENAMES, delta_attention
 from ep_moe.models.settings import require
 
 _RENAMES = KDA_RENAMES | {r"^model\.language_model\.": "model.", r"\.hc_(attn|ffn)_": r".\1_hc."}

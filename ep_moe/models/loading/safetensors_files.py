@@ -11,9 +11,9 @@ from ep_moe.hf.files import stored_tensors
 from ep_moe.hf.hub import model_file
 from ep_moe.kernels.quant import QuantizedWeight
 from ep_moe.kernels.quant.weight import checked_block
-from ep_moe.models.checkpoint import Stored
 from ep_moe.models.families import config_of
-from ep_moe.models.vocabulary import Vocabulary, end_tokens, try_tokenizer
+from ep_moe.models.loading.checkpoint import Stored
+from ep_moe.models.loading.vocabulary import Vocabulary, end_tokens, try_tokenizer
 
 _PLAIN_DTYPES = ("BF16", "F16", "F32", "F64")
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ep_moe import Engine, SamplingParams
-from tests.engine.models import (
+from tests.models.tiny import (
     EVERYTHING,
     FAMILIES,
     GREEDY,

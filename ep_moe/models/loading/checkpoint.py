@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ep_moe.kernels.quant import QuantizedWeight
-from ep_moe.models.vocabulary import Vocabulary
+from ep_moe.models.loading.vocabulary import Vocabulary
 
 
 class Stored(NamedTuple):

@@ -9,10 +9,10 @@ import gguf
 import torch
 
 from ep_moe.kernels.quant import QuantizedWeight
-from ep_moe.models.checkpoint import Stored
 from ep_moe.models.families import config_of
-from ep_moe.models.gguf_tokenizer import vocabulary_of
-from ep_moe.models.vocabulary import Vocabulary
+from ep_moe.models.loading.checkpoint import Stored
+from ep_moe.models.loading.gguf_tokenizer import vocabulary_of
+from ep_moe.models.loading.vocabulary import Vocabulary
 
 _PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _PACKED = ("Q8_0", "Q4_K", "Q6_K")
