@@ -6,7 +6,7 @@ from collections import OrderedDict
 
 from ep_moe._utils.tensors import cdiv
 from ep_moe.engine.requests import Request
-from ep_moe.engine.snapshots import Snapshots
+from ep_moe.engine.state_snapshots import Snapshots
 
 
 class BlockPool:

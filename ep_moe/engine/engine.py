@@ -14,18 +14,18 @@ from torch import Tensor, nn
 
 from ep_moe._utils.checks import FLOAT_DTYPES, check_choice, check_range
 from ep_moe._utils.tensors import cdiv
-from ep_moe.engine.balancing import Balancer, PlacementsOrPath, check_same_placements, first_placements
 from ep_moe.engine.blocks import BlockPool
 from ep_moe.engine.limits import Limits
 from ep_moe.engine.lockstep import Highest, Lockstep, Progress, highest_of
 from ep_moe.engine.memory import blocks_that_fit
 from ep_moe.engine.prompts import Params, Prompts, requests_of
-from ep_moe.engine.refresh import NewWeights
+from ep_moe.engine.rebalance import Balancer, PlacementsOrPath, check_same_placements, first_placements
 from ep_moe.engine.requests import Completion
 from ep_moe.engine.runner import Runner
 from ep_moe.engine.scheduler import Scheduler
-from ep_moe.engine.snapshots import Snapshots
+from ep_moe.engine.state_snapshots import Snapshots
 from ep_moe.engine.streaming import Token, tokens_of
+from ep_moe.engine.weight_sync import NewWeights
 from ep_moe.hf.fingerprint import check_same_model
 from ep_moe.hf.hub import pin_revision
 from ep_moe.hf.manifest import check_export

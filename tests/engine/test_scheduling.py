@@ -13,7 +13,7 @@ from ep_moe.engine.blocks import BlockPool
 from ep_moe.engine.lockstep import Lockstep
 from ep_moe.engine.prompts import requests_of
 from ep_moe.engine.scheduler import Scheduler
-from ep_moe.engine.snapshots import Snapshots
+from ep_moe.engine.state_snapshots import Snapshots
 from ep_moe.models.loading.vocabulary import Vocabulary
 from tests.models.tiny import EVERYTHING, GREEDY, engine_of, model_of, prompts_of, watch_steps, what_happened
 from tests.tiny_models import VOCAB

@@ -16,7 +16,7 @@ from ep_moe.cli import _job
 from ep_moe.cli._errors import CommandError
 from ep_moe.cli._options import Device
 from ep_moe.engine import engine, memory
-from ep_moe.engine.balancing import Balancer
+from ep_moe.engine.rebalance import Balancer
 from ep_moe.engine.runner import Runner
 from ep_moe.parallel.timeouts import timeout_of
 from tests.cli.commands import (

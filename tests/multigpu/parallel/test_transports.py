@@ -14,7 +14,7 @@ from ep_moe.parallel import Dispatcher
 from ep_moe.parallel.dispatch import types as dispatched
 from ep_moe.parallel.dispatch.transports import symmetric_memory as symmetric
 from tests.moe.layers import expected_of, random_tokens, results_of, small_moe
-from tests.multigpu.test_layer import expected_here
+from tests.multigpu.moe.test_layer import expected_here
 from tests.multigpu.transports import MAX_TOKENS, TRANSPORTS, WORLDS, split_for_training
 from tests.oracles import assert_all_near, assert_near, repacking_saved_tensors
 
