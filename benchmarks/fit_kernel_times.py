@@ -1,4 +1,4 @@
-"""Fits the curves in ep_moe/estimates/kernel_times.py to the times in benchmarks/results, and prints them.
+"""Fits the curves in ep_moe/cost_model/kernel_times.py to the times in benchmarks/results, and prints them.
 
 python -m benchmarks.fit_kernel_times
 """
@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ep_moe.benchmarks.cases import SHAPES, WORKLOADS
-from ep_moe.estimates.kernel_times import CURVES, Curve, experts_in_use
+from ep_moe.bench.cases import SHAPES, WORKLOADS
+from ep_moe.cost_model.kernel_times import CURVES, Curve, experts_in_use
 
 RESULTS = Path(__file__).parent / "results"
 # At the other counts, quantised kernels leave the GPU or their tiles partly idle, which the curve has no term for.

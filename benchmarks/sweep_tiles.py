@@ -22,8 +22,8 @@ import torch
 from torch import Tensor
 
 from benchmarks.compile_only import H100_SHARED_BYTES, Resources, compile_only, resources
-from ep_moe.benchmarks import measure
-from ep_moe.benchmarks.cases import SHAPES, WORKLOADS, Shape, Workload, random_routing
+from ep_moe.bench import measure
+from ep_moe.bench.cases import SHAPES, WORKLOADS, Shape, Workload, random_routing
 from ep_moe.kernels.common.activations import Activation
 from ep_moe.kernels.gemm import product, weight_grad
 from ep_moe.kernels.gemm.activation import linear_activation

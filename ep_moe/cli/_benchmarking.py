@@ -24,7 +24,7 @@ PeersOption = Annotated[
 
 def find_peers(benchmark: str, names: list[str] | None) -> dict[str, str]:
     """The versions of the peers to time. Those that are absent are named, which is an error unless `all` was asked."""
-    from ep_moe.benchmarks.peers import peers_of, version_of
+    from ep_moe.bench.peers import peers_of, version_of
 
     known, names = peers_of(benchmark), names or []
     for name in names:
@@ -42,7 +42,7 @@ def start_table(
     json_path: Path | None, label: str, columns: list[str], peers: dict[str, str] | None = None
 ) -> tuple[Any, Callable[..., None]]:
     """Print the table's head. Return the device, and a function that prints a row and stores its entry."""
-    from ep_moe.benchmarks import measure
+    from ep_moe.bench import measure
 
     check_json_path(json_path)
     device, peers = gpu(), peers or {}
@@ -94,7 +94,7 @@ def gpu() -> Any:
 
 def parse_shape(text: str) -> Any:
     from ep_moe._utils.checks import MAX_EXPERTS
-    from ep_moe.benchmarks.cases import NAMED_SHAPES, Shape
+    from ep_moe.bench.cases import NAMED_SHAPES, Shape
 
     if text in NAMED_SHAPES:
         return NAMED_SHAPES[text]

@@ -29,8 +29,8 @@ def experts(
     peer_names: PeersOption = None,
 ) -> None:
     """Time fused_experts beside transformers' grouped_mm and the cuBLAS or memory floor."""
-    from ep_moe.benchmarks.cases import WORKLOADS
-    from ep_moe.benchmarks.experts import run_case
+    from ep_moe.bench.cases import WORKLOADS
+    from ep_moe.bench.experts import run_case
 
     def cells(result: Any) -> list[str]:
         saved = [result.saved_mib, result.transformers_saved_mib]
@@ -47,7 +47,7 @@ def permute(
     shapes: ShapesOption = None, tokens: Annotated[int, typer.Option(min=1)] = 8192, json_path: JsonOption = None
 ) -> None:
     """Time moe_permute and moe_unpermute against the card's copy bandwidth."""
-    from ep_moe.benchmarks.permute import run_case
+    from ep_moe.bench.permute import run_case
 
     def cells(result: Any) -> list[str]:
         times = (result.permute_us, result.unpermute_us)
@@ -70,7 +70,7 @@ def train(
     """Time forward and backward of a model with Qwen3-30B-A3B's widths, beside stock transformers."""
     import torch.distributed as dist
 
-    from ep_moe.benchmarks.train import Case, layers_that_fit, run_case
+    from ep_moe.bench.train import Case, layers_that_fit, run_case
 
     case = Case(parse_shape(shape), vocab_size, batch_size, seq_len)
     device, record = start_table(json_path, "model", ["compiled", "layers", "ms", "tokens/s", "peak GiB", "loss"])
@@ -97,7 +97,7 @@ def _run(
     json_path: Path | None,
     peers: dict[str, str] | None = None,
 ) -> None:
-    from ep_moe.benchmarks.cases import SHAPES
+    from ep_moe.bench.cases import SHAPES
 
     shapes = {name: parse_shape(name) for name in shape_names or SHAPES}
     device, record = start_table(json_path, "workload", ["shape", *columns], peers)
@@ -109,8 +109,8 @@ def _run(
 
 
 def _workload(text: str) -> Any:
-    from ep_moe.benchmarks.cases import Workload
-    from ep_moe.benchmarks.skew import SKEWS
+    from ep_moe.bench.cases import Workload
+    from ep_moe.bench.skew import SKEWS
 
     parts = re.fullmatch(rf"(train|forward)-([1-9]\d*)(?:-({'|'.join(SKEWS)}))?", text)
     if not parts:

@@ -25,7 +25,7 @@ def dispatch(
     """Under torchrun, time dispatch and combine beside all_to_all_single. Alone, time their kernels on one card."""
     import torch
 
-    from ep_moe.benchmarks.cases import Shape
+    from ep_moe.bench.cases import Shape
     from ep_moe.cli._job import start_job
 
     hidden, experts, top_k = parse_sizes(shape, "--shape", _FORM)
@@ -42,7 +42,7 @@ def dispatch(
 
 
 def _on_one_card(shape: Any, cases: list[tuple[int, str]], boxes: int, json_path: Path | None) -> None:
-    from ep_moe.benchmarks.transfer import run_case
+    from ep_moe.bench.transfer import run_case
 
     columns = ["dtype", "pack µs", "of copy", "combine µs", "of copy", "bytes ratio"]
     device, record = start_table(json_path, "tokens", columns)
@@ -57,7 +57,7 @@ def _on_one_card(shape: Any, cases: list[tuple[int, str]], boxes: int, json_path
 def _between_ranks(shape: Any, cases: list[tuple[int, str]], job: Any, json_path: Path | None) -> None:
     import torch
 
-    from ep_moe.benchmarks.dispatch import run_case
+    from ep_moe.bench.dispatch import run_case
     from ep_moe.cli._errors import CommandError
 
     with job.together():

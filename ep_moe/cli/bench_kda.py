@@ -22,7 +22,7 @@ def kda(
     peer_names: PeersOption = None,
 ) -> None:
     """Time KDA prefill and decode beside the memory floor. With a case given, the defaults do not run."""
-    from ep_moe.benchmarks.kda import run_decode, run_prefill
+    from ep_moe.bench.kda import run_decode, run_prefill
 
     if not (prefills or decodes):
         prefills, decodes = _PREFILLS, _DECODES

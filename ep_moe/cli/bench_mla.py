@@ -22,7 +22,7 @@ def mla(
     peer_names: PeersOption = None,
 ) -> None:
     """Time MLA decode and prefill beside plain PyTorch and the floor. With a case given, the defaults do not run."""
-    from ep_moe.benchmarks.mla import run_decode, run_prefill
+    from ep_moe.bench.mla import run_decode, run_prefill
 
     if not (decodes or prefills):
         decodes, prefills = _DECODES, _PREFILLS

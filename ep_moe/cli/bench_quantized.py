@@ -17,8 +17,8 @@ def quantized(
     json_path: JsonOption = None,
 ) -> None:
     """Time experts with quantised weights beside fused_experts in bf16."""
-    from ep_moe.benchmarks.cases import SHAPES
-    from ep_moe.benchmarks.quantized import FORMATS, run_shape
+    from ep_moe.bench.cases import SHAPES
+    from ep_moe.bench.quantized import FORMATS, run_shape
     from ep_moe.kernels.quant.repack import BLOCKS
 
     cases = {name: parse_shape(name) for name in shapes or SHAPES}

@@ -19,7 +19,7 @@ def sampling(
     peer_names: PeersOption = None,
 ) -> None:
     """Time the top-k and top-p sampler beside plain PyTorch and the memory floor."""
-    from ep_moe.benchmarks.sampling import run_case
+    from ep_moe.bench.sampling import run_case
     from ep_moe.kernels.sampling.plan import MAX_VOCAB
 
     settings = [_filter(text) for text in filters or ["50,0.9", "0,0.9"]]

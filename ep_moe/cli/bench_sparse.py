@@ -36,7 +36,7 @@ def sparse(
     peer_names: PeersOption = None,
 ) -> None:
     """Time sparse MLA and the indexer beside plain PyTorch and the floor. Given a case, the defaults do not run."""
-    from ep_moe.benchmarks.sparse import run_attention, run_indexer
+    from ep_moe.bench.sparse import run_attention, run_indexer
 
     given = dict(zip(_FORMS, (prefills, decodes, index_prefills, index_decodes), strict=True))
     cases = [

@@ -14,9 +14,9 @@ from ep_moe._utils.files import check_replaceable
 from ep_moe.cli._benchmarking import JsonOption
 from ep_moe.cli._errors import CommandError, failing_as
 from ep_moe.cli._terminal import shown
-from ep_moe.estimates.kernel_times import PACK_GB_PER_S
-from ep_moe.estimates.layer import MAX_EP_SIZE, Estimate, Link, Setup, ep_sizes, estimate
-from ep_moe.estimates.sizes import Sizes, sizes_of
+from ep_moe.cost_model.kernel_times import PACK_GB_PER_S
+from ep_moe.cost_model.layer import MAX_EP_SIZE, Estimate, Link, Setup, ep_sizes, estimate
+from ep_moe.cost_model.sizes import Sizes, sizes_of
 
 _MAX_GPUS = 2**16
 _HEADS = (

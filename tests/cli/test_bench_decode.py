@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from ep_moe.benchmarks import decode, measure
+from ep_moe.bench import decode, measure
 from ep_moe.models import decoder
 from tests.cli.test_bench import run  # noqa: F401
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from ep_moe.benchmarks import kda, measure
+from ep_moe.bench import kda, measure
 from tests.cli.test_bench import run  # noqa: F401
 
 PREFILL, DECODE = ["--prefill", "2,33"], ["--decode", "2,3"]

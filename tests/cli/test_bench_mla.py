@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from ep_moe.benchmarks import measure, mla
+from ep_moe.bench import measure, mla
 from tests.cli.test_bench import run  # noqa: F401
 
 CASES = [["--decode", "3,2,70"], ["--prefill", "2,33"]]

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ep_moe.benchmarks import measure, peers
+from ep_moe.bench import measure, peers
 from tests.cli.test_bench import run  # noqa: F401
 
 SHAPE = ["--shape", "64,32,4,2"]

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from ep_moe.benchmarks import measure, quantized
+from ep_moe.bench import measure, quantized
 from tests.cli.test_bench import run  # noqa: F401
 
 CASE = ["quantized", "--shape", "256,256,2,2", "--tokens", 3]

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from ep_moe.benchmarks import measure, sampling
+from ep_moe.bench import measure, sampling
 from tests.cli import test_bench
 
 run = test_bench.run

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from ep_moe.benchmarks import measure, mla, sparse
+from ep_moe.bench import measure, mla, sparse
 from tests.cli.test_bench import run  # noqa: F401
 
 CASES = [

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ep_moe.benchmarks.measure import graphed
+from ep_moe.bench.measure import graphed
 from ep_moe.kernels.common.runtime import Gpu, gpu_of
 from ep_moe.kernels.quant import QuantizedWeight, product, quantized_experts, quantized_linear, tiles
 from tests.kernels.quant.cases import FORMATS, check_experts, experts_case, normal, random_weight, rounded_to_fp8

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ep_moe.benchmarks.skew import skewed_ids
+from ep_moe.bench.skew import skewed_ids
 
 
 class Shape(NamedTuple):

@@ -6,7 +6,7 @@ from functools import partial
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe import fused_experts
 
-from ep_moe.benchmarks.cases import Inputs
+from ep_moe.bench.cases import Inputs
 
 INTERLEAVED = False
 

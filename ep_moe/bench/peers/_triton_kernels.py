@@ -8,7 +8,7 @@ from torch import Tensor
 from triton_kernels.matmul_ogs import FnSpecs, FusedActivation, matmul_ogs
 from triton_kernels.routing import routing
 
-from ep_moe.benchmarks.cases import Inputs
+from ep_moe.bench.cases import Inputs
 
 INTERLEAVED = True
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ep_moe._utils.tensors import cdiv
-from ep_moe.estimates.sizes import Sizes
+from ep_moe.cost_model.sizes import Sizes
 from ep_moe.kernels.routing.expert_map import owned_experts
 from ep_moe.kernels.routing.topk import choose_experts
 

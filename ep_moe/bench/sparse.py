@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv
-from ep_moe.benchmarks import measure, mla
-from ep_moe.benchmarks.mla import _BLOCK, _RANK, _SCALE, Result, _random
-from ep_moe.benchmarks.peers import time_beside, try_each
+from ep_moe.bench import measure, mla
+from ep_moe.bench.mla import _BLOCK, _RANK, _SCALE, Result, _random
+from ep_moe.bench.peers import time_beside, try_each
 from ep_moe.kernels.attention.indexer.search import Contexts, search
 from ep_moe.kernels.attention.mla import sparse_mla
 

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ep_moe.attention import KDA, KDAState, MetadataBuilder
-from ep_moe.benchmarks import measure
-from ep_moe.benchmarks.peers import PeerTimes, time_beside, try_each
+from ep_moe.bench import measure
+from ep_moe.bench.peers import PeerTimes, time_beside, try_each
 from ep_moe.kernels import kda
 from ep_moe.kernels.attention.kda import reference as twin
 from ep_moe.kernels.attention.kda.decode import kda_decode

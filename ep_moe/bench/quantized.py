@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ep_moe.benchmarks import measure
-from ep_moe.benchmarks.cases import Inputs, Shape, Workload, random_inputs
-from ep_moe.benchmarks.experts import _loop
+from ep_moe.bench import measure
+from ep_moe.bench.cases import Inputs, Shape, Workload, random_inputs
+from ep_moe.bench.experts import _loop
 from ep_moe.kernels import fused_experts
 from ep_moe.kernels.quant import QuantizedWeight, encode_fp8, encode_q8_0, quantized_experts
 from ep_moe.kernels.quant.operators import takes_fp8_activations

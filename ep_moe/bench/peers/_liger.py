@@ -6,7 +6,7 @@ from functools import partial
 from liger_kernel.ops import LigerFusedMoEFunction
 from torch import Tensor
 
-from ep_moe.benchmarks.cases import Inputs
+from ep_moe.bench.cases import Inputs
 
 INTERLEAVED = False
 

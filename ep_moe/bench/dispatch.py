@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ep_moe.benchmarks import measure
-from ep_moe.benchmarks.cases import Shape, random_routing
+from ep_moe.bench import measure
+from ep_moe.bench.cases import Shape, random_routing
 from ep_moe.parallel import Dispatcher
 from ep_moe.parallel.collectives import all_gather_object, fail_together, world_group
 

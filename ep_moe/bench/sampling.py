@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ep_moe.benchmarks import measure
-from ep_moe.benchmarks.peers import PeerTimes, try_each
+from ep_moe.bench import measure
+from ep_moe.bench.peers import PeerTimes, try_each
 from ep_moe.kernels import sample, sample_logits
 
 _SEED_SETS = 8  # the time of rejection sampling depends on the draws

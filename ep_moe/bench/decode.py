@@ -9,7 +9,7 @@ import transformers
 from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv
-from ep_moe.benchmarks import measure
+from ep_moe.bench import measure
 from ep_moe.engine import Completion, Engine, SamplingParams
 from ep_moe.engine.limits import Limits
 from ep_moe.engine.memory import cache_bytes

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from ep_moe.benchmarks import measure
+from ep_moe.bench import measure
 
 _T = TypeVar("_T")
 _Call = Callable[[], Any]

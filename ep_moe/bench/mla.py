@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv
-from ep_moe.benchmarks import measure
-from ep_moe.benchmarks.peers import PeerTimes, time_beside, try_each
+from ep_moe.bench import measure
+from ep_moe.bench.peers import PeerTimes, time_beside, try_each
 from ep_moe.kernels import mla_decode
 from ep_moe.kernels.attention.mla.prefill import mla_prefill
 

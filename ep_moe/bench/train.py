@@ -9,8 +9,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from ep_moe.benchmarks import measure
-from ep_moe.benchmarks.cases import Shape
+from ep_moe.bench import measure
+from ep_moe.bench.cases import Shape
 from ep_moe.parallel.dtensor import local_tensor
 from ep_moe.training.parallelize import parallelize
 

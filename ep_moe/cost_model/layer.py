@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from ep_moe._utils.tensors import cdiv
-from ep_moe.estimates.kernel_times import CURVES, PACK_GB_PER_S, experts_in_use
-from ep_moe.estimates.sizes import Sizes
-from ep_moe.estimates.traffic import count_rows, row_bytes
+from ep_moe.cost_model.kernel_times import CURVES, PACK_GB_PER_S, experts_in_use
+from ep_moe.cost_model.sizes import Sizes
+from ep_moe.cost_model.traffic import count_rows, row_bytes
 
 MAX_EP_SIZE = 256
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from ep_moe.benchmarks import measure
-from ep_moe.benchmarks.cases import Shape, random_routing
+from ep_moe.bench import measure
+from ep_moe.bench.cases import Shape, random_routing
 from ep_moe.kernels import moe_permute, moe_unpermute
 
 

@@ -7,7 +7,7 @@ from sonicmoe import moe_general_routing_inputs
 from sonicmoe.enums import ActivationType
 from torch import Tensor
 
-from ep_moe.benchmarks.cases import Inputs
+from ep_moe.bench.cases import Inputs
 
 INTERLEAVED = True
 

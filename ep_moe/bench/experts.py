@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ep_moe.benchmarks import measure
-from ep_moe.benchmarks.cases import Inputs, Shape, Workload, random_inputs
-from ep_moe.benchmarks.peers import PeerTimes, time_beside, try_each
+from ep_moe.bench import measure
+from ep_moe.bench.cases import Inputs, Shape, Workload, random_inputs
+from ep_moe.bench.peers import PeerTimes, time_beside, try_each
 from ep_moe.kernels import fused_experts
 
 
