@@ -16,7 +16,7 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 gc.disable()
 for module in (
     "ep_moe.cli.main",
-    "ep_moe.cli._training",
+    "ep_moe.cli.train.run",
     *(f"transformers.models.{name}.modeling_{name}" for name in importlib.import_module("tests.tiny_models").FAMILIES),
     *(() if HAS_GPU else ("deepspeed", "torch._inductor.compile_fx")),  # DeepSpeed's first engine imports the second
     "matplotlib.backends.backend_agg",

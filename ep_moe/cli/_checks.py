@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 
 import ep_moe
-from ep_moe.cli._errors import CommandError
-from ep_moe.cli._job import Job
-from ep_moe.cli._tested import untested
+from ep_moe.cli.errors import CommandError
+from ep_moe.cli.job import Job
+from ep_moe.cli.tested import untested
 from ep_moe.kernels import describe_path
 from ep_moe.parallel import Dispatcher
 from ep_moe.parallel.dispatch.transports.symmetric_memory import obstacle_here

@@ -1,6 +1,6 @@
 """`ep-moe doctor`: what is installed, what each rank will run on, and whether the ranks can reach each other."""
 
-from ep_moe.cli._options import DEFAULT_TIMEOUT, DeviceOption, TimeoutOption
+from ep_moe.cli.options import DEFAULT_TIMEOUT, DeviceOption, TimeoutOption
 
 
 def doctor(device: DeviceOption = None, timeout: TimeoutOption = DEFAULT_TIMEOUT) -> None:
@@ -8,7 +8,7 @@ def doctor(device: DeviceOption = None, timeout: TimeoutOption = DEFAULT_TIMEOUT
     from rich.console import Console
 
     from ep_moe.cli._checks import check_all_to_all, check_dispatch, describe_rank, list_untested, versions
-    from ep_moe.cli._job import start_job
+    from ep_moe.cli.job import start_job
 
     with start_job(device, timeout) as job:
         console = Console(quiet=job.rank > 0, markup=False, emoji=False, highlight=False, soft_wrap=True)

@@ -4,18 +4,18 @@ import sys
 
 import typer
 
-from ep_moe.cli import bench
-from ep_moe.cli.bench_decode import decode
-from ep_moe.cli.bench_dispatch import dispatch
-from ep_moe.cli.bench_kda import kda
-from ep_moe.cli.bench_mla import mla
-from ep_moe.cli.bench_quantized import quantized
-from ep_moe.cli.bench_sampling import sampling
-from ep_moe.cli.bench_sparse import sparse
+from ep_moe.cli.bench import experts as bench
+from ep_moe.cli.bench.decode import decode
+from ep_moe.cli.bench.dispatch import dispatch
+from ep_moe.cli.bench.kda import kda
+from ep_moe.cli.bench.mla import mla
+from ep_moe.cli.bench.quantized import quantized
+from ep_moe.cli.bench.sampling import sampling
+from ep_moe.cli.bench.sparse import sparse
 from ep_moe.cli.doctor import doctor
-from ep_moe.cli.generate import generate
+from ep_moe.cli.generate.command import generate
 from ep_moe.cli.plan import plan
-from ep_moe.cli.train import train
+from ep_moe.cli.train.command import train
 
 app = typer.Typer(
     help="Mixture-of-Experts models with their experts split across ranks. Run alone, or under torchrun.",

@@ -11,9 +11,9 @@ import typer
 
 from ep_moe._utils.checks import MAX_EXPERTS, MAX_PAIRS
 from ep_moe._utils.files import check_replaceable
-from ep_moe.cli._benchmarking import JsonOption
-from ep_moe.cli._errors import CommandError, failing_as
-from ep_moe.cli._terminal import shown
+from ep_moe.cli.bench.common import JsonOption
+from ep_moe.cli.errors import CommandError, failing_as
+from ep_moe.cli.terminal import shown
 from ep_moe.cost_model.kernel_times import PACK_GB_PER_S
 from ep_moe.cost_model.layer import MAX_EP_SIZE, Estimate, Link, Setup, ep_sizes, estimate
 from ep_moe.cost_model.sizes import Sizes, sizes_of
@@ -65,7 +65,7 @@ def plan(
     json_path: JsonOption = None,
 ) -> None:
     """Model each ep_size's memory, traffic and MoE layer time for inference on H100s. It needs no GPU."""
-    from ep_moe.cli._loading import read_skeleton
+    from ep_moe.cli.loading import read_skeleton
 
     try:
         skeleton, is_fp8 = read_skeleton(model)

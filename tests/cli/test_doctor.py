@@ -5,7 +5,8 @@ import torch
 import transformers
 from typer.testing import CliRunner
 
-from ep_moe.cli import _checks, _tested
+from ep_moe.cli import _checks
+from ep_moe.cli import tested as _tested
 from ep_moe.cli.main import app
 from ep_moe.kernels import describe_path
 from tests.cli.commands import ROOT

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import typer
 
-from ep_moe.cli import _job
+from ep_moe.cli import job as _job
 from ep_moe.parallel import init_distributed
 from tests.cli.commands import TORCHRUN, finish, start
 from tests.processes import as_one, restartable_launcher

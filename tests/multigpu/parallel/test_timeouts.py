@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 import typer
 
-from ep_moe.cli._job import start_job
+from ep_moe.cli.job import start_job
 from ep_moe.integrations.deepspeed import initialize
 from ep_moe.parallel import init_distributed
 from ep_moe.parallel.collectives import all_gather_object, fail_together

@@ -1,0 +1,119 @@
+"""`ep-moe bench`: times the kernels on this machine's GPU."""
+
+import re
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ep_moe.cli.bench.common import JsonOption, PeersOption, ShapesOption, find_peers, parse_shape, start_table
+
+app = typer.Typer(help="Time the kernels on one GPU, and check what they compute.", no_args_is_help=True)
+
+
+@app.command()
+def experts(
+    shapes: ShapesOption = None,
+    workloads: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--workload",
+            help="train-TOKENS or forward-TOKENS, then -zipf or -granite for skewed routing. "
+            "Default: train-16384, forward-8192/256/32/1.",
+        ),
+    ] = None,
+    json_path: JsonOption = None,
+    peer_names: PeersOption = None,
+) -> None:
+    """Time fused_experts beside transformers' grouped_mm and the cuBLAS or memory floor."""
+    from ep_moe.bench.cases import WORKLOADS
+    from ep_moe.bench.experts import run_case
+
+    def cells(result: Any) -> list[str]:
+        saved = [result.saved_mib, result.transformers_saved_mib]
+        numbers = [result.us, result.eager_us, result.transformers_us, result.floor_us, *saved]
+        return ["-" if number is None else f"{number:.0f}" for number in numbers] + [f"{result.error:.1e}"]
+
+    columns = ["ep_moe µs", "eager µs", "transformers", "floor µs", "saved MiB", "transformers", "error"]
+    cases, peers = {name: _workload(name) for name in workloads or WORKLOADS}, find_peers("experts", peer_names)
+    _run(partial(run_case, peers=[*peers]), shapes, cases, columns, cells, json_path, peers)
+
+
+@app.command()
+def permute(
+    shapes: ShapesOption = None, tokens: Annotated[int, typer.Option(min=1)] = 8192, json_path: JsonOption = None
+) -> None:
+    """Time moe_permute and moe_unpermute against the card's copy bandwidth."""
+    from ep_moe.bench.permute import run_case
+
+    def cells(result: Any) -> list[str]:
+        times = (result.permute_us, result.unpermute_us)
+        return [cell for us in times for cell in (f"{us:.0f}", f"{result.copy_us / us:.0%}")]
+
+    columns = ["permute µs", "of copy", "unpermute µs", "of copy"]
+    _run(run_case, shapes, {f"permute-{tokens}": tokens}, columns, cells, json_path)
+
+
+@app.command()
+def train(
+    layers: Annotated[int | None, typer.Option(min=1, help="Default: as many as stock transformers fits.")] = None,
+    shape: Annotated[str, typer.Option(help="The experts, as for the other benchmarks.")] = "qwen3",
+    vocab_size: Annotated[int, typer.Option(min=1)] = 151936,
+    batch_size: Annotated[int, typer.Option(min=1)] = 4,
+    seq_len: Annotated[int, typer.Option(min=2)] = 4096,
+    compile_too: Annotated[bool, typer.Option("--compile/--no-compile", help="Also time both compiled.")] = True,
+    json_path: JsonOption = None,
+) -> None:
+    """Time forward and backward of a model with Qwen3-30B-A3B's widths, beside stock transformers."""
+    import torch.distributed as dist
+
+    from ep_moe.bench.train import Case, layers_that_fit, run_case
+
+    case = Case(parse_shape(shape), vocab_size, batch_size, seq_len)
+    device, record = start_table(json_path, "model", ["compiled", "layers", "ms", "tokens/s", "peak GiB", "loss"])
+    try:
+        for result in run_case(case, layers or layers_that_fit(case, device), compile_too, device):
+            cells = [
+                f"{result.ms:.1f}",
+                f"{result.tokens_per_second:.0f}",
+                f"{result.peak_gib:.1f}",
+                f"{result.loss:.4f}",
+            ]
+            record(result.who, ["yes" if result.compiled else "no", str(result.layers), *cells], asdict(result))
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+def _run(
+    run_case: Callable[..., Any],
+    shape_names: list[str] | None,
+    workloads: dict[str, Any],
+    columns: list[str],
+    cells: Callable[[Any], list[str]],
+    json_path: Path | None,
+    peers: dict[str, str] | None = None,
+) -> None:
+    from ep_moe.bench.cases import SHAPES
+
+    shapes = {name: parse_shape(name) for name in shape_names or SHAPES}
+    device, record = start_table(json_path, "workload", ["shape", *columns], peers)
+    for workload_name, workload in workloads.items():
+        for shape_name, shape in shapes.items():
+            result = run_case(shape, workload, device)
+            entry = {"workload": workload_name, "shape": shape_name, **asdict(result)}
+            record(workload_name, [shape_name, *cells(result)], entry)
+
+
+def _workload(text: str) -> Any:
+    from ep_moe.bench.cases import Workload
+    from ep_moe.bench.skew import SKEWS
+
+    parts = re.fullmatch(rf"(train|forward)-([1-9]\d*)(?:-({'|'.join(SKEWS)}))?", text)
+    if not parts:
+        expected = f"train-TOKENS or forward-TOKENS, which -{' or -'.join(SKEWS)} may follow"
+        raise typer.BadParameter(f"'{text}', expected {expected}", param_hint="--workload")
+    return Workload(int(parts[2]), parts[1] == "train", parts[3])

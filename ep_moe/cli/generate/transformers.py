@@ -1,0 +1,99 @@
+"""For families that the Engine lacks: transformers' `generate` on all ranks in step, each with its own prompts.
+
+transformers only computes the logits. The Engine's sampler draws from them and its requests say when they end, so
+every setting means the same on both paths.
+"""
+
+import math
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from ep_moe.cli.errors import CommandError, describe
+from ep_moe.cli.generate.engine import AfterStep
+from ep_moe.cli.job import Job
+from ep_moe.engine import SamplingParams
+from ep_moe.engine.lockstep import Progress
+from ep_moe.engine.prompts import requests_of
+from ep_moe.engine.requests import Request
+from ep_moe.kernels import sample_logits
+from ep_moe.models.loading.vocabulary import Vocabulary
+
+_LARGEST_BATCH = 16  # transformers pads the cache to the longest prompt, and does not size it from free memory
+
+
+class _BatchEndedError(Exception):
+    """Leaves `generate` after the same forward pass on all ranks. Its own check may come a step late on some."""
+
+
+def run_stock(
+    model: Any,
+    vocabulary: Vocabulary,
+    max_batch_size: int,
+    job: Job,
+    prompts: list[list[int]],
+    params: list[SamplingParams],
+    after_step: AfterStep,
+) -> None:
+    """On every rank, a batch at a time."""
+    model.generation_config = GenerationConfig()  # the checkpoint's would change the answers, or put ranks out of step
+    requests, size = requests_of(prompts, params, vocabulary, sys.maxsize), min(max_batch_size, _LARGEST_BATCH)
+    for number in range(max(job.gather(math.ceil(len(requests) / size)))):
+        if not _run_batch(model, vocabulary, requests[number * size : (number + 1) * size], after_step, job):
+            break
+
+
+def _run_batch(model: Any, vocabulary: Vocabulary, batch: list[Request], after_step: AfterStep, job: Job) -> bool:
+    """Return whether to go on. A rank that has finished runs forward passes too: the others need its experts."""
+    goes_on = True
+
+    def choose(_ids: Tensor, logits: Tensor) -> Tensor:
+        nonlocal goes_on
+        ids, logprobs = _sample(logits, batch) if batch else (logits.argmax(1), logits[:0, 0])
+        progress: Progress = []
+        failed = False
+        for request, token, logprob in zip(batch, ids.tolist(), logprobs.tolist(), strict=False):
+            if request.finish_reason is None and math.isnan(logprob):
+                failed = True
+            elif request.finish_reason is None:
+                request.add(token, logprob)
+                progress.append((request, request.completion(vocabulary) if request.finish_reason else None))
+        goes_on, is_running = after_step(progress), any(request.finish_reason is None for request in batch)
+        failures, running = zip(*job.gather((failed, is_running)), strict=True)
+        if any(failures):
+            raise FloatingPointError
+        if not (goes_on and any(running)):
+            raise _BatchEndedError
+        return torch.zeros_like(logits).scatter_(1, ids[:, None], 1)
+
+    prompts = [request.tokens for request in batch] or [[0]]
+    width = max(map(len, prompts))
+    ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
+    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=model.device)
+    steps = max(job.gather(max((request.params.max_tokens for request in batch), default=1)))
+    try:
+        model.generate(
+            input_ids=ids, attention_mask=mask, max_new_tokens=steps, synced_gpus=False, logits_processor=[choose]
+        )
+    except _BatchEndedError:
+        pass
+    except (AttributeError, LookupError, TypeError, ValueError) as error:  # such as a setting that its config lacks
+        raise CommandError(f"transformers cannot run this {model.config.model_type}: {describe(error)}") from error
+    return goes_on
+
+
+def _sample(logits: Tensor, batch: list[Request]) -> tuple[Tensor, Tensor]:
+    def column(values: list[Any], dtype: torch.dtype) -> Tensor:
+        return torch.tensor(values, dtype=dtype).to(logits.device)
+
+    top_p, temperature, min_p = (
+        column([getattr(request.params, name) for request in batch], torch.float32)
+        for name in ("top_p", "temperature", "min_p")
+    )
+    top_k = column([min(request.params.top_k, 2**31 - 1) for request in batch], torch.int32)
+    seeds = column([(request.seed + 2**63) % 2**64 - 2**63 for request in batch], torch.int64)
+    positions = column([len(request.tokens) for request in batch], torch.int32)
+    return sample_logits(logits, top_k, top_p, temperature=temperature, min_p=min_p, seeds=seeds, positions=positions)

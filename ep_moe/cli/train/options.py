@@ -1,0 +1,93 @@
+"""The options of `ep-moe train`."""
+
+import math
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ep_moe.cli.options import DEFAULT_TIMEOUT, DeviceOption, TimeoutOption
+
+
+class Decay(StrEnum):
+    cosine = "cosine"
+    linear = "linear"
+    constant = "constant"
+
+
+class BackendName(StrEnum):
+    fsdp = "fsdp"
+    deepspeed = "deepspeed"
+
+
+class Precision(StrEnum):
+    bfloat16 = "bfloat16"
+    float32 = "float32"
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        raise typer.BadParameter(f"{value}, expected a finite number")
+    return value
+
+
+def _option(panel: str, text: str, **limits: Any) -> Any:
+    return typer.Option(help=text, rich_help_panel=panel, callback=_finite if limits else None, **limits)
+
+
+@dataclass
+class Options:
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A Hub name or folder to fine-tune, or a config file to pre-train.")
+    ]
+    data: Annotated[list[Path], typer.Argument(metavar="DATA...", help="Plain text, or JSONL with text or messages.")]
+    output: Annotated[Path, typer.Option(help="The run's folder. A run that it holds is resumed.")]
+
+    tokenizer: Annotated[str | None, _option("Data", "A Hub name or folder. Default: the model's.")] = None
+    eval_data: Annotated[list[Path] | None, _option("Data", "A file to evaluate on. May be repeated.")] = None
+    eval_fraction: Annotated[float, _option("Data", "Without --eval-data, the share held out.", min=0, max=0.5)] = 0.02
+    seq_len: Annotated[int, _option("Data", "Tokens in a packed sequence.", min=1)] = 1024
+    isolate_documents: Annotated[bool, _option("Data", "Keep attention inside each document.")] = True
+    seed: Annotated[int, _option("Data", "For the order of the data and fresh weights.", min=0, max=2**32)] = 0
+
+    steps: Annotated[int | None, _option("Optimizer", "Default: as many as --epochs take.", min=1)] = None
+    epochs: Annotated[float, _option("Optimizer", "Passes over the data.", min=1e-6)] = 1.0
+    batch_size: Annotated[int, _option("Optimizer", "Sequences in a step, over all ranks.", min=1)] = 16
+    lr: Annotated[
+        float | None, _option("Optimizer", "The peak. Default: 2e-5, or 3e-4 for LoRA and pre-training.", min=0)
+    ] = None
+    warmup: Annotated[float, _option("Optimizer", "The share of the steps that warm up.", min=0, max=1)] = 0.05
+    decay: Annotated[Decay, _option("Optimizer", "How the rate falls to a tenth.")] = Decay.cosine
+    weight_decay: Annotated[float, _option("Optimizer", "AdamW's, on matrices.", min=0)] = 0.01
+    max_grad_norm: Annotated[float, _option("Optimizer", "0 does not clip.", min=0)] = 1.0
+    lora_rank: Annotated[int | None, _option("Optimizer", "Train only adapters on the experts.", min=1)] = None
+    lora_alpha: Annotated[float | None, _option("Optimizer", "Default: the rank.", min=1e-6)] = None
+
+    aux_loss: Annotated[
+        float | None,
+        _option("Balance", "Its weight. Default: as strong as the config's, or 0 with LoRA or biases.", min=0),
+    ] = None
+    z_loss: Annotated[float, _option("Balance", "The router z-loss's weight.", min=0)] = 0.0
+    bias_rate: Annotated[
+        float | None, _option("Balance", "Default: 0.001 if the routers have biases, but 0 with LoRA.", min=0)
+    ] = None
+    capacity_factor: Annotated[float | None, _option("Balance", "Default: no token is dropped.", min=1e-6)] = None
+
+    backend: Annotated[BackendName, _option("Machine", "FSDP2, or DeepSpeed with ZeRO-2.")] = BackendName.fsdp
+    deepspeed_config: Annotated[Path | None, _option("Machine", "A JSON file with other ZeRO settings.")] = None
+    ep_size: Annotated[int | None, _option("Machine", "Ranks that share one set of experts. Default: all.", min=1)] = (
+        None
+    )
+    micro_batch_size: Annotated[int, _option("Machine", "Sequences that a rank runs at once.", min=1)] = 1
+    checkpoint_activations: Annotated[bool, _option("Machine", "Recompute each layer in backward.")] = False
+    dtype: Annotated[Precision | None, _option("Machine", "To compute in. Default: bfloat16 on a GPU.")] = None
+    device: DeviceOption = None
+    timeout: TimeoutOption = DEFAULT_TIMEOUT
+    save_every: Annotated[int, _option("Machine", "Steps between checkpoints.", min=1)] = 200
+    eval_every: Annotated[int, _option("Machine", "Steps between evaluations.", min=1)] = 200
+
+    @property
+    def pretrains(self) -> bool:
+        return self.model.endswith(".json") and not Path(self.model).is_dir()
