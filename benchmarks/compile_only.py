@@ -12,22 +12,22 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 
-from ep_moe.kernels.common import runtime as _runtime
+from ep_moe.kernels.common import runtime
 
 H100_SHARED_BYTES = 227 * 1024
 
 
 class Card(NamedTuple):
     target: GPUTarget
-    gpu: _runtime.Gpu
+    gpu: runtime.Gpu
 
 
 CARDS = {
-    "H100": Card(GPUTarget("cuda", 90, 32), _runtime.Gpu(True, 132, 227)),
-    "A100": Card(GPUTarget("cuda", 80, 32), _runtime.Gpu(False, 108, 163, has_fp8=False)),
-    "L40S": Card(GPUTarget("cuda", 89, 32), _runtime.Gpu(False, 142, 99)),
-    "B200": Card(GPUTarget("cuda", 100, 32), _runtime.Gpu(False, 148, 227)),
-    "MI300": Card(GPUTarget("hip", "gfx942", 64), _runtime.Gpu(False, 304, 64)),
+    "H100": Card(GPUTarget("cuda", 90, 32), runtime.Gpu(True, 132, 227)),
+    "A100": Card(GPUTarget("cuda", 80, 32), runtime.Gpu(False, 108, 163, has_fp8=False)),
+    "L40S": Card(GPUTarget("cuda", 89, 32), runtime.Gpu(False, 142, 99)),
+    "B200": Card(GPUTarget("cuda", 100, 32), runtime.Gpu(False, 148, 227)),
+    "MI300": Card(GPUTarget("hip", "gfx942", 64), runtime.Gpu(False, 304, 64)),
 }
 
 

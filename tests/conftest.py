@@ -14,7 +14,7 @@ from tests.stand_in_hub import StandInHub, connect
 
 HAS_GPU = torch.cuda.is_available()
 
-# Triton reads the variable as each kernel is defined. Later it only selects between kernel and twin.
+# Triton reads the variable as each kernel is defined. Later it only selects between kernel and reference.
 os.environ["TRITON_INTERPRET"] = "0" if HAS_GPU else "1"
 importlib.import_module("ep_moe")
 del os.environ["TRITON_INTERPRET"]
@@ -66,7 +66,7 @@ def hub(tmp_path_factory, monkeypatch):
 
 @pytest.fixture
 def device():
-    """Where a user would run: kernels on a GPU, or twins on the CPU."""
+    """Where a user would run: kernels on a GPU, or references on the CPU."""
     return torch.device("cuda" if HAS_GPU else "cpu")
 
 
@@ -78,10 +78,10 @@ def triton_device(device, monkeypatch):
     return device
 
 
-@pytest.fixture(params=["twin", "kernel"])
+@pytest.fixture(params=["reference", "kernel"])
 def any_device(request):
-    """Runs the test on the twins, and again on the kernels."""
-    return torch.device("cpu") if request.param == "twin" else request.getfixturevalue("triton_device")
+    """Runs the test on the references, and again on the kernels."""
+    return torch.device("cpu") if request.param == "reference" else request.getfixturevalue("triton_device")
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ def assert_near(actual, expected, dtype=None, name=""):
 
 
 def skip_interpreted_bf16(device, dtype, request):
-    if dtype == torch.bfloat16 and device.type == "cpu" and "twin" not in request.node.name:
+    if dtype == torch.bfloat16 and device.type == "cpu" and "reference" not in request.node.name:
         pytest.skip("Triton's interpreter has no bf16")
 
 

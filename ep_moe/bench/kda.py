@@ -16,7 +16,7 @@ from ep_moe.attention import KDA, KDAState, MetadataBuilder
 from ep_moe.bench import measure
 from ep_moe.bench.peers import PeerTimes, time_beside, try_each
 from ep_moe.kernels import kda
-from ep_moe.kernels.attention.kda import reference as twin
+from ep_moe.kernels.attention.kda import reference
 from ep_moe.kernels.attention.kda.decode import kda_decode
 from ep_moe.kernels.attention.kda.packing import Requests
 from ep_moe.kernels.attention.kda.prefill import kda_prefill
@@ -54,7 +54,7 @@ def _time_recurrence(heads: int, batch: int, length: int, device: torch.device, 
     starts, decoding = torch.arange(batch + 1, dtype=torch.int32, device=device) * length, length == 1
     state = decoding * torch.randn(batch, heads, _WIDTH, _WIDTH, device=device)
     expected = torch.empty_like(g), state.clone()
-    twin.recur_packed(*expected, [q, k, v, g, beta], starts)
+    reference.recur_packed(*expected, [q, k, v, g, beta], starts)
 
     def call() -> tuple[Tensor, Tensor]:
         return kda(q, k, v, g, beta, state=state, cu_seqlens=starts) if decoding else kda(q, k, v, g, beta)
@@ -89,7 +89,7 @@ def _time_layer(heads: int, batch: int, length: int, device: torch.device) -> It
         metadata.query_start_loc,
     )
     mixed, final = out.float(), first.recurrent.clone()
-    twin.mix(mixed, final, first.conv.clone(), projections, weights, requests, starts.tolist(), _LOWER_BOUND, eps)
+    reference.mix(mixed, final, first.conv.clone(), projections, weights, requests, starts.tolist(), _LOWER_BOUND, eps)
 
     def fused() -> Tensor:
         operands = out, state.recurrent, state.conv, projections, weights, slots, metadata.seq_lens

@@ -1,4 +1,4 @@
-"""Triton operators, each with a PyTorch twin for CPU tensors. docs/kernels.md describes them."""
+"""Triton operators, each with a PyTorch reference for CPU tensors. docs/kernels.md describes them."""
 
 from ep_moe.kernels.attention.indexer import expand_pools, index_scores, select_pools, update_pools
 from ep_moe.kernels.attention.kda.operators import kda

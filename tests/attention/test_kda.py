@@ -6,7 +6,7 @@ from torch import nn
 
 from ep_moe.attention import KDA, KDAState, MetadataBuilder
 from tests.attention.kda_layers import HIDDEN, Server, definition, prompts, small_kda
-from tests.kernels.attention.kda_cases import on_twin_and_kernel
+from tests.kernels.attention.kda_cases import on_reference_and_kernel
 from tests.oracles import assert_near
 
 pytestmark = pytest.mark.usefixtures("poisoned")
@@ -31,7 +31,7 @@ def test_the_known_answer_for_ones(any_device):
     assert (server.results(0)[0] - 0.4976221).abs().max() < 2e-5
 
 
-@pytest.mark.parametrize("any_device", on_twin_and_kernel(()), indirect=True)
+@pytest.mark.parametrize("any_device", on_reference_and_kernel(()), indirect=True)
 def test_the_known_answer_for_17_tokens(any_device):
     t, c = torch.arange(17.0)[:, None], torch.arange(256)
     new_server = _serving(
@@ -53,7 +53,9 @@ def test_the_known_answer_for_17_tokens(any_device):
         assert y[[0, 16, 16], [0, 0, 255]].tolist() == pytest.approx([-0.1619065, 0.5441507, 0.5311176], abs=5e-5)
 
 
-@pytest.mark.parametrize(("any_device", "lower_bound"), on_twin_and_kernel((-5.0,), (None,)), indirect=["any_device"])
+@pytest.mark.parametrize(
+    ("any_device", "lower_bound"), on_reference_and_kernel((-5.0,), (None,)), indirect=["any_device"]
+)
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
 def test_both_states_carry_over_any_split(any_device, lower_bound, dtype):
     server = Server(small_kda(any_device, dtype, heads=1, lower_bound=lower_bound), prompts([70], any_device, dtype))
@@ -64,7 +66,7 @@ def test_both_states_carry_over_any_split(any_device, lower_bound, dtype):
 
 @pytest.mark.parametrize(
     ("any_device", "narrow", "heads", "conv_size"),
-    [("kernel", True, 1, 3), *on_twin_and_kernel((False, 2, 2), (True, 2, 3), (True, 2, 4), (True, 2, 7))],
+    [("kernel", True, 1, 3), *on_reference_and_kernel((False, 2, 2), (True, 2, 3), (True, 2, 4), (True, 2, 7))],
     indirect=["any_device"],
 )
 def test_mixed_and_padded_batches_in_dirty_slots(any_device, narrow, heads, conv_size):
@@ -87,7 +89,7 @@ def test_the_unbounded_gate_at_its_extremes(any_device):
     server.assert_follows_definition()
 
 
-@pytest.mark.parametrize("any_device", on_twin_and_kernel(()), indirect=True)
+@pytest.mark.parametrize("any_device", on_reference_and_kernel(()), indirect=True)
 def test_a_request_does_not_feel_its_batch_mates(any_device):
     layer, results = small_kda(any_device, heads=1), []
     for poison in (False, True):
@@ -101,13 +103,13 @@ def test_a_request_does_not_feel_its_batch_mates(any_device):
 
 
 @pytest.mark.parametrize(
-    ("any_device", "slot"), [("twin", 3), ("kernel", 3), *on_twin_and_kernel((-1,))], indirect=["any_device"]
+    ("any_device", "slot"), [("reference", 3), ("kernel", 3), *on_reference_and_kernel((-1,))], indirect=["any_device"]
 )
 def test_a_slot_out_of_range_is_loud_and_writes_nothing(any_device, request, slot):
     server = Server(small_kda(any_device, heads=1), prompts([1, 2], any_device))
     x, state, metadata, slots = server.batch({0: 1, 1: 2})
     state.recurrent.fill_(1), state.conv.fill_(1), slots.fill_(slot)
-    if "twin" in request.node.name:
+    if "reference" in request.node.name:
         with pytest.raises(ValueError, match=f"state_slots holds {slot}, expected 0 to 2"):
             server.layer.step(x, state, metadata, slots)
     else:
@@ -139,7 +141,7 @@ def test_transformers_layers_share_the_names_and_the_results(device, family):
         assert (out.cpu() - expected).norm() < 1e-5 * expected.norm()
 
 
-@pytest.mark.parametrize("any_device", on_twin_and_kernel(()), indirect=True)
+@pytest.mark.parametrize("any_device", on_reference_and_kernel(()), indirect=True)
 def test_whole_sequences_and_empty_batches(any_device):
     layer, x = small_kda(any_device, heads=1), torch.stack(prompts([1, 1], any_device))
     assert_near(layer(x), torch.stack([definition(layer, each)[0] for each in x]))

@@ -5,8 +5,7 @@ import torch
 import transformers
 from typer.testing import CliRunner
 
-from ep_moe.cli import _checks
-from ep_moe.cli import tested as _tested
+from ep_moe.cli import _checks, tested
 from ep_moe.cli.main import app
 from ep_moe.kernels import describe_path
 from tests.cli.commands import ROOT
@@ -43,10 +42,10 @@ def test_it_names_a_release_that_the_tests_have_not_run_on(monkeypatch):
     ],
 )
 def test_what_is_tested_depends_on_the_device(card, torch_version, expected):
-    notes = _tested.untested({"torch": torch_version, "triton": "not installed", "transformers": "5.17.0"}, card)
+    notes = tested.untested({"torch": torch_version, "triton": "not installed", "transformers": "5.17.0"}, card)
     assert [note.partition(". Tested")[0] for note in notes] == expected
 
 
 def test_the_pinned_releases_count_as_tested():
     pinned = dict(re.findall(r"^(\w+)==(.+)", (ROOT / "constraints.txt").read_text(), re.MULTILINE))
-    assert _tested.untested({"triton": "not installed"} | pinned, None) == []
+    assert tested.untested({"triton": "not installed"} | pinned, None) == []

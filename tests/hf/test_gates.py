@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from ep_moe.hf import gates as _gates
+from ep_moe.hf import gates
 from ep_moe.kernels.common.activations import Activation
 from tests.hf.experts_classes import (
     LIMIT,
@@ -23,12 +23,12 @@ from tests.hf.experts_classes import (
 
 @pytest.fixture(autouse=True)
 def _nothing_probed_yet():
-    _gates._cached_match.cache_clear()
+    gates._cached_match.cache_clear()
     torch.compiler.reset()
 
 
 def fused_as(module):
-    return _gates.fusable_activation(module, 2 * WIDTH if module.has_gate else WIDTH)
+    return gates.fusable_activation(module, 2 * WIDTH if module.has_gate else WIDTH)
 
 
 def with_gate(gate):
@@ -137,7 +137,7 @@ def test_the_first_call_may_be_compiled_whole(name, settings, dynamic, device):
     ours, inputs = on_our_kernels(module), routed_tokens(19, device)
     compiled = torch.compile(ours, fullgraph=True, backend="aot_eager", dynamic=dynamic)
     assert_same(output_and_gradients(ours, *inputs, compiled), output_and_gradients(module, *inputs))
-    assert _gates._cached_match.cache_info().misses == 1
+    assert gates._cached_match.cache_info().misses == 1
 
 
 def test_compiled_code_is_shared_only_between_equal_gates(device):
@@ -175,7 +175,7 @@ def test_probing_neither_syncs_nor_breaks_a_capture():
     finally:
         torch.cuda.set_sync_debug_mode("default")
 
-    _gates._cached_match.cache_clear()
+    gates._cached_match.cache_clear()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         out = ours(*inputs)

@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 
+from ep_moe.hf.experts import experts_forward, is_experts
 from ep_moe.integrations import transformers as integration
 from tests.hf.experts_classes import assert_same
 from tests.tiny_models import FAMILIES, VOCAB, save_tiny_checkpoint, tiny_model
@@ -90,7 +91,7 @@ def check_granite(settings, device, kernel_calls):
             config, dtype=torch.float32, experts_implementation="eager"
         ).eval()
     ids = tokens(device, length=128)
-    layers = [module for module in model.modules() if integration.is_experts(module)]
+    layers = [module for module in model.modules() if is_experts(module)]
 
     # Among thousands of routing choices some are ties to within rounding, so both runs use the same ones.
     recorded = {}
@@ -113,7 +114,7 @@ def check_granite(settings, device, kernel_calls):
         expected = layer.bfloat16().float()(hidden.float(), chosen, weights)
         layer.bfloat16()
         for count in (len(hidden), 2):
-            out = integration.experts_forward(layer, hidden[:count], chosen[:count], weights[:count])
+            out = experts_forward(layer, hidden[:count], chosen[:count], weights[:count])
             assert relative_error(out, expected[:count]) < 1e-2
 
 

@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.compile_only import compile_only
 from ep_moe import kernels
-from ep_moe._utils import checks as _checks
+from ep_moe._utils import checks
 from ep_moe.attention import KDA, KDAState, LatentCache, MetadataBuilder, Rope
 from ep_moe.kernels.attention.gqa.decode import gqa_decode
 from ep_moe.kernels.attention.gqa.keys import Context
@@ -135,7 +135,7 @@ if __name__ == "__main__":
     for name in names or OPERATORS:
         report = {"operator": name, "error": None}
         # Nothing is computed, so no value can be checked.
-        with compile_only(card) as compiled, mock.patch.object(_checks, "check_values"):
+        with compile_only(card) as compiled, mock.patch.object(checks, "check_values"):
             try:
                 OPERATORS[name](lambda *shape: torch.empty(shape, dtype=getattr(torch, dtype)))
             except Exception as error:

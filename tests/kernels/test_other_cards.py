@@ -14,7 +14,7 @@ import triton
 from benchmarks.compile_only import CARDS, compile_only
 from ep_moe.attention import LatentCache
 from ep_moe.kernels import mla_decode
-from ep_moe.kernels.common import runtime as _runtime
+from ep_moe.kernels.common import runtime
 from tests.processes import run_processes
 
 
@@ -73,7 +73,7 @@ def test_a_card_is_known_by_its_properties(monkeypatch, card, hip, major, minor,
     )
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
-    assert _runtime.gpu_of.__wrapped__(torch.device("cuda", 0)) == expected
+    assert runtime.gpu_of.__wrapped__(torch.device("cuda", 0)) == expected
 
 
 def test_a_kernel_that_does_not_fit_names_the_card(monkeypatch):
@@ -81,4 +81,4 @@ def test_a_kernel_that_does_not_fit_names_the_card(monkeypatch):
     kernel[1,].side_effect = triton.OutOfResources(81920, 65536, "shared memory")
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "MI300X")
     with pytest.raises(ValueError, match=r"too large for the MI300X: _wide_kernel needs 81920 .* at most 65536"):
-        _runtime.launch(kernel, 1, torch.zeros(1))
+        runtime.launch(kernel, 1, torch.zeros(1))

@@ -7,12 +7,12 @@ import tempfile
 def serve(*place):
     importlib.import_module("tests.conftest")  # it defines the kernels for the interpreter
     from ep_moe.kernels.comm import address, collect, copy, pack
-    from ep_moe.parallel.dispatch.transports import symmetric_memory as symmetric
+    from ep_moe.parallel.dispatch.transports import symmetric_memory
 
     for module in (address, collect, copy, pack):
         module.use_kernel = lambda tensor: True
-    symmetric.obstacle_here = symmetric.obstacle_between = lambda *_: None
-    symmetric.allocate = _allocate
+    symmetric_memory.obstacle_here = symmetric_memory.obstacle_between = lambda *_: None
+    symmetric_memory.allocate = _allocate
     importlib.import_module("tests.multigpu.conftest").serve(*place)
 
 

@@ -20,7 +20,7 @@ def pack_into(values: Tensor, scales: Tensor | None, peers: Peers, x: Tensor, st
         token, slot = (stops.ranks >= 0).nonzero(as_tuple=True)
         rows = stops.rows[token, slot]
         if scales is not None:
-            x, own_scales = _quantize_twin(x)
+            x, own_scales = _quantize_reference(x)
             scales[rows], values, x = own_scales[token], values.view(torch.uint8), x.view(torch.uint8)
         values[rows] = x[token]
         return
@@ -33,7 +33,7 @@ def pack_into(values: Tensor, scales: Tensor | None, peers: Peers, x: Tensor, st
     )  # fmt: skip
 
 
-def _quantize_twin(x: Tensor) -> tuple[Tensor, Tensor]:
+def _quantize_reference(x: Tensor) -> tuple[Tensor, Tensor]:
     width = x.shape[1]
     groups = F.pad(x.float(), (0, -width % GROUP.value)).unflatten(1, (-1, GROUP.value))
     scales = (groups.abs().amax(2) / FP8_MAX).clamp(min=SMALLEST_SCALE.value)

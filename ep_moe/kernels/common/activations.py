@@ -1,4 +1,4 @@
-"""The activations that run in GEMM epilogues, with their gradients and their PyTorch twin."""
+"""The activations that run in GEMM epilogues, with their gradients and their PyTorch reference."""
 
 from dataclasses import dataclass
 

@@ -32,7 +32,7 @@ def gpu_of(device: torch.device) -> Gpu:
 
 
 def use_kernel(tensor: Tensor) -> bool:
-    """True for the Triton kernel, False for its PyTorch twin."""
+    """True for the Triton kernel, False for its PyTorch reference."""
     # The interpreter's bf16 arithmetic is silently wrong, and the kernels accumulate in fp32.
     return tensor.is_cuda or (triton.knobs.runtime.interpret and tensor.dtype not in (torch.bfloat16, torch.float64))
 
@@ -43,7 +43,7 @@ def describe_path(device: torch.device | str) -> str:
     if triton.knobs.runtime.interpret:
         return "Triton interpreter (TRITON_INTERPRET=1)"
     if device.type != "cuda":
-        return "PyTorch twins of the kernels"
+        return "PyTorch references of the kernels"
     return "Triton, Hopper path (TMA, warp specialisation)" if gpu_of(device).is_hopper else "Triton, portable path"
 
 

@@ -30,7 +30,7 @@ def read_streams(streams: Tensor, logits: Tensor, how: Mixing, gain: Tensor, eps
     """
     tokens, count, width = streams.shape
     if not use_kernel(streams):
-        return _read_twin(streams, logits, how, gain, eps)
+        return _read_reference(streams, logits, how, gain, eps)
     out, weights = streams.new_empty(tokens, width), logits.new_empty(tokens, count + 1, count)
     launch_early(
         _read_kernel, tokens, streams, streams, logits, out, weights, *how, gain, eps, COUNT=count, WIDTH=width,
@@ -52,7 +52,7 @@ def write_streams(streams: Tensor, update: Tensor, weights: Tensor) -> Tensor:
     return out
 
 
-def _read_twin(streams: Tensor, logits: Tensor, how: Mixing, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def _read_reference(streams: Tensor, logits: Tensor, how: Mixing, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     wide, count = widen(streams), streams.shape[1]
     sizes = [count, count, count * count]
     parts = (logits * (wide.square().mean((1, 2))[:, None] + eps).rsqrt()).split(sizes, 1)

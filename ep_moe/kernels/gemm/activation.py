@@ -42,10 +42,10 @@ def _activate_into(
 ) -> None:
     if not use_kernel(out):
         for expert, rows in spans(product.offsets):
-            result = product.twin(expert, rows, bias)
+            result = product.reference(expert, rows, bias)
             out[rows] = activation(result)
             if pre is not None:
-                pre[rows] = _saved_twin(result, activation)
+                pre[rows] = _saved_reference(result, activation)
     elif out.numel():
         gated = activation.gated and not activation.interleaved
         outputs = (out, *gate_and_up(pre, activation))
@@ -60,7 +60,7 @@ def _activate_into(
             )
 
 
-def _saved_twin(pre: Tensor, activation: Activation) -> Tensor:
+def _saved_reference(pre: Tensor, activation: Activation) -> Tensor:
     if not activation.gated:
         return pre
     gate, up = activation.split(pre)

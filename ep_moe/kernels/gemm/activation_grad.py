@@ -44,7 +44,7 @@ def linear_activation_grad(
         d_weights, halved = widen(weights.new_zeros(weights.shape)), replace(activation, interleaved=False)
         for share, source in shares:
             for expert, rows in spans(share.offsets):
-                grad, scale = share.twin(expert, rows), weights.flatten()[row_pairs[rows], None]
+                grad, scale = share.reference(expert, rows), weights.flatten()[row_pairs[rows], None]
                 values, d_rows = halved.with_gradient(widen(source[rows]), grad * scale)
                 d_pre[rows] = torch.stack(d_rows.chunk(2, 1), 2).flatten(1) if activation.interleaved else d_rows
                 weighted[rows] = values * scale

@@ -13,13 +13,13 @@ from ep_moe._utils.tensors import widen
 
 
 def spans(offsets: Tensor) -> list[tuple[int, slice]]:
-    """For the twins: each expert that has rows, with its rows."""
+    """For the references: each expert that has rows, with its rows."""
     ends = offsets.tolist()
     return [(e, slice(ends[e], ends[e + 1])) for e in range(len(ends) - 1) if ends[e + 1] > ends[e]]
 
 
 def wide_product(left: Tensor, right: Tensor) -> Tensor:
-    """For the twins: a product that is not rounded, as in the kernels' accumulators."""
+    """For the references: a product that is not rounded, as in the kernels' accumulators."""
     with torch.autocast(left.device.type, enabled=False):
         return widen(left) @ widen(right)
 

@@ -16,7 +16,7 @@ def linear(product: Product, bias: Tensor | None = None) -> Tensor:
     out = product.x.new_empty(product.num_rows, product.weight.shape[1])
     if not use_kernel(out):
         for expert, rows in spans(product.offsets):
-            out[rows] = product.twin(expert, rows, bias)
+            out[rows] = product.reference(expert, rows, bias)
     elif out.numel():
         tiles, bias = product.tiles(out), None if bias is None else bias.contiguous()
         if isinstance(tiles, HopperTiles):

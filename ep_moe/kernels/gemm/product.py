@@ -45,7 +45,7 @@ class Product(NamedTuple):
     def inputs(self, rows: slice) -> Tensor:
         return self.x[rows] if self.pairs is None else self.x[self.pairs[rows] // self.top_k]
 
-    def twin(self, expert: int, rows: slice, bias: Tensor | None = None) -> Tensor:
+    def reference(self, expert: int, rows: slice, bias: Tensor | None = None) -> Tensor:
         result = wide_product(self.inputs(rows), self.weight[expert].T)
         return result if bias is None else result + bias[expert]
 

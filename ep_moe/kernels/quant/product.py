@@ -49,7 +49,9 @@ def multiply(
     gated = activation is not None and activation.gated
     out = x.new_empty(len(x if pairs is None else pairs), n // 2 if gated else n, dtype=dtype)
     if not use_kernel(x):
-        _twin(out, x if pairs is None else x[(pairs // top_k).clamp(max=len(x) - 1)], weight, bias, offsets, activation)
+        _reference(
+            out, x if pairs is None else x[(pairs // top_k).clamp(max=len(x) - 1)], weight, bias, offsets, activation
+        )
     elif out.numel():
         tiles = choose_tiles(weight.format, expected_rows or len(out), experts, n, depth, x)
         plan = make_plan(
@@ -68,7 +70,7 @@ def multiply(
     return out
 
 
-def _twin(
+def _reference(
     out: Tensor,
     x: Tensor,
     weight: QuantizedWeight,

@@ -59,7 +59,7 @@ def sort_into(
 ) -> None:
     num_pairs, num_local = ids.numel(), len(offsets) - 1
     if not use_kernel(ids):
-        _sort_twin(Order(offsets, positions, pairs), ids.flatten(), num_experts, expert_map)
+        _sort_reference(Order(offsets, positions, pairs), ids.flatten(), num_experts, expert_map)
         return
 
     first_remote = 0 if expert_map is None else num_local  # without a map, every id is its own key
@@ -78,7 +78,7 @@ def sort_into(
     launch(_place_kernel, chunks, ids, *keys, table, offsets, positions, pairs, CHUNK=_CHUNK, num_warps=8)
 
 
-def _sort_twin(order: Order, ids: Tensor, num_experts: int, expert_map: Tensor | None) -> None:
+def _sort_reference(order: Order, ids: Tensor, num_experts: int, expert_map: Tensor | None) -> None:
     num_pairs, num_local = len(ids), len(order.offsets) - 1
     valid = (ids >= 0) & (ids < num_experts)
     expert = ids.long().where(valid, 0)

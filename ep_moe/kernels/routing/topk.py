@@ -112,7 +112,7 @@ def choose_experts(
         )  # fmt: skip
     else:
         scores = _scores(logits, score)
-        ids = _choose_twin(scores, bias, top_k, num_groups, top_groups, group_voters)
+        ids = _choose_reference(scores, bias, top_k, num_groups, top_groups, group_voters)
         weights = _weigh(scores, ids, normalize, scale)
         ids = ids.to(id_dtype, memory_format=torch.contiguous_format, copy=True)
     if forced is None:
@@ -137,7 +137,7 @@ def _weigh(scores: Tensor, ids: Tensor, normalize: bool, scale: float) -> Tensor
     return (chosen / _divisor(chosen) if normalize else chosen) * scale
 
 
-def _choose_twin(
+def _choose_reference(
     scores: Tensor, bias: Tensor | None, top_k: int, num_groups: int, top_groups: int, voters: int
 ) -> Tensor:
     def best(values: Tensor, count: int) -> Tensor:

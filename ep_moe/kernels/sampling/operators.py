@@ -9,7 +9,7 @@ from ep_moe._utils import checks
 from ep_moe._utils.tensors import cdiv
 from ep_moe.kernels.common.ops import writes_into
 from ep_moe.kernels.common.runtime import gpu_of, launch, use_kernel
-from ep_moe.kernels.sampling import reference as twin
+from ep_moe.kernels.sampling import reference
 from ep_moe.kernels.sampling.finish import finish_kernel
 from ep_moe.kernels.sampling.plan import MAX_VOCAB, new_scratch, plan_for
 from ep_moe.kernels.sampling.propose import propose_kernel
@@ -107,7 +107,7 @@ def draw_tokens(
     positions: Tensor | None,
 ) -> None:
     """The scores are logits if `logprobs` is given."""
-    run: Any = _run_kernels if use_kernel(scores) else twin.draw_tokens
+    run: Any = _run_kernels if use_kernel(scores) else reference.draw_tokens
     tensors = (ids, logprobs, bad_rows, scores, top_k, top_p, temperature, min_p, seeds, positions)
     if len(ids) <= _ROWS_AT_ONCE:
         run(*tensors)

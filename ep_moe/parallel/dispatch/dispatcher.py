@@ -20,7 +20,7 @@ from ep_moe._utils.tensors import needs_grad
 from ep_moe._utils.torch_compat import outside_selective_checkpoint
 from ep_moe.kernels.comm.address import locate
 from ep_moe.kernels.routing.workspace import current_slot, use_workspace_lane
-from ep_moe.parallel.dispatch import autograd as exchange
+from ep_moe.parallel.dispatch import autograd
 from ep_moe.parallel.dispatch.header import DTYPES, PEER_MEMORY_CHOICES, Terms
 from ep_moe.parallel.dispatch.pending import Pending
 from ep_moe.parallel.dispatch.transports.base import Arrival, Trip
@@ -177,7 +177,7 @@ class Dispatcher:
         if brief is not None and isinstance(trip, BriefPeerTrip):
             brief.enter_context(trip.holding())
         dtype, may_wait = x.dtype, not self._link.max_tokens
-        return exchange.send(trip, x, ids, weights).then(lambda arrival: self._deliver(trip, arrival, dtype, may_wait))
+        return autograd.send(trip, x, ids, weights).then(lambda arrival: self._deliver(trip, arrival, dtype, may_wait))
 
     def _deliver(self, trip: Trip, arrival: Arrival, dtype: torch.dtype, may_wait: bool) -> Dispatched:
         values, weights, scales, marks = arrival
@@ -239,4 +239,4 @@ def _has_fp8(device: torch.device) -> bool:
 def _send_back(out: Tensor, handle: Handle) -> Pending[Tensor]:
     check_shape("out", out, handle.trip.rows, handle.hidden_size)  # the only width that all ranks agreed on
     check_operands(**{"the dispatched tokens": handle.marks.slots, "out": out})
-    return exchange.send_back(handle.trip, handle.marks, out.to(handle.dtype))
+    return autograd.send_back(handle.trip, handle.marks, out.to(handle.dtype))

@@ -17,7 +17,7 @@ from ep_moe._utils.torch_compat import outside_selective_checkpoint
 from ep_moe.moe.recompute import after_backward, in_backward
 from ep_moe.parallel.host_group import HostGroup
 from ep_moe.parallel.meshes import Meshes
-from ep_moe.training.fsdp import plain_parameters as outsiders
+from ep_moe.training.fsdp import plain_parameters
 from ep_moe.training.fsdp import unit as _fsdp_unit
 from ep_moe.training.fsdp.replicated import Place, Replicas
 from ep_moe.training.stale_optimizers import refuse_optimizers_without
@@ -66,7 +66,7 @@ class Passes:
             root.register_forward_pre_hook(self._begin_forward, prepend=True)
             if not host.alone:
                 root.register_forward_hook(self._end_forward)
-        outsiders.watch_optimizers(model, host)
+        plain_parameters.watch_optimizers(model, host)
 
     @torch.compiler.disable
     def _begin_forward(self, root: nn.Module, args: tuple) -> None:
@@ -127,7 +127,7 @@ class Passes:
         replicated = {owner._parameters[name] for owner, name in self._replicated}
         whole = [parameter for parameter in trained if parameter in replicated or not isinstance(parameter, DTensor)]
         added = self._replicas.follow(whole, self._begin_backward)
-        outsiders.clear(added)
+        plain_parameters.clear(added)
         if added and len(added) == len(trained):
             refuse_optimizers_without(self._model, added)
         of_experts = {p for module in self._experts for p in self._named(module).values() if isinstance(p, DTensor)}

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from ep_moe.bench import experts, measure, permute
 from ep_moe.bench.skew import skewed_ids
 from ep_moe.cli.main import app
-from ep_moe.integrations import transformers as integration
+from ep_moe.hf import experts as hf_experts
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def test_zipf_routing_falls_with_the_rank_and_names_no_expert_twice(top_k, expec
 
 
 def test_granite_routing_has_the_recorded_load_of_the_most_uneven_layer():
-    recorded = json.loads((Path(__file__).parents[1] / "parallel/fixtures/granite-load.json").read_text())
+    recorded = json.loads((Path(__file__).parents[2] / "parallel/fixtures/granite-load.json").read_text())
     layers = torch.tensor(recorded["halves"]).sum(0) / 8192
     expected = layers[layers.std(1).argmax()].sort(descending=True).values
     assert load_of("granite", 32, 8).tolist() == pytest.approx(expected.tolist(), abs=0.01)
@@ -65,8 +65,8 @@ def test_a_whole_model_is_checked_and_timed_beside_transformers(run, tmp_path, m
     stock, ours = json.loads((tmp_path / "out.json").read_text())["results"]
     assert (stock["who"], ours["who"]) == ("transformers", "ep_moe")
     assert ours["tokens_per_second"] == pytest.approx(64_000 / ours["ms"])
-    real = integration.fused_experts
-    monkeypatch.setattr(integration, "fused_experts", lambda *args, **kwargs: -real(*args, **kwargs))
+    real = hf_experts.fused_experts
+    monkeypatch.setattr(hf_experts, "fused_experts", lambda *args, **kwargs: -real(*args, **kwargs))
     with pytest.raises(measure.WrongResultError):
         run("train", *SMALL_MODEL)
 

@@ -3,9 +3,9 @@ import json
 import pytest
 
 from ep_moe.bench import measure, sampling
-from tests.cli.bench import test_experts as test_bench
+from tests.cli.bench import test_experts
 
-run = test_bench.run
+run = test_experts.run
 
 
 @pytest.fixture(autouse=True)

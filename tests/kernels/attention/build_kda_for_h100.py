@@ -9,7 +9,7 @@ import torch
 import triton
 
 from benchmarks.compile_only import compile_only
-from ep_moe._utils import checks as _checks
+from ep_moe._utils import checks
 from ep_moe.attention import KDA, KDAState, MetadataBuilder
 from ep_moe.kernels import kda
 
@@ -21,7 +21,7 @@ def sweep(batches):
     layer = KDA(HIDDEN, HEADS, WIDTH, lower_bound=None, dtype=torch.bfloat16)
     builder = MetadataBuilder(64, 2048, max_num_seqs=64, max_model_len=2048)
     # Nothing is computed, not even the verdict on cu_seqlens.
-    with compile_only() as compiled, mock.patch.object(_checks, "check_values"):
+    with compile_only() as compiled, mock.patch.object(checks, "check_values"):
         for lengths in batches:
             tokens, requests = sum(lengths), len(lengths)
             metadata = builder.build(lengths, lengths, [[block] for block in range(requests)])

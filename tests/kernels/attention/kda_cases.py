@@ -9,10 +9,12 @@ import torch.nn.functional as F
 from tests.oracles import assert_near
 
 
-def on_twin_and_kernel(*cases):
+def on_reference_and_kernel(*cases):
     """Values of `any_device` and further parameters. Without a GPU, the kernels' runs are left to the slow tests."""
     marks = pytest.mark.slow_on_cpu
-    return [row for case in cases for row in (pytest.param("twin", *case), pytest.param("kernel", *case, marks=marks))]
+    return [
+        row for case in cases for row in (pytest.param("reference", *case), pytest.param("kernel", *case, marks=marks))
+    ]
 
 
 def recurrence(q, k, v, g, beta, state):

@@ -14,7 +14,7 @@ from ep_moe.kernels import kda
 from tests.kernels.attention.kda_cases import (
     assert_follows_recurrence,
     kda_case,
-    on_twin_and_kernel,
+    on_reference_and_kernel,
     recurrence,
     tokens_of,
 )
@@ -72,7 +72,7 @@ def test_a_nan_in_the_decay_is_not_taken_for_a_strong_decay(triton_device, half)
     assert kda(**case)[0][2:].isnan().all()
 
 
-@pytest.mark.parametrize("any_device", on_twin_and_kernel(()), indirect=True)
+@pytest.mark.parametrize("any_device", on_reference_and_kernel(()), indirect=True)
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
 def test_the_state_carries_over_any_split(any_device, dtype):
     case = kda_case([70], any_device, dtype, heads=1)
@@ -101,7 +101,7 @@ def test_nothing_leaks_between_packed_sequences(any_device, dtype):
     assert torch.equal(changed[1][1:3], final[1:3])
 
 
-def test_the_twin_computes_in_fp64_and_ignores_autocast():
+def test_the_reference_computes_in_fp64_and_ignores_autocast():
     case = kda_case([9, 4], "cpu", torch.float64)
     assert_follows_recurrence(case, *kda(**case))
     case = kda_case([9], "cpu")
@@ -156,7 +156,7 @@ def test_boundaries_must_cover_the_tokens_in_order(any_device, starts):
 def _build(*options):
     # In a process of its own, where the kernels are not interpreted.
     command = [sys.executable, "-m", "tests.kernels.attention.build_kda_for_h100", *options]
-    return json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
+    return json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[3]))
 
 
 @pytest.mark.slow_on_cpu

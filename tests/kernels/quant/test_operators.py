@@ -1,4 +1,4 @@
-"""The weight-only operators and the modules against fp64, on the twins and on the kernels."""
+"""The weight-only operators and the modules against fp64, on the references and on the kernels."""
 
 import copy
 

@@ -7,8 +7,7 @@ import torch
 
 from ep_moe.kernels import sample, sample_logits
 from ep_moe.kernels.common.runtime import Gpu, use_kernel
-from ep_moe.kernels.sampling import operators
-from ep_moe.kernels.sampling import reference as twin
+from ep_moe.kernels.sampling import operators, reference
 from ep_moe.kernels.sampling.plan import plan_for
 from tests.kernels.sampling.cases import (
     HIGHEST,
@@ -88,9 +87,9 @@ def test_top_p_accepts_the_oracles_last_token_and_not_the_next(triton_device, vo
 
     seeds, width = torch.arange(200000), plan_for(vocab, False, False).width
     edges = torch.nn.functional.pad(probs.double().cumsum(0), (1, 0))
-    chunk = (torch.searchsorted(edges, twin.uniform(seeds, None, 0) * edges[-1]) - 1) // width
+    chunk = (torch.searchsorted(edges, reference.uniform(seeds, None, 0) * edges[-1]) - 1) // width
     start, end = edges[chunk * width], edges[(chunk * width + width).clamp(max=vocab)]
-    proposed = torch.searchsorted(edges, start + twin.uniform(seeds, None, 1) * (end - start)) - 1
+    proposed = torch.searchsorted(edges, start + reference.uniform(seeds, None, 1) * (end - start)) - 1
     drawn = draw(probs, [(0, 0.9)], [seeds[proposed == token][0] for token in (last, dropped)], triton_device)
     assert drawn[0] == last
     assert drawn[1].item() in kept.tolist()
@@ -158,7 +157,7 @@ def test_a_setting_out_of_range_makes_a_bad_row(any_device):
 
 def test_extreme_random_bits_never_reach_a_masked_token(any_device):
     seeds = [seed_giving(bits, index) for bits in (0, 2**64 - 1) for index in (0, 1)]
-    extremes = [twin.uniform(torch.tensor([seed]), None, index % 2).item() for index, seed in enumerate(seeds)]
+    extremes = [reference.uniform(torch.tensor([seed]), None, index % 2).item() for index, seed in enumerate(seeds)]
     assert extremes == [2**-53] * 2 + [1 - 2**-53] * 2
     logits = torch.tensor([0, -torch.inf, -100])
     assert draw(logits, [(0, 1.0, 1.0, 0.0)], seeds, any_device).tolist() == [0] * 4

@@ -18,7 +18,7 @@ TOKENS = {"even": [9, 9, 9, 9], "uneven": [1, 300, 0, 17], "first_empty": [0, 5,
 
 
 def _split_layer(device, dtype=torch.float32, *, favourites=None, **options):
-    """The whole layer and its split twin. With `favourites`, every token takes just those experts."""
+    """The whole layer and its split reference. With `favourites`, every token takes just those experts."""
     layers = [small_moe(device, dtype, selection_bias=True, **options) for _ in range(2)]
     for layer in layers:
         layer.router.bias[favourites or []] = 10

@@ -7,8 +7,7 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from ep_moe.parallel import host_group as host
-from ep_moe.parallel import interfaces
+from ep_moe.parallel import host_group, interfaces
 
 NAMES = ["lo", "docker0", "eth10", "eth1", "ib0"]
 
@@ -29,7 +28,7 @@ def _chosen(device, names, hosts, backend, settings):
     ):
         del os.environ["GLOO_SOCKET_IFNAME"], os.environ["NCCL_SOCKET_IFNAME"]
         os.environ.update(settings)
-        host._host_group.__wrapped__(((0, 1),), dist.group.WORLD)
+        host_group._host_group.__wrapped__(((0, 1),), dist.group.WORLD)
         assert os.environ.get("GLOO_SOCKET_IFNAME") == settings.get("GLOO_SOCKET_IFNAME")
     return seen
 

@@ -10,8 +10,7 @@ import torch.distributed as dist
 from torch.distributed import _symmetric_memory
 
 from ep_moe.parallel import Dispatcher
-from ep_moe.parallel.dispatch.transports import peer_buffers as channel
-from ep_moe.parallel.dispatch.transports import symmetric_memory as symmetric
+from ep_moe.parallel.dispatch.transports import peer_buffers, symmetric_memory
 
 NO_MULTICAST = "TORCH_SYMM_MEM_DISABLE_MULTICAST"
 
@@ -23,42 +22,42 @@ NO_MULTICAST = "TORCH_SYMM_MEM_DISABLE_MULTICAST"
 def test_nccls_switches_are_honoured(monkeypatch, name, value, allowed):
     monkeypatch.setattr(_symmetric_memory, "get_backend", lambda device: "CUDA")
     monkeypatch.setenv(name, value)
-    assert symmetric.obstacle_here(torch.device("cuda", 0), 2) == (None if allowed else f"{name} is {value}")
+    assert symmetric_memory.obstacle_here(torch.device("cuda", 0), 2) == (None if allowed else f"{name} is {value}")
 
 
 @pytest.mark.parametrize("before", [None, "0"])
 def test_multicast_is_off_during_the_rendezvous_alone(monkeypatch, before):
     monkeypatch.setattr(os, "environ", {} if before is None else {NO_MULTICAST: before})
     monkeypatch.setattr(torch.cuda, "device", lambda device: nullcontext())
-    monkeypatch.setattr(symmetric, "_rendezvous", 0)
+    monkeypatch.setattr(symmetric_memory, "_rendezvous", 0)
     monkeypatch.setattr(_symmetric_memory, "_SymmetricMemory", SimpleNamespace(empty_strided_p2p=lambda *_: None))
     monkeypatch.setattr(
         _symmetric_memory, "rendezvous", lambda *_: SimpleNamespace(buffer_ptrs=[os.environ.get(NO_MULTICAST)])
     )
-    assert symmetric.allocate(8, None, torch.device("cuda", 0))[1] == ["1"]
+    assert symmetric_memory.allocate(8, None, torch.device("cuda", 0))[1] == ["1"]
     assert os.environ.get(NO_MULTICAST) == before
 
 
 def _dispatch(device, fault):
     """Barriers pass, but rank 1 does not reach rank 0's rows."""
-    allocate, collect_into = symmetric.allocate, channel.collect_into
+    allocate, collect_into = symmetric_memory.allocate, peer_buffers.collect_into
     nowhere = torch.zeros(32 * 2**20, dtype=torch.uint8, device=device)
 
     def lose_writes(size, *args):
         box, addresses = allocate(size, *args)
         elsewhere = nowhere.data_ptr() + (box.data_ptr() - nowhere.data_ptr()) % 128
-        return box, [elsewhere, *addresses[1:]] if size > 8 * channel.PAD_WORDS else addresses
+        return box, [elsewhere, *addresses[1:]] if size > 8 * peer_buffers.PAD_WORDS else addresses
 
     def read_stale(out, *args):
         collect_into(out, *args)
         out[0, -1] = 0
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(channel, "_channels", {})
+        patch.setattr(peer_buffers, "_channels", {})
         if dist.get_rank() == 1 and fault == "written by":
-            patch.setattr(symmetric, "allocate", lose_writes)
+            patch.setattr(symmetric_memory, "allocate", lose_writes)
         if dist.get_rank() == 1 and fault == "read from":
-            patch.setattr(channel, "collect_into", read_stale)
+            patch.setattr(peer_buffers, "collect_into", read_stale)
         dispatcher, x = Dispatcher(2), torch.full((1, 8), dist.get_rank() + 1.0, device=device)
         ids = torch.tensor([[0, 1]], device=device)
         with torch.no_grad():

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import typer
 
-from ep_moe.cli import job as _job
+from ep_moe.cli import job
 from ep_moe.parallel import init_distributed
 from tests.cli.commands import TORCHRUN, finish, start
 from tests.processes import as_one, restartable_launcher
@@ -68,7 +68,7 @@ def test_restarted_ranks_do_not_inherit_nccls_mark_of_a_failure():
 
 
 def _start_an_impatient_job():
-    with pytest.raises(typer.Exit), _job.start_job(None, timeout=1):
+    with pytest.raises(typer.Exit), job.start_job(None, timeout=1):
         pass
 
 

@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from ep_moe import shard_experts
 from ep_moe.kernels import WorkspaceManager
 from ep_moe.parallel import Dispatcher
-from ep_moe.parallel.dispatch import types as dispatched
-from ep_moe.parallel.dispatch.transports import symmetric_memory as symmetric
+from ep_moe.parallel.dispatch import types
+from ep_moe.parallel.dispatch.transports import symmetric_memory
 from tests.moe.layers import expected_of, random_tokens, results_of, small_moe
 from tests.multigpu.moe.test_layer import expected_here
 from tests.multigpu.transports import MAX_TOKENS, TRANSPORTS, WORLDS, split_for_training
@@ -170,7 +170,7 @@ def test_each_micro_batch_has_its_own_workspace(run_with_peers):
 
 def _count_when_memory_is_short(device):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dispatched, "_spare_bytes", lambda device: 100)
+        patch.setattr(types, "_spare_bytes", lambda device: 100)
         x, ids = torch.ones(3, 1, device=device), torch.tensor([[0, 1]], device=device).expand(3, 2)
         heres = [
             Dispatcher(2, **TRANSPORTS[name]).dispatch(x, ids, ids * 1.0).wait() for name in ("peer", "peer_static")
@@ -184,13 +184,13 @@ def test_pairs_are_counted_only_if_the_worst_case_is_too_large(run_with_peers):
 
 def _run_out_of_peer_memory(device):
     def refuse(*unused):
-        raise symmetric.NoPeerMemoryError("no room")
+        raise symmetric_memory.NoPeerMemoryError("no room")
 
     layer, x = shard_experts(small_moe(device), micro_batches=8), _own_tokens([3, 2], device)
     dispatcher = layer.experts.dispatcher
     before = dispatcher.describe(device)
     with pytest.MonkeyPatch.context() as patch, pytest.warns(UserWarning, match="without peer memory: no room"):
-        patch.setattr(symmetric, "allocate", refuse)
+        patch.setattr(symmetric_memory, "allocate", refuse)
         assert_near(layer(x), expected_of(small_moe(device), x)["out"])
     return before.partition(":")[0], dispatcher.describe(device)
 

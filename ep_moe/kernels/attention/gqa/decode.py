@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv, next_power_of_2
 from ep_moe.kernels.attention import softmax
-from ep_moe.kernels.attention.gqa.keys import Context, attend_twin, find_owner, first_visible, plan_for, walk_keys
+from ep_moe.kernels.attention.gqa.keys import Context, attend_reference, find_owner, first_visible, plan_for, walk_keys
 from ep_moe.kernels.common.pdl import admit_next, await_inputs, launch_early
 from ep_moe.kernels.common.runtime import gpu_of, use_kernel
 from ep_moe.kernels.gemm.tiles import Tiles
@@ -25,7 +25,7 @@ def gqa_decode(out: Tensor, queries: Tensor, context: Context) -> None:
     """Fill `out` [B, N, D]. A request without keys gets zeros."""
     batch, heads, width = queries.shape
     if not use_kernel(queries):
-        attend_twin(out, queries, [1] * batch, context)
+        attend_reference(out, queries, [1] * batch, context)
         return
     kv_heads = context.cache.shape[2]
     keys = min(_TILE_BYTES // (next_power_of_2(width) * queries.itemsize), 64)

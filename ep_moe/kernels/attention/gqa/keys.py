@@ -1,4 +1,4 @@
-"""What decode and prefill share: the walk over a request's cached keys, and the twin of both."""
+"""What decode and prefill share: the walk over a request's cached keys, and the reference of both."""
 
 from typing import NamedTuple
 
@@ -35,7 +35,7 @@ def plan_for(tiles: Tiles, queries: Tensor, context: Context) -> object:
     )  # fmt: skip
 
 
-def attend_twin(out: Tensor, queries: Tensor, query_lens: list[int], context: Context) -> None:
+def attend_reference(out: Tensor, queries: Tensor, query_lens: list[int], context: Context) -> None:
     cache, table, seq_lens, scale, window = context
     for blocks, length, q, result in zip(
         table, seq_lens.tolist(), queries.split(query_lens), out.split(query_lens), strict=True

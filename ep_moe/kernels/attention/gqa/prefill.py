@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_moe.kernels.attention import softmax
-from ep_moe.kernels.attention.gqa.keys import Context, attend_twin, find_owner, first_visible, plan_for, walk_keys
+from ep_moe.kernels.attention.gqa.keys import Context, attend_reference, find_owner, first_visible, plan_for, walk_keys
 from ep_moe.kernels.common.runtime import gpu_of, launch, use_kernel
 from ep_moe.kernels.gemm.tiles import Tiles
 
@@ -18,7 +18,7 @@ _HOPPER, _PORTABLE, _WIDE = Tiles(128, 64, 0, 8, 3), Tiles(64, 64, 0, 4, 2), Til
 def gqa_prefill(out: Tensor, queries: Tensor, starts: Tensor, context: Context) -> None:
     """Fill `out` [T, N, D]. Request b has the queries `starts[b]` to `starts[b + 1]`."""
     if not use_kernel(queries):
-        attend_twin(out, queries, starts.diff().tolist(), context)
+        attend_reference(out, queries, starts.diff().tolist(), context)
         return
     tokens, heads, width = queries.shape
     batch, kv_heads = len(context.seq_lens), context.cache.shape[2]

@@ -36,7 +36,7 @@ def store_keys(cache: Tensor, qkv: Tensor, slots: Tensor, positions: Tensor, how
     _, _, kv_heads, block_size, width = cache.shape
     heads = qkv.shape[1] // width - 2 * kv_heads
     if not use_kernel(qkv):
-        return _store_twin(cache, qkv, slots, positions, how, heads)
+        return _store_reference(cache, qkv, slots, positions, how, heads)
     queries = qkv.new_empty(len(qkv), heads, width)
     launch_early(
         _store_kernel, 3 * len(qkv), qkv, cache, queries, qkv, slots, positions, *how,
@@ -47,7 +47,9 @@ def store_keys(cache: Tensor, qkv: Tensor, slots: Tensor, positions: Tensor, how
     return queries
 
 
-def _store_twin(cache: Tensor, qkv: Tensor, slots: Tensor, positions: Tensor, how: Preparation, heads: int) -> Tensor:
+def _store_reference(
+    cache: Tensor, qkv: Tensor, slots: Tensor, positions: Tensor, how: Preparation, heads: int
+) -> Tensor:
     _, _, kv_heads, block_size, width = cache.shape
 
     def prepared(x: Tensor, norm: Tensor | None) -> Tensor:

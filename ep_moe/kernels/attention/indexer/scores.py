@@ -50,7 +50,7 @@ def write_scores(
     """
     tokens, heads, width = q.shape
     if not use_kernel(q):
-        _score_twin(scores, q, weights, keys, table, requests, lengths // pool, scale)
+        _score_reference(scores, q, weights, keys, table, requests, lengths // pool, scale)
         return
     tiles, heads_tile = _choose_tiles(q, requests is None), max(16, next_power_of_2(heads))
     group = max(1, tiles.columns // heads_tile)
@@ -65,7 +65,7 @@ def write_scores(
     )  # fmt: skip
 
 
-def _score_twin(
+def _score_reference(
     scores: Tensor,
     q: Tensor,
     weights: Tensor,

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels.attention.kda import reference as twin
+from ep_moe.kernels.attention.kda import reference
 from ep_moe.kernels.attention.kda.features import activate, gated_norm, log_decay, sizes_of
 from ep_moe.kernels.attention.kda.packing import Requests, find_slot
 from ep_moe.kernels.attention.kda.stepwise import advance, load_wide
@@ -34,7 +34,7 @@ def kda_decode(
     """Request b has row b. A `seq_len` of 1 starts from zeros, and one of 0 is padding, whose output is 0."""
     if not use_kernel(out):
         requests = Requests(slots, seq_lens)
-        twin.mix(out, recurrent, history, projections, weights, requests, range(len(slots) + 1), lower_bound, eps)
+        reference.mix(out, recurrent, history, projections, weights, requests, range(len(slots) + 1), lower_bound, eps)
         return
     sizes = sizes_of(recurrent, history, lower_bound)
     launch(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ep_moe._utils import checks
-from ep_moe.kernels.attention.kda import reference as twin
+from ep_moe.kernels.attention.kda import reference
 from ep_moe.kernels.attention.kda.chunks import prepare_chunks
 from ep_moe.kernels.attention.kda.packing import MAX_HEAD_DIM, MAX_HEADS, MAX_TOKENS, check_starts
 from ep_moe.kernels.attention.kda.scan import scan_chunks
@@ -78,7 +78,7 @@ def _kda(
             check_starts("cu_seqlens", cu_seqlens.contiguous(), tokens)
         starts = cu_seqlens.int().contiguous()
     if not use_kernel(q):
-        twin.recur_packed(out, final.zero_() if state is None else final.copy_(state), [q, k, v, g, beta], starts)
+        reference.recur_packed(out, final.zero_() if state is None else final.copy_(state), [q, k, v, g, beta], starts)
         return out, final
 
     q, k, v, g, beta = inputs = [tensor.contiguous() for tensor in (q, k, v, g, beta)]

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv
-from ep_moe.kernels.attention.kda import reference as twin
+from ep_moe.kernels.attention.kda import reference
 from ep_moe.kernels.attention.kda.chunks import prepare_chunks
 from ep_moe.kernels.attention.kda.features import activate, gated_norm, log_decay, sizes_of
 from ep_moe.kernels.attention.kda.packing import Requests, count_chunks, find_chunk, find_slot
@@ -40,7 +40,7 @@ def kda_prefill(
     """Each request has at least one token. One whose `seq_len` counts no others starts from zeros."""
     requests = Requests(slots, seq_lens)
     if not use_kernel(out):
-        twin.mix(out, recurrent, history, projections, weights, requests, starts.tolist(), lower_bound, eps)
+        reference.mix(out, recurrent, history, projections, weights, requests, starts.tolist(), lower_bound, eps)
         return
     sizes = sizes_of(recurrent, history, lower_bound)
     tokens, heads, width = len(out), sizes["HEADS"], sizes["WIDTH"]

@@ -70,7 +70,7 @@ def attend_pages(
         table = None if table is None else table.contiguous()
         pages = Pages(latent, rope, scales, table, seq_lens.contiguous(), by_slot)
         if not (use_kernel(q_latent) and use_kernel(latent)):
-            attend = _attend_twin
+            attend = _attend_reference
         elif decode_hopper.suits(q_latent, q_rope, pages):
             attend = decode_hopper.attend
         else:
@@ -79,7 +79,7 @@ def attend_pages(
     return out, lse
 
 
-def _attend_twin(
+def _attend_reference(
     out: Tensor, lse: Tensor, q_latent: Tensor, q_rope: Tensor | None, pages: Pages, heads: int, scale: float
 ) -> None:
     blocks, block_size, _ = pages.latent.shape

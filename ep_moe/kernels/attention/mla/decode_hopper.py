@@ -20,7 +20,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from ep_moe._utils.tensors import cdiv
 from ep_moe.kernels.attention import softmax
 from ep_moe.kernels.attention.limits import with_strides
-from ep_moe.kernels.attention.mla import split_kv as shares
+from ep_moe.kernels.attention.mla import split_kv
 from ep_moe.kernels.attention.mla.decode_loader import RANK, ROPE, TILE, load_tiles, new_ring, overhang
 from ep_moe.kernels.attention.mla.operands import Pages
 from ep_moe.kernels.common import gluon as hopper
@@ -59,8 +59,8 @@ def attend(
 
     batch, rows, _ = out.shape
     row_tiles = cdiv(rows, TILE.value)
-    workers = shares.count_workers(max(1, gpu_of(out.device).multiprocessors // row_tiles), batch)
-    results = shares.allocate(out, lse, workers)
+    workers = split_kv.count_workers(max(1, gpu_of(out.device).multiprocessors // row_tiles), batch)
+    results = split_kv.allocate(out, lse, workers)
     tma = _by_tma(pages)
     launch(
         _hopper_decode_kernel, workers * row_tiles, out,
@@ -69,7 +69,7 @@ def attend(
         batch, rows, heads, len(pages.latent), pages.capacity, scale * softmax.LOG2_E,
         BLOCK_SIZE=pages.block_size, BY_SLOT=pages.by_slot, TMA=tma, num_warps=4,
     )  # fmt: skip
-    shares.join_pieces(results, workers)
+    split_kv.join_pieces(results, workers)
 
 
 @gluon.jit
@@ -79,7 +79,7 @@ def _blocks_exist(table, table_width, request, first_key, end_key, blocks, BLOCK
     end = gl.cdiv(end_key, BLOCK_SIZE)
     for base in range(first_key // BLOCK_SIZE, end, 128):
         entry = base + gl.arange(0, 128, strays.type.layout)
-        block = shares.block_of(table, table_width, request, entry, entry < end, 1)
+        block = split_kv.block_of(table, table_width, request, entry, entry < end, 1)
         strays += ((block < 0) | (block >= blocks)).to(gl.int32)
     return gl.sum(strays, 0) == 0
 
@@ -102,13 +102,15 @@ def _places(first_row, SECOND: gl.constexpr, LAYOUT: gl.constexpr):
 
 @gluon.jit
 def _store_half(results, share, request, start, length, out, lse, first_row, rows, SECOND: gl.constexpr):
-    if shares.record_span(results, share, request, start, length, TILE):
+    if split_kv.record_span(results, share, request, start, length, TILE):
         row, column = _places(first_row, SECOND, _STORED)
         rounded = gl.convert_layout(out.to(results.out.dtype.element_ty), _STORED)
-        shares.store_whole(results, request, rounded, gl.convert_layout(lse, row.type.layout), row, column, rows, RANK)
+        split_kv.store_whole(
+            results, request, rounded, gl.convert_layout(lse, row.type.layout), row, column, rows, RANK
+        )
     else:
         piece_row, piece_column = _places(first_row, SECOND, _OUT)
-        shares.store_piece(results, share, start, out, lse, piece_row, piece_column, rows, RANK)
+        split_kv.store_piece(results, share, start, out, lse, piece_row, piece_column, rows, RANK)
 
 
 @gluon.jit
@@ -127,8 +129,8 @@ def _sum_half(
     mailed_weights, mailed_rows, sent, weighed, read = mail
     pieces_done, tiles_done, letters = 0, 0, 0  # they give the barriers' phases
     while start < share[2]:
-        length, possible = shares.read_length(seq_lens, request, True, capacity)
-        first, end, has_result = shares.find_piece(share, start, length, TILE)
+        length, possible = split_kv.read_length(seq_lens, request, True, capacity)
+        first, end, has_result = split_kv.find_piece(share, start, length, TILE)
         if has_result:
             if not BY_SLOT:
                 end_key = gl.minimum(end * TILE, length)
@@ -190,7 +192,7 @@ def _sum_half(
             checked = gl.where(possible, gl.convert_layout(total, OUT_ROWS), float("nan"))
             out, lse = softmax.finish(summed, checked, gl.convert_layout(peak, OUT_ROWS))
             _store_half(results, share, request, start, length, out, lse, first_row, rows, SECOND)
-        start += shares.cost_of(length, TILE)
+        start += split_kv.cost_of(length, TILE)
         request += 1
 
 
@@ -212,8 +214,8 @@ def _hopper_decode_kernel(
     # The row tiles of one worker run side by side, and find each other's keys in L2.
     row_tiles = gl.cdiv(rows, TILE)
     worker, workers = gl.program_id(0) // row_tiles, gl.num_programs(0) // row_tiles
-    lane = gl.arange(0, shares.LANES, gl.BlockedLayout([2], [32], [4], [0]))
-    share, request, start = shares.find_share(seq_lens, batch, capacity, worker, workers, lane, TILE)
+    lane = gl.arange(0, split_kv.LANES, gl.BlockedLayout([2], [32], [4], [0]))
+    share, request, start = split_kv.find_share(seq_lens, batch, capacity, worker, workers, lane, TILE)
     work = share, request, start, gl.program_id(0) % row_tiles * TILE, seq_lens, capacity, table_width, blocks
     sizes = rows, heads, scale
     HAS_ROPE: gl.constexpr = rope is not None

@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
 
-from ep_moe.kernels.attention.mla import split_kv as shares
+from ep_moe.kernels.attention.mla import split_kv
 from ep_moe.kernels.common import gluon as hopper
 
 TILE = gl.constexpr(64)
@@ -94,20 +94,20 @@ def load_tiles(
     share, request, start, first_row, seq_lens, capacity, table_width, blocks = work
     pieces_done, tiles_done = 0, 0
     while start < share[2]:
-        length, _ = shares.read_length(seq_lens, request, True, capacity)
-        first, end, _ = shares.find_piece(share, start, length, TILE)
+        length, _ = split_kv.read_length(seq_lens, request, True, capacity)
+        first, end, _ = split_kv.find_piece(share, start, length, TILE)
         if first < end:
             _copy(queries, q_latent, q_rope, pieces_done, request, first_row)
             pieces_done += 1
         for tile in range(first, end):
             if TMA:
-                block = shares.block_of(table, table_width, request, tile * TILE, True, BLOCK_SIZE).to(gl.int32)
+                block = split_kv.block_of(table, table_width, request, tile * TILE, True, BLOCK_SIZE).to(gl.int32)
                 _copy(keys, latent, rope, tiles_done, block, tile * TILE % BLOCK_SIZE - overhang(tile, length))
             else:
                 key = tile * TILE - overhang(tile, length) + gl.arange(0, TILE, gl.SliceLayout(1, LAYOUT))
                 if BY_SLOT:
                     key = gl.maximum(key, 0)  # the first key stands in, and is given no weight
-                block, offset = shares.place_of(table, table_width, request, key, key >= 0, BLOCK_SIZE, BY_SLOT)
+                block, offset = split_kv.place_of(table, table_width, request, key, key >= 0, BLOCK_SIZE, BY_SLOT)
                 block, offset = block.to(gl.int64), offset.to(gl.int64)
                 if BY_SLOT and scales is None:
                     _copy_slots(keys, latent, rope, tiles_done, block, offset, LAYOUT)
@@ -115,5 +115,5 @@ def load_tiles(
                     exists = (key >= 0) & (block >= 0) & (block < blocks)
                     _gather(keys, latent, rope, scales, tiles_done, block, offset, exists, LAYOUT)
             tiles_done += 1
-        start += shares.cost_of(length, TILE)
+        start += split_kv.cost_of(length, TILE)
         request += 1

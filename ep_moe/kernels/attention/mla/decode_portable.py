@@ -9,7 +9,7 @@ from torch import Tensor
 from ep_moe._utils.tensors import cdiv, next_power_of_2
 from ep_moe.kernels.attention import softmax
 from ep_moe.kernels.attention.limits import with_strides
-from ep_moe.kernels.attention.mla import split_kv as shares
+from ep_moe.kernels.attention.mla import split_kv
 from ep_moe.kernels.attention.mla.operands import Pages
 from ep_moe.kernels.common.runtime import gpu_of, launch
 
@@ -39,8 +39,8 @@ def attend(
     rope_dim = 0 if q_rope is None else q_rope.shape[2]
     tiles = _choose_tiles(q_latent, rope_dim)
     row_tiles = cdiv(rows, tiles.rows)
-    workers = shares.count_workers(max(1, tiles.resident * gpu_of(out.device).multiprocessors // row_tiles), batch)
-    results = shares.allocate(out, lse, workers)
+    workers = split_kv.count_workers(max(1, tiles.resident * gpu_of(out.device).multiprocessors // row_tiles), batch)
+    results = split_kv.allocate(out, lse, workers)
     strided = map(with_strides, (q_latent, q_rope, *pages[:3]))
     launch(
         _decode_kernel, workers * row_tiles, out,
@@ -51,7 +51,7 @@ def attend(
         RANK_TILE=max(16, next_power_of_2(rank)), ROPE_TILE=max(16, next_power_of_2(rope_dim)),
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
-    shares.join_pieces(results, workers)
+    split_kv.join_pieces(results, workers)
 
 
 @triton.jit
@@ -74,11 +74,11 @@ def _decode_kernel(
     worker, workers = tl.program_id(0) // row_tiles, tl.num_programs(0) // row_tiles
     row = tl.program_id(0) % row_tiles * ROWS + tl.arange(0, ROWS)
     tokens_after = tl.maximum(rows - 1 - row, 0) // heads
-    lane = tl.arange(0, shares.LANES)
-    share, request, start = shares.find_share(seq_lens, batch, capacity, worker, workers, lane, KEYS)
+    lane = tl.arange(0, split_kv.LANES)
+    share, request, start = split_kv.find_share(seq_lens, batch, capacity, worker, workers, lane, KEYS)
     while start < share[2]:
-        length, possible = shares.read_length(seq_lens, request, True, capacity)
-        first, end, has_result = shares.find_piece(share, start, length, KEYS)
+        length, possible = split_kv.read_length(seq_lens, request, True, capacity)
+        first, end, has_result = split_kv.find_piece(share, start, length, KEYS)
         if has_result:
             queries = _load_rows(q_latent, request, row, row < rows, RANK, RANK_TILE)
             if ROPE:
@@ -87,7 +87,7 @@ def _decode_kernel(
             summed, strays = tl.zeros((ROWS, RANK_TILE), tl.float32), tl.zeros((KEYS,), tl.int32)
             for tile in range(first, end):
                 key = tile * KEYS + tl.arange(0, KEYS)
-                block, offset = shares.place_of(table, table_width, request, key, key < length, BLOCK_SIZE, BY_SLOT)
+                block, offset = split_kv.place_of(table, table_width, request, key, key < length, BLOCK_SIZE, BY_SLOT)
                 known = (block >= 0) & (block < blocks)
                 strays += tl.where(known, 0, 1)
                 exists = known & (key < length)
@@ -106,9 +106,9 @@ def _decode_kernel(
                 summed = tl.dot(weights.to(queries.dtype), latents, summed * decay[:, None], input_precision="ieee")
             out, lse = softmax.finish(summed, tl.where(possible & (tl.sum(strays) == 0), total, float("nan")), peak)
             column = tl.arange(0, RANK_TILE)
-            if shares.record_span(results, share, request, start, length, KEYS):
-                shares.store_whole(results, request, out, lse, row, column, rows, RANK)
+            if split_kv.record_span(results, share, request, start, length, KEYS):
+                split_kv.store_whole(results, request, out, lse, row, column, rows, RANK)
             else:
-                shares.store_piece(results, share, start, out, lse, row, column, rows, RANK)
-        start += shares.cost_of(length, KEYS)
+                split_kv.store_piece(results, share, start, out, lse, row, column, rows, RANK)
+        start += split_kv.cost_of(length, KEYS)
         request += 1

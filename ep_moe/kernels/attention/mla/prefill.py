@@ -19,7 +19,7 @@ from ep_moe.kernels.attention.mla.prefill_tiles import count_programs, find_tile
 from ep_moe.kernels.common.ops import operator
 from ep_moe.kernels.common.runtime import launch, use_kernel
 
-_TWIN_ROWS = 256  # bounds the scores that the twin holds
+_REFERENCE_ROWS = 256  # bounds the scores that the reference holds
 
 
 def _empty_results(q: Tensor, kv: Tensor, k_rope: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
@@ -39,7 +39,7 @@ def mla_prefill(
     causal, starts = key_starts is None, (query_starts, query_starts if key_starts is None else key_starts)
     operands = q.contiguous(), kv.contiguous(), k_rope.contiguous()
     if not use_kernel(q):
-        attend = _attend_twin
+        attend = _attend_reference
     elif prefill_hopper.suits(*operands):
         attend = prefill_hopper.attend
     else:
@@ -49,14 +49,14 @@ def mla_prefill(
     return out, lse
 
 
-def _attend_twin(
+def _attend_reference(
     out: Tensor, lse: Tensor, q: Tensor, kv: Tensor, k_rope: Tensor, starts: tuple, causal: bool, scale: float
 ) -> None:
     k_nope, values = widen(kv).split([kv.shape[2] - out.shape[2], out.shape[2]], 2)
     keys = torch.cat([k_nope, widen(k_rope)[:, None].expand(-1, kv.shape[1], -1)], 2)
     for (start, end), (key_start, key_end) in zip(*(pairwise(each.tolist()) for each in starts), strict=True):
-        for first in range(start, end, _TWIN_ROWS):
-            rows = slice(first, min(first + _TWIN_ROWS, end))
+        for first in range(start, end, _REFERENCE_ROWS):
+            rows = slice(first, min(first + _REFERENCE_ROWS, end))
             seen = slice(key_start, rows.stop if causal else key_end)
             scores = torch.einsum("tnd,snd->tns", widen(q[rows]), keys[seen]) * scale
             if causal:

@@ -19,7 +19,7 @@ from ep_moe.kernels.comm.collect import collect_into
 from ep_moe.kernels.comm.pack import pack_into
 from ep_moe.parallel.collectives import all_gather_object
 from ep_moe.parallel.dispatch.pending import Pending
-from ep_moe.parallel.dispatch.transports import symmetric_memory as symmetric
+from ep_moe.parallel.dispatch.transports import symmetric_memory
 from ep_moe.parallel.dispatch.transports.symmetric_memory import NoPeerMemoryError, raise_together
 from ep_moe.parallel.host_exchange import Board, open_board
 
@@ -113,7 +113,7 @@ class Channel:
 
     def _allocate(self, size: int) -> Area:
         with torch.inference_mode(False), torch.device("cpu"):
-            box, addresses = symmetric.allocate(size, self.group, self.device)
+            box, addresses = symmetric_memory.allocate(size, self.group, self.device)
             distances = torch.tensor([(address - addresses[self.rank]) // LINE.value for address in addresses])
             return Area(box, Peers(distances.to(self.device), self.failed))
 
@@ -158,11 +158,11 @@ class Channel:
 
 def open_channel(group: dist.ProcessGroup, device: torch.device) -> Channel:
     """All ranks call it, and all get the group's channel in working order, or NoPeerMemoryError."""
-    raise_together(symmetric.obstacle_here(device, group.size()), group)
+    raise_together(symmetric_memory.obstacle_here(device, group.size()), group)
     if (board := open_board(group)) is None:
         raise NoPeerMemoryError("the ranks are not on one host, or do not share its /dev/shm")
     if (channel := _channels.get((group, device))) is None:
-        raise_together(symmetric.obstacle_between(group, device), group)
+        raise_together(symmetric_memory.obstacle_between(group, device), group)
         return _channels.setdefault((group, device), Channel(group, device, board))
     channel.board, channel.obstacle = board, None
     torch.get_device_module(device).synchronize(device)
