@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
+from ep_moe._utils.torch_compat import assert_on_device
+
 MAX_EXPERTS = 8192  # a program holds one value per expert in registers
 MAX_PAIRS = 2**30  # positions are int32, and TMA addresses this many rows
 
@@ -100,6 +102,6 @@ def check_routed(x: Tensor, ids: Tensor, weights: Tensor) -> None:
 def check_values(holds: Tensor, message: str) -> None:
     """Check data without waiting for the GPU, where a failure is a device-side assertion."""
     if holds.is_cuda or torch.compiler.is_compiling():
-        torch._assert_async(holds, message)
+        assert_on_device(holds, message)
     elif not holds:
         raise ValueError(message)

@@ -1,11 +1,309 @@
-"""Every private name of torch that the package uses, each with its reason."""
+"""Every private name of torch that the package uses, with its reason. tests/test_torch_compat.py has the canaries.
 
+Names are looked up when they are called, so a release that drops one breaks only what needs it.
+"""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
-from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
+import torch
+from torch import Tensor, nn
+from torch.utils import _python_dispatch, _pytree
+
+_OnAnyRank = Callable[[list[bool]], list[bool]]
+
+# DCP pickles these into a checkpoint's index, so the unpickler must allow them.
+PRIVATE_DCP_RECORDS = {
+    ("torch.serialization", "_get_layout"),
+    ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
+    ("torch.distributed.checkpoint.metadata", "_MEM_FORMAT_ENCODING"),
+}
+
+
+# Tensors and dispatch
+
+
+def assert_on_device(holds: Tensor, message: str) -> None:
+    """`assert` would wait for the GPU."""
+    torch._assert_async(holds, message)
+
+
+def foreach(operation: str, *args: Any, **kwargs: Any) -> Any:
+    """One launch for a list of tensors, as in torch's optimizers."""
+    return getattr(torch, f"_foreach_{operation}")(*args, **kwargs)
+
+
+def reshape_without_view(tensor: Tensor, shape: torch.Size) -> Tensor:
+    """No copy, and yet no view to autograd."""
+    return torch.ops.aten._unsafe_view(tensor, shape)
+
+
+def leaves(tree: Any) -> list[Any]:
+    """torch.utils.pytree is not in every release."""
+    return _pytree.tree_leaves(tree)
+
+
+def in_func_transform() -> bool:
+    """Inside `vmap`, `grad` or another of torch.func's, which has no public test."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def in_dispatch_mode() -> bool:
+    """Under fake tensors, a FLOP counter or selective checkpointing, which must see whole operators."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def has_pending_values(tensor: Tensor) -> bool:
+    """torch can leave a negation pending, or zeros without memory, until its dispatch needs them."""
+    return tensor.is_neg() or tensor._is_zerotensor()
 
 
 def outside_selective_checkpoint() -> AbstractContextManager:
     """Selective checkpointing demands the same operators in both passes, so it must not see routing or dispatch."""
-    watching = type(_get_current_dispatch_mode()).__module__ == "torch.utils.checkpoint"
-    return _pop_mode_temporarily() if watching else nullcontext()
+    watching = type(_python_dispatch._get_current_dispatch_mode()).__module__ == "torch.utils.checkpoint"
+    return _python_dispatch._pop_mode_temporarily() if watching else nullcontext()
+
+
+def notes_of_trace() -> dict[str, Any]:
+    """A dictionary that lasts while torch.compile traces one graph."""
+    return vars(torch._guards.TracingContext.get())
+
+
+# Autograd. Its engine has no public way to say what a backward pass is doing.
+
+
+def backward_id() -> int:
+    """A number for the running backward pass, or -1."""
+    return torch._C._current_graph_task_id()
+
+
+def in_backward() -> bool:
+    return backward_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call it when the running backward pass ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def backward_reaches(node: Any) -> bool:
+    return torch._C._will_engine_execute_node(node)
+
+
+def backward_retains_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
+
+
+def in_reentrant_checkpoint() -> bool:
+    """Inside an autograd function's forward, which unlike `no_grad` turns forward-mode gradients off too."""
+    return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def next_node_number() -> int:
+    """Autograd numbers its nodes in the order of their making."""
+    return torch.autograd._get_sequence_nr()
+
+
+def running_node_number() -> int | None:
+    return node._sequence_nr() if (node := torch._C._current_autograd_node()) else None
+
+
+# Modules
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    """`named_children` leaves out a child's second name, and `hasattr` follows wrappers into their module."""
+    return module._modules
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def own_tensors(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The module's own tables of parameters and buffers, with the names that are None."""
+    return module._parameters, module._buffers
+
+
+def trainable_parameters(model: nn.Module) -> list[Tensor]:
+    """With repeats. Each pass asks, and `parameters()` would spend most of its time on names."""
+    found: list[Tensor] = []
+    modules: list[Any] = [model]
+    for module in modules:
+        modules += [child for child in module._modules.values() if child is not None]
+        found += [p for p in module._parameters.values() if p is not None and p.requires_grad]
+    return found
+
+
+def running_module_calls() -> Iterator[tuple[nn.Module, dict[str, Any]]]:
+    """Each module that is being called, innermost first, and its call's locals. A hook would have had to come first."""
+    call, frame = nn.Module._wrapped_call_impl.__code__, sys._getframe().f_back
+    while frame:
+        if frame.f_code is call:
+            names = frame.f_locals
+            yield names["self"]._modules.get("_orig_mod", names["self"]), names  # inside torch.compile's wrapper
+        frame = frame.f_back
+
+
+# Devices and groups
+
+
+def has_cuda_context(index: int) -> bool:
+    """Any public question about a card would create its context."""
+    return torch._C._cuda_hasPrimaryContext(index)  # type: ignore[attr-defined]
+
+
+def timeout_of(group: Any, device: torch.device | None = None) -> float:
+    """The seconds after which the group's collectives give up. torch lets us set it, but not read it."""
+    return group._get_backend(device or group._device_types[0]).options._timeout.total_seconds()
+
+
+def local_chunk(tensor: Any) -> Any:
+    """The `offsets` and `sizes` of this rank's part of a DTensor, as DCP asks for them."""
+    (chunk,) = tensor.__create_chunk_list__()
+    return chunk
+
+
+def symmetric_memory() -> Any:
+    """torch documents this package, with `get_backend` and `rendezvous`, but has no public name for it."""
+    from torch.distributed import _symmetric_memory
+
+    return _symmetric_memory
+
+
+def symmetric_bytes(size: int, device: torch.device) -> Tensor:
+    """Its `empty` would cut them from a pool, at an offset that need not be the same on all ranks."""
+    return symmetric_memory()._SymmetricMemory.empty_strided_p2p((size,), (1,), torch.uint8, device)
+
+
+# FSDP2, which shows nothing of its state. `module` is a unit: a module under `fully_shard`.
+
+
+def _fsdp_groups(module: Any) -> list[Any]:
+    state = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [group for group in groups if group is not None]
+
+
+def _fsdp_parameters(module: Any) -> list[Any]:
+    return [parameter for group in _fsdp_groups(module) for parameter in group.fsdp_params]
+
+
+def sharded_parameters(module: Any) -> list[Tensor]:
+    return [parameter.sharded_param for parameter in _fsdp_parameters(module)]
+
+
+def sharded_by_gathered(module: Any) -> dict[Tensor, Tensor]:
+    """A module may hold gathered parameters between passes, as under `set_reshard_after_backward(False)`."""
+    return {p._unsharded_param: p.sharded_param for p in _fsdp_parameters(module) if hasattr(p, "_unsharded_param")}
+
+
+def overwritten_parameters(module: Any) -> list[Tensor]:
+    """Those that were put in the place of one that FSDP2 holds, which it would put back."""
+    places = [parameter._module_info for parameter in _fsdp_parameters(module)]
+    present, gathered = [getattr(p.module, p.param_name, None) for p in places], sharded_by_gathered(module)
+    return [parameter for parameter in present if type(parameter) is torch.nn.Parameter and parameter not in gathered]
+
+
+def reread_dtypes(module: Any) -> None:
+    """FSDP2 takes the gradients' dtype from the parameters that train in the first pass."""
+    for group in _fsdp_groups(module):
+        group._init_mp_dtypes()
+
+
+def start_backward_at(module: Any, outputs: list[Tensor]) -> None:
+    module._get_fsdp_state()._register_pre_backward_hook(outputs)
+
+
+def hook_weakly(module: Any, before_backward: Callable[[], None], on_node: Callable[[Any], None]) -> None:
+    """Keep the graph from owning the unit.
+
+    The model holds its last graph for the balancing losses, and Python's collector cannot see a cycle through a graph.
+    `before_backward` precedes the unit's backward pass, and `on_node` gets each autograd node that ends one.
+    """
+    state = module._get_fsdp_state()
+    pre_backward, weak_state = state._pre_backward, weakref.ref(state)
+
+    def begin(grad: Tensor) -> Tensor:
+        before_backward()
+        return pre_backward(grad)
+
+    def begin_if_alive(grad: Tensor) -> Tensor:
+        if (alive := weak_state()) is None:
+            raise RuntimeError("the model was deleted before its backward pass")
+        return alive._begin_backward(grad)
+
+    def mark_inputs(group: Any, *inputs: Any) -> Any:
+        marked = group.__class__._register_post_backward_hook(group, *inputs)
+        nodes = (leaf.grad_fn for leaf in leaves(marked) if isinstance(leaf, Tensor))
+        if node := next((node for node in nodes if getattr(node, "param_group", None) is group), None):
+            on_node(node)
+        return marked
+
+    state._begin_backward, state._pre_backward = begin, begin_if_alive
+    for group in _fsdp_groups(module):
+        proxy = weakref.proxy(group)
+        group._register_post_backward_hook = lambda *inputs, proxy=proxy: mark_inputs(proxy, *inputs)
+
+
+@torch.compiler.disable
+def restart_if_reduced(module: Any, args: tuple) -> None:
+    """A forward pre-hook, for a unit that is recomputed a second time in one backward pass.
+
+    FSDP2 takes it to be still in its first backward pass. Under reentrant checkpointing it would then neither reduce
+    the new gradients nor give up the gathered weights.
+    """
+    state = module._get_fsdp_state()
+    states = type(state._training_state)
+    reduced = all(group._training_state is states.POST_BACKWARD for group in _fsdp_groups(module))
+    if reduced and state._training_state is states.PRE_BACKWARD and _fsdp_groups(module):
+        state._training_state = states.IDLE
+
+
+def reduce_what_any_rank_used(module: Any, on_any_rank: _OnAnyRank) -> None:
+    """FSDP2 joins the gradients that this rank has into one buffer, and takes the others' buffers to be alike."""
+    for group in _fsdp_groups(module):
+        group.post_backward = _Reduction(group, on_any_rank)
+
+
+class _Reduction:
+    def __init__(self, group: Any, on_any_rank: _OnAnyRank) -> None:
+        self._group, self._on_any_rank, self._post_backward = group, on_any_rank, group.post_backward
+        self._unused: set[Any] | None = None  # since the last reduction over the replicas
+
+    def __call__(self, *unused: object) -> None:
+        group = self._group
+        trained = [p for p in group.fsdp_params if p.sharded_param.requires_grad and hasattr(p, "_unsharded_param")]
+        if not (trained and group.reduce_grads):
+            return self._post_backward()
+        used = self._on_any_rank([_has_gradient(parameter) for parameter in trained])
+        idle = {parameter for parameter, is_used in zip(trained, used, strict=True) if not is_used}
+        # Under `set_requires_all_reduce(False)` it adds up the buffers of several passes, so they must hold everything.
+        in_parts = not group.all_reduce_grads or self._unused is not None
+        _give_gradients([parameter for parameter in trained if in_parts or parameter not in idle])
+        if in_parts:
+            before = {p for p in trained if p.sharded_param.grad is None} if self._unused is None else self._unused
+            self._unused = before & idle
+        self._post_backward()
+        if self._unused is not None and group.all_reduce_grads:
+            for parameter in self._unused:
+                parameter.sharded_param.grad = None
+            self._unused = None
+
+
+def _has_gradient(parameter: Any) -> bool:
+    return parameter._unsharded_param.grad is not None or parameter.unsharded_accumulated_grad is not None
+
+
+def _give_gradients(parameters: list[Any]) -> None:
+    for parameter in parameters:
+        if not _has_gradient(parameter):
+            parameter._unsharded_param.grad = torch.zeros_like(parameter._unsharded_param)
+    # Before torch 2.16 the gradients of earlier passes are kept apart in a wider dtype, and all must have the same.
+    new = [parameter for parameter in parameters if parameter.unsharded_accumulated_grad is None]
+    if len(new) < len(parameters):
+        for parameter in new:
+            parameter.to_accumulated_grad_if_needed()

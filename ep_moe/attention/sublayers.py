@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ep_moe._utils.torch_compat import has_forward_hooks
+
 
 def normalized(norm: nn.RMSNorm, x: Tensor) -> Tensor:
     return norm(x.to(norm.weight.dtype))  # they differ under autocast
@@ -16,6 +18,6 @@ def plain_sublayer(layer: nn.Module, name: str, kind: type[nn.Module]) -> Any:
         raise TypeError(
             f"{name} is a {type(module).__name__}, expected an nn.{kind.__name__}: merge or dequantise it first"
         )
-    if module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__:
+    if has_forward_hooks(module) or "forward" in module.__dict__:
         raise TypeError(f"{name} has a hook or a forward of its own, which would be skipped: remove it")
     return module

@@ -12,6 +12,7 @@ from huggingface_hub.utils import validate_repo_id
 from ep_moe.cli.errors import CommandError, describe, failing_as
 from ep_moe.cli.job import Job
 from ep_moe.engine import Engine
+from ep_moe.hf.compat import model_class
 from ep_moe.hf.experts import is_experts
 from ep_moe.hf.hub import pin_revision, weight_files
 from ep_moe.models.decoder import Decoder
@@ -80,7 +81,7 @@ def read_for_generation(name: str, revision: str | None, tokenizer: Any = None) 
             family = f" ({settings['model_type']})" if "model_type" in settings else ""
             raise CommandError(f"the model '{name}'{family} is quantised by {method}, which needs the Engine: {reason}")
         config = read_config(name, revision=revision)
-        if not issubclass(auto_class(config)._model_mapping[type(config)], transformers.GenerationMixin):
+        if not issubclass(model_class(auto_class(config), config), transformers.GenerationMixin):
             raise CommandError(f"the model '{name}' ({config.model_type}) does not generate a token at a time")
         with _finding(name, is_file=False):
             model = TextModel(config, read_vocabulary(name, revision, config, tokenizer), reason)

@@ -7,13 +7,13 @@ from enum import IntEnum
 import torch
 import torch.distributed as dist
 
+from ep_moe._utils.torch_compat import timeout_of
 from ep_moe.engine.requests import Completion, Request
 from ep_moe.engine.runner import Runner, Samples
 from ep_moe.engine.scheduler import Scheduler
 from ep_moe.models.loading.vocabulary import Vocabulary
 from ep_moe.parallel.collectives import Group
 from ep_moe.parallel.host_exchange import open_board
-from ep_moe.parallel.timeouts import timeout_of
 
 # The requests that have gained a token, each with its completion if that was the last.
 Progress = list[tuple[Request, Completion | None]]

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv, next_power_of_2
+from ep_moe._utils.torch_compat import foreach
 from ep_moe.attention import BatchMetadata, KDAState, MetadataBuilder
 from ep_moe.attention.metadata import upload
 from ep_moe.engine.inputs import Inputs, inputs_of
@@ -107,7 +108,7 @@ class Runner:
 
     def _copy_states(self, sources: dict[int, int]) -> None:
         for target, source in sources.items():
-            torch._foreach_copy_([state[target] for state in self._states], [state[source] for state in self._states])
+            foreach("copy_", [state[target] for state in self._states], [state[source] for state in self._states])
 
     def _step(self, inputs: Inputs, batch: BatchMetadata) -> tuple[Tensor, Tensor]:
         tokens = inputs.tokens.where(inputs.tokens >= 0, self._latest.index_select(0, (~inputs.tokens).clamp_(min=0)))

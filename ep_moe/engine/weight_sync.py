@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from ep_moe._utils.modules import owner_of
 from ep_moe._utils.rounding import round_stochastically
+from ep_moe._utils.torch_compat import children_of
 from ep_moe.models.decoder import Decoder
 from ep_moe.models.loading.packed import PackedLinear
 from ep_moe.models.loading.weight_map import EMBEDDING, HEAD, Place, match
@@ -25,7 +26,7 @@ class NewWeights:
     def __init__(self, model: Decoder, source: nn.Module | Mapping[str, Tensor], group: Group) -> None:
         if isinstance(source, nn.Module):
             # Inside wrappers such as DDP, or DeepSpeed's engine, which passes for its module to `hasattr`.
-            source = next((module for module in source.modules() if "lm_head" in module._modules), source)
+            source = next((module for module in source.modules() if "lm_head" in children_of(module)), source)
             # All ranks that hold a split model gather it, even if each has an Engine of its own.
             if deepspeed_experts(source) or any(isinstance(weight, DTensor) for weight in source.parameters()):
                 group = max(group, group_of(source), key=lambda ranks: ranks.size() if ranks else 1)

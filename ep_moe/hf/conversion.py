@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ep_moe.hf.compat import conversion_rules, ignored_on_load, set_conversion_rules
 from ep_moe.parallel.dtensor import fill_from, local_tensor, own_slices
 
 _QUANTISED = ("F8", "F4", "F6")
@@ -77,10 +78,10 @@ def targets_of(model: Any, keys: Iterable[str], tensors: Mapping[str, Tensor]) -
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
 
-    if getattr(model, "_weight_conversions", None) is None:
-        model._weight_conversions = get_model_conversion_mapping(model)
-    converters = [rule for rule in model._weight_conversions if isinstance(rule, WeightConverter)]
-    renamings = [rule for rule in model._weight_conversions if not isinstance(rule, WeightConverter)]
+    if (rules := conversion_rules(model)) is None:
+        set_conversion_rules(model, rules := get_model_conversion_mapping(model))
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     targets = {}
     for key in sorted(keys, key=dot_natural_key):
@@ -94,7 +95,7 @@ def targets_of(model: Any, keys: Iterable[str], tensors: Mapping[str, Tensor]) -
 def match_sources(model: Any, stored: dict[str, Any]) -> tuple[list[Source], list[str]]:
     """Group the `stored` lazy slices by what they make in `model`. Also return the keys that it has no use for."""
     state = model.state_dict()
-    ignored = [r"rotary_emb\.inv_freq", *(model._keys_to_ignore_on_load_unexpected or ())]
+    ignored = [r"rotary_emb\.inv_freq", *ignored_on_load(model)]
     sources: dict[str, Source] = {}
     unused = []
     for key, (target, converter, pattern) in targets_of(model, stored, state).items():

@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ep_moe.hf.compat import attention_of, is_model, model_from_config
+
 # By the text model's `model_type`. tests/multigpu/hf/test_families.py compares each with its documents run alone.
 _ONLY_ATTENTION = """
 afmoe aria_text axk1 beam cohere2_moe deepseek_ocr2_text deepseek_v2 deepseek_v3 dots1 ergo ernie4_5_moe exaone_moe
@@ -35,7 +37,7 @@ def keeps_documents_apart(model: nn.Module, rows: int | None = None) -> bool:
     if (inner := transformers_model(model)) is None or not has_only_attention(inner):
         return False
     text = inner.config.get_text_config()
-    attention = text._attn_implementation
+    attention = attention_of(text)
     flash = "flash" in attention and rows == 1 and getattr(text, "is_causal", True)
     flash = flash and text.model_type != "mistral4"  # in transformers 5.17 its attention keeps the positions to itself
     if not (flash or attention in _WITH_MASKS):
@@ -59,7 +61,7 @@ def has_only_attention(model: Any) -> bool:
 
 def transformers_model(model: nn.Module) -> Any:
     """The outermost transformers model in `model`, or None."""
-    return next((module for module in model.modules() if hasattr(type(module), "_from_config")), None)
+    return next(filter(is_model, model.modules()), None)
 
 
 def _hides(mask: Any, start: int) -> bool:
@@ -94,7 +96,7 @@ def _layer_inputs(model: Any, positions: Tensor) -> list[dict[str, Any]]:
     # FSDP2 gives the model a class of its own.
     stock: Any = next(cls for cls in type(model).__mro__ if cls.__module__.startswith("transformers.models."))
     with torch.device("meta"):
-        empty = stock._from_config(copy.deepcopy(model.config), dtype=torch.float32, attn_implementation="eager")
+        empty = model_from_config(stock, copy.deepcopy(model.config), dtype=torch.float32, attn_implementation="eager")
     prepare(body := empty.base_model.eval())
     with torch.device("cpu"):
         body(input_ids=torch.zeros_like(positions), position_ids=positions, use_cache=False)

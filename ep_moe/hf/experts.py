@@ -11,11 +11,12 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ep_moe.hf.gates import fusable_activation, gate_of
+from ep_moe.hf.compat import GATE_METHOD, gate_of, post_expert_norm
+from ep_moe.hf.gates import fusable_activation
 from ep_moe.kernels import fused_experts, unfused_experts
 from ep_moe.parallel.dispatch.types import Dispatched, bytes_for_pair
 
-_INTERFACE = ("has_gate", "has_bias", "is_transposed", "is_concatenated", "_apply_gate")
+_INTERFACE = ("has_gate", "has_bias", "is_transposed", "is_concatenated", GATE_METHOD)
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
@@ -88,7 +89,7 @@ def experts_forward(
     skipped = (ids < 0) | (ids >= _tensor(module, "down_proj").shape[0])
     # Skipped rows are zero, where a norm may have no finite gradient.
     rows = rows.masked_fill(skipped[:, None], 1.0)
-    rows = module._apply_post_expert_norm(rows, ids.masked_fill(skipped, 0))  # type: ignore[operator]
+    rows = post_expert_norm(module, rows, ids.masked_fill(skipped, 0))
     weights = top_k_weights.reshape(-1).masked_fill(skipped, 0.0)
     return (rows * weights[:, None]).unflatten(0, (tokens, top_k)).sum(dim=1).to(hidden.dtype)
 

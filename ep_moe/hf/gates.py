@@ -18,6 +18,8 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from ep_moe._utils.torch_compat import has_forward_hooks, own_tensors
+from ep_moe.hf.compat import GATE_METHOD, gate_of
 from ep_moe.kernels.common.activations import ACTIVATIONS, Activation
 
 _Gate = Callable[[Tensor], Tensor]
@@ -31,19 +33,14 @@ _PROBE_VALUES = 1 << 14
 _TOLERANCE = 1e-5
 
 
-def gate_of(module: Any) -> _Gate:
-    """The function that transformers applies between the module's two projections."""
-    return module._apply_gate if module.has_gate else module.act_fn
-
-
 def fusable_activation(module: nn.Module, width: int) -> Activation | None:
     """Our activation that equals the module's gate on rows of `width` pre-activations, or None."""
-    if "_apply_gate" in module.__dict__:  # replaced on this instance, perhaps by a closure with state
+    if GATE_METHOD in module.__dict__:  # replaced on this instance, perhaps by a closure with state
         return None
     act_fn: Any = getattr(module, "act_fn", None)
     act_settings: _Settings = ()
     if isinstance(act_fn, nn.Module):
-        if act_fn._parameters or act_fn._forward_hooks or act_fn._forward_pre_hooks:
+        if own_tensors(act_fn)[0] or has_forward_hooks(act_fn):
             return None
         act_fn, act_settings = type(act_fn), _settings(act_fn)
     found = _constant_match(type(module), _settings(module), act_fn, act_settings, width)
@@ -79,7 +76,7 @@ def _constant_match(
     """Runs for real, at trace time, under torch.compile."""
     stock = act_fn if getattr(act_fn, "__module__", None) in _STOCK else None
     # The method is part of the key because libraries patch it on the class.
-    found = _cached_match(cls, cls._apply_gate, settings, stock, act_settings, width)
+    found = _cached_match(cls, getattr(cls, GATE_METHOD), settings, stock, act_settings, width)
     return None if found is None else (found.name, found.limit, found.interleaved)
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ep_moe._utils.modules import layer_of, plain_name
+from ep_moe.hf.compat import conversion_rules, ignored_on_load, is_model, set_conversion_rules
 from ep_moe.hf.conversion import targets_of
 from ep_moe.hf.files import FLOATS, checksum, main_dtype, stored_tensors
 from ep_moe.hf.hub import INDEX, SINGLE_FILE, pin_revision
@@ -67,15 +68,15 @@ class Origin:
 
 def note_origin(model: nn.Module) -> None:
     """Call it before the weights change, and before FSDP2 gives the model a class that transformers does not know."""
-    found = [module for module in model.modules() if hasattr(type(module), "_get_dtype_plan")]
+    found = list(filter(is_model, model.modules()))
     if found and "_origin" not in vars(found[0]):
         vars(found[0])["_origin"] = _find_origin(found[0])
     for module in found:
-        if getattr(module, "_weight_conversions", None) is None:
+        if conversion_rules(module) is None:
             from transformers.conversion_mapping import get_model_conversion_mapping
 
             rules = get_model_conversion_mapping(module, add_legacy=False)
-            vars(module)["_weight_conversions"] = [rule for rule in rules if type(rule).__name__ != "PrefixChange"]
+            set_conversion_rules(module, [rule for rule in rules if type(rule).__name__ != "PrefixChange"])
 
 
 def origin_of(model: Any, source: Path | None) -> Origin | None:
@@ -112,9 +113,8 @@ def read_origin(model: Any, folder: Path, stored: Mapping[str, Any], writes: boo
     targets = targets_of(model, stored, tensors)
     used = {id(converter) for target, converter, _ in targets.values() if target in tensors}
     # Multi-token prediction layers may store their experts in another way than the layers that were loaded.
-    model._weight_conversions = [
-        rule for rule in model._weight_conversions if (id(rule) in used if _converts(rule) else rule.was_used())
-    ]
+    rules = conversion_rules(model) or []
+    set_conversion_rules(model, [rule for rule in rules if (id(rule) in used if _converts(rule) else rule.was_used())])
 
     cut = config.get_text_config().num_hidden_layers != model.config.get_text_config().num_hidden_layers
     parts = {_part_of(name) for name in tensors}
@@ -168,7 +168,7 @@ def _tensors(model: Any) -> dict[str, Tensor]:
 def _find_origin(model: Any) -> Origin | str | None:
     """For a model that transformers loaded, which keeps only a name. A string says why there is no telling."""
     name = str(model.name_or_path)
-    if getattr(model, "_weight_conversions", None) is None or name in ("", "None") or not model.can_generate():
+    if conversion_rules(model) is None or name in ("", "None") or not model.can_generate():
         return None
     _forget_dequantising(model)
     try:
@@ -188,10 +188,10 @@ def _forget_dequantising(model: Any) -> None:
     """Reversed for saving, those rules would quantise the weights again."""
     from transformers.conversion_mapping import get_model_conversion_mapping
 
-    rules = model._weight_conversions
+    rules = conversion_rules(model) or []
     if any("Dequantize" in type(step).__name__ for rule in rules if _converts(rule) for step in rule.operations):
         plain = [rule for rule in get_model_conversion_mapping(model) if _converts(rule)]
-        model._weight_conversions = [rule for rule in rules if not _converts(rule)] + plain
+        set_conversion_rules(model, [rule for rule in rules if not _converts(rule)] + plain)
 
 
 def _folders(name: str) -> list[Path]:
@@ -228,4 +228,4 @@ def _is_multimodal(config: Any) -> bool:
 
 def _may_be_partial(model: Any) -> bool:
     predicts_more = getattr(model.config, "num_nextn_predict_layers", 0)
-    return bool(_is_multimodal(model.config) or predicts_more or model._keys_to_ignore_on_load_unexpected)
+    return bool(_is_multimodal(model.config) or predicts_more or ignored_on_load(model))

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ep_moe._utils.torch_compat import in_backward
+from ep_moe.hf.compat import attention_of
 from ep_moe.hf.documents import has_only_attention, keeps_documents_apart, transformers_model
-from ep_moe.moe.recompute import in_backward
 from ep_moe.parallel.host_group import HostGroup
 
 _PACKED = "position_ids start again within a row, which marks packed documents"
@@ -20,7 +21,7 @@ def guard_packed_rows(model: nn.Module, host: HostGroup) -> None:
     verdicts: dict[tuple[str, bool], bool] = {}
 
     def keeps_apart(rows: int) -> bool:
-        key = inner.config.get_text_config()._attn_implementation, rows == 1
+        key = attention_of(inner.config.get_text_config()), rows == 1
         if key not in verdicts:
             verdicts[key] = keeps_documents_apart(inner, rows)
         return verdicts[key]
@@ -42,7 +43,7 @@ def guard_packed_rows(model: nn.Module, host: HostGroup) -> None:
             return {}
         if not apart:
             raise ValueError(
-                f"{_PACKED}, but {inner.config.model_type} with {text._attn_implementation} attention lets a document "
+                f"{_PACKED}, but {inner.config.model_type} with {attention_of(text)} attention lets a document "
                 "see those before it, or is not known to keep them apart: give each document a row of its own"
             )
         if has_cache or given.get("use_cache"):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ep_moe._utils.modules import plain_name
+from ep_moe._utils.torch_compat import children_of
 
 Fetch = Callable[[Tensor], Tensor]  # from one of the model's parameters to its whole value
 Merge = Callable[[Fetch], Callable[[Tensor, slice], Tensor]]  # gives what changes those rows of a weight, in fp64
@@ -30,7 +31,7 @@ def merges_by_weight(model: nn.Module) -> dict[str, list[Merge]]:
     merges, wrappers = defaultdict(list), dict(_wrappers(model))
     inside = {path: _wrapped(module) for path, module in wrappers.items()}
     for path, layer in reversed(wrappers.items()):  # the innermost first
-        if "base_layer" not in layer._modules or layer.merged:
+        if "base_layer" not in children_of(layer) or layer.merged:
             continue
         if layer.disable_adapters:
             raise ValueError(f"PEFT's adapters are disabled in {path}: enable them, or unload them")
@@ -53,7 +54,7 @@ def _wrappers(model: nn.Module) -> Iterator[tuple[str, Any]]:
 
 def _wrapped(wrapper: Any) -> str:
     """The path to the module inside that the forward pass uses."""
-    children = wrapper._modules
+    children = children_of(wrapper)
     if "modules_to_save" not in children:
         return "token_adapter" if "token_adapter" in children else "base_layer"
     active = [] if wrapper.disable_adapters else wrapper.active_adapters

@@ -5,7 +5,6 @@ CPU. Whatever it does to normalise or scale them, a token's weights are in propo
 """
 
 import inspect
-from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ep_moe._utils.torch_compat import children_of, own_tensors
 from ep_moe.moe.tracker import Routing, Score
 
 _TOKENS = 32
@@ -100,11 +100,8 @@ def _stand_in(module: nn.Module, generator: torch.Generator) -> Any:
 
     twin = object.__new__(type(module))
     vars(twin).update({name: value for name, value in vars(module).items() if name != "forward"})
-    vars(twin).update(
-        vars(nn.Module()),
-        training=False,
-        _parameters={name: filled(tensor) for name, tensor in module._parameters.items()},
-        _buffers={name: filled(tensor) for name, tensor in module._buffers.items()},
-        _modules=OrderedDict((name, _stand_in(child, generator)) for name, child in module.named_children()),
-    )
+    vars(twin).update(vars(nn.Module()), training=False)
+    for empty, tensors in zip(own_tensors(twin), own_tensors(module), strict=True):
+        empty.update({name: filled(tensor) for name, tensor in tensors.items()})
+    children_of(twin).update({name: _stand_in(child, generator) for name, child in module.named_children()})
     return twin

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ep_moe._utils import checks
+from ep_moe._utils.torch_compat import reshape_without_view
 from ep_moe.moe.experts import Experts
 from ep_moe.moe.quantized import QuantizedExperts
 from ep_moe.moe.router import Router
@@ -40,7 +41,7 @@ class MoE(nn.Module):
             checks.check_shape("the shared expert's output", shared, *out.shape)
             out = out + (shared if padding is None else shared.masked_fill(padding, 0))
         # Not a view: writing to one in place would drop the hook that FSDP puts on a module's output.
-        return torch.ops.aten._unsafe_view(out, x.shape)
+        return reshape_without_view(out, x.shape)
 
 
 def with_shared(

@@ -5,28 +5,21 @@ notes which module calls are on the stack.
 """
 
 import itertools
-import sys
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from ep_moe._utils.torch_compat import notes_of_trace, running_module_calls
 
 _numbers = itertools.count()
-_MODULE_CALL = nn.Module._wrapped_call_impl.__code__
 
 # The module calls that are running, outermost first: each module's id, and a number that is higher for a later call.
 Stack = tuple[tuple[int, int], ...]
 
 
 def running_calls() -> Stack:
-    calls = []
-    frame: Any = sys._getframe()
-    while frame := frame.f_back:
-        if frame.f_code is _MODULE_CALL:
-            # The number lives in the frame, whose address is reused and which we must not keep alive.
-            names = frame.f_locals
-            module = names["self"]._modules.get("_orig_mod", names["self"])  # inside torch.compile's wrapper
-            calls.append((id(module), names.setdefault("_ep_moe_call", next(_numbers))))
+    # The number lives in the frame, whose address is reused and which we must not keep alive.
+    calls = [(id(module), names.setdefault("_ep_moe_call", next(_numbers))) for module, names in running_module_calls()]
     return tuple(reversed(calls))
 
 
@@ -38,7 +31,7 @@ def with_call_of(owner: object, stack: Stack) -> Stack:
 @torch.compiler.assume_constant_result
 def seen_in_graph(state: Tensor, add: bool) -> bool:
     """Whether the graph that torch.compile is tracing has added this tensor before."""
-    seen = vars(torch._guards.TracingContext.get()).setdefault("_ep_moe_seen", {})
+    seen = notes_of_trace().setdefault("_ep_moe_seen", {})
     found = id(state) in seen
     if add:
         seen[id(state)] = state

@@ -7,29 +7,16 @@ under one loss, and the one that is being repeated is recognised by its input.
 
 import weakref
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from ep_moe._utils.torch_compat import in_reentrant_checkpoint, next_node_number, running_node_number
+
 _MARK_COLUMNS = 4
 # Reentrant checkpointing builds no graph whose end would tell when a choice can go, so the newest ones are kept.
 _KEPT_WITHOUT_GRAPH = 8
-
-
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    """Call it when the running backward pass ends."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def in_reentrant_checkpoint() -> bool:
-    """Inside an autograd function's forward, which unlike `no_grad` turns forward-mode gradients off too."""
-    return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 @dataclass(eq=False)
@@ -50,7 +37,7 @@ class Choices:
         reentrant = in_reentrant_checkpoint()
         if not (reentrant or torch.is_grad_enabled()):
             return
-        choice = _Choice(_mark(tokens), ids, padding, torch.autograd._get_sequence_nr(), reentrant)
+        choice = _Choice(_mark(tokens), ids, padding, next_node_number(), reentrant)
         self._waiting.add(choice)
         if weights.grad_fn is None:
             self._without_graph.append(choice)
@@ -63,9 +50,8 @@ class Choices:
         choices = [choice for choice in self._waiting if choice.mark.shape == mark.shape]
         if not choices:
             return None, None
-        if node := torch._C._current_autograd_node():
+        if (now := running_node_number()) is not None:
             # For equal inputs: a reentrant checkpoint's node precedes its forward pass, and any other node follows.
-            now = node._sequence_nr()
             choices.sort(key=lambda choice: ((choice.moment > now) != choice.reentrant, abs(choice.moment - now)))
         # Decided on the device, so that the host does not wait.
         distance, best = (torch.stack([choice.mark for choice in choices]) - mark).abs().sum((1, 2)).min(0, True)

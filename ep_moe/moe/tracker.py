@@ -11,12 +11,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ep_moe._utils.torch_compat import outside_selective_checkpoint
+from ep_moe._utils.torch_compat import (
+    in_backward,
+    in_func_transform,
+    in_reentrant_checkpoint,
+    outside_selective_checkpoint,
+)
 from ep_moe.kernels.common.ops import writes_into
 from ep_moe.kernels.routing.counts import add_load
 from ep_moe.kernels.routing.sort import sort_pairs
 from ep_moe.moe.passes import Stack, running_calls, seen_in_graph, with_call_of
-from ep_moe.moe.recompute import Choices, in_backward, in_reentrant_checkpoint
+from ep_moe.moe.recompute import Choices
 
 
 class Routing(NamedTuple):
@@ -115,7 +120,7 @@ class Tracker:
 
     @torch.compiler.disable
     def _route_eagerly(self, choose: Choose, *call: Any) -> Routing:
-        if torch._C._are_functorch_transforms_active():  # their tensors must not outlive the call
+        if in_func_transform():  # their tensors must not outlive the call
             return choose(None)
         with outside_selective_checkpoint():
             return self._route_or_repeat(choose, *call)

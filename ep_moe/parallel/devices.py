@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from ep_moe._utils.checks import check_choice
+from ep_moe._utils.torch_compat import has_cuda_context
 
 _kept: torch.device | None = None
 
@@ -69,6 +70,6 @@ def _bound_gpu() -> torch.device | None:
 def _gpu_in_use() -> int:
     """Where the current device is 0, by choice or by default. `set_device` and tensors leave a context on a card."""
     gpus = torch.cuda.device_count()
-    used = [index for index in range(gpus) if torch._C._cuda_hasPrimaryContext(index)]  # type: ignore[attr-defined]
+    used = list(filter(has_cuda_context, range(gpus)))
     usual = int(os.environ.get("LOCAL_RANK", dist.get_rank())) % gpus
     return usual if usual in used or not used else used[-1]

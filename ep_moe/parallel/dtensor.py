@@ -8,6 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from ep_moe._utils.torch_compat import local_chunk
+
 
 def local_tensor(tensor: Tensor) -> Tensor:
     """This rank's part, sharing its memory, outside autograd."""
@@ -25,7 +27,7 @@ def own_slices(tensor: Tensor) -> tuple[slice, ...]:
     """Where this rank's part lies in the whole."""
     if not isinstance(tensor, DTensor):
         return tuple(slice(0, size) for size in tensor.shape)
-    (chunk,) = tensor.__create_chunk_list__()
+    chunk = local_chunk(tensor)
     return tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
 
 

@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ep_moe._utils.torch_compat import timeout_of
 from ep_moe.parallel.collectives import Group, all_gather_object, world_group
 from ep_moe.parallel.interfaces import gloo_interface
-from ep_moe.parallel.timeouts import timeout_of
 
 
 class HostGroup:

@@ -8,19 +8,15 @@ from datetime import timedelta
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
-import torch
 import torch.distributed as dist
+
+from ep_moe._utils.torch_compat import timeout_of
 
 _BEATS_PER_TIMEOUT = 8
 _ENDED = 2**40  # added to a rank's count of heartbeats
 
 _block_numbers: WeakKeyDictionary[dist.ProcessGroup, Iterator[int]] = WeakKeyDictionary()
 _spent_keys: WeakKeyDictionary[dist.ProcessGroup, list[tuple[dist.Store, str]]] = WeakKeyDictionary()
-
-
-def timeout_of(group: Any, device: torch.device | None = None) -> float:
-    """The seconds after which the group's collectives give up."""
-    return group._get_backend(device or group._device_types[0]).options._timeout.total_seconds()
 
 
 def inherit_timeout(group: Any) -> Any:

@@ -8,6 +8,7 @@ from torch import nn
 
 from ep_moe._utils.checks import check_range
 from ep_moe._utils.rounding import converted
+from ep_moe._utils.torch_compat import children_of
 from ep_moe.hf.files import check_shapes
 from ep_moe.hf.origin import note_origin
 from ep_moe.hf.routers import selection_biases
@@ -82,7 +83,7 @@ def load_adapters(path: str | os.PathLike, model: _Model) -> _Model:
     with fail_together(group_of(model)):
         check_can_load(model)
         tensors, notes = read_tensors(path, _FORMAT, _VERSION)
-        if all(name.startswith("module.") for name in tensors) and "module" not in model._modules:
+        if all(name.startswith("module.") for name in tensors) and "module" not in children_of(model):
             tensors = {name.removeprefix("module."): tensor for name, tensor in tensors.items()}  # from a wrapper
         rank, alpha = int(notes["rank"]), float(notes["alpha"])
         settings = adapter_settings(model)

@@ -12,17 +12,15 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_leaves
 
 from ep_moe._utils.tensors import widen
+from ep_moe._utils.torch_compat import after_backward, backward_retains_graph, in_backward, leaves, start_backward_at
 from ep_moe.hf.routers import selection_biases, trackers_of, watch_routers
 from ep_moe.kernels.routing.counts import count_pairs
 from ep_moe.moe.passes import seen_in_graph
-from ep_moe.moe.recompute import after_backward, in_backward
 from ep_moe.moe.tracker import Forward, Tracker, routed_before_graph
 from ep_moe.sharding.find import find_experts
 from ep_moe.sharding.split import use_our_kernels
-from ep_moe.training.fsdp.unit import start_backward_at
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -162,7 +160,7 @@ class _Tie:
                 output.register_hook(lambda _: method() if (method := reached()) else None)
 
     def _reached(self) -> None:
-        if not torch._C._autograd._get_current_graph_task_keep_graph():  # type: ignore[attr-defined]
+        if not backward_retains_graph():
             after_backward(self._release)
 
     def _release(self) -> None:
@@ -173,7 +171,7 @@ class _Tie:
 
 
 def _tensors(output: Any) -> Iterator[Tensor]:
-    for leaf in tree_leaves(output):
+    for leaf in leaves(output):
         if isinstance(leaf, Tensor):
             yield leaf
         elif is_dataclass(leaf):

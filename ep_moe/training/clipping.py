@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from ep_moe._utils.torch_compat import foreach
 from ep_moe.parallel.dtensor import local_tensor
 
 
@@ -38,7 +39,7 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm
     if max_norm < math.inf:
         scale = (max_norm / (norm + 1e-6)).clamp(max=1)
         for parts in by_spread.values():
-            torch._foreach_mul_(parts, scale.to(parts[0].device))
+            foreach("mul_", parts, scale.to(parts[0].device))
     return norm
 
 
@@ -55,7 +56,7 @@ def _spread_over(grad: Tensor) -> tuple[dist.ProcessGroup, ...]:
 def _norm(parts: list[Tensor], groups: tuple[dist.ProcessGroup, ...], norm_type: float) -> Tensor:
     dtype = torch.float64 if any(part.dtype == torch.float64 for part in parts) else torch.float32
     filled = [part for part in parts if part.numel()] or [parts[0].new_zeros(1)]
-    norms = torch.stack(torch._foreach_norm(filled, norm_type, dtype=dtype))
+    norms = torch.stack(foreach("norm", filled, norm_type, dtype=dtype))
     norm = torch.linalg.vector_norm(norms, norm_type, keepdim=True)
     for group in groups:  # gathered, because a reduction by maximum may lose a NaN
         gathered = [torch.empty_like(norm) for _ in range(group.size())]

@@ -15,6 +15,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from ep_moe._utils.checks import FLOAT_DTYPES, check_choice
 from ep_moe._utils.modules import owner_of
+from ep_moe.hf.compat import PATH_SETTING, attention_of, dtype_plan, init_layer, init_model, set_attention
 from ep_moe.hf.conversion import Source, match_sources
 from ep_moe.hf.files import check_shapes, dtype_of, main_dtype, same_values, stored_tensors
 from ep_moe.hf.fingerprint import check_same_model
@@ -125,12 +126,12 @@ def from_config(
         for owner in [m for m in source.modules() if isinstance(m, transformers.PreTrainedModel)]:
             for layer in chain.from_iterable(m for m in owner.children() if isinstance(m, nn.ModuleList)):
                 layers.update(layer.modules())
-                layer.to_empty(device=device).apply(owner._init_weights)
+                init_layer(owner, layer.to_empty(device=device))
                 take_weights()
                 layer.to_empty(device="meta")
         for module in set(source.modules()) - layers:
             module.to_empty(device=device, recurse=False)
-        _initialize(source)
+        init_model(source)
         source.tie_weights()
         take_weights()
     return model
@@ -143,9 +144,9 @@ def skeleton(config: Any, dtype: torch.dtype | None = None) -> Any:
     dtype = dtype or dtype_of(config) or torch.float32
     with torch.device("meta"):
         model = auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False)
-    for pattern, precise in model._get_dtype_plan(dtype).items():
+    for pattern, precise in dtype_plan(model, dtype).items():
         for name, tensor in model.state_dict(keep_vars=True).items():
-            if re.search(pattern.replace("*", ".*"), name) and tensor.is_floating_point():
+            if re.search(pattern, name) and tensor.is_floating_point():
                 tensor.data = tensor.data.to(precise)
     return model.train()
 
@@ -197,7 +198,7 @@ def _read_config(name: str, folder: Path, overrides: dict[str, Any]) -> Any:
         of_whole["text_config"] = of_text
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, **of_whole)
     if "attn_implementation" in overrides:  # a new text_config starts without it
-        config._attn_implementation = overrides["attn_implementation"]
+        set_attention(config, overrides["attn_implementation"])
     return config
 
 
@@ -212,7 +213,7 @@ def _set_generation_config(model: Any, folder: Path, overrides: dict[str, Any]) 
 
 def _check_same_config(model: Any, group: Group) -> None:
     config = model.config
-    settings = config.to_dict() | {"attn_implementation": config._attn_implementation, "_name_or_path": None}
+    settings = config.to_dict() | {"attn_implementation": attention_of(config), PATH_SETTING: None}
     first, *others = all_gather_object(settings, group)
     for rank, theirs in enumerate(others, start=1):
         for key in sorted(first.keys() | theirs.keys()):
@@ -247,14 +248,8 @@ def _materialize(model: Any, **options: Any) -> torch.device:
     """Parallelize, and give every tensor memory. Buffers that no checkpoint holds, such as RoPE's, get their values."""
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
         setattr(*owner_of(model, name), torch.zeros_like(buffer, device="cpu"))
-    _initialize(model)
+    init_model(model)
     parallelize(model, **options)
     device = model._training_device
     model._apply(lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor)
     return device
-
-
-def _initialize(model: Any) -> None:
-    for module in model.modules():
-        module._is_hf_initialized = False
-    model.initialize_weights()

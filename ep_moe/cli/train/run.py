@@ -29,6 +29,7 @@ from ep_moe.cli.train.settings import (
     settings_of,
 )
 from ep_moe.cli.train.steps import take_steps
+from ep_moe.hf.compat import model_from_config
 from ep_moe.hf.documents import keeps_documents_apart
 from ep_moe.hf.fingerprint import digest_of, file_digests, model_digest, tokenizer_digest
 from ep_moe.hf.hub import pin_revision
@@ -211,7 +212,7 @@ def _build(options: Options, inputs: _Inputs, recipe: Recipe, job: Job) -> Backe
             else:
                 model = ep_moe.from_pretrained(options.model, ep_size=ep_size, revision=inputs.revision, **layout)
         elif options.pretrains:
-            model = type(inputs.skeleton)._from_config(config, dtype=getattr(torch, dtype))
+            model = model_from_config(type(inputs.skeleton), config, dtype=getattr(torch, dtype))
         else:
             model = load_whole_model(options.model, config, dtype, job, inputs.revision).train()
     with _together(job):

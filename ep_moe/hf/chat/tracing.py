@@ -15,7 +15,8 @@ from typing import Any
 
 from jinja2 import nodes
 from jinja2.visitor import NodeTransformer
-from transformers.utils.chat_template_utils import _compile_jinja_template
+
+from ep_moe.hf.compat import GENERATION_CALL, template_environment
 
 # No message can hold it. Its first digit comes only once, so digits beside it cannot shift a match.
 _KEY = "9" + "".join(secrets.choice("012345678") for _ in range(24))
@@ -46,7 +47,7 @@ class Trace:
 
 class TracedTemplate:
     def __init__(self, source: str) -> None:
-        environment = _compile_jinja_template("").environment  # transformers' sandbox, filters and functions
+        environment = template_environment()
         tree = environment.parse(source)
         self.variables = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
         self._template = environment.from_string(_AddRecords().visit(tree).set_environment(environment))
@@ -114,7 +115,7 @@ class _AddRecords(NodeTransformer):
         return [node, _record(self._loops)]
 
     def visit_CallBlock(self, node: nodes.CallBlock) -> Any:
-        if getattr(node.call.node, "name", None) != "_generation_support":
+        if getattr(node.call.node, "name", None) != GENERATION_CALL:
             return node
         self.generic_visit(node)
         return nodes.Scope([_record("open"), *node.body, _record("close")], lineno=node.lineno)

@@ -13,9 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
-from torch.utils._pytree import tree_leaves
 
-from ep_moe.moe.recompute import after_backward, in_backward
+from ep_moe._utils.torch_compat import after_backward, backward_id, backward_reaches, in_backward, leaves
 from ep_moe.parallel.host_group import HostGroup
 
 _RULE = "ZeRO 1 and 2 need every rank to use the same parameters in one order, unlike stage 0 and ep_moe.parallelize"
@@ -58,17 +57,17 @@ class GradientGuard:
     @torch.compiler.disable
     def _hook_outputs(self, module: nn.Module, args: tuple, output: Any) -> None:
         compare = weakref.WeakMethod(self._compare)  # the model holds its last graph
-        for leaf in tree_leaves(output) if self._names else ():
+        for leaf in leaves(output) if self._names else ():
             if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
                 leaf.register_hook(lambda _: method() if (method := compare()) else None)
 
     def _compare(self) -> None:
-        if (task := torch._C._current_graph_task_id()) in self._compared:
+        if (task := backward_id()) in self._compared:
             return
         self._compared.add(task)
         self._nodes = self._nodes or [get_gradient_edge(parameter).node for parameter in self._names]
         try:
-            used = list(map(torch._C._will_engine_execute_node, self._nodes))
+            used = list(map(backward_reaches, self._nodes))
         except RuntimeError:  # under `torch.autograd.grad`, of whose gradients DeepSpeed sees nothing
             return
         self._host.check_same({_RULE: list(itertools.compress(self._names.values(), used))})

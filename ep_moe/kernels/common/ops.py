@@ -13,6 +13,7 @@ from torch.autograd.graph import increment_version
 
 from ep_moe._utils.checks import check_no_tangent
 from ep_moe._utils.tensors import needs_grad
+from ep_moe._utils.torch_compat import has_pending_values, in_dispatch_mode, in_func_transform
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -25,15 +26,10 @@ def is_watched(*tensors: Tensor | None) -> bool:
     return (
         torch.compiler.is_compiling()
         or torch.jit.is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or any(tensor is not None and not _holds_its_values(tensor) for tensor in tensors)
+        or in_func_transform()
+        or in_dispatch_mode()
+        or any(t is not None and (type(t) not in _PLAIN or t.is_meta or has_pending_values(t)) for t in tensors)
     )
-
-
-def _holds_its_values(tensor: Tensor) -> bool:
-    """torch can leave a negation pending, or zeros without memory, until its dispatch needs them."""
-    return type(tensor) in _PLAIN and not (tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor())
 
 
 def operator(

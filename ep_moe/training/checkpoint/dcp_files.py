@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
 from ep_moe._utils.files import writing_with_torch
+from ep_moe._utils.torch_compat import PRIVATE_DCP_RECORDS
 from ep_moe.parallel.collectives import Group, fail_together, is_first
 from ep_moe.parallel.devices import on_own_gpu
 from ep_moe.training.checkpoint.checksums import check_archive, listed_file
@@ -21,8 +22,6 @@ from ep_moe.training.checkpoint.checksums import check_archive, listed_file
 _INDEX = ".metadata"
 _RECORDS = {
     "torch": {"Size"},
-    "torch.serialization": {"_get_layout"},
-    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
     "torch.distributed.checkpoint.metadata": {
         "BytesStorageMetadata",
         "ChunkStorageMetadata",
@@ -31,7 +30,6 @@ _RECORDS = {
         "StorageMeta",
         "TensorProperties",
         "TensorStorageMetadata",
-        "_MEM_FORMAT_ENCODING",
     },
 }
 
@@ -96,7 +94,8 @@ class _IndexUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if name == "PosixPath":  # where the state was saved, from a module that differs between Pythons
             return PurePosixPath
-        if name in _RECORDS.get(module, ()) or (module == "torch" and isinstance(vars(torch).get(name), torch.dtype)):
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if is_dtype or name in _RECORDS.get(module, ()) or (module, name) in PRIVATE_DCP_RECORDS:
             return super().find_class(module, name)
         raise pickle.UnpicklingError(f"it names {module}.{name}, which has no place in a checkpoint")
 

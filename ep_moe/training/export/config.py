@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ep_moe._utils.checks import check_range
+from ep_moe.hf.compat import PATH_SETTING, keep_generation_config
 from ep_moe.hf.files import dtype_of
 from ep_moe.hf.origin import Origin
 
@@ -54,7 +55,8 @@ def generation_config(model: Any, tokenizer: Any, stop_token_ids: Iterable[int])
     config = copy.deepcopy(model.generation_config)
     own = _as_list(config.eos_token_id) or _as_list(getattr(text_config, "eos_token_id", None))
     if not set(added) <= set(_as_list(config.eos_token_id)):
-        config.eos_token_id, config._from_model_config = list(dict.fromkeys([*own, *added])), False
+        config.eos_token_id = list(dict.fromkeys([*own, *added]))
+        keep_generation_config(config)
     return config
 
 
@@ -80,7 +82,7 @@ def _settings(config: Any) -> Any:
     def kept(settings: Any) -> Any:
         if not isinstance(settings, dict):
             return settings
-        ignored = (*_DROPPED, "dtype", "transformers_version", "_name_or_path")
+        ignored = (*_DROPPED, "dtype", "transformers_version", PATH_SETTING)
         return {key: kept(value) for key, value in settings.items() if key not in ignored}
 
     return kept(config.to_dict())

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ep_moe._utils.modules import layer_of
 from ep_moe._utils.rounding import Update, converted
+from ep_moe.hf.compat import dtype_plan, ignored_on_save
 from ep_moe.hf.peft import family_names, merges_by_weight
 from ep_moe.sharding.state import Adapter, adapter_names, adapters_by_matrix, logical_state, plain_name, whole_value
 
@@ -30,7 +31,7 @@ class Weights:
         self._parameters = {own: parameters[name] for name, own in names.items() if name in parameters}
         self._own_dtype = max(self._parameters.values(), key=Tensor.numel).dtype
         self.dtype = dtype or self._own_dtype
-        self._precise = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(self.dtype)]
+        self._precise = list(dtype_plan(model, self.dtype))
 
         self._merges: Any = merges_by_weight(model)
         for name, adapter in adapters_by_matrix(model, parameters).items():
@@ -45,7 +46,7 @@ class Weights:
             self._parameters.get(first) is not self._parameters.get(second) or {first, second} & self._merges.keys()
             for first, second in pairs
         )
-        self.left_out = {*(model._keys_to_ignore_on_save or ()), *(() if self.untied else dict(pairs))}
+        self.left_out = {*ignored_on_save(model), *(() if self.untied else dict(pairs))}
         layers = defaultdict(list)
         for name in self._state:
             if name not in self.left_out:

@@ -13,12 +13,11 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from ep_moe._utils.torch_compat import outside_selective_checkpoint
-from ep_moe.moe.recompute import after_backward, in_backward
+from ep_moe._utils import torch_compat
+from ep_moe._utils.torch_compat import after_backward, in_backward, outside_selective_checkpoint
 from ep_moe.parallel.host_group import HostGroup
 from ep_moe.parallel.meshes import Meshes
 from ep_moe.training.fsdp import plain_parameters
-from ep_moe.training.fsdp import unit as _fsdp_unit
 from ep_moe.training.fsdp.replicated import Place, Replicas
 from ep_moe.training.stale_optimizers import refuse_optimizers_without
 
@@ -56,10 +55,10 @@ class Passes:
         for unit, name in self._units.items():
             is_all = roots == [unit]  # it reduces last, whatever its input needs
             note_end = functools.partial(self._note_end, None if is_all else name)
-            _fsdp_unit.hook_weakly(unit, self._begin_backward, note_end)
-            unit.register_forward_pre_hook(_fsdp_unit.restart_if_reduced, prepend=True)
+            torch_compat.hook_weakly(unit, self._begin_backward, note_end)
+            unit.register_forward_pre_hook(torch_compat.restart_if_reduced, prepend=True)
             if unit not in experts:
-                _fsdp_unit.reduce_what_any_rank_used(unit, host)
+                torch_compat.reduce_what_any_rank_used(unit, host.on_any_rank)
             if not (is_all or host.alone):
                 unit.register_forward_pre_hook(self._enter_unit, with_kwargs=True, prepend=True)
         for root in roots:
@@ -74,7 +73,7 @@ class Passes:
             return
         self._backward_runs = self._gradient_flows = False
         look = torch.is_grad_enabled() and (self._one_root or not self._looked)
-        held = _trained(self._model) if look else self._held
+        held = torch_compat.trainable_parameters(self._model) if look else self._held
         changed = list(map(id, held)) != list(map(id, self._held))
         trained = {name: p for name, p in self._named(self._model).items() if p.requires_grad} if changed else {}
         names = [f"{name} {list(p.shape)}" for name, p in trained.items()] if changed else self._trained_names
@@ -92,7 +91,7 @@ class Passes:
     def _named(self, module: nn.Module) -> dict[str, Tensor]:
         """The parameters that an optimizer holds, also while FSDP2 has gathered them."""
         units = [unit for unit in module.modules() if isinstance(unit, FSDPModule)]
-        sharded = dict(pair for unit in units for pair in _fsdp_unit.sharded_by_gathered(unit).items())
+        sharded = dict(pair for unit in units for pair in torch_compat.sharded_by_gathered(unit).items())
         return {name: sharded.get(parameter, parameter) for name, parameter in module.named_parameters()}
 
     def _complaint(self, trained: dict[str, Tensor]) -> str | None:
@@ -101,8 +100,8 @@ class Passes:
         known: set[Any] = {parameter for module in self._experts for parameter in module.parameters()}
         known.update(owner._parameters[name] for owner, name in self._replicated)
         for unit in units:
-            known.update(held := _fsdp_unit.sharded_parameters(unit))
-            for parameter in _fsdp_unit.overwritten_parameters(unit):
+            known.update(held := torch_compat.sharded_parameters(unit))
+            for parameter in torch_compat.overwritten_parameters(unit):
                 name = names.get(parameter, "a parameter")
                 return f"{name} has replaced one that is already split: replace its module, or do it before parallelize"
             by_dtype = {p.dtype: names.get(p) for p in held if p.requires_grad}
@@ -116,7 +115,7 @@ class Passes:
 
     def _peft_complaint(self) -> str | None:
         for name, module in self._model.named_modules():
-            if (adapted := module._modules.get("base_layer")) in self._experts:
+            if (adapted := torch_compat.children_of(module).get("base_layer")) in self._experts:
                 return f"{name} adds PEFT's adapters to split experts, which it cannot do: use ep_moe.add_lora for them"
             width = getattr(module, "out_features", None)
             if isinstance(adapted, nn.Linear) and width not in (None, adapted.out_features):
@@ -135,7 +134,7 @@ class Passes:
         self._train_dense = {unit for unit in self._units if not dense.isdisjoint(self._named(unit).values())}
         if self._held:  # the first pass reads them itself
             for unit in self._units:
-                _fsdp_unit.reread_dtypes(unit)
+                torch_compat.reread_dtypes(unit)
 
     @torch.compiler.disable
     def _enter_unit(self, unit: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]] | None:
@@ -172,7 +171,7 @@ class Passes:
     def _begin_backward(self) -> None:
         if self._backward_runs:
             return
-        reached = [name for node, name in self._ends.items() if torch._C._will_engine_execute_node(node)]
+        reached = [name for node, name in self._ends.items() if torch_compat.backward_reaches(node)]
         self._compare("a backward pass", {_REACHED: reached})
         self._backward_runs = True
         after_backward(lambda: after_backward(self._end_backward))  # so that it comes after FSDP2's own end
@@ -188,13 +187,3 @@ class Passes:
         calls, self._calls = [*self._calls, call], []
         with outside_selective_checkpoint():  # a recomputation does not come here
             return self._host.check_same({_CALLS: calls, **(facts or {})}, complaint, flag)
-
-
-def _trained(model: nn.Module) -> list[Tensor]:
-    """It runs before every pass, and is several times as fast as `parameters()`."""
-    found: list[Tensor] = []
-    modules: list[Any] = [model]
-    for module in modules:
-        modules += [child for child in module._modules.values() if child is not None]
-        found += [p for p in module._parameters.values() if p is not None and p.requires_grad]
-    return found

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from ep_moe._utils.torch_compat import foreach
 from ep_moe.parallel.dtensor import copy_from_first, local_tensor
 from ep_moe.parallel.host_group import HostGroup
 from ep_moe.parallel.meshes import Meshes
@@ -91,4 +92,4 @@ class Replicas:
             joined = torch.cat([grad.flatten() for grad in grads]).to(torch.promote_types(dtype, torch.float32))
             dist.all_reduce(joined, group=self._meshes.group)
             parts = joined.div_(self._meshes.group.size()).to(dtype).split([grad.numel() for grad in grads])
-            torch._foreach_copy_(grads, [part.view(grad.shape) for part, grad in zip(parts, grads, strict=True)])
+            foreach("copy_", grads, [part.view(grad.shape) for part, grad in zip(parts, grads, strict=True)])

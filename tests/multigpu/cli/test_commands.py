@@ -12,13 +12,13 @@ import pytest
 import torch
 import typer
 
+from ep_moe._utils.torch_compat import timeout_of
 from ep_moe.cli import job as _job
 from ep_moe.cli.errors import CommandError
 from ep_moe.cli.options import Device
 from ep_moe.engine import engine, memory
 from ep_moe.engine.rebalance import Balancer
 from ep_moe.engine.runner import Runner
-from ep_moe.parallel.timeouts import timeout_of
 from tests.cli.commands import (
     CHAT_TEMPLATE,
     ROOT,

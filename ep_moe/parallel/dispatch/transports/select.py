@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv
+from ep_moe._utils.torch_compat import timeout_of
 from ep_moe.kernels.comm.address import Homes
 from ep_moe.parallel.dispatch import handshake
 from ep_moe.parallel.dispatch.header import PEER_MEMORY_CHOICES, REFUSAL, Terms, check_agreement
@@ -17,7 +18,6 @@ from ep_moe.parallel.dispatch.transports.all_to_all import ExactTrip, PaddedTrip
 from ep_moe.parallel.dispatch.transports.base import Trip
 from ep_moe.parallel.dispatch.transports.peer_buffers import Channel, open_channel, raise_reported
 from ep_moe.parallel.dispatch.transports.symmetric_memory import NoPeerMemoryError
-from ep_moe.parallel.timeouts import timeout_of
 
 
 class Link:

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ep_moe._utils.torch_compat import symmetric_bytes, symmetric_memory
 from ep_moe.kernels.comm.barrier import MAX_RANKS
 from ep_moe.parallel.collectives import all_gather_object
 
@@ -33,9 +34,7 @@ def obstacle_here(device: torch.device, ranks: int) -> str | None:
         return "peer memory needs NVIDIA GPUs"
     if ranks > MAX_RANKS.value:
         return f"peer memory serves at most {MAX_RANKS.value} ranks"
-    from torch.distributed import _symmetric_memory
-
-    if (backend := _symmetric_memory.get_backend(device)) != "CUDA":
+    if (backend := symmetric_memory().get_backend(device)) != "CUDA":
         return f"torch's symmetric memory is set to the backend {backend}, not CUDA"
     return None
 
@@ -61,8 +60,6 @@ def raise_together(obstacle: str | None, group: dist.ProcessGroup) -> None:
 
 def allocate(size: int, group: dist.ProcessGroup, device: torch.device) -> tuple[Tensor, list[int]]:
     """Bytes on each rank. Returns this rank's, and the address of every rank's in this process."""
-    from torch.distributed import _symmetric_memory
-
     global _rendezvous
     if len(set(all_gather_object(size, group))) > 1:
         raise ValueError("the ranks of the expert group disagree on the size of a dispatch")
@@ -72,15 +69,14 @@ def allocate(size: int, group: dist.ProcessGroup, device: torch.device) -> tuple
     obstacle = None
     torch.cuda.empty_cache()  # this memory does not come from torch's allocator
     try:
-        # `empty` would cut it from a pool, at an offset that need not be the same on all ranks.
-        buffer = _symmetric_memory._SymmetricMemory.empty_strided_p2p((size,), (1,), torch.uint8, device)
+        buffer = symmetric_bytes(size, device)
     except RuntimeError as error:
         obstacle = f"{size / 2**20:.0f} MiB of it could not be allocated: {_first_line(error)}"
     raise_together(obstacle, group)
     _rendezvous += 1
     try:
         with torch.cuda.device(device), _without_multicast():
-            addresses = _symmetric_memory.rendezvous(buffer, group).buffer_ptrs
+            addresses = symmetric_memory().rendezvous(buffer, group).buffer_ptrs
     except RuntimeError as error:
         obstacle = f"torch could not share it: {_first_line(error)}"
     raise_together(obstacle, group)

@@ -1,0 +1,95 @@
+"""Every private name of transformers that the package uses, with its reason. tests/hf/test_compat.py has the canaries.
+
+transformers is imported on first use.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+GATE_METHOD = "_apply_gate"  # of an experts class: all that lies between its two projections
+PATH_SETTING = "_name_or_path"  # in a config's dictionary: where it was read, which is no part of the model
+GENERATION_CALL = "_generation_support"  # what a chat template's `{% generation %}` block compiles to
+
+
+def gate_of(experts: Any) -> Callable[[Tensor], Tensor]:
+    """The function that transformers applies between the module's two projections."""
+    return experts._apply_gate if experts.has_gate else experts.act_fn
+
+
+def post_expert_norm(experts: Any, rows: Tensor, ids: Tensor) -> Tensor:
+    """Part of the experts interface from 5.27, as `_apply_gate` is."""
+    return experts._apply_post_expert_norm(rows, ids)
+
+
+def is_model(module: nn.Module) -> bool:
+    """Whether it is a `PreTrainedModel`, without importing transformers to ask."""
+    return hasattr(type(module), "_from_config")
+
+
+def model_from_config(cls: Any, config: Any, **options: Any) -> Any:
+    """The public `from_config` belongs to the Auto classes, which need not choose this class."""
+    return cls._from_config(config, **options)
+
+
+def model_class(auto_class: Any, config: Any) -> type:
+    """The class that an Auto class would build, without building it."""
+    return auto_class._model_mapping[type(config)]
+
+
+def attention_of(config: Any) -> str:
+    """`attn_implementation` can be passed, but has no public attribute."""
+    return config._attn_implementation
+
+
+def set_attention(config: Any, implementation: str) -> None:
+    config._attn_implementation = implementation
+
+
+def dtype_plan(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
+    """Regular expressions for the tensors that a model of `dtype` keeps wider, with their dtypes."""
+    return {pattern.replace("*", ".*"): wide for pattern, wide in model._get_dtype_plan(dtype).items()}
+
+
+def ignored_on_load(model: Any) -> list[str]:
+    """Regular expressions for stored tensors that the class has no use for."""
+    return list(model._keys_to_ignore_on_load_unexpected or ())
+
+
+def ignored_on_save(model: Any) -> list[str]:
+    return list(model._keys_to_ignore_on_save or ())
+
+
+def init_layer(model: Any, layer: nn.Module) -> None:
+    """The public `initialize_weights` would need the whole model in memory."""
+    layer.apply(model._init_weights)
+
+
+def init_model(model: Any) -> None:
+    """transformers skips what it marked as initialised on the meta device."""
+    for module in model.modules():
+        module._is_hf_initialized = False
+    model.initialize_weights()
+
+
+def keep_generation_config(config: Any) -> None:
+    """Or a load would build it anew from the model's config."""
+    config._from_model_config = False
+
+
+def conversion_rules(model: Any) -> list[Any] | None:
+    """The rules by which stored tensors became this model's. Saving reverses them."""
+    return getattr(model, "_weight_conversions", None)
+
+
+def set_conversion_rules(model: Any, rules: list[Any]) -> None:
+    model._weight_conversions = rules
+
+
+def template_environment() -> Any:
+    """The Jinja sandbox, filters and functions that `apply_chat_template` renders with."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    return _compile_jinja_template("").environment
