@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv, next_power_of_2, widen
-from ep_moe.kernels.common.pdl import admit_next, await_inputs, launch_early
+from ep_moe.kernels.common.pdl import launch_pdl, pdl_launch_dependents, pdl_wait
 from ep_moe.kernels.common.runtime import use_kernel
 from ep_moe.kernels.dense.norm import rms_norm
 
@@ -32,7 +32,7 @@ def read_streams(streams: Tensor, logits: Tensor, how: Mixing, gain: Tensor, eps
     if not use_kernel(streams):
         return _read_reference(streams, logits, how, gain, eps)
     out, weights = streams.new_empty(tokens, width), logits.new_empty(tokens, count + 1, count)
-    launch_early(
+    launch_pdl(
         _read_kernel, tokens, streams, streams, logits, out, weights, *how, gain, eps, COUNT=count, WIDTH=width,
         LANES=next_power_of_2(count), TILE=next_power_of_2(width), num_warps=8,
     )  # fmt: skip
@@ -45,7 +45,7 @@ def write_streams(streams: Tensor, update: Tensor, weights: Tensor) -> Tensor:
     if not use_kernel(streams):
         return (weights.mT @ widen(torch.cat([streams, update[:, None]], 1))).to(streams.dtype)
     out = torch.empty_like(streams)
-    launch_early(
+    launch_pdl(
         _write_kernel, tokens * cdiv(width, 1024), streams, streams, update.contiguous(), weights, out,
         COUNT=count, WIDTH=width, LANES=next_power_of_2(count), TILE=1024,
     )  # fmt: skip
@@ -74,10 +74,10 @@ def _logit(logits, base, scale, place, exists, factor):
 @triton.jit
 def _read_kernel(
     streams, logits, out, weights, base, scale, iterations, floor, gain, eps,
-    COUNT: tl.constexpr, WIDTH: tl.constexpr, LANES: tl.constexpr, TILE: tl.constexpr, EARLY: tl.constexpr,
+    COUNT: tl.constexpr, WIDTH: tl.constexpr, LANES: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    admit_next(EARLY)
-    await_inputs(EARLY)
+    pdl_launch_dependents(PDL)
+    pdl_wait(PDL)
     token, lane, column = tl.program_id(0).to(tl.int64), tl.arange(0, LANES), tl.arange(0, TILE)
     real = lane < COUNT
     places = streams + (token * COUNT + lane)[:, None] * WIDTH + column[None, :]
@@ -106,10 +106,10 @@ def _read_kernel(
 @triton.jit
 def _write_kernel(
     streams, update, weights, out,
-    COUNT: tl.constexpr, WIDTH: tl.constexpr, LANES: tl.constexpr, TILE: tl.constexpr, EARLY: tl.constexpr,
+    COUNT: tl.constexpr, WIDTH: tl.constexpr, LANES: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    admit_next(EARLY)
-    await_inputs(EARLY)
+    pdl_launch_dependents(PDL)
+    pdl_wait(PDL)
     token, lane = (tl.program_id(0) // tl.cdiv(WIDTH, TILE)).to(tl.int64), tl.arange(0, LANES)[:, None]
     column = tl.program_id(0) % tl.cdiv(WIDTH, TILE) * TILE + tl.arange(0, TILE)[None, :]
     total = tl.zeros((LANES, TILE), tl.float32)

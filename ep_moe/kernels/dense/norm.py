@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_moe._utils.tensors import next_power_of_2, widen
-from ep_moe.kernels.common.pdl import admit_next, await_inputs, launch_early
+from ep_moe.kernels.common.pdl import launch_pdl, pdl_launch_dependents, pdl_wait
 from ep_moe.kernels.common.runtime import use_kernel
 
 
@@ -17,7 +17,7 @@ def add_and_norm(stream: Tensor, update: Tensor | None, scale: float, weight: Te
             stream.add_(update, alpha=scale)
         return rms_norm(widen(stream), weight, eps).to(stream.dtype)
     out, tile = torch.empty_like(stream), next_power_of_2(stream.shape[1])
-    launch_early(
+    launch_pdl(
         _add_and_norm_kernel, len(stream), stream, stream, None if update is None else update.contiguous(), weight, out,
         scale, eps, WIDTH=stream.shape[1], TILE=tile, num_warps=min(max(tile // 512, 1), 16),
     )  # fmt: skip
@@ -30,13 +30,13 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 @triton.jit
 def _add_and_norm_kernel(
-    stream, update, weight, out, scale, eps, WIDTH: tl.constexpr, TILE: tl.constexpr, EARLY: tl.constexpr
+    stream, update, weight, out, scale, eps, WIDTH: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr
 ):
-    admit_next(EARLY)
+    pdl_launch_dependents(PDL)
     column = tl.arange(0, TILE)
     place, exists = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
     gain = tl.load(weight + column, exists, other=0.0)
-    await_inputs(EARLY)
+    pdl_wait(PDL)
     row = tl.load(stream + place, exists, other=0.0)
     if update is not None:
         row = (row.to(tl.float32) + scale * tl.load(update + place, exists, other=0.0).to(tl.float32)).to(row.dtype)

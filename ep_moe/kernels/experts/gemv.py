@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv, next_power_of_2, widen
 from ep_moe.kernels.common.activations import Activation, activate
-from ep_moe.kernels.common.pdl import admit_next, await_inputs, launch_early
+from ep_moe.kernels.common.pdl import launch_pdl, pdl_launch_dependents, pdl_wait
 from ep_moe.kernels.common.runtime import use_kernel
 
 _WEIGHTS_PER_PROGRAM, _WARPS = 8192, 4
@@ -45,7 +45,7 @@ def few_experts(
     experts, height, width = down.shape
     slots = next_power_of_2(ids.shape[1])
     rows, depth = _tile(width, slots)
-    launch_early(
+    launch_pdl(
         _weighted_sum_kernel, len(x) * cdiv(height, rows), x, hidden, down, ids, weights, base, out,
         E=experts, N=height, K=width, TOP_K=ids.shape[1], SLOTS=slots, ROWS=rows, DEPTH=depth, num_warps=_WARPS,
     )  # fmt: skip
@@ -59,7 +59,7 @@ def _project_rows(
     height, width = weight.shape[-2] // parts, weight.shape[-1]
     out = x.new_empty(len(x) * top_k, height, dtype=dtype)
     rows, depth = _tile(width, parts)
-    launch_early(
+    launch_pdl(
         _rows_kernel, len(out) * cdiv(height, rows), x, x.contiguous(), weight, bias, ids, out, gate and gate.limit,
         E=1 if ids is None else weight.shape[0], N=height, K=width, TOP_K=top_k, NAME=gate and gate.name,
         PARTS=parts, ROWS=rows, DEPTH=depth, num_warps=_WARPS,
@@ -74,14 +74,14 @@ def _tile(width: int, parts: int) -> tuple[int, int]:
 
 
 @triton.jit
-def _dot_lines(lines, inputs, exists, K: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr):
+def _dot_lines(lines, inputs, exists, K: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr):
     """`lines` [L, 1] point at weight rows, and `inputs` at what each is multiplied by."""
     total = tl.zeros((lines.shape[0],), tl.float32)
     for first in tl.static_range(0, K, DEPTH):
         column = first + tl.arange(0, DEPTH)[None, :]
         block = tl.load(lines + column, exists & (column < K), other=0.0, eviction_policy="evict_first")
         if first == 0:
-            await_inputs(EARLY)
+            pdl_wait(PDL)
         values = tl.load(inputs + column, column < K, other=0.0)
         total += tl.sum(block.to(tl.float32) * values.to(tl.float32), 1)
     return total
@@ -90,19 +90,19 @@ def _dot_lines(lines, inputs, exists, K: tl.constexpr, DEPTH: tl.constexpr, EARL
 @triton.jit
 def _rows_kernel(
     x, weight, bias, ids, out, limit, E: tl.constexpr, N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr,
-    NAME: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
+    NAME: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pair, first = tl.program_id(0) // tl.cdiv(N, ROWS), tl.program_id(0) % tl.cdiv(N, ROWS) * ROWS
     if ids is not None:
-        await_inputs(EARLY)  # before `admit_next`, so that the next kernel can read the ids at once
+        pdl_wait(PDL)  # before `pdl_launch_dependents`, so that the next kernel can read the ids at once
         expert = tl.load(ids + pair).to(tl.int64)
         weight += expert * (PARTS * N * K)
-    admit_next(EARLY)
+    pdl_launch_dependents(PDL)
     line = tl.arange(0, ROWS * PARTS)  # a gate row, then its up row
     row, exists = line % PARTS * N + first + line // PARTS, first + line // PARTS < N
     if ids is not None:
         exists &= line < tl.where((expert >= 0) & (expert < E), ROWS * PARTS, 0)
-    total = _dot_lines(weight + row.to(tl.int64)[:, None] * K, x + pair // TOP_K * K, exists[:, None], K, DEPTH, EARLY)
+    total = _dot_lines(weight + row.to(tl.int64)[:, None] * K, x + pair // TOP_K * K, exists[:, None], K, DEPTH, PDL)
     if bias is not None:
         total += tl.load(bias + row, exists, other=0.0).to(tl.float32)
     if PARTS == 2:
@@ -115,16 +115,16 @@ def _rows_kernel(
 @triton.jit
 def _weighted_sum_kernel(
     hidden, down, ids, weights, base, out, E: tl.constexpr, N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr,
-    SLOTS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
+    SLOTS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    admit_next(EARLY)
+    pdl_launch_dependents(PDL)
     token, first = tl.program_id(0) // tl.cdiv(N, ROWS), tl.program_id(0) % tl.cdiv(N, ROWS) * ROWS
     line = tl.arange(0, ROWS * SLOTS)
     row, pair = first + line // SLOTS, token * TOP_K + tl.minimum(line % SLOTS, TOP_K - 1)
     expert = tl.load(ids + pair).to(tl.int64)
     exists = (row < N) & (line % SLOTS < TOP_K) & (expert >= 0) & (expert < E)
     lines = down + (expert * N + row) * K
-    terms = _dot_lines(lines[:, None], hidden + pair[:, None] * K, exists[:, None], K, DEPTH, EARLY)
+    terms = _dot_lines(lines[:, None], hidden + pair[:, None] * K, exists[:, None], K, DEPTH, PDL)
     total = tl.sum(tl.where(exists, terms * tl.load(weights + pair), 0.0).reshape(ROWS, SLOTS), 1)
     column = first + tl.arange(0, ROWS)
     if base is not None:

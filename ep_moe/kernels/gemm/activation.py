@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_moe.kernels.common.activations import Activation, activate, mark_capped
-from ep_moe.kernels.common.pdl import admit_next, await_inputs
+from ep_moe.kernels.common.pdl import pdl_launch_dependents, pdl_wait
 from ep_moe.kernels.common.runtime import use_kernel
 from ep_moe.kernels.gemm.blocks import column_parts, halves, spans, store_block
 from ep_moe.kernels.gemm.hopper import launches as hopper
@@ -92,10 +92,10 @@ def _split_gate(total, bias, expert, column, width, PLAN: tl.constexpr, INPUTS: 
 @triton.jit
 def _activation_kernel(
     x, weight, offsets, pairs, sizes, bias, limit, width, out, saved_gate, saved_up,
-    PLAN: tl.constexpr, NAME: tl.constexpr, INPUTS: tl.constexpr, EARLY: tl.constexpr,
+    PLAN: tl.constexpr, NAME: tl.constexpr, INPUTS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(EARLY)
-    admit_next(EARLY)
+    pdl_wait(PDL)
+    pdl_launch_dependents(PDL)
     COLUMNS: tl.constexpr = PLAN.n // INPUTS // PLAN.parts
     tile_ends = count_tiles(offsets, sizes, PLAN)
     if tl.program_id(0) >= tl.max(tile_ends):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv, widen
 from ep_moe.kernels.common.activations import Activation, activate
-from ep_moe.kernels.common.pdl import admit_next, await_inputs
+from ep_moe.kernels.common.pdl import pdl_launch_dependents, pdl_wait
 from ep_moe.kernels.common.runtime import use_kernel
 from ep_moe.kernels.gemm.activation import gate_and_up
 from ep_moe.kernels.gemm.blocks import column_parts, load_block, spans, store_block
@@ -69,10 +69,10 @@ def linear_activation_grad(
 def _activation_grad_kernel(
     d_out, weight, offsets, pairs, sizes,
     weighted, saved_gate, saved_up, d_gate, d_up, row_pairs, weights, partial_sums, limit,
-    PLAN: tl.constexpr, NAME: tl.constexpr, INPUTS: tl.constexpr, EARLY: tl.constexpr,
+    PLAN: tl.constexpr, NAME: tl.constexpr, INPUTS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(EARLY)
-    admit_next(EARLY)
+    pdl_wait(PDL)
+    pdl_launch_dependents(PDL)
     COLUMNS: tl.constexpr = PLAN.n // PLAN.parts
     width = sizes.n
     stride = INPUTS * width

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe.kernels.common.pdl import admit_next, await_inputs
+from ep_moe.kernels.common.pdl import pdl_launch_dependents, pdl_wait
 from ep_moe.kernels.common.runtime import use_kernel
 from ep_moe.kernels.gemm.blocks import column_parts, spans, store_block
 from ep_moe.kernels.gemm.hopper import launches as hopper
@@ -27,9 +27,9 @@ def linear(product: Product, bias: Tensor | None = None) -> Tensor:
 
 
 @triton.jit
-def _linear_kernel(x, weight, offsets, pairs, sizes, bias, out, PLAN: tl.constexpr, EARLY: tl.constexpr):
-    await_inputs(EARLY)
-    admit_next(EARLY)
+def _linear_kernel(x, weight, offsets, pairs, sizes, bias, out, PLAN: tl.constexpr, PDL: tl.constexpr):
+    pdl_wait(PDL)
+    pdl_launch_dependents(PDL)
     tile_ends = count_tiles(offsets, sizes, PLAN)
     if tl.program_id(0) >= tl.max(tile_ends):
         return

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv, next_power_of_2
-from ep_moe.kernels.common.pdl import launch_early
+from ep_moe.kernels.common.pdl import launch_pdl
 from ep_moe.kernels.gemm.blocks import grouped_order, load_block, load_span, wide_product
 from ep_moe.kernels.gemm.plan import make_plan
 from ep_moe.kernels.gemm.tiles import HopperTiles, Tiles, choose_tiles
@@ -61,7 +61,7 @@ class Product(NamedTuple):
         sizes = _Sizes(experts, n, k, self.top_k, *self.x.stride(), *self.weight.stride())
         programs = self.most_row_tiles(tiles.m) * cdiv(n, tiles.n)
         arguments = (self.x, self.weight, self.offsets, self.pairs, sizes, *epilogue, plan)
-        launch_early(kernel, programs, self.x, *arguments, **constants, **tiles.launch_options)
+        launch_pdl(kernel, programs, self.x, *arguments, **constants, **tiles.launch_options)
 
 
 class _Sizes(NamedTuple):

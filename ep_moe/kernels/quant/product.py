@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv, next_power_of_2
 from ep_moe.kernels.common.activations import Activation, activate
-from ep_moe.kernels.common.pdl import admit_next, await_inputs, launch_early
+from ep_moe.kernels.common.pdl import launch_pdl, pdl_launch_dependents, pdl_wait
 from ep_moe.kernels.common.runtime import gpu_of, use_kernel
 from ep_moe.kernels.gemm.blocks import grouped_order, halves, spans, store_block, wide_product
 from ep_moe.kernels.gemm.plan import make_plan
@@ -61,7 +61,7 @@ def multiply(
             ptx=x.itemsize == 2 and torch.version.hip is None and not triton.knobs.runtime.interpret,
         )  # fmt: skip
         row_tiles = min(len(out), (len(out) + experts * (tiles.m - 1)) // tiles.m)
-        launch_early(
+        launch_pdl(
             _weight_only_kernel, row_tiles * cdiv(n, tiles.n), x,
             out, x, weight.values, weight.scales, bias, offsets, pairs, len(out),
             _Sizes(experts, n, top_k, weight.block_size[0]), activation and activation.limit,
@@ -91,10 +91,10 @@ def _reference(
 @triton.jit(do_not_specialize=["num_rows"])
 def _weight_only_kernel(
     out, x, values, scales, bias, offsets, pairs, num_rows, sizes, limit,
-    PLAN: tl.constexpr, NAME: tl.constexpr, EARLY: tl.constexpr,
+    PLAN: tl.constexpr, NAME: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    admit_next(EARLY)
-    await_inputs(EARLY)
+    pdl_launch_dependents(PDL)
+    pdl_wait(PDL)
     index = tl.program_id(0)
     if offsets is None:
         expert, span = 0, (0, num_rows)

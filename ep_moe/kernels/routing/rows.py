@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv, next_power_of_2, widen
 from ep_moe.kernels.common.ops import operator, writes_into
-from ep_moe.kernels.common.pdl import await_inputs, launch_early
+from ep_moe.kernels.common.pdl import launch_pdl, pdl_wait
 from ep_moe.kernels.common.runtime import launch, use_kernel
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -145,7 +145,7 @@ def _launch_by_token(
     programs = num_tokens if whole_rows else num_tokens * cdiv(width, block)
     end = None if offsets is None else offsets[-1:]
     arguments = (tokens, tokens.stride(), rows, rows.stride(), width, positions.contiguous(), end, len(rows), *extra)
-    launch_early(kernel, programs, tokens, *arguments, TOP_K=top_k, SLOTS=slots, BLOCK=block)
+    launch_pdl(kernel, programs, tokens, *arguments, TOP_K=top_k, SLOTS=slots, BLOCK=block)
 
 
 @triton.jit
@@ -170,9 +170,9 @@ def _load_slots(positions, end, num_rows, token, first, TOP_K: tl.constexpr, SLO
 @triton.jit(do_not_specialize=["num_rows"])
 def _spread_kernel(
     x, x_strides, rows, row_strides, width, positions, end, num_rows,
-    TOP_K: tl.constexpr, SLOTS: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+    TOP_K: tl.constexpr, SLOTS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(EARLY)
+    pdl_wait(PDL)
     token, column = _token_and_columns(width, BLOCK)
     column = column[None, :]
     values = tl.load(x + token * x_strides[0] + column * x_strides[1], column < width)
@@ -184,9 +184,9 @@ def _spread_kernel(
 @triton.jit(do_not_specialize=["num_rows"])
 def _combine_kernel(
     out, out_strides, rows, row_strides, width, positions, end, num_rows, weights,
-    TOP_K: tl.constexpr, SLOTS: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+    TOP_K: tl.constexpr, SLOTS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(EARLY)
+    pdl_wait(PDL)
     token, column = _token_and_columns(width, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for first in range(0, TOP_K, SLOTS):
@@ -202,9 +202,9 @@ def _combine_kernel(
 @triton.jit(do_not_specialize=["num_rows"])
 def _combine_grad_kernel(
     d_out, out_strides, rows, row_strides, width, positions, end, num_rows, weights, d_rows, d_weights,
-    TOP_K: tl.constexpr, SLOTS: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+    TOP_K: tl.constexpr, SLOTS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(EARLY)
+    pdl_wait(PDL)
     token = tl.program_id(0).to(tl.int64)
     for first in range(0, TOP_K, SLOTS):
         pair, position, kept = _load_slots(positions, end, num_rows, token, first, TOP_K, SLOTS)

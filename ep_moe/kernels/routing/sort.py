@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv
 from ep_moe.kernels.common.ops import writes_into
-from ep_moe.kernels.common.pdl import admit_next, await_inputs, launch_early
+from ep_moe.kernels.common.pdl import launch_pdl, pdl_launch_dependents, pdl_wait
 from ep_moe.kernels.common.runtime import launch, use_kernel
 
 _DIRECT_PAIRS = 4096
@@ -67,7 +67,7 @@ def sort_into(
     keys = (ids.contiguous(), expert_map, num_pairs, (num_experts, num_local, first_remote))
     if num_pairs <= _DIRECT_PAIRS:
         programs = cdiv(num_pairs + num_local + 1, 16)
-        launch_early(_direct_kernel, programs, ids, *keys, offsets, positions, pairs, BLOCK=16, OTHERS=512)
+        launch_pdl(_direct_kernel, programs, ids, *keys, offsets, positions, pairs, BLOCK=16, OTHERS=512)
         return
 
     chunks = cdiv(num_pairs, _CHUNK)
@@ -111,10 +111,10 @@ def _store_order(positions, pairs, pair, position, is_local, num_pairs):
 @triton.jit(do_not_specialize=["num_pairs"])
 def _direct_kernel(
     ids, expert_map, num_pairs, counts, offsets, positions, pairs,
-    BLOCK: tl.constexpr, OTHERS: tl.constexpr, EARLY: tl.constexpr,
+    BLOCK: tl.constexpr, OTHERS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(EARLY)
-    admit_next(EARLY)
+    pdl_wait(PDL)
+    pdl_launch_dependents(PDL)
     # Lanes past the last pair stand just before an expert's first pair, so their position is its offset.
     lane = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     is_pair = lane < num_pairs

@@ -15,7 +15,7 @@ from torch import Tensor
 from ep_moe._utils import checks
 from ep_moe._utils.tensors import cdiv, next_power_of_2, widen
 from ep_moe.kernels.common.ops import operator
-from ep_moe.kernels.common.pdl import admit_next, await_inputs, launch_early
+from ep_moe.kernels.common.pdl import launch_pdl, pdl_launch_dependents, pdl_wait
 from ep_moe.kernels.common.runtime import use_kernel
 
 SCORES = ("softmax", "sigmoid")
@@ -103,7 +103,7 @@ def choose_experts(
         tokens, experts = logits.shape
         groups, members = next_power_of_2(num_groups), next_power_of_2(experts // num_groups)
         rows = max(1, 512 // (groups * members))
-        launch_early(
+        launch_pdl(
             _choose_kernel, cdiv(tokens, rows), logits,
             logits.contiguous(), None if bias is None else bias.contiguous(), weights, ids, tokens, scale,
             EXPERTS=experts, TOP_K=top_k, SIGMOID=score == "sigmoid", NORMALIZE=normalize,
@@ -182,10 +182,10 @@ def _choose_kernel(
     logits, bias, weights, ids, tokens, scale,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr,
     NUM_GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, VOTERS: tl.constexpr,
-    ROWS: tl.constexpr, GROUPS: tl.constexpr, MEMBERS: tl.constexpr, SLOTS: tl.constexpr, EARLY: tl.constexpr,
+    ROWS: tl.constexpr, GROUPS: tl.constexpr, MEMBERS: tl.constexpr, SLOTS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    admit_next(EARLY)
-    await_inputs(EARLY)
+    pdl_launch_dependents(PDL)
+    pdl_wait(PDL)
     # Each group is padded to a power of two, which keeps the experts in order.
     SIZE: tl.constexpr = EXPERTS // NUM_GROUPS
     token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]

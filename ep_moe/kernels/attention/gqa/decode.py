@@ -13,7 +13,7 @@ from torch import Tensor
 from ep_moe._utils.tensors import cdiv, next_power_of_2
 from ep_moe.kernels.attention import softmax
 from ep_moe.kernels.attention.gqa.keys import Context, attend_reference, find_owner, first_visible, plan_for, walk_keys
-from ep_moe.kernels.common.pdl import admit_next, await_inputs, launch_early
+from ep_moe.kernels.common.pdl import launch_pdl, pdl_launch_dependents, pdl_wait
 from ep_moe.kernels.common.runtime import gpu_of, use_kernel
 from ep_moe.kernels.gemm.tiles import Tiles
 
@@ -35,11 +35,11 @@ def gqa_decode(out: Tensor, queries: Tensor, context: Context) -> None:
     partial_out = queries.new_empty(pieces, heads, width, dtype=torch.float32)
     partial_lse = partial_out.new_empty(pieces, heads)
     shared = partial_out, partial_lse, context.seq_lens, batch, shares
-    launch_early(
+    launch_pdl(
         _pieces_kernel, pieces * kv_heads, queries, *shared, queries, context.cache, context.table,
         context.table.stride(0), context.scale * softmax.LOG2_E, plan, num_warps=_WARPS, num_stages=_STAGES,
     )  # fmt: skip
-    launch_early(_join_kernel, batch * heads, queries, *shared, out, plan, PIECES=32, num_warps=2)
+    launch_pdl(_join_kernel, batch * heads, queries, *shared, out, plan, PIECES=32, num_warps=2)
 
 
 @triton.jit
@@ -55,10 +55,10 @@ def _cut(seq_lens, batch, shares, PLAN: tl.constexpr):
 @triton.jit(do_not_specialize=["batch", "table_stride"])
 def _pieces_kernel(
     partial_out, partial_lse, seq_lens, batch, shares, queries, cache, table, table_stride, scale,
-    PLAN: tl.constexpr, EARLY: tl.constexpr,
+    PLAN: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    admit_next(EARLY)
-    await_inputs(EARLY)
+    pdl_launch_dependents(PDL)
+    pdl_wait(PDL)
     piece, head = tl.program_id(0) // PLAN.kv_heads, tl.program_id(0) % PLAN.kv_heads
     counts, size = _cut(seq_lens, batch, shares, PLAN)
     request, number = find_owner(counts, piece)
@@ -79,10 +79,10 @@ def _pieces_kernel(
 @triton.jit(do_not_specialize=["batch"])
 def _join_kernel(
     partial_out, partial_lse, seq_lens, batch, shares, out,
-    PLAN: tl.constexpr, PIECES: tl.constexpr, EARLY: tl.constexpr,
+    PLAN: tl.constexpr, PIECES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    admit_next(EARLY)
-    await_inputs(EARLY)
+    pdl_launch_dependents(PDL)
+    pdl_wait(PDL)
     HEADS: tl.constexpr = PLAN.kv_heads * PLAN.sharers
     request, head, column = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS, tl.arange(0, PLAN.columns)
     counts, _ = _cut(seq_lens, batch, shares, PLAN)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ep_moe._utils.tensors import next_power_of_2, widen
 from ep_moe.kernels.attention.rope import rotate
-from ep_moe.kernels.common.pdl import admit_next, await_inputs, launch_early
+from ep_moe.kernels.common.pdl import launch_pdl, pdl_launch_dependents, pdl_wait
 from ep_moe.kernels.common.runtime import use_kernel
 from ep_moe.kernels.dense.norm import rms_norm
 
@@ -38,7 +38,7 @@ def store_keys(cache: Tensor, qkv: Tensor, slots: Tensor, positions: Tensor, how
     if not use_kernel(qkv):
         return _store_reference(cache, qkv, slots, positions, how, heads)
     queries = qkv.new_empty(len(qkv), heads, width)
-    launch_early(
+    launch_pdl(
         _store_kernel, 3 * len(qkv), qkv, cache, queries, qkv, slots, positions, *how,
         HEADS=heads, KV_HEADS=kv_heads, WIDTH=width, BLOCK_SIZE=block_size,
         JOINT_NORM=how.q_norm is not None and len(how.q_norm) > width,
@@ -97,12 +97,12 @@ def _store_kernel(
     cache, queries, qkv, slots, positions, q_norm, k_norm, eps, clip, turns, magnitude,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, WIDTH: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     JOINT_NORM: tl.constexpr, HEADS_TILE: tl.constexpr, KV_TILE: tl.constexpr, HALF_TILE: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
-    admit_next(EARLY)
+    pdl_launch_dependents(PDL)
     token, part, pair = (tl.program_id(0) // 3).to(tl.int64), tl.program_id(0) % 3, tl.arange(0, HALF_TILE)
     rates = tl.load(turns + pair, pair < WIDTH // 2, other=0.0)
-    await_inputs(EARLY)
+    pdl_wait(PDL)
     slot, turned = tl.load(slots + token).to(tl.int64), tl.load(positions + token).to(tl.float64) * rates
     angles = (turned - tl.floor(turned + 0.5)).to(tl.float32) * _TURN
     source, STRIDE = qkv + token * ((HEADS + 2 * KV_HEADS) * WIDTH), BLOCK_SIZE * WIDTH

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv, next_power_of_2
 from ep_moe.kernels.attention import softmax
-from ep_moe.kernels.common.pdl import await_inputs, launch_early
+from ep_moe.kernels.common.pdl import launch_pdl, pdl_wait
 
 LANES = tl.constexpr(256)  # requests that are looked at together
 _SETUP = tl.constexpr(2)  # what loading a request's queries and storing its result cost, in tiles
@@ -49,7 +49,7 @@ def join_pieces(results: Results, workers: int) -> None:
         pieces, block_rows, columns = (256, 1, 32) if batch * rows <= 32 else (128, 1, 128)
     columns = min(columns, next_power_of_2(rank))
     run = cdiv(batch, workers)  # of so many requests in a row, about one is split
-    launch_early(
+    launch_pdl(
         _join_kernel, cdiv(batch, run) * cdiv(rows, block_rows) * cdiv(rank, columns), results.out,
         results, batch, run, rows, RANK=rank, PIECES=pieces, ROWS=block_rows, COLUMNS=columns,
     )  # fmt: skip
@@ -152,9 +152,9 @@ def store_piece(results, share, start, out, lse, row, column, rows, RANK: tl.con
 @triton.jit(do_not_specialize=["batch", "run", "rows"])
 def _join_kernel(
     results, batch, run, rows,
-    RANK: tl.constexpr, PIECES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
+    RANK: tl.constexpr, PIECES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(EARLY)
+    pdl_wait(PDL)
     block, row_blocks = tl.program_id(0) // tl.cdiv(RANK, COLUMNS), tl.cdiv(rows, ROWS)
     row = block % row_blocks * ROWS + tl.arange(0, ROWS)[None, :, None]
     column = tl.program_id(0) % tl.cdiv(RANK, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
