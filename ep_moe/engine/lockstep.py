@@ -13,7 +13,7 @@ from ep_moe.engine.runner import Runner, Samples
 from ep_moe.engine.scheduler import Scheduler
 from ep_moe.models.loading.vocabulary import Vocabulary
 from ep_moe.parallel.collectives import Group
-from ep_moe.parallel.host_exchange import open_board
+from ep_moe.parallel.host_exchange import open_host_exchange
 
 # The requests that have gained a token, each with its completion if that was the last.
 Progress = list[tuple[Request, Completion | None]]
@@ -33,11 +33,11 @@ def highest_of(group: Group, device: torch.device) -> Highest:
     """On one host the ranks compare through its memory, so that none waits for its GPU."""
     if group is None:
         return list
-    board, timeout = open_board(group), timeout_of(group, device)
+    hosts, timeout = open_host_exchange(group), timeout_of(group, device)
 
     def highest(values: Sequence[int]) -> list[int]:
-        if board is not None:
-            return [max(column) for column in zip(*board.swap(values, timeout), strict=True)]
+        if hosts is not None:
+            return [max(column) for column in zip(*hosts.all_gather(values, timeout), strict=True)]
         tensor = torch.tensor(values, device=device)
         dist.all_reduce(tensor, dist.ReduceOp.MAX, group)
         return tensor.tolist()

@@ -48,7 +48,7 @@ class Balancer:
     def placements(self) -> Placements:
         count = self._experts[0].num_experts
         alone = [list(range(count))]
-        return Placements(count, [e.dispatcher._placement.by_rank if e.dispatcher else alone for e in self._experts])
+        return Placements(count, [e.dispatcher.placement.by_rank if e.dispatcher else alone for e in self._experts])
 
     def load(self) -> Tensor:
         total = self._own_load.clone()
@@ -86,11 +86,11 @@ class Balancer:
         if self._group is None:
             return
         for experts, by_rank in zip(self._experts, placements.layers, strict=True):
-            old, new = experts.dispatcher._placement, Placement(placements.num_experts, self._ranks, by_rank)
+            old, new = experts.dispatcher.placement, Placement(placements.num_experts, self._ranks, by_rank)
             if new.by_rank != old.by_rank:
                 tensors = [tensor.detach() for tensor in chain(experts.parameters(), experts.buffers())]
                 _move(tensors, _moves(old.by_rank, new.by_rank), self._group)
-                old.become(new)
+                old.copy_(new)
 
 
 def _read(given: PlacementsOrPath, layers: int, experts: int, ranks: int) -> Placements:

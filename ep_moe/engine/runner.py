@@ -22,7 +22,7 @@ from ep_moe.engine.requests import Request
 from ep_moe.engine.scheduler import Chunk
 from ep_moe.kernels import sample_logits
 from ep_moe.models.decoder import Decoder
-from ep_moe.parallel.dispatch.transports.select import Link
+from ep_moe.parallel import Dispatcher
 
 
 class Samples(NamedTuple):
@@ -43,7 +43,7 @@ class Runner:
     def __init__(self, model: Decoder, limits: Limits, *, cuda_graphs: bool) -> None:
         self._model, self._limits = model, limits
         experts = model.routed_experts[0]
-        self._link: Link | None = experts.dispatcher and experts.dispatcher._link
+        self._dispatcher: Dispatcher | None = experts.dispatcher
         blocks, block_size, seats = limits.num_blocks, limits.block_size, limits.max_batch_size
         self._caches = model.new_caches(blocks, block_size, limits.snapshot_places.stop)
         self._states = [part for cache in self._caches if isinstance(cache, KDAState) for part in vars(cache).values()]
@@ -78,7 +78,7 @@ class Runner:
                 size = min(bucket, seats)
                 inputs = upload(inputs_of(chunks, size, seats), self._buffer_of)
                 step = functools.partial(self._step, inputs, self._builder.build_static(*layout, batch_size=size))
-                with nullcontext() if self._link is None else self._link.promising(bucket):
+                with nullcontext() if self._dispatcher is None else self._dispatcher.static_shapes(bucket):
                     results = self._replay(bucket, step) if self._cuda_graphs else step()
             else:
                 inputs = upload(inputs_of(chunks, None, seats), self._buffer_of.__wrapped__)
@@ -90,12 +90,12 @@ class Runner:
 
     def check(self) -> None:
         """Raise if a dispatch has failed in a step that has ended."""
-        if self._link is not None:
-            self._link.check(wait=False)
+        if self._dispatcher is not None:
+            self._dispatcher.check(wait=False)
 
     def end_call(self) -> None:
         """NCCL does not let its group be destroyed while a graph holds its collectives, so such graphs are not kept."""
-        if self._link is not None and self._graphs and self._link.obstacle(self._latest.device) is not None:
+        if self._dispatcher is not None and self._graphs and self._dispatcher.uses_collectives(self._latest.device):
             self._graphs.clear()
 
     def routing_of(self, request: Request) -> Tensor:

@@ -92,7 +92,7 @@ class QuantizedExperts(nn.Module):
 
     @property
     def num_experts(self) -> int:
-        return len(self.down.values) if self.dispatcher is None else self.dispatcher._placement.num_experts
+        return len(self.down.values) if self.dispatcher is None else self.dispatcher.placement.num_experts
 
     def forward(
         self, x: Tensor, ids: Tensor, weights: Tensor, *, meanwhile: Callable[[], None] | None = None

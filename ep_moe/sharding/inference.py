@@ -53,7 +53,7 @@ def shard_experts(
         splits = plan_splits(model, dispatcher_for, by_layer)
     for name, value in options.items():
         check_same(name, value, ranks)
-    layout = [split.dispatcher._placement.fingerprint for split in splits]
+    layout = [split.dispatcher.placement.fingerprint for split in splits]
     check_same("the checksum of the experts' placement", zlib.crc32(repr(layout).encode()), ranks)
     for module in keep_shares(splits):
         module.register_forward_hook(_forbid_backward, with_kwargs=True)

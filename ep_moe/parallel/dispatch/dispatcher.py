@@ -63,7 +63,7 @@ class Dispatcher:
         check_choice("peer_memory", peer_memory, PEER_MEMORY_CHOICES)
         if timeout is not None and not 0 < timeout < math.inf:
             raise ValueError(f"timeout is {timeout}, expected a positive number of seconds")
-        self._placement, self._layer = Placement(num_experts, self.world, placement), 0
+        self.placement, self._layer = Placement(num_experts, self.world, placement), 0
         self._settings = Terms(
             max_tokens=max_tokens or 0,
             fp8=dispatch_dtype is not None,
@@ -77,13 +77,13 @@ class Dispatcher:
         named = copy.copy(self)
         named._layer = zlib.crc32(name.encode())
         if placement is not None:
-            named._placement = Placement(self._placement.num_experts, self.world, placement)
+            named.placement = Placement(self.placement.num_experts, self.world, placement)
         return named
 
     @property
     def local_experts(self) -> list[int]:
         """The expert in each of this rank's slots."""
-        return list(self._placement.by_rank[self.rank])
+        return list(self.placement.by_rank[self.rank])
 
     def describe(self, device: torch.device | str) -> str:
         """Say which transport tokens on `device` take, and why. Every rank calls it."""
@@ -128,9 +128,20 @@ class Dispatcher:
             meanwhile()
         return out
 
-    def check(self) -> None:
-        """Wait for the device, and raise if a dispatch has failed on it. Otherwise the next dispatch would."""
-        self._link.check(wait=True)
+    def check(self, *, wait: bool = True) -> None:
+        """Raise if a dispatch has failed on the device. Without `wait`, only the finished ones are seen."""
+        self._link.check(wait=wait)
+
+    def static_shapes(self, max_tokens: int) -> AbstractContextManager[None]:
+        """A block that a CUDA graph can capture, for this dispatcher and all its `for_layer` copies.
+
+        The caller has made sure that all ranks enter it with the same `max_tokens`, and run the same layers.
+        """
+        return self._link.promising(max_tokens)
+
+    def uses_collectives(self, device: torch.device) -> bool:
+        """Whether a CUDA graph of a dispatch on `device` holds NCCL collectives. Ask after the first dispatch."""
+        return self._link.obstacle(device) is not None
 
     @contextmanager
     def checking_input(self, device: torch.device) -> Iterator[None]:
@@ -154,7 +165,7 @@ class Dispatcher:
                 _check_fp8(x, weights)
 
     def _at_home(self, x: Tensor, ids: Tensor, weights: Tensor) -> Dispatched:
-        slots = ids if self._placement.is_identity else locate(ids, self._placement.homes(ids.device), 0)[1]
+        slots = ids if self.placement.is_identity else locate(ids, self.placement.homes(ids.device), 0)[1]
         return Dispatched(x, slots, weights, ids.numel())
 
     @torch.compiler.disable
@@ -169,11 +180,11 @@ class Dispatcher:
             hidden_size=x.shape[1],
             top_k=ids.shape[1],
             dtype=DTYPES.index(x.dtype),
-            placement=self._placement.fingerprint,
+            placement=self.placement.fingerprint,
             layer=self._layer,
         )
         with outside_selective_checkpoint():
-            trip = self._link.trip(terms, self._placement.homes(x.device), x, ids, weights, parts, brief is not None)
+            trip = self._link.trip(terms, self.placement.homes(x.device), x, ids, weights, parts, brief is not None)
         if brief is not None and isinstance(trip, BriefPeerTrip):
             brief.enter_context(trip.holding())
         dtype, may_wait = x.dtype, not self._link.max_tokens
@@ -182,7 +193,7 @@ class Dispatcher:
     def _deliver(self, trip: Trip, arrival: Arrival, dtype: torch.dtype, may_wait: bool) -> Dispatched:
         values, weights, scales, marks = arrival
         most = marks.slots.numel()
-        expected: int | None = int(most * self._placement.shares[self.rank])
+        expected: int | None = int(most * self.placement.shares[self.rank])
         if trip.pairs is not None:
             most, expected = trip.pairs, None
         handle = Handle(trip, marks, dtype, values.shape[1], may_wait)
@@ -212,7 +223,7 @@ class Dispatcher:
                 for index in range(parts):
                     with _lane_of(index, parts):
                         here = sent.pop(0).wait()
-                        out = experts(here) if self._placement.by_rank[self.rank] else here.dequantized()
+                        out = experts(here) if self.placement.by_rank[self.rank] else here.dequantized()
                         returning.append(self.combine(out, here.handle))
                         del here, out
             outs = [pending.wait() for pending in returning]

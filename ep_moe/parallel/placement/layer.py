@@ -46,7 +46,7 @@ class Placement:
                 self._tables[device] = Homes(*(table.to(device) for table in self._host_tables()))
         return self._tables[device]
 
-    def become(self, other: "Placement") -> None:
+    def copy_(self, other: "Placement") -> None:
         """Take another placement with as many slots. The tables change in place, so CUDA graphs follow."""
         for tables in self._tables.values():
             for table, new in zip(tables, other._host_tables(), strict=True):

@@ -21,7 +21,7 @@ from ep_moe.parallel.collectives import all_gather_object
 from ep_moe.parallel.dispatch.pending import Pending
 from ep_moe.parallel.dispatch.transports import symmetric_memory
 from ep_moe.parallel.dispatch.transports.symmetric_memory import NoPeerMemoryError, raise_together
-from ep_moe.parallel.host_exchange import Board, open_board
+from ep_moe.parallel.host_exchange import HostExchange, open_host_exchange
 
 _T = TypeVar("_T")
 
@@ -44,8 +44,8 @@ class Area(NamedTuple):
 
 
 class Channel:
-    def __init__(self, group: dist.ProcessGroup, device: torch.device, board: Board) -> None:
-        self.group, self.device, self.board = group, device, board
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, hosts: HostExchange) -> None:
+        self.group, self.device, self.hosts = group, device, hosts
         self.rank, self.ranks = group.rank(), group.size()
         self.obstacle: str | None = None  # why an area could not be had
         self._streams: Any = torch.get_device_module(device)
@@ -159,12 +159,12 @@ class Channel:
 def open_channel(group: dist.ProcessGroup, device: torch.device) -> Channel:
     """All ranks call it, and all get the group's channel in working order, or NoPeerMemoryError."""
     raise_together(symmetric_memory.obstacle_here(device, group.size()), group)
-    if (board := open_board(group)) is None:
+    if (hosts := open_host_exchange(group)) is None:
         raise NoPeerMemoryError("the ranks are not on one host, or do not share its /dev/shm")
     if (channel := _channels.get((group, device))) is None:
         raise_together(symmetric_memory.obstacle_between(group, device), group)
-        return _channels.setdefault((group, device), Channel(group, device, board))
-    channel.board, channel.obstacle = board, None
+        return _channels.setdefault((group, device), Channel(group, device, hosts))
+    channel.hosts, channel.obstacle = hosts, None
     torch.get_device_module(device).synchronize(device)
     if any(all_gather_object(channel.report, group)):
         channel._restart()

@@ -98,7 +98,7 @@ class Link:
         elif self.max_tokens:
             peer.refuse(channel, self._seconds)
         else:
-            channel.board.swap((0, 0, *REFUSAL), self._seconds)
+            channel.hosts.all_gather((0, 0, *REFUSAL), self._seconds)
 
     @contextmanager
     def abandoning(self, device: torch.device) -> Iterator[None]:
@@ -128,7 +128,7 @@ class Link:
 
     def _meet(self, channel: Channel, terms: Terms, tokens: int) -> tuple[list[int], bool]:
         """Every rank's tokens, and whether any needs a gradient. The hosts know both without their GPUs."""
-        notes = channel.board.swap((tokens, channel.report, *terms), self._seconds)
+        notes = channel.hosts.all_gather((tokens, channel.report, *terms), self._seconds)
         raise_reported(max(note[1] for note in notes))
         everyone = [Terms(*note[2:]) for note in notes]
         check_agreement(everyone)
