@@ -1,4 +1,4 @@
-"""The Python examples in the README and the manual run as they are printed, and the chart shows the stored results."""
+"""What the README and the manual print is true: their Python runs, and so does that of release 0.1.0."""
 
 import functools
 import json
@@ -11,42 +11,72 @@ from tests.cli.commands import CHAT_TEMPLATE, ROOT
 from tests.processes import as_one, run_processes
 from tests.tiny_models import GRANITE, save_tiny_checkpoint
 
+PAGES = {
+    str(page.relative_to(ROOT)): page.read_text(encoding="utf-8")
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+}
+RELEASED = "tests/fixtures/examples-0.1.0"  # each page's Python as that release printed it; never edit these
 
-@pytest.mark.parametrize(
-    ("page", "ranks", "printed"),
-    [
-        ("README.md", 1, ""),
-        ("docs/layers.md", 1, ""),
-        ("docs/kernels.md", 1, ""),
-        ("docs/sampling.md", 1, ""),
-        ("docs/attention.md", 1, ""),
-        ("docs/sparse-attention.md", 1, ""),
-        ("docs/kda.md", 1, ""),
-        ("docs/quantization.md", 1, ""),
-        ("docs/planning.md", 1, "1.6 1.0"),
-        ("docs/distributed.md", 2, "[4, 5, 6, 7]"),
-        ("docs/dispatch.md", 2, "torch.Size([10, 128])"),
-        ("docs/training.md", 2, "{'step': 3}"),
-        pytest.param("docs/transformers.md", 1, "Paris", marks=pytest.mark.slow),
-        pytest.param("docs/inference.md", 2, "Paris", marks=[pytest.mark.slow, pytest.mark.timeout(1800)]),
-    ],
-)
-def test_examples(tmp_path, page, ranks, printed):
-    assert printed in run_examples(tmp_path, page, ranks)
+# The ranks that a script runs on, and a pattern for what they print. Any other script runs alone.
+EXPECTED = {
+    f"{RELEASED}/dispatch.txt": (2, r"torch.Size\(\[10, 128\]\)"),
+    f"{RELEASED}/distributed.txt": (2, r"\[4, 5, 6, 7\]"),
+    f"{RELEASED}/inference.txt": (2, r"(ratio 1\.0.*){4}"),
+    f"{RELEASED}/planning.txt": (1, r"1\.6 1\.0"),
+    f"{RELEASED}/training.txt": (2, r"\{'step': 3\}"),
+    "docs/export.md": (1, "GraniteMoeForCausalLM"),
+}
+# What the trained model prints besides.
+EXPECTED_OF_GRANITE = {f"{RELEASED}/inference.txt": "Paris", f"{RELEASED}/transformers.txt": "Paris"}
 
 
-def test_the_inference_guide_on_a_tiny_model(tmp_path):
-    folder = save_tiny_checkpoint(tmp_path / "model", chat_template=CHAT_TEMPLATE)
-    assert run_examples(tmp_path, "docs/inference.md", 2, model=folder).count("ratio 1.0") == 4
+def distinct_scripts():
+    """By name. A page's blocks continue each other, and a page that still prints the release's code is left out."""
+    scripts = {f"{RELEASED}/{file.name}": file.read_text(encoding="utf-8") for file in (ROOT / RELEASED).iterdir()}
+    for name, page in PAGES.items():
+        script = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+        if script and script not in scripts.values():
+            scripts[name] = script
+    return dict(sorted(scripts.items()))
 
 
-def test_the_export_guide_on_a_tiny_model(tmp_path):
-    folder = save_tiny_checkpoint(tmp_path / "model")
-    assert "GraniteMoeForCausalLM" in run_examples(tmp_path, "docs/export.md", 1, model=folder)
+SCRIPTS = distinct_scripts()
+
+
+@pytest.fixture(scope="module")
+def tiny_granite(tmp_path_factory):
+    return save_tiny_checkpoint(tmp_path_factory.mktemp("model"), chat_template=CHAT_TEMPLATE)
+
+
+def run_script(name, model, folder):
+    """Checks what `EXPECTED` says, and returns the output."""
+    ranks, pattern = EXPECTED.get(name, (1, ""))
+    (folder / "example.py").write_text(SCRIPTS[name].replace(GRANITE, str(model)), encoding="utf-8")
+    script = functools.partial(runpy.run_path, str(folder / "example.py"), run_name="__main__")
+    result = as_one(run_processes([script] * ranks, as_ranks=ranks > 1, timeout=1200))
+    assert result.returncode == 0, result.stderr
+    assert re.search(pattern, result.stdout, re.DOTALL), result.stdout
+    return result.stdout
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_an_example_runs(name, tiny_granite, tmp_path):
+    run_script(name, tiny_granite, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("name", [name for name, script in SCRIPTS.items() if GRANITE in script])
+def test_an_example_runs_on_the_trained_model(name, tmp_path):
+    assert EXPECTED_OF_GRANITE.get(name, "") in run_script(name, GRANITE, tmp_path)
+
+
+def test_every_expectation_has_its_script():
+    assert {*EXPECTED, *EXPECTED_OF_GRANITE} <= set(SCRIPTS)
 
 
 def test_the_chart_shows_each_case_that_has_a_peer():
-    """If it no longer does, run `python -m benchmarks.chart`."""
+    """If it does not, run `python -m benchmarks.chart`."""
     ratios = [
         f"{min([*case['peers'].values(), case.get('torch_us', 1e9)]) / case['us']:.2f}"
         for name in ("experts", "mla", "sparse", "kda", "sampling")
@@ -55,13 +85,3 @@ def test_the_chart_shows_each_case_that_has_a_peer():
     ]
     assert len(ratios) > 20
     assert re.findall(r">(\d\.\d\d)</text>", (ROOT / "docs/speed.svg").read_text(encoding="utf-8")) == ratios
-
-
-def run_examples(tmp_path, page, ranks, model=GRANITE):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
-    assert examples
-    (tmp_path / "example.py").write_text("\n".join(examples).replace(GRANITE, str(model)), encoding="utf-8")
-    script = functools.partial(runpy.run_path, str(tmp_path / "example.py"), run_name="__main__")
-    result = as_one(run_processes([script] * ranks, as_ranks=ranks > 1, timeout=1200))
-    assert result.returncode == 0, result.stderr
-    return result.stdout
