@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,12 +14,45 @@ from ep_moe.moe.tracker import Routing, Tracker
 from ep_moe.parallel.dtensor import uniform_
 
 
+class RouterConfig(NamedTuple):
+    """How logits become a token's experts and weights, for `Router` and for the Engine's models.
+
+    `Router` explains the fields. They are in the order of `choose_experts`' arguments.
+    """
+
+    score: str = "softmax"
+    normalize: bool = True
+    scale: float = 1.0
+    num_groups: int = 1
+    top_groups: int = 1
+    group_voters: int = 2
+
+    def check(
+        self, num_experts: int, top_k: int, names: tuple[str, str, str] = ("top_k", "num_groups", "top_groups")
+    ) -> None:
+        """`names` are what the user calls those three settings, for the errors."""
+        top_k_name, groups_name, top_groups_name = names
+        checks.check_expert_count("num_experts", num_experts)
+        checks.check_range(top_k_name, top_k, 1, num_experts, "num_experts")
+        checks.check_choice("score", self.score, SCORES)
+        checks.check_range(groups_name, self.num_groups, 1)
+        if num_experts % self.num_groups:
+            raise ValueError(f"{groups_name} is {self.num_groups}, expected a divisor of num_experts ({num_experts})")
+        checks.check_range(top_groups_name, self.top_groups, 1, self.num_groups, groups_name)
+        eligible = num_experts // self.num_groups * self.top_groups
+        checks.check_range(top_k_name, top_k, 1, eligible, f"the experts in {top_groups_name}")
+        checks.check_range("group_voters", self.group_voters, 1, 2)
+        if not math.isfinite(self.scale):
+            raise ValueError(f"scale is {self.scale}, expected a finite number")
+
+
 class Router(nn.Module):
     """A linear layer, a softmax or sigmoid score, and the `top_k` best experts, all in fp32.
 
     The weights are the chosen scores, divided by their sum if `normalize`, times `scale`. With `selection_bias`, the
     buffer `bias` is added to the scores for choosing, but not for weighting. With `num_groups`, only the `top_groups`
-    groups of consecutive experts whose two best scores sum highest can be chosen from.
+    groups of consecutive experts can be chosen from. A group ranks by the sum of its `group_voters` best scores: 2 as in
+    DeepSeek-V3, or 1 as in DeepSeek-V2.
     """
 
     bias: Tensor | None
@@ -35,25 +68,17 @@ class Router(nn.Module):
         scale: float = 1.0,
         num_groups: int = 1,
         top_groups: int = 1,
+        group_voters: int = 2,
         selection_bias: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         checks.check_range("hidden_size", hidden_size, 1)
-        checks.check_expert_count("num_experts", num_experts)
-        checks.check_range("top_k", top_k, 1, num_experts, "num_experts")
-        checks.check_choice("score", score, SCORES)
-        checks.check_range("num_groups", num_groups, 1)
-        if num_experts % num_groups:
-            raise ValueError(f"num_groups is {num_groups}, expected a divisor of num_experts ({num_experts})")
-        checks.check_range("top_groups", top_groups, 1, num_groups, "num_groups")
-        checks.check_range("top_k", top_k, 1, num_experts // num_groups * top_groups, "the experts in top_groups")
-        if not math.isfinite(scale):
-            raise ValueError(f"scale is {scale}, expected a finite number")
+        RouterConfig(score, normalize, scale, num_groups, top_groups, group_voters).check(num_experts, top_k)
         self.hidden_size, self.num_experts, self.top_k = hidden_size, num_experts, top_k
         self.score, self.normalize, self.scale = score, bool(normalize), float(scale)
-        self.num_groups, self.top_groups = num_groups, top_groups
+        self.num_groups, self.top_groups, self.group_voters = num_groups, top_groups, group_voters
         self.weight = nn.Parameter(torch.empty(num_experts, hidden_size, device=device, dtype=dtype))
         bias = torch.empty(num_experts, device=device, dtype=torch.float32) if selection_bias else None
         self.register_buffer("bias", bias)
@@ -71,12 +96,12 @@ class Router(nn.Module):
         checks.check_float("x", x)
         checks.check_operands(**{"the router's weight": self.weight}, x=x)
         logits = _logits(x.reshape(-1, self.hidden_size), self.weight)
-        options = (self.score, self.normalize, self.scale, self.num_groups, self.top_groups, 2, torch.int64)
+        config = (self.score, self.normalize, self.scale, self.num_groups, self.top_groups, self.group_voters)
 
         def choose(forced: Tensor | None) -> Routing:
             if forced is not None:
                 checks.check_shape("the replayed routing", forced, len(logits), self.top_k)
-            weights, ids = choose_experts(logits, self.bias, forced, self.top_k, *options)
+            weights, ids = choose_experts(logits, self.bias, forced, self.top_k, *config, torch.int64)
             return Routing(ids, weights, logits)
 
         routing = self._tracker.route(choose, x, self.training)

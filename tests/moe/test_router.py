@@ -33,6 +33,29 @@ def test_choices_and_gradients(any_device, options):
     assert_all_near(with_gradients(weights, case), with_gradients(expected, exact), torch.float32)
 
 
+def test_one_voter_for_each_group_routes_as_deepseek_v2(any_device):
+    from transformers.models.deepseek_v2.modeling_deepseek_v2 import DeepseekV2Config, DeepseekV2TopkRouter
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "n_routed_experts": 18, "num_experts_per_tok": 5, "n_group": 6, "topk_group": 2}
+    stock = DeepseekV2TopkRouter(
+        DeepseekV2Config(topk_method="group_limited_greedy", routed_scaling_factor=16.0, **sizes)
+    )
+    torch.nn.init.normal_(stock.weight, std=0.2)
+    x = torch.randn(37, 32)
+    _, weights, ids = stock(x)
+    weights, order = weights.sort(descending=True)
+
+    def routing(group_voters):
+        router = Router(32, 18, 5, normalize=False, scale=16, num_groups=6, top_groups=2, group_voters=group_voters)
+        router.load_state_dict(stock.state_dict())
+        return router.to(any_device)(x.to(any_device))
+
+    assert torch.equal(routing(1).ids.cpu(), ids.gather(1, order))
+    assert_near(routing(1).weights.cpu(), weights.double())
+    assert not torch.equal(routing(2).ids, routing(1).ids)
+
+
 @pytest.mark.parametrize("weight_dtype", [torch.bfloat16, torch.float32])
 def test_logits_are_never_rounded_to_16_bits(device, weight_dtype):
     torch.manual_seed(0)
@@ -71,6 +94,7 @@ def test_the_bias_is_a_buffer_that_stays_fp32(device):
         ({"num_groups": 3}, "num_groups is 3, expected a divisor"),
         ({"num_groups": 2, "top_groups": 3}, "top_groups is 3"),
         ({"num_groups": 8}, r"top_k is 2, expected 1 to 1 \(the experts in top_groups\)"),
+        ({"group_voters": 3}, "group_voters is 3, expected 1 to 2"),
         ({"scale": torch.nan}, "scale is nan"),
     ],
 )
