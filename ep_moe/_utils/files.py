@@ -1,77 +1,88 @@
-"""Files that a kill leaves either as they were or complete, and that say which format they have."""
+"""Atomic writes, file locks, and the checks on JSON files that state their format and version."""
 
+import errno
 import fcntl
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, BinaryIO
+
+_BUSY = "another job is using '{}': wait for it to end, or choose another output"
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to write to, which then takes the place of `path` in one step."""
-    draft = path.with_name(f".{path.name}.partial")
+def atomic_write(path: Path) -> Iterator[Path]:
+    """Yield a temporary path, which replaces `path` after the block. A kill leaves the old file or the new one."""
+    temporary = path.with_name(f".{path.name}.partial")
     try:
-        yield draft
-        flush(draft)
-        draft.replace(path)
+        yield temporary
+        flush(temporary)
+        temporary.replace(path)
         flush(path.parent)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Hold the lock on the file `path`, which is made if it is missing. A kill releases it."""
+def locked(path: Path, protects: Path | None = None) -> Iterator[BinaryIO]:
+    """Lock the file `path`, creating it if need be. A kill releases it. Errors name `protects`, if that is given."""
+    name = protects or path
     with path.open("ab") as file:
-        _lock(file, path)
-        yield
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise OSError(_BUSY.format(name)) from error
+        except OSError as error:
+            raise OSError(f"cannot lock '{name}' ({error.strerror}): write to a file system with flock") from error
+        yield file
 
 
 @contextmanager
 def locked_folder(folder: Path) -> Iterator[None]:
-    """Hold the lock on `folder`, which is made if it is missing. The lock's file is there only meanwhile."""
+    """Lock `folder`, creating it if need be. The lock file is removed after the block."""
     folder.mkdir(parents=True, exist_ok=True)
-    path = folder / ".lock"
-    with path.open("ab") as file:
-        _lock(file, folder)
+    with locked(path := folder / ".lock", folder) as file:
         if not (path.exists() and os.path.samestat(path.stat(), os.fstat(file.fileno()))):
-            raise _busy(folder)  # its holder removed the file between our opening and locking it
+            raise OSError(_BUSY.format(folder))  # its holder removed the file between our opening and locking it
         try:
             yield
         finally:
             path.unlink(missing_ok=True)
 
 
-def _lock(file: IO[bytes], what: Path) -> None:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError as error:
-        raise _busy(what) from error
-    except OSError as error:
-        raise OSError(f"cannot lock '{what}' ({error.strerror}): write to a file system with flock") from error
-
-
-def _busy(what: Path) -> OSError:
-    return OSError(f"another job is using '{what}': wait for it to end, or choose another output")
-
-
 @contextmanager
-def writing_with_torch() -> Iterator[None]:
-    """`torch.save` follows a failed write with a RuntimeError of its own. Raise the cause, such as a full disk."""
+def explain_write_errors(path: Path) -> Iterator[None]:
+    """Raise a failed write as an OSError, which says so if the disk is full.
+
+    `torch.save` buries that error under a RuntimeError. safetensors and tokenizers only put its number in a message.
+    """
     try:
         yield
-    except RuntimeError as error:
-        if isinstance(error.__context__, OSError):
-            raise error.__context__ from None
+    except Exception as error:
+        is_buried = isinstance(error, RuntimeError) and isinstance(error.__context__, OSError)
+        cause = error.__context__ if is_buried else error
+        found = re.search(r"\(os error (\d+)\)", str(error))
+        code = cause.errno if isinstance(cause, OSError) else found and int(found[1])
+        if code in (errno.ENOSPC, errno.EDQUOT):
+            raise OSError(code, f"the disk is full, so '{path}' was not written ({os.strerror(code)})") from error
+        if isinstance(cause, OSError) and is_buried:
+            raise cause from None
+        if code and not isinstance(cause, OSError):
+            raise OSError(code, f"'{path}' was not written ({os.strerror(code)})") from error
         raise
 
 
+def check_is_file(path: Path) -> None:
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} is not a file" if path.exists() else f"{path} does not exist")
+
+
 def write_json(path: Path, content: Any) -> None:
-    with replacing(path) as draft:
-        draft.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+    with atomic_write(path) as temporary:
+        temporary.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -92,6 +103,7 @@ def check_replaceable(path: Path, what: str, *keys: str) -> None:
 
 
 def flush(path: Path) -> None:
+    """fsync a file, or the list of names in a folder."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

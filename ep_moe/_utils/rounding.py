@@ -1,4 +1,4 @@
-"""Narrows weights to 16 bits without losing updates that are smaller than the gap between two such numbers."""
+"""Stochastic rounding to 16 bits, which keeps on average the small updates that rounding to nearest would erase."""
 
 import zlib
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ Update = Callable[[Tensor, slice], Tensor]  # takes these rows of a weight in fp
 _BLOCK = 2**20  # elements at a time
 
 
-def converted(name: str, tensor: Tensor, dtype: torch.dtype, updates: Sequence[Update] = ()) -> Tensor:
+def cast_weight(name: str, tensor: Tensor, dtype: torch.dtype, updates: Sequence[Update] = ()) -> Tensor:
     """A copy on the CPU in `dtype`, after `updates`. Rounding to 16 bits is stochastic, and seeded by `name`."""
     if not updates and (tensor.dtype == dtype or dtype.itemsize > 2 or tensor.ndim == 0):
         return tensor.to("cpu", dtype, copy=True)
@@ -33,12 +33,12 @@ def converted(name: str, tensor: Tensor, dtype: torch.dtype, updates: Sequence[U
 
 
 def round_stochastically(exact: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
-    """To one of the two neighbours, with chances that make the mean exact. A value that `dtype` holds stays."""
+    """Round up or down at random, so that the expectation is exact. A value that `dtype` can represent is unchanged."""
     if dtype == torch.bfloat16:
         return _round_to_bf16(exact.float(), generator)
     near = exact.to(dtype)
     back = near.to(exact.dtype)
-    # Floats of one sign are ordered as their bits are.
+    # Floats of one sign are ordered as their bits are, so the other neighbour is one bit pattern away.
     outwards = (exact.abs() >= back.abs()).to(torch.int16)
     far = (near.view(torch.int16) + (2 * outwards - 1)).view(dtype)
     chance = (exact - back) / (far.to(exact.dtype) - back)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from ep_moe._utils.checks import check_range
-from ep_moe._utils.rounding import converted
+from ep_moe._utils.rounding import cast_weight
 from ep_moe._utils.torch_compat import children_of
 from ep_moe.hf.files import check_shapes
 from ep_moe.hf.origin import note_origin
@@ -100,7 +100,7 @@ def load_adapters(path: str | os.PathLike, model: _Model) -> _Model:
     selection_biases(model)  # makes them fp32
     state = logical_state(model)
     for name, tensor in tensors.items():
-        fill_from(state[name], converted(name, tensor, state[name].dtype))
+        fill_from(state[name], cast_weight(name, tensor, state[name].dtype))
     note_changed(parameter for name, parameter in model.named_parameters() if plain_name(name) in tensors)
     return model
 

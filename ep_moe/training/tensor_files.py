@@ -1,17 +1,14 @@
 """Versioned files of tensors."""
 
-import errno
 import os
-import re
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ep_moe._utils.files import check_format, replacing
+from ep_moe._utils.files import atomic_write, check_format, explain_write_errors
 from ep_moe.hf.files import checksum, open_tensors
 from ep_moe.hf.hub import SINGLE_FILE
 
@@ -23,12 +20,12 @@ def write_tensors(path: str | os.PathLike, tensors: dict[str, Tensor], name: str
         raise FileExistsError(f"'{path}' exists and is not an {name}: remove it, or name another file")
     if path.name == SINGLE_FILE and path.with_name("config.json").exists():
         raise ValueError(f"transformers would take '{path}' for the model in that folder: name another file")
-    with naming_a_full_disk(path):
+    with explain_write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as draft:
+        with atomic_write(path) as temporary:
             tensors = {key: tensor.cpu().contiguous() for key, tensor in tensors.items()}
             header = {"format": name, "version": str(version), "checksum": str(_checksum(tensors, notes))}
-            save_file(tensors, draft, header | notes)
+            save_file(tensors, temporary, header | notes)
 
 
 def read_tensors(path: str | os.PathLike, name: str, version: int) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -41,21 +38,6 @@ def read_tensors(path: str | os.PathLike, name: str, version: int) -> tuple[dict
     if "checksum" in header and header["checksum"] != str(_checksum(tensors, notes)):
         raise ValueError(f"'{path}' is damaged: it does not match its checksum")
     return tensors, notes
-
-
-@contextmanager
-def naming_a_full_disk(path: Path) -> Iterator[None]:
-    """safetensors and tokenizers raise errors of their own for a failed write, with the system's number in the text."""
-    try:
-        yield
-    except Exception as error:
-        found = re.search(r"\(os error (\d+)\)", str(error))
-        code = error.errno if isinstance(error, OSError) else found and int(found[1])
-        if code in (errno.ENOSPC, errno.EDQUOT):
-            raise OSError(code, f"the disk is full, so '{path}' was not written ({os.strerror(code)})") from error
-        if code and not isinstance(error, OSError):
-            raise OSError(code, f"'{path}' was not written ({os.strerror(code)})") from error
-        raise
 
 
 def _checksum(tensors: dict[str, Tensor], notes: dict[str, str]) -> int:

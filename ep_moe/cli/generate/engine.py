@@ -8,7 +8,7 @@ from ep_moe.cli.errors import CommandError
 from ep_moe.cli.generate.output import Answer, Output
 from ep_moe.cli.generate.progress import ProgressBar
 from ep_moe.cli.job import Job
-from ep_moe.cli.signals import deferred_signals
+from ep_moe.cli.terminal import deferred_signals
 from ep_moe.engine import Completion, Engine, SamplingParams
 from ep_moe.engine.lockstep import Progress
 

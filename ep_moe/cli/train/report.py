@@ -15,7 +15,7 @@ from rich import progress
 from rich.console import Console
 from torch import Tensor
 
-from ep_moe._utils.files import replacing
+from ep_moe._utils.files import atomic_write
 from ep_moe.trainer.folder import METRICS, PICTURE, TENSORBOARD
 
 
@@ -58,8 +58,8 @@ class Report:
         scale = figure.colorbar(image, label="tokens over the layer's mean", extend="both")
         scale.set_ticks([2.0**power for power in range(-3, 4)], labels=["1/8", "1/4", "1/2", "1", "2", "4", "8"])
         scale.minorticks_off()
-        with replacing(self.folder / PICTURE) as draft:
-            figure.savefig(draft, format="png")
+        with atomic_write(self.folder / PICTURE) as temporary:
+            figure.savefig(temporary, format="png")
 
     def _record(self, step: int, figures: dict[str, float]) -> None:
         with (self.folder / METRICS).open("a", encoding="utf-8") as metrics:
@@ -102,8 +102,8 @@ def open_report(folder: Path, done: int, steps: int) -> Iterator[Report]:
     path = folder / METRICS
     lines = path.read_bytes().split(b"\n")[:-1] if done and path.exists() else []
     kept = [line for line in lines if _step_of(line) <= done]
-    with replacing(path) as draft:
-        draft.write_bytes(b"".join(line + b"\n" for line in kept))
+    with atomic_write(path) as temporary:
+        temporary.write_bytes(b"".join(line + b"\n" for line in kept))
     evaluated = any(b'"eval_loss"' in line and _step_of(line) == done for line in kept)
     columns = (
         progress.MofNCompleteColumn(),

@@ -31,9 +31,10 @@ from ep_moe.cli.train.settings import (
 from ep_moe.cli.train.steps import take_steps
 from ep_moe.hf.compat import model_from_config
 from ep_moe.hf.documents import keeps_documents_apart
-from ep_moe.hf.fingerprint import digest_of, file_digests, model_digest, tokenizer_digest
+from ep_moe.hf.fingerprint import model_digest, tokenizer_digest
 from ep_moe.hf.hub import pin_revision
 from ep_moe.parallel.collectives import world_group
+from ep_moe.parallel.digests import digest_of, file_digests
 from ep_moe.trainer import folder
 from ep_moe.trainer.backends import Backend, DeepSpeed, Fsdp
 from ep_moe.trainer.data.checksum_v1 import checksum_v1

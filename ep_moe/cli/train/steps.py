@@ -7,7 +7,7 @@ import torch
 
 from ep_moe.cli.errors import CommandError, describe, naming_mistakes
 from ep_moe.cli.job import Job
-from ep_moe.cli.signals import Signals, deferred_signals
+from ep_moe.cli.terminal import Signals, deferred_signals
 from ep_moe.cli.train.options import Options
 from ep_moe.cli.train.report import Report, open_report
 from ep_moe.trainer.data.packing import Sequences

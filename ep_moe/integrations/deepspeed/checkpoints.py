@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from ep_moe._utils.files import flush, replacing, writing_with_torch
+from ep_moe._utils.files import atomic_write, explain_write_errors, flush
 from ep_moe.parallel.collectives import all_gather_object, check_same, fail_together, is_first, world_group
 from ep_moe.training.checkpoint.checksums import CHECKSUMS, check_archive, check_checksums, write_checksums
 
@@ -84,8 +84,8 @@ def _save(
         if is_first(group):
             _publish(folder)
             if save_latest:
-                with replacing(Path(save_dir, _LATEST)) as draft:
-                    draft.write_text(tag)
+                with atomic_write(Path(save_dir, _LATEST)) as temporary:
+                    temporary.write_text(tag)
     return True
 
 
@@ -98,7 +98,7 @@ class _Writer:
 
     def __call__(self, state_dict: dict[str, Any], path: str) -> None:
         try:
-            with writing_with_torch(), open(path, "wb") as file:
+            with explain_write_errors(Path(path)), open(path, "wb") as file:
                 torch.save(state_dict, file)
             self.written.append(Path(path))
         except OSError as error:

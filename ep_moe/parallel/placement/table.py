@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ep_moe._utils.checks import check_expert_count, check_shape
-from ep_moe._utils.files import check_format, check_replaceable, read_json, replacing
+from ep_moe._utils.files import atomic_write, check_format, check_replaceable, read_json
 from ep_moe.parallel.placement.layer import Placement
 
 _FORMAT, _VERSION = "ep_moe placements file", 1
@@ -55,8 +55,8 @@ class Placements:
         lines = ",\n".join(f"  {json.dumps(layer)}" for layer in self.layers)
         check_replaceable(Path(path), _FORMAT, "format", "num_experts", "layers")
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        with replacing(Path(path)) as draft:
-            draft.write_text(f'{header[:-2]},\n "layers": [\n{lines}\n ]\n}}\n', encoding="utf-8")
+        with atomic_write(Path(path)) as temporary:
+            temporary.write_text(f'{header[:-2]},\n "layers": [\n{lines}\n ]\n}}\n', encoding="utf-8")
 
     @classmethod
     def load(cls, path: str | os.PathLike) -> Self:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ep_moe._utils.files import check_is_file
 from ep_moe._utils.lines import open_lines, parse_json
 from ep_moe.hf.chat.messages import Chat, normalize_messages, read_chat
 
@@ -43,8 +44,7 @@ class Completion(NamedTuple):
 
 def read_documents(path: Path) -> Iterator[Document]:
     """Each line of a JSONL file, or a text file whole, in blocks if it is very long."""
-    if not path.is_file():  # every rank reads it, which a pipe does not allow
-        raise FileNotFoundError(f"{path} is not a file" if path.exists() else f"{path} does not exist")
+    check_is_file(path)  # every rank reads it, which a pipe does not allow
     lines: list[str] = []
     size, first, empty = 0, 1, True
     with open_lines(path) as (is_json, numbered):

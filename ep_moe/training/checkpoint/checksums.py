@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import IO
 
 from ep_moe._utils.files import check_format, flush, read_json, write_json
-from ep_moe.hf.fingerprint import file_digests
 from ep_moe.parallel.collectives import Group, all_gather_object, fail_together, is_first
+from ep_moe.parallel.digests import file_digests
 
 CHECKSUMS = "checksums.json"
 _FORMAT, _VERSION = "ep_moe checksum file", 1

@@ -13,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
-from ep_moe._utils.files import writing_with_torch
+from ep_moe._utils.files import explain_write_errors
 from ep_moe._utils.torch_compat import PRIVATE_DCP_RECORDS
 from ep_moe.parallel.collectives import Group, fail_together, is_first
 from ep_moe.parallel.devices import on_own_gpu
@@ -106,7 +106,8 @@ class _Writer(dcp.FileSystemWriter):
         self._group = group
 
     def write_data(self, *args: Any, **kwargs: Any) -> Any:
-        with fail_together(self._group), writing_with_torch():  # a slow disk may outlast a collective's timeout
+        # A slow disk may outlast a collective's timeout, which does not apply inside fail_together.
+        with fail_together(self._group), explain_write_errors(Path(self.path)):
             return super().write_data(*args, **kwargs)
 
 

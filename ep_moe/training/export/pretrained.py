@@ -10,13 +10,13 @@ import torch
 from torch import nn
 
 from ep_moe._utils.checks import FLOAT_DTYPES, check_choice
+from ep_moe._utils.files import explain_write_errors
 from ep_moe.hf.origin import Origin, SourceLostError, note_origin, origin_of
 from ep_moe.parallel.collectives import Group, fail_together, is_first
 from ep_moe.sharding.state import group_of
 from ep_moe.training.export.config import generation_config, save_config, save_processor
 from ep_moe.training.export.folder import Draft, drafting
 from ep_moe.training.export.weights import Weights
-from ep_moe.training.tensor_files import naming_a_full_disk
 
 _RESCUED = "trained-only"
 
@@ -40,7 +40,7 @@ def export_pretrained(
     path, source = Path(path), None if source is None else Path(source)
     group, draft, origin, lost = group_of(model), None, None, None
     with ExitStack() as stack:
-        with fail_together(group), naming_a_full_disk(path):
+        with fail_together(group), explain_write_errors(path):
             check_choice("dtype", dtype, (None, *FLOAT_DTYPES))
             if source is not None and not carry_over:
                 raise ValueError(f"source is '{source}', but carry_over is False")
@@ -61,7 +61,7 @@ def export_pretrained(
                     draft.add_shard(tensors)
         for names in weights.by_layer:
             _write_layer(weights, names, draft, group, path)
-        with fail_together(group), naming_a_full_disk(path):
+        with fail_together(group), explain_write_errors(path):
             if draft is not None:
                 save_config(inner, origin, weights.dtype, weights.untied, draft.path)
                 if generation is not None:
@@ -109,7 +109,7 @@ def _write_layer(weights: Weights, names: list[str], draft: Draft | None, group:
         except Exception as error:  # the other ranks go on gathering this layer
             failure = error
         del gathered
-    with fail_together(group), naming_a_full_disk(path):
+    with fail_together(group), explain_write_errors(path):
         if failure is not None:
             raise failure
         if draft is not None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ep_moe._utils.modules import layer_of
-from ep_moe._utils.rounding import Update, converted
+from ep_moe._utils.rounding import Update, cast_weight
 from ep_moe.hf.compat import dtype_plan, ignored_on_save
 from ep_moe.hf.peft import family_names, merges_by_weight
 from ep_moe.sharding.state import Adapter, adapter_names, adapters_by_matrix, logical_state, plain_name, whole_value
@@ -67,7 +67,7 @@ class Weights:
             dtype = torch.promote_types(self._state[name].dtype, torch.float32)
         else:
             dtype = self.dtype if parameter is not None and parameter.dtype == self._own_dtype else tensor.dtype
-        out = converted(name, tensor, dtype, updates)
+        out = cast_weight(name, tensor, dtype, updates)
         if parameter is not None and out.sum().isnan() and out.isnan().any():
             raise ValueError(f"{name} holds NaN, so the model is not exported")
         return out
