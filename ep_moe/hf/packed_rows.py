@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from ep_moe._utils.torch_compat import in_backward
 from ep_moe.hf.compat import attention_of
 from ep_moe.hf.documents import has_only_attention, keeps_documents_apart, transformers_model
-from ep_moe.parallel.host_group import HostGroup
+from ep_moe.parallel.cpu_group import CpuGroup
 
 _PACKED = "position_ids start again within a row, which marks packed documents"
 
 
-def guard_packed_rows(model: nn.Module, host: HostGroup) -> None:
+def guard_packed_rows(model: nn.Module, host: CpuGroup) -> None:
     if (inner := transformers_model(model)) is None:
         return
     names = list(inspect.signature(inner.forward).parameters)

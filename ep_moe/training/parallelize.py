@@ -18,9 +18,9 @@ from ep_moe.hf.packed_rows import guard_packed_rows
 from ep_moe.hf.routers import selection_biases, watch_routers
 from ep_moe.parallel import Dispatcher, init_distributed
 from ep_moe.parallel.collectives import check_same, fail_together, world_group
+from ep_moe.parallel.cpu_group import cpu_group
 from ep_moe.parallel.devices import device_for
 from ep_moe.parallel.dtensor import copy_from_first, local_tensor
-from ep_moe.parallel.host_group import host_group
 from ep_moe.parallel.meshes import Meshes, build_meshes
 from ep_moe.sharding.split import check_even, check_untied, forbid_save_pretrained, plan_splits
 from ep_moe.training.balance import tie_losses_to_output
@@ -89,7 +89,7 @@ def _parallelize(
         if not isinstance(root, FSDPModule):
             replicated += _shard_dense(root, meshes, policy, apart)
         tie_losses_to_output(root)
-    host = host_group(meshes.group)
+    host = cpu_group(meshes.group)
     Passes(model, roots, experts, replicated, meshes, host)
     guard_packed_rows(model, host)
     if meshes.dense.ndim > 1:

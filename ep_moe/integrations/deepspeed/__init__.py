@@ -21,9 +21,9 @@ from ep_moe.integrations.deepspeed.gradients import GradientGuard
 from ep_moe.integrations.deepspeed.saving import prepare_saving
 from ep_moe.parallel import Dispatcher, init_distributed
 from ep_moe.parallel.collectives import check_same, fail_together, world_group
+from ep_moe.parallel.cpu_group import cpu_group
 from ep_moe.parallel.devices import own_gpu
 from ep_moe.parallel.dtensor import copy_from_first
-from ep_moe.parallel.host_group import host_group
 from ep_moe.parallel.meshes import check_ep_size
 from ep_moe.parallel.timeouts import inherit_timeout
 from ep_moe.sharding.split import Split, attach_dispatcher, check_even, forbid_save_pretrained, plan_splits
@@ -79,7 +79,7 @@ def initialize(
     engine = result[0]
     guard_checkpoints(engine)
     prepare_saving(engine)
-    host = host_group(world_group())
+    host = cpu_group(world_group())
     GradientGuard(model, {split.module for split in splits}, int(settings.zero_config.stage), host)
     guard_packed_rows(model, host)
     for tracker in trackers:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from ep_moe._utils.torch_compat import after_backward, backward_id, backward_reaches, in_backward, leaves
-from ep_moe.parallel.host_group import HostGroup
+from ep_moe.parallel.cpu_group import CpuGroup
 
 _RULE = "ZeRO 1 and 2 need every rank to use the same parameters in one order, unlike stage 0 and ep_moe.parallelize"
 
@@ -23,7 +23,7 @@ _RULE = "ZeRO 1 and 2 need every rank to use the same parameters in one order, u
 class GradientGuard:
     """Lives in the hooks of `model`."""
 
-    def __init__(self, model: nn.Module, experts: set[nn.Module], stage: int, host: HostGroup) -> None:
+    def __init__(self, model: nn.Module, experts: set[nn.Module], stage: int, host: CpuGroup) -> None:
         self._names = {parameter: name for name, parameter in model.named_parameters() if parameter.requires_grad}
         self._stage, self._host = stage, host
         self._compared: set[int] = set()  # autograd's tasks; reentrant checkpointing starts one for each layer

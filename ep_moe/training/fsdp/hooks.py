@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from ep_moe._utils import torch_compat
 from ep_moe._utils.torch_compat import after_backward, in_backward, outside_selective_checkpoint
-from ep_moe.parallel.host_group import HostGroup
+from ep_moe.parallel.cpu_group import CpuGroup
 from ep_moe.parallel.meshes import Meshes
 from ep_moe.training.fsdp import plain_parameters
 from ep_moe.training.fsdp.replicated import Place, Replicas
@@ -36,7 +36,7 @@ class Passes:
         experts: set[nn.Module],
         replicated: list[Place],
         meshes: Meshes,
-        host: HostGroup,
+        host: CpuGroup,
     ) -> None:
         self._model, self._experts, self._replicated, self._host = model, experts, replicated, host
         self._replicas = Replicas(meshes, host)

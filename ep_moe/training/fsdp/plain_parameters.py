@@ -12,19 +12,19 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ep_moe.parallel.host_group import HostGroup
+from ep_moe.parallel.cpu_group import CpuGroup
 from ep_moe.training.stale_optimizers import parameters_of
 
 _RULE = (
     "a parameter outside the parallelized model would drift apart between the ranks, as nothing averages its gradient. "
     "Make it part of the model, or pass parallelize the module that holds both"
 )
-_hosts: WeakKeyDictionary[nn.Module, HostGroup] = WeakKeyDictionary()  # of the parallelized models
+_hosts: WeakKeyDictionary[nn.Module, CpuGroup] = WeakKeyDictionary()  # of the parallelized models
 _wrappers: WeakKeyDictionary[nn.Module, WeakSet[nn.Module]] = WeakKeyDictionary()  # the modules around each
 _cleared = WeakIdKeyDictionary()  # plain parameters that need no further look
 
 
-def watch_optimizers(model: nn.Module, host: HostGroup) -> None:
+def watch_optimizers(model: nn.Module, host: CpuGroup) -> None:
     _register_hooks()
     _hosts[model], _wrappers[model] = host, WeakSet([model])
 

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from ep_moe._utils.torch_compat import foreach
+from ep_moe.parallel.cpu_group import CpuGroup
 from ep_moe.parallel.dtensor import copy_from_first, local_tensor
-from ep_moe.parallel.host_group import HostGroup
 from ep_moe.parallel.meshes import Meshes
 from ep_moe.training.fsdp.expert_shards import as_dtensor
 
@@ -60,7 +60,7 @@ class _Swap:
 
 
 class Replicas:
-    def __init__(self, meshes: Meshes, host: HostGroup) -> None:
+    def __init__(self, meshes: Meshes, host: CpuGroup) -> None:
         self.parameters: list[Tensor] = []
         self._meshes, self._host = meshes, host
         self._seen = torch.utils.weak.WeakIdKeyDictionary()

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from ep_moe.parallel import host_group, interfaces
+from ep_moe.parallel import cpu_group
 
 NAMES = ["lo", "docker0", "eth10", "eth1", "ib0"]
 
@@ -22,13 +22,13 @@ def _chosen(device, names, hosts, backend, settings):
 
     with (
         mock.patch.dict(os.environ),
-        mock.patch.object(interfaces, "_addresses", lambda: addresses),
+        mock.patch.object(cpu_group, "_addresses", lambda: addresses),
         mock.patch.object(dist, "get_backend_config", lambda group: backend),
         mock.patch.object(dist, "new_subgroups_by_enumeration", new_groups),
     ):
         del os.environ["GLOO_SOCKET_IFNAME"], os.environ["NCCL_SOCKET_IFNAME"]
         os.environ.update(settings)
-        host_group._host_group.__wrapped__(((0, 1),), dist.group.WORLD)
+        cpu_group._cpu_group.__wrapped__(((0, 1),), dist.group.WORLD)
         assert os.environ.get("GLOO_SOCKET_IFNAME") == settings.get("GLOO_SOCKET_IFNAME")
     return seen
 
@@ -60,4 +60,4 @@ def test_the_interface_may_be_in_nccl_conf(run_ranks, tmp_path):
 
 
 def test_this_host_has_a_loopback_address():
-    assert ("lo", socket.inet_aton("127.0.0.1")) in [(name, raw[4:]) for name, raw in interfaces._addresses()]
+    assert ("lo", socket.inet_aton("127.0.0.1")) in [(name, raw[4:]) for name, raw in cpu_group._addresses()]
