@@ -77,15 +77,17 @@ def fused_inference(
     activation: Activation,
     num_rows: int,
     expected_rows: int,
+    add: Tensor | None,
 ) -> Tensor:
-    """The output alone, for a call that nothing watches. A token or two need no sort."""
+    """The output plus `add`, for an eager call without gradients. A token or two need no sort."""
     x, gate_up, down, gate_up_bias, down_bias = operands
     plain = activation.gated and not activation.interleaved and gate_up_bias is None and down_bias is None
     plain = plain and gate_up.is_contiguous() and down.is_contiguous() and down.numel() > 0
     if plain and num_rows == ids.numel() and few_experts_suit(x, ids, down.shape[0]):
-        return few_experts(x.contiguous(), gate_up, down, ids.contiguous(), weights.contiguous(), activation, None)
+        return few_experts(x.contiguous(), gate_up, down, ids.contiguous(), weights.contiguous(), activation, add)
     order = sort_pairs(ids, down.shape[0])
-    return _through_experts(operands, weights, order, activation, num_rows, expected_rows, None)
+    out = _through_experts(operands, weights, order, activation, num_rows, expected_rows, None)
+    return out if add is None else out.add_(add)
 
 
 def _through_experts(

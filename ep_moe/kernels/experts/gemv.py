@@ -38,15 +38,16 @@ def few_experts_suit(x: Tensor, ids: Tensor, num_experts: int) -> bool:
 
 
 def few_experts(
-    x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor, activation: Activation, base: Tensor | None
+    x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor, activation: Activation, add: Tensor | None
 ) -> Tensor:
-    """`base` [T, H] plus what `fused_experts` gives."""
+    """`fused_experts` in two GEMV kernels. `add` may have any strides."""
     hidden, out = _project_rows(x, gate_up, None, ids, activation, x.dtype), torch.empty_like(x)
     experts, height, width = down.shape
     slots = next_power_of_2(ids.shape[1])
     rows, depth = _tile(width, slots)
     launch_pdl(
-        _weighted_sum_kernel, len(x) * cdiv(height, rows), x, hidden, down, ids, weights, base, out,
+        _weighted_sum_kernel, len(x) * cdiv(height, rows), x,
+        hidden, down, ids, weights, None if add is None else add.contiguous(), out,
         E=experts, N=height, K=width, TOP_K=ids.shape[1], SLOTS=slots, ROWS=rows, DEPTH=depth, num_warps=_WARPS,
     )  # fmt: skip
     return out
@@ -114,7 +115,7 @@ def _rows_kernel(
 
 @triton.jit
 def _weighted_sum_kernel(
-    hidden, down, ids, weights, base, out, E: tl.constexpr, N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr,
+    hidden, down, ids, weights, add, out, E: tl.constexpr, N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr,
     SLOTS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_launch_dependents(PDL)
@@ -127,6 +128,6 @@ def _weighted_sum_kernel(
     terms = _dot_lines(lines[:, None], hidden + pair[:, None] * K, exists[:, None], K, DEPTH, PDL)
     total = tl.sum(tl.where(exists, terms * tl.load(weights + pair), 0.0).reshape(ROWS, SLOTS), 1)
     column = first + tl.arange(0, ROWS)
-    if base is not None:
-        total += tl.load(base + token * N + column, column < N, other=0.0).to(tl.float32)
+    if add is not None:
+        total += tl.load(add + token * N + column, column < N, other=0.0).to(tl.float32)
     tl.store(out + token * N + column, total, column < N)

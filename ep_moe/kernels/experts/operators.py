@@ -33,6 +33,7 @@ def fused_experts(
     interleaved: bool = False,
     max_pairs: int | None = None,
     expected_pairs: int | None = None,
+    add: Tensor | None = None,
 ) -> Tensor:
     """out[t] = sum over j of weights[t, j] · expert ids[t, j] applied to x[t]. Differentiable and deterministic.
 
@@ -41,6 +42,7 @@ def fused_experts(
     The gate rows come first, or alternate with the up rows if `interleaved`. `max_pairs` promises that at most so
     many ids are in range, and shrinks the buffers from T·K rows to that. `expected_pairs` is how many usually
     are: tiles suit that number, and rows past 1.5 times it are not saved for backward, but computed again.
+    `add` [T, H], such as a shared expert's output, is added to the result: for a few tokens, in the same kernel.
     """
     limit = None if limit is None else float(limit)
     function = Activation(activation, limit, interleaved)
@@ -53,12 +55,17 @@ def fused_experts(
     if expected_pairs is not None:
         checks.check_range("expected_pairs", expected_pairs, 0)
         expected, saved = min(expected_pairs, num_rows), min(expected_pairs * 3 // 2, num_rows)
+    if add is not None:
+        add = autocast(add)
+        checks.check_shape("add", add, *x.shape)
+        checks.check_same_dtype(x=x, add=add)
+        checks.check_operands(x=x, add=add)
     if not needs_grad(*operands, weights):
-        if not is_watched(*operands, weights, ids):
-            return fused_inference(operands, weights, ids, function, num_rows, expected)
+        if not (needs_grad(add) or is_watched(*operands, weights, ids, add)):
+            return fused_inference(operands, weights, ids, function, num_rows, expected, add)
         saved = 0
-    rows = num_rows, expected, saved
-    return fused_forward(*operands, weights, ids, activation, limit, interleaved, *rows)[0]
+    out = fused_forward(*operands, weights, ids, activation, limit, interleaved, num_rows, expected, saved)[0]
+    return out if add is None else out + add
 
 
 def unfused_experts(

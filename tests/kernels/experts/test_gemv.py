@@ -5,9 +5,11 @@ import json
 import pytest
 import torch
 
+from ep_moe.kernels import fused_experts
 from ep_moe.kernels.common.activations import Activation
 from ep_moe.kernels.dense.norm import add_and_norm
 from ep_moe.kernels.experts.gemv import few_experts, project
+from tests.kernels.cases import experts_case
 from tests.oracles import activate, assert_near
 from tests.processes import output_of
 
@@ -49,6 +51,27 @@ def test_few_experts(triton_device, half, tokens, top_k, hidden, width, has_base
             expected[token] += weight * (down[expert].double() @ inner)
     out = few_experts(x, gate_up, down, ids.int(), weights, Activation("silu"), base if has_base else None)
     assert_near(out, expected)
+
+
+@pytest.mark.parametrize("tokens", [1, 9], ids=["gemv", "grouped_gemm"])
+@pytest.mark.parametrize("trains", ["nothing", "add", "everything"])
+def test_fused_experts_adds_a_strided_tensor(any_device, tokens, trains):
+    case = experts_case(tokens, 16, 8, 3, 2, any_device)
+    case = case if trains == "everything" else {name: tensor.detach() for name, tensor in case.items()}
+    add = torch.randn(tokens, 32, device=any_device)[:, ::2].requires_grad_(trains != "nothing")
+    expected = fused_experts(**case).double() + add.double()
+    out = fused_experts(**case, add=add)
+    assert_near(out, expected)
+    if trains != "nothing":
+        assert torch.equal(torch.autograd.grad(out.sum(), add)[0], torch.ones_like(add))
+
+
+def test_fused_experts_refuses_to_broadcast_or_cast_what_it_adds(device):
+    case = experts_case(2, 16, 8, 3, 2, device)
+    with pytest.raises(ValueError, match=r"add has shape \[1, 16\]"):
+        fused_experts(**case, add=case["x"][:1])
+    with pytest.raises(ValueError, match=r"add has dtype torch\.float16"):
+        fused_experts(**case, add=case["x"].half())
 
 
 @pytest.mark.parametrize("width", [33, 7168])
