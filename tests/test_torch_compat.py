@@ -1,0 +1,196 @@
+"""Canaries: each private name of torch still does what we rely on. On a new release, these fail first and say which.
+
+FSDP2's and the groups' are in tests/multigpu/test_torch_compat.py.
+"""
+
+import importlib
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
+
+from ep_moe._utils import torch_compat as compat
+
+
+def during_backward(ask, **options):
+    answers, x = [], torch.ones(1, requires_grad=True)
+    y = x * 2
+    y.register_hook(lambda _: answers.append(ask()))
+    y.sum().backward(**options)
+    return answers[0]
+
+
+def test_dcp_has_its_private_records():
+    assert all(hasattr(importlib.import_module(module), name) for module, name in compat.PRIVATE_DCP_RECORDS)
+
+
+def test_assert_on_device():
+    compat.assert_on_device(torch.tensor(True), "holds")
+    with pytest.raises(RuntimeError, match="our message"):
+        compat.assert_on_device(torch.tensor(False), "our message")
+
+
+def test_foreach():
+    tensors = [torch.zeros(2), torch.zeros(1)]
+    compat.foreach("copy_", tensors, [torch.tensor([3.0, 4.0]), torch.ones(1)])
+    compat.foreach("mul_", tensors, torch.tensor(2.0))
+    assert [norm.item() for norm in compat.foreach("norm", tensors, 2, dtype=torch.float64)] == [10, 2]
+
+
+def test_reshape_without_view():
+    x = torch.ones(4, requires_grad=True) * 2
+    out = compat.reshape_without_view(x, (2, 2))
+    assert (out.shape, out.data_ptr(), out._base) == ((2, 2), x.data_ptr(), None)
+
+
+def test_leaves():
+    assert compat.leaves(({"a": 1, "b": [2]}, 3)) == [1, 2, 3]
+
+
+def test_in_func_transform():
+    assert not compat.in_func_transform()
+    assert torch.vmap(lambda x: x + compat.in_func_transform())(torch.zeros(1)).item() == 1
+
+
+def test_in_dispatch_mode():
+    assert not compat.in_dispatch_mode()
+    with FlopCounterMode(display=False):
+        assert compat.in_dispatch_mode()
+
+
+def test_has_pending_values():
+    tensors = torch.ones(1), torch.ones(1, dtype=torch.cfloat).conj().imag, torch._efficientzerotensor(1)
+    assert [compat.has_pending_values(tensor) for tensor in tensors] == [False, True, True]
+
+
+def test_outside_selective_checkpoint():
+    seen = set()
+
+    def policy(ctx, operator, *args, **kwargs):
+        seen.add(operator)
+        return CheckpointPolicy.PREFER_RECOMPUTE
+
+    def layer(x):
+        with compat.outside_selective_checkpoint():
+            x.detach().cos()
+        return x.exp()
+
+    x = torch.ones(1, requires_grad=True)
+    checkpoint(layer, x, use_reentrant=False, context_fn=lambda: create_selective_checkpoint_contexts(policy))
+    assert torch.ops.aten.exp.default in seen
+    assert torch.ops.aten.cos.default not in seen
+
+
+def test_notes_of_trace():
+    @torch.compiler.assume_constant_result
+    def count():
+        notes = compat.notes_of_trace()
+        notes["canary"] = notes.get("canary", 0) + 1
+        return notes["canary"]
+
+    for function in (lambda x: x + count() + count(), lambda x: count() + x + count()):  # each graph starts anew
+        assert torch.compile(function, backend="eager", fullgraph=True)(torch.zeros(1)).item() == 3
+
+
+def test_backward_id_and_in_backward():
+    assert (compat.backward_id(), compat.in_backward(), during_backward(compat.in_backward)) == (-1, False, True)
+    assert during_backward(compat.backward_id) != during_backward(compat.backward_id)
+
+
+def test_after_backward():
+    seen, x = [], torch.ones(1, requires_grad=True)
+    y = x * 2
+    y.register_hook(lambda _: compat.after_backward(lambda: seen.append(x.grad.item())))
+    y.sum().backward()
+    assert seen == [2]
+
+
+def test_backward_reaches():
+    seen, x = [], torch.ones(1, requires_grad=True)
+    used, unused = x * 2, x * 3
+    loss = used.sum()
+    loss.register_hook(lambda _: seen.extend(compat.backward_reaches(t.grad_fn) for t in (used, unused)))
+    loss.backward()
+    assert seen == [True, False]
+
+
+@pytest.mark.parametrize("retain", [False, True])
+def test_backward_retains_graph(retain):
+    assert during_backward(compat.backward_retains_graph, retain_graph=retain) is retain
+
+
+def test_in_reentrant_checkpoint():
+    seen = []
+
+    def layer(x):
+        seen.append(compat.in_reentrant_checkpoint())
+        return x * 2
+
+    x = torch.ones(1, requires_grad=True)
+    for function in (layer, torch.no_grad()(layer), torch.inference_mode()(layer)):
+        function(x)
+    checkpoint(layer, x, use_reentrant=True)
+    assert seen == [False, False, False, True]
+
+
+def test_next_node_number_and_running_node_number():
+    assert compat.running_node_number() is None
+    before = compat.next_node_number()
+    assert before <= during_backward(compat.running_node_number) < compat.next_node_number()
+
+
+def test_children_of():
+    child = nn.ReLU()
+    assert list(compat.children_of(nn.Sequential(child, child))) == ["0", "1"]
+
+
+@pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
+def test_has_forward_hooks(register):
+    module = nn.ReLU()
+    assert not compat.has_forward_hooks(module)
+    getattr(module, register)(print)
+    assert compat.has_forward_hooks(module)
+
+
+def test_own_tensors():
+    parameters, buffers = compat.own_tensors(nn.BatchNorm1d(2, affine=False))
+    assert parameters == {"weight": None, "bias": None}
+    assert "running_mean" in buffers
+
+
+def test_trainable_parameters():
+    model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Sequential(nn.Linear(1, 1)), nn.Linear(1, 1))
+    model[2].requires_grad_(False)
+    assert set(compat.trainable_parameters(model)) == {p for p in model.parameters() if p.requires_grad}
+
+
+def test_running_module_calls():
+    class Inner(nn.Module):
+        def forward(self, x):
+            return [(module, names.setdefault("canary", x)) for module, names in compat.running_module_calls()]
+
+    class Outer(nn.Sequential):
+        def forward(self, x):
+            return self[0](1), self[0](2)
+
+    model = Outer(inner := Inner())
+    # What is noted in a call's locals lasts as long as that call.
+    assert model(0) == ([(inner, 1), (model, 1)], [(inner, 2), (model, 1)])
+
+
+@pytest.mark.gpu
+def test_has_cuda_context():
+    torch.zeros(1, device="cuda:0")
+    assert compat.has_cuda_context(0)
+
+
+def test_symmetric_memory():
+    assert all(callable(getattr(compat.symmetric_memory(), name)) for name in ("get_backend", "rendezvous"))
+
+
+@pytest.mark.gpu
+def test_symmetric_bytes():
+    buffer = compat.symmetric_bytes(512, torch.device("cuda:0"))
+    assert (buffer.shape, buffer.dtype, buffer.storage_offset()) == ((512,), torch.uint8, 0)
