@@ -1,15 +1,12 @@
-"""Multi-head latent attention, its paged cache and the metadata of a batch. docs/attention.md describes them."""
+"""Latent, sparse and linear attention layers, their paged KV caches and states, and the metadata of a batch."""
 
-from ep_moe.attention.builder import MetadataBuilder
-from ep_moe.attention.cache import LatentCache
-from ep_moe.attention.indexed_cache import IndexedCache
-from ep_moe.attention.indexer import Indexer
+from ep_moe.attention.builder import MetadataBuilder, reorder_batch
+from ep_moe.attention.cache import IndexedCache, LatentCache
 from ep_moe.attention.kda import KDA, KDAState
 from ep_moe.attention.metadata import BatchMetadata
 from ep_moe.attention.mla import MLA
-from ep_moe.attention.reorder import reorder_batch
 from ep_moe.attention.rope import Rope, Yarn
-from ep_moe.attention.sparse import SparseMLA
+from ep_moe.attention.sparse import Indexer, SparseMLA
 
 __all__ = [
     "KDA",

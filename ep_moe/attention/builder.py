@@ -1,7 +1,11 @@
-"""Builds a step's metadata on the host, once for all layers, and sends it to the device without waiting."""
+"""Builds a step's metadata on the host, once for all layers, and copies it to the device without waiting.
 
+The requests are checked first, so that no kernel is ever given a slot outside the KV cache.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,14 +14,33 @@ from torch import Tensor
 from ep_moe._utils.checks import check_range
 from ep_moe._utils.tensors import cdiv
 from ep_moe.attention.metadata import BatchMetadata, ChunkedContext, DecodeMetadata, PrefillMetadata, upload
-from ep_moe.attention.requests import Integers, Requests, Tables, checked_requests, prefix_sums
 from ep_moe.kernels.attention.limits import MAX_KEYS
+
+Integers = Sequence[int] | np.ndarray | Tensor
+Tables = Sequence[Sequence[int]] | np.ndarray | Tensor
 
 _LARGEST_DEFAULT_WORKSPACE = 131072
 
 
+class _Requests(NamedTuple):
+    query_lens: np.ndarray
+    seq_lens: np.ndarray
+    tables: np.ndarray  # [B, blocks of the longest], 0 where a request has no more
+    block_size: int
+
+    def cut(self, part: slice) -> "_Requests":
+        return _Requests(self.query_lens[part], self.seq_lens[part], self.tables[part], self.block_size)
+
+    def locate(self, starts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The positions and slots of `counts[b]` tokens from `starts[b]` on, packed request after request."""
+        request = np.repeat(np.arange(len(counts)), counts)
+        positions = np.arange(len(request)) + (starts - _prefix_sums(counts)[:-1])[request]
+        block, offset = np.divmod(positions, self.block_size)
+        return positions, self.tables[request, block] * self.block_size + offset
+
+
 class MetadataBuilder:
-    """For caches of `num_blocks` blocks. At most `workspace_tokens` cached tokens are expanded at a time."""
+    """For KV caches of `num_blocks` blocks. At most `workspace_tokens` cached tokens are expanded at a time."""
 
     def __init__(
         self,
@@ -74,27 +97,27 @@ class MetadataBuilder:
             raise ValueError(f"a request has {most} new tokens, expected decodes of at most {self.decode_threshold}")
         tables = np.pad(requests.tables, ((0, batch_size - batch), (0, 0)))
         query_lens, seq_lens = (_padded(lens, batch_size, 0) for lens in requests[:2])
-        padded = Requests(query_lens, seq_lens, tables, requests.block_size)
+        padded = _Requests(query_lens, seq_lens, tables, requests.block_size)
 
         described = self._describe(padded, batch_size, batch_size * self.decode_threshold, static=True)
-        # The table must be wide enough for any request, so it stays on the device and only the columns in use travel.
-        table = self._kept(batch_size, batch_size, cdiv(self._max_model_len, requests.block_size))
+        # The table must be wide enough for any request, so it stays on the device. Only used columns are copied.
+        table = self._static_buffer(batch_size, batch_size, cdiv(self._max_model_len, requests.block_size))
         table[:, :width] = upload(described.block_tables, self._like.new_empty)
-        rest = upload(_with_table(described, None), lambda size: self._kept(batch_size, size))
+        rest = upload(_with_table(described, None), lambda size: self._static_buffer(batch_size, size))
         return _with_table(rest, table)
 
-    def _kept(self, batch_size: int, *shape: int) -> Tensor:
+    def _static_buffer(self, batch_size: int, *shape: int) -> Tensor:
         if (batch_size, shape) not in self._static_buffers:
-            with torch.inference_mode(False):  # or it could be refilled in that mode only
+            with torch.inference_mode(False):  # an inference tensor could not be refilled outside that mode
                 self._static_buffers[batch_size, shape] = self._like.new_zeros(shape)
         return self._static_buffers[batch_size, shape]
 
-    def _checked(self, query_lens: Integers, seq_lens: Integers, block_tables: Tables) -> Requests:
-        requests = checked_requests(query_lens, seq_lens, block_tables, *self._cache_shape, self._max_model_len)
+    def _checked(self, query_lens: Integers, seq_lens: Integers, block_tables: Tables) -> _Requests:
+        requests = _checked_requests(query_lens, seq_lens, block_tables, *self._cache_shape, self._max_model_len)
         check_range("the number of requests", len(requests.seq_lens), 0, self._max_num_seqs, "max_num_seqs")
         return requests
 
-    def _describe(self, requests: Requests, decodes: int, input_tokens: int, static: bool) -> BatchMetadata:
+    def _describe(self, requests: _Requests, decodes: int, input_tokens: int, static: bool) -> BatchMetadata:
         query_lens, seq_lens, tables, _ = requests
         positions, slots = requests.locate(seq_lens - query_lens, query_lens)
         ordered = np.sort(slots)
@@ -102,14 +125,14 @@ class MetadataBuilder:
             raise ValueError(
                 f"block_tables puts two new tokens in one slot of block {repeated[0] // requests.block_size}"
             )
-        starts, prefills = prefix_sums(query_lens), len(query_lens) - decodes
+        starts, prefills = _prefix_sums(query_lens), len(query_lens) - decodes
         decode_tokens = input_tokens if static else int(starts[decodes])
         positions = _padded(positions, input_tokens, 0)
         decode = prefill = None
         if decodes:
-            places = self.decode_threshold if static else int(query_lens[:decodes].max())
-            ragged = places > 1 if static else decode_tokens < decodes * places
-            decode = _describe_decodes(requests.cut(slice(decodes)), positions[:decode_tokens], places, ragged)
+            width = self.decode_threshold if static else int(query_lens[:decodes].max())
+            ragged = width > 1 if static else decode_tokens < decodes * width
+            decode = _describe_decodes(requests.cut(slice(decodes)), positions[:decode_tokens], width, ragged)
         if prefills:
             prefill_positions = positions[decode_tokens : len(slots)]
             prefill = _describe_prefills(requests.cut(slice(decodes, None)), prefill_positions, self.workspace_tokens)
@@ -139,23 +162,23 @@ def _padded(values: np.ndarray, size: int, filler: int) -> np.ndarray:
     return np.concatenate([values, np.full(size - len(values), filler)])
 
 
-def _describe_decodes(requests: Requests, positions: np.ndarray, places: int, ragged: bool) -> DecodeMetadata:
-    token_of_place = place_of_token = None
+def _describe_decodes(requests: _Requests, positions: np.ndarray, width: int, ragged: bool) -> DecodeMetadata:
+    token_of_row = row_of_token = None
     if ragged:
-        taken = np.arange(places) >= places - requests.query_lens[:, None]
-        token_of_place = torch.from_numpy((taken.cumsum().reshape(taken.shape) - 1) * taken)
-        place_of_token = torch.from_numpy(_padded(np.flatnonzero(taken), len(positions), 0))
+        taken = np.arange(width) >= width - requests.query_lens[:, None]
+        token_of_row = torch.from_numpy((taken.cumsum().reshape(taken.shape) - 1) * taken)
+        row_of_token = torch.from_numpy(_padded(np.flatnonzero(taken), len(positions), 0))
     return DecodeMetadata(
         input_positions=torch.from_numpy(positions),
         block_table=torch.from_numpy(requests.tables),
         seq_lens=torch.from_numpy(requests.seq_lens),
         max_seq_lens=int(requests.seq_lens.max()),
-        _token_of_place=token_of_place,
-        _place_of_token=place_of_token,
+        _token_of_row=token_of_row,
+        _row_of_token=row_of_token,
     )
 
 
-def _describe_prefills(requests: Requests, positions: np.ndarray, workspace_tokens: int) -> PrefillMetadata:
+def _describe_prefills(requests: _Requests, positions: np.ndarray, workspace_tokens: int) -> PrefillMetadata:
     contexts = requests.seq_lens - requests.query_lens
     return PrefillMetadata(
         input_positions=torch.from_numpy(positions),
@@ -163,18 +186,18 @@ def _describe_prefills(requests: Requests, positions: np.ndarray, workspace_toke
         seq_lens=torch.from_numpy(requests.seq_lens),
         max_seq_lens=int(requests.seq_lens.max()),
         query_lens=torch.from_numpy(requests.query_lens),
-        query_start_loc=torch.from_numpy(prefix_sums(requests.query_lens)),
+        query_start_loc=torch.from_numpy(_prefix_sums(requests.query_lens)),
         max_query_len=int(requests.query_lens.max()),
         context_lens=torch.from_numpy(contexts),
-        chunked_context=_chunk(requests, contexts, workspace_tokens) if contexts.any() else None,
+        chunked_context=_chunk_contexts(requests, contexts, workspace_tokens) if contexts.any() else None,
     )
 
 
-def _chunk(requests: Requests, contexts: np.ndarray, workspace_tokens: int) -> ChunkedContext:
-    sharers, block_size = np.count_nonzero(contexts), requests.block_size
-    length = workspace_tokens // sharers // block_size * block_size
+def _chunk_contexts(requests: _Requests, contexts: np.ndarray, workspace_tokens: int) -> ChunkedContext:
+    prefills, block_size = np.count_nonzero(contexts), requests.block_size
+    length = workspace_tokens // prefills // block_size * block_size
     if length == 0:
-        expected = f"at least {sharers * block_size}: one block for each of the {sharers} prefills with context"
+        expected = f"at least {prefills * block_size}: one block for each of the {prefills} prefills with context"
         raise ValueError(f"workspace_tokens is {workspace_tokens}, expected {expected}")
     starts = np.arange(0, contexts.max(), length)[:, None].repeat(len(contexts), 1)
     counts = (contexts - starts).clip(0, length)
@@ -182,8 +205,78 @@ def _chunk(requests: Requests, contexts: np.ndarray, workspace_tokens: int) -> C
     return ChunkedContext(
         starts=torch.from_numpy(starts),
         chunk_seq_lens=torch.from_numpy(counts),
-        cu_seq_lens=torch.from_numpy(prefix_sums(counts)),
+        cu_seq_lens=torch.from_numpy(_prefix_sums(counts)),
         seq_tot=counts.sum(1).tolist(),
         max_seq_lens=counts.max(1).tolist(),
         _slots=torch.from_numpy(np.concatenate(slots)),
     )
+
+
+def reorder_batch(
+    scheduled_tokens: Sequence[int], swap_states: Callable[[int, int], object], decode_threshold: int = 1
+) -> bool:
+    """Call `swap_states(prefill_index, decode_index)` as few times as possible, and return whether it was called.
+
+    A decode is a request with at most `decode_threshold` scheduled tokens. The order within each kind is not kept.
+    """
+    check_range("decode_threshold", decode_threshold, 1)
+    is_decode = [bool(tokens <= decode_threshold) for tokens in scheduled_tokens]
+    decodes = sum(is_decode)
+    early_prefills = [index for index in range(decodes) if not is_decode[index]]
+    late_decodes = [index for index in reversed(range(decodes, len(is_decode))) if is_decode[index]]
+    for prefill, decode in zip(early_prefills, late_decodes, strict=True):
+        swap_states(prefill, decode)
+    return bool(early_prefills)
+
+
+def _prefix_sums(counts: np.ndarray) -> np.ndarray:
+    """Along the last axis, from 0."""
+    sums = np.zeros((*counts.shape[:-1], counts.shape[-1] + 1), np.int64)
+    counts.cumsum(-1, out=sums[..., 1:])
+    return sums
+
+
+def _checked_requests(
+    query_lens: Integers, seq_lens: Integers, block_tables: Tables, num_blocks: int, block_size: int, longest: int
+) -> _Requests:
+    queries, lengths = _integers("query_lens", query_lens, 1), _integers("seq_lens", seq_lens, 1)
+    if not len(queries) == len(lengths) == len(block_tables):
+        counts = f"{len(queries)}, {len(lengths)} and {len(block_tables)}"
+        raise ValueError(f"query_lens, seq_lens and block_tables have {counts} entries, expected one for each request")
+    if (b := _first(queries < 1)) is not None:
+        raise ValueError(f"query_lens[{b}] is {queries[b]}, expected at least 1")
+    if (b := _first((lengths < queries) | (lengths > longest))) is not None:
+        raise ValueError(
+            f"seq_lens[{b}] is {lengths[b]}, expected its {queries[b]} new tokens to max_model_len, {longest}"
+        )
+
+    needed = -(-lengths // block_size)
+    used = np.arange(needed.max(initial=0)) < needed[:, None]
+    tables = np.full(used.shape, -1)
+    if isinstance(block_tables, np.ndarray | Tensor):
+        given = _integers("block_tables", block_tables, 2)[:, : tables.shape[1]]
+        tables[:, : given.shape[1]] = given
+    else:
+        for request, (row, count) in enumerate(zip(block_tables, needed.tolist(), strict=True)):
+            tables[request, : min(count, len(row))] = _integers(f"block_tables[{request}]", row[:count], 1)
+    if (b := _first((used & ((tables < 0) | (tables >= num_blocks))).any(1))) is not None:
+        expected = f"{needed[b]} blocks, with ids 0 to {num_blocks - 1}, for {lengths[b]} tokens"
+        raise ValueError(f"block_tables[{b}] is too short or holds an id out of range: expected {expected}")
+    # A table that is padded with zeros and too short names block 0 twice, and a new token would land on an old one.
+    last = tables[np.arange(len(tables)), needed - 1]
+    if (b := _first((used & (tables == last[:, None])).sum(1) > 1)) is not None:
+        raise ValueError(f"block_tables[{b}] holds block {last[b]} twice, which puts two tokens in one slot")
+    return _Requests(queries, lengths, tables * used, block_size)
+
+
+def _integers(name: str, values: Any, axes: int) -> np.ndarray:
+    if isinstance(values, Tensor) and values.device.type != "cpu":
+        raise ValueError(f"{name} is on {values.device}, expected it on the host: reading it would wait for the device")
+    array = np.asarray(values)
+    if array.ndim != axes or (array.size and array.dtype.kind not in "iu"):
+        raise ValueError(f"{name} has shape {list(array.shape)} and dtype {array.dtype}, expected {axes}-D integers")
+    return array.astype(np.int64) if axes == 1 else array
+
+
+def _first(wrong: np.ndarray) -> int | None:
+    return int(wrong.argmax()) if wrong.any() else None

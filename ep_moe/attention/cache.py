@@ -1,10 +1,11 @@
-"""The paged cache of one layer: a normalised latent and a rotated RoPE key for each token."""
+"""The paged KV cache of one MLA layer: a normalised latent and a rotated RoPE key for each token."""
 
 import torch
 from torch import Tensor
 
 from ep_moe._utils import checks
-from ep_moe.attention.rope import Rope, check_rope, magnitude, turns_per_position
+from ep_moe.attention.rope import Rope, check_rope, rope_arguments
+from ep_moe.kernels.attention.indexer.operators import MAX_POOL
 from ep_moe.kernels.attention.limits import MAX_HEAD_DIM, MAX_RANK
 from ep_moe.kernels.attention.mla.operands import FP8, check_fp8_cache
 from ep_moe.kernels.attention.mla.store import store_latents
@@ -93,9 +94,7 @@ class LatentCache:
         eps: float,
         q_rope: Tensor | None,
     ) -> None:
-        rotation: tuple[Tensor | None, float, bool] = None, 1.0, True
-        if rope is not None and self.rope is not None:
-            rotation = turns_per_position(rope, self._widths[1], kv.device), magnitude(rope), rope.interleaved
+        rotation = rope_arguments(None if self.rope is None else rope, self._widths[1], kv.device)
         store_latents(self.latent, self.rope, self.scales, q_rope, kv, slots, norm_weight, eps, positions, *rotation)
 
     def _read(self, slots: Tensor) -> tuple[Tensor, Tensor]:
@@ -104,3 +103,33 @@ class LatentCache:
         if self.scales is not None:
             latents = (latents.float() * self.scales.flatten()[slots, None]).to(self.dtype)
         return latents, latents[:, :0] if self.rope is None else self.rope.flatten(0, 2)[slots]
+
+
+class IndexedCache(LatentCache):
+    """For a layer with an indexer. It adds `keys` [blocks, block_size / P, Di], one for each pool of P tokens.
+
+    `tail` [blocks, 2, P, Di] holds the raw keys and gates of a block's unfinished pool. It is None if P is 1.
+    So all of a request's state lives in its blocks.
+    """
+
+    def __init__(
+        self,
+        num_blocks: int,
+        block_size: int,
+        kv_lora_rank: int,
+        qk_rope_head_dim: int,
+        index_head_dim: int,
+        pool_size: int = 1,
+        *,
+        fp8: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        checks.check_range("index_head_dim", index_head_dim, 1, MAX_HEAD_DIM)
+        checks.check_range("pool_size", pool_size, 1, MAX_POOL)
+        checks.check_range("block_size", block_size, 1)
+        if block_size % pool_size:
+            raise ValueError(f"block_size is {block_size}, expected a multiple of the pool size, {pool_size}")
+        super().__init__(num_blocks, block_size, kv_lora_rank, qk_rope_head_dim, fp8=fp8, device=device, dtype=dtype)
+        self.keys = self.latent.new_zeros(num_blocks, block_size // pool_size, index_head_dim, dtype=self.dtype)
+        self.tail = self.keys.new_zeros(num_blocks, 2, pool_size, index_head_dim) if pool_size > 1 else None

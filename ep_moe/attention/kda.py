@@ -1,4 +1,4 @@
-"""Kimi Delta Attention, with the parameter names of transformers' GLM-5.3 and Kimi Linear.
+"""Kimi Delta Attention, with the parameter names of transformers' GLM-5.3-Flash and Kimi Linear.
 
 N heads of width D, H hidden size.
 """
@@ -22,7 +22,7 @@ from ep_moe.kernels.attention.kda.project import MOST_TOKENS, project_together
 
 
 class KDAState:
-    """What one layer remembers of each of `num_slots` requests.
+    """One layer's recurrent state, for each of `num_slots` requests.
 
     `recurrent` is fp32 [slots, N, D key, D value]. `conv` [slots, conv_size - 1, 3·N·D] holds the last rows of q, k
     and v before the convolution, oldest first, in `dtype`.
@@ -48,7 +48,7 @@ class KDAState:
 class KDA(nn.Module):
     """`kda.step(x, state, metadata, state_slots)` serves a batch, and `kda(x)` takes whole sequences. No backward.
 
-    The log-decay lies between `lower_bound` and 0 (GLM-5.3), or has no bound if that is None (Kimi Linear).
+    The log-decay lies between `lower_bound` and 0 (GLM-5.3-Flash), or has no bound if that is None (Kimi Linear).
     """
 
     def __init__(
@@ -160,7 +160,7 @@ class KDA(nn.Module):
     def _project(self, x: Tensor) -> list[Tensor]:
         """q, k, v, f, z and b."""
         gate = self.forget_gate
-        # The narrow layers go first, where their few programs cannot be left to finish alone.
+        # The narrow layers go first. At the end of the launch, their few programs would leave most of the GPU idle.
         layers = gate.f_a_proj, self.g_a_proj, self.b_proj, self.q_proj, self.k_proj, self.v_proj
         f, z, b, q, k, v = _apply_each(layers, [x] * len(layers))
         f, z = _apply_each((gate.f_b_proj, self.g_b_proj), [f, z])

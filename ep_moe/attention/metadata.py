@@ -19,9 +19,9 @@ class DecodeMetadata:
     block_table: Tensor
     seq_lens: Tensor
     max_seq_lens: int
-    # The kernel takes equally many queries from each request, aligned at their ends. Where the counts may differ:
-    _token_of_place: Tensor | None  # [decodes, most queries]
-    _place_of_token: Tensor | None  # [decode tokens]
+    # The kernel takes equally many query rows from each request. If the counts may differ, rows are padded on the left.
+    _token_of_row: Tensor | None  # [decodes, most queries]
+    _row_of_token: Tensor | None  # [decode tokens]
 
 
 @dataclass(frozen=True)

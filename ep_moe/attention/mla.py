@@ -3,6 +3,7 @@
 N heads, H hidden size, r = kv_lora_rank, dn = qk_nope_head_dim, dr = qk_rope_head_dim, dv = v_head_dim.
 """
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -11,18 +12,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ep_moe._utils import checks
-from ep_moe._utils.tensors import needs_grad
+from ep_moe._utils.tensors import needs_grad, widen
 from ep_moe.attention.cache import LatentCache
-from ep_moe.attention.metadata import BatchMetadata
-from ep_moe.attention.paged import attend_decodes, attend_prefills
+from ep_moe.attention.metadata import BatchMetadata, DecodeMetadata, PrefillMetadata
 from ep_moe.attention.rope import Rope, check_rope, magnitude, score_gain, turns_per_position
 from ep_moe.attention.sublayers import normalized, plain_sublayer
+from ep_moe.kernels import merge_attention, mla_decode
 from ep_moe.kernels.attention.limits import MAX_HEAD_DIM, MAX_RANK
+from ep_moe.kernels.attention.mla.prefill import mla_prefill
 from ep_moe.kernels.attention.rope import rotate
 
 
 class MLA(nn.Module):
-    """`mla(x)` trains on whole sequences, and `mla.step(x, cache, metadata)` serves a batch from a paged cache."""
+    """`mla(x)` trains on whole sequences, and `mla.step(x, cache, metadata)` serves a batch from a paged KV cache."""
 
     def __init__(
         self,
@@ -109,10 +111,10 @@ class MLA(nn.Module):
         parts = []
         if metadata.decode is not None:
             part = slice(metadata.num_decode_tokens)
-            parts.append(attend_decodes(q[part], slots[part], cache, metadata.decode, absorbed, self.scale))
+            parts.append(_attend_decodes(q[part], slots[part], cache, metadata.decode, absorbed, self.scale))
         if metadata.prefill is not None:
             part = slice(metadata.num_decode_tokens, metadata.num_actual_tokens)
-            parts.append(attend_prefills(q[part], slots[part], cache, metadata.prefill, self._expand, self.scale))
+            parts.append(_attend_prefills(q[part], slots[part], cache, metadata.prefill, self._expand, self.scale))
         if (padding := len(x) - sum(len(out) for out in parts)) or not parts:
             parts.append(q.new_zeros(padding, self.num_heads, self.v_head_dim))
         return self._project(torch.cat(parts) if len(parts) > 1 else parts[0])
@@ -126,7 +128,7 @@ class MLA(nn.Module):
         return w_uk_t, w_uv_t.mT
 
     def shard_heads(self, group: dist.ProcessGroup | None = None) -> Self:
-        """Keep this rank's run of heads, in place, for inference. All ranks then pass the same tokens."""
+        """Keep this rank's slice of the heads, in place, for inference. All ranks then pass the same tokens."""
         if self._group is not None:
             raise ValueError("the heads are already split over a group")
         rank, world = (dist.get_rank(group), dist.get_world_size(group)) if dist.is_initialized() else (0, 1)
@@ -137,9 +139,9 @@ class MLA(nn.Module):
         if world > 1:
             axes = {"q_proj" if self.q_lora_rank is None else "q_b_proj": 0, "kv_b_proj": 0, "o_proj": 1}
             for linear, axis in [(plain_sublayer(self, name, nn.Linear), axis) for name, axis in axes.items()]:
-                share = linear.weight.detach().chunk(world, axis)[rank].clone(memory_format=torch.contiguous_format)
-                linear.weight = nn.Parameter(share, linear.weight.requires_grad)
-                linear.out_features, linear.in_features = share.shape
+                shard = linear.weight.detach().chunk(world, axis)[rank].clone(memory_format=torch.contiguous_format)
+                linear.weight = nn.Parameter(shard, linear.weight.requires_grad)
+                linear.out_features, linear.in_features = shard.shape
             self.num_heads //= world
             self._group = dist.group.WORLD if group is None else group
         return self
@@ -180,3 +182,47 @@ class MLA(nn.Module):
         out = F.linear(heads.flatten(-2), projection.weight)
         dist.all_reduce(out, group=self._group)
         return out if projection.bias is None else out.add_(projection.bias)  # once, and not on each rank
+
+
+def _attend_decodes(
+    q: Tensor, slots: Tensor, cache: LatentCache, decode: DecodeMetadata, absorbed: tuple[Tensor, Tensor], scale: float
+) -> Tensor:
+    """q is [T, N, dn + dr]. In absorbed form, the few queries move into latent space, and the many keys stay there."""
+    w_uk_t, w_uv = absorbed
+    if decode._token_of_row is not None:
+        q = q[decode._token_of_row.flatten()]
+    q_nope, q_rope = q.tensor_split([w_uk_t.shape[1]], 2)
+    q_latent = torch.bmm(q_nope.transpose(0, 1), w_uk_t).transpose(0, 1)
+    by_request = len(decode.seq_lens), len(q) // len(decode.seq_lens)
+    latents, _ = mla_decode(
+        q_latent.unflatten(0, by_request), q_rope.unflatten(0, by_request), cache.latent, cache.rope,
+        decode.block_table, decode.seq_lens, scale, latent_scales=cache.scales,
+    )  # fmt: skip
+    out = torch.bmm(latents.flatten(0, 1).transpose(0, 1), w_uv).transpose(0, 1)
+    if decode._row_of_token is None:
+        return out
+    return out[decode._row_of_token].masked_fill_(slots[:, None, None] < 0, 0)
+
+
+def _attend_prefills(
+    q: Tensor,
+    slots: Tensor,
+    cache: LatentCache,
+    prefill: PrefillMetadata,
+    expand: Callable[[Tensor], Tensor],
+    scale: float,
+) -> Tensor:
+    """In expanded form, which takes a third of the arithmetic for each pair of query and key."""
+
+    def attend(key_slots: Tensor, key_starts: Tensor | None) -> tuple[Tensor, Tensor]:
+        latents, k_rope = cache._read(key_slots)
+        return mla_prefill(q, expand(latents), k_rope, prefill.query_start_loc, key_starts, float(scale))
+
+    # New tokens too are read back from the cache, so that FP8 rounds alike however the prefill is chunked.
+    out, lse = attend(slots, None)
+    if (context := prefill.chunked_context) is not None:
+        if len(context.seq_tot) > 1:
+            out = widen(out)  # rounding after every chunk would add up
+        for chunk_slots, key_starts in zip(context._slots.split(context.seq_tot), context.cu_seq_lens, strict=True):
+            out, lse = merge_attention(out, lse, *attend(chunk_slots, key_starts))
+    return out.to(q.dtype)

@@ -72,8 +72,15 @@ def magnitude(rope: Rope) -> float:
 
 
 def turns_per_position(rope: Rope, width: int, device: torch.device) -> Tensor:
-    """fp64 [width / 2]."""
-    return _turns(rope, width, device) if torch.compiler.is_compiling() else _kept_turns(rope, width, device)
+    """Each pair's frequency in whole turns, and not radians: fp64 [width / 2]."""
+    return _turns(rope, width, device) if torch.compiler.is_compiling() else _cached_turns(rope, width, device)
+
+
+def rope_arguments(rope: Rope | None, width: int, device: torch.device) -> tuple[Tensor | None, float, bool]:
+    """The turns, the magnitude and the layout, as the kernels that write to a cache take them."""
+    if rope is None:
+        return None, 1.0, True
+    return turns_per_position(rope, width, device), magnitude(rope), rope.interleaved
 
 
 def _turns(rope: Rope, width: int, device: torch.device) -> Tensor:
@@ -85,9 +92,9 @@ def _turns(rope: Rope, width: int, device: torch.device) -> Tensor:
 
         low = max(math.floor(pair_turning(yarn.beta_fast)), 0)
         high = min(math.ceil(pair_turning(yarn.beta_slow)), width - 1)
-        slowed = [min(max((pair - low) / (high - low or 1e-3), 0), 1) for pair in range(width // 2)]
-        turns = [turn * (1 - share + share / yarn.factor) for turn, share in zip(turns, slowed, strict=True)]
+        ramps = [min(max((pair - low) / (high - low or 1e-3), 0), 1) for pair in range(width // 2)]
+        turns = [turn * (1 - ramp + ramp / yarn.factor) for turn, ramp in zip(turns, ramps, strict=True)]
     return torch.tensor(turns, dtype=torch.float64, device=device)
 
 
-_kept_turns = functools.cache(_turns)  # never evicted: CUDA graphs hold their addresses
+_cached_turns = functools.cache(_turns)  # never evicted: CUDA graphs hold their addresses

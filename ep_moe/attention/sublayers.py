@@ -8,11 +8,11 @@ from ep_moe._utils.torch_compat import has_forward_hooks
 
 
 def normalized(norm: nn.RMSNorm, x: Tensor) -> Tensor:
-    return norm(x.to(norm.weight.dtype))  # they differ under autocast
+    return norm(x.to(norm.weight.dtype))  # the dtypes differ under autocast
 
 
 def plain_sublayer(layer: nn.Module, name: str, kind: type[nn.Module]) -> Any:
-    """Its weight is about to be used directly, which would skip what a wrapper, a hook or quantisation adds."""
+    """For a caller that uses its weight directly. Raises if that would skip a wrapper, a hook or quantisation."""
     module = getattr(layer, name)
     if type(module).forward is not kind.forward:
         raise TypeError(

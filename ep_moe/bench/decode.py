@@ -17,7 +17,7 @@ from ep_moe.models.decoder import Decoder
 from ep_moe.models.families import build_model
 from ep_moe.models.loading.loader import allocate
 from ep_moe.models.loading.vocabulary import Vocabulary
-from ep_moe.models.loading.weight_map import places_of
+from ep_moe.models.loading.weight_map import weight_slices
 from ep_moe.moe import Experts
 from ep_moe.training.replay import replay_routing
 
@@ -135,8 +135,8 @@ def _stock_model(model: Decoder) -> Any:
     with torch.device("meta"):
         stock = transformers.AutoModelForCausalLM.from_config(model.config, dtype=torch.bfloat16)
     views = {
-        name: model.get_parameter(place.target)[slice(None) if place.slots else place.rows]
-        for name, place in places_of(model)
+        name: model.get_parameter(piece.target)[slice(None) if piece.slots else piece.rows]
+        for name, piece in weight_slices(model)
     }
     stock.load_state_dict(views, assign=True)
     stock.model.rotary_emb = type(stock.model.rotary_emb)(model.config).to(stock.device)

@@ -17,8 +17,8 @@ from ep_moe.hf.experts import is_experts
 from ep_moe.hf.hub import pin_revision, weight_files
 from ep_moe.models.decoder import Decoder
 from ep_moe.models.families import build_model
+from ep_moe.models.loading.checkpoint import read_settings, read_vocabulary
 from ep_moe.models.loading.loader import open_checkpoint
-from ep_moe.models.loading.safetensors_files import read_settings, read_vocabulary
 from ep_moe.models.loading.vocabulary import Vocabulary, try_tokenizer
 from ep_moe.models.settings import UnsupportedModelError
 from ep_moe.parallel.collectives import world_group
@@ -112,7 +112,7 @@ def load_tokenizer(name: str, revision: str | None = None) -> Any:
 
 
 def load_model(name: str, config: Any, dtype: str, job: Job, revision: str | None) -> Any:
-    """The model on this rank's device, with this rank's share of the experts."""
+    """The model on this rank's device, with this rank's experts only."""
     model = load_whole_model(name, config, dtype, job, revision)
     with failing_as(f"cannot split the experts of '{name}'"):
         keep_shares(plan_splits(model, InferenceDispatcher))  # no collective: another rank may have failed to load

@@ -15,8 +15,7 @@ from ep_moe.cli.bench.common import JsonOption
 from ep_moe.cli.errors import CommandError, failing_as
 from ep_moe.cli.terminal import shown
 from ep_moe.cost_model.kernel_times import PACK_GB_PER_S
-from ep_moe.cost_model.layer import MAX_EP_SIZE, Estimate, Link, Setup, ep_sizes, estimate
-from ep_moe.cost_model.sizes import Sizes, sizes_of
+from ep_moe.cost_model.layer import MAX_EP_SIZE, Estimate, Link, Setup, Sizes, ep_sizes, estimate, sizes_of
 
 _MAX_GPUS = 2**16
 _HEADS = (

@@ -9,7 +9,7 @@ _UNSORTED_US = 12  # the same for one token and bf16 weights, which skip the sor
 
 
 class Curve(NamedTuple):
-    bits: float  # of a weight, with its share of the scales
+    bits: float  # of a weight, with its part of the scales
     read_gb_per_s: float
     tflops: float
     pair_ns: float
@@ -31,6 +31,6 @@ CURVES = {
 }
 
 
-def experts_in_use(held: int, share: float, tokens: int) -> float:
-    """How many of `held` experts get a token, on average, if each is chosen by that `share` of the tokens."""
-    return held * (1 - (1 - share) ** tokens)
+def experts_in_use(held: int, fraction: float, tokens: int) -> float:
+    """How many of `held` experts get a token, on average, if each is chosen by that `fraction` of the tokens."""
+    return held * (1 - (1 - fraction) ** tokens)

@@ -1,20 +1,72 @@
-"""One routed layer's forward pass on the busiest rank. Its steps run one after another: nothing overlaps."""
+"""The memory, traffic and time of one routed layer's forward pass, on the busiest rank.
 
+Dispatch, experts and combine run one after another, with no overlap. Routing is uniform, and a token is sent once to
+each rank that it needs.
+"""
+
+import functools
+import math
+from collections import Counter
 from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
 
 from ep_moe._utils.tensors import cdiv
 from ep_moe.cost_model.kernel_times import CURVES, PACK_GB_PER_S, experts_in_use
-from ep_moe.cost_model.sizes import Sizes
-from ep_moe.cost_model.traffic import count_rows, row_bytes
+from ep_moe.kernels.routing.expert_map import owned_experts
+from ep_moe.kernels.routing.topk import choose_experts
+from ep_moe.models.decoder import Decoder
+from ep_moe.models.layers import Choice, Gate, SparseMLP
 
 MAX_EP_SIZE = 256
+_LINE, _FP8_GROUP = 128, 128
+_SAMPLED_TOKENS = 8192
+
+
+class Sizes(NamedTuple):
+    """The sizes of a model that memory, traffic and time depend on."""
+
+    hidden: int
+    width: int
+    experts: int
+    top_k: int
+    choice: Choice = Choice()
+    shared_width: int = 0
+    routed_layers: int = 1
+    packable_weights: int = 0  # beside the routed experts: those that a quantised checkpoint packs
+    plain_weights: int = 0
+
+
+def sizes_of(model: Decoder) -> Sizes:
+    """The model may be on the meta device. In every family, the routed layers are alike."""
+    mlp = next(module for module in model.modules() if isinstance(module, SparseMLP))
+    experts = mlp.experts
+    packable = sum(
+        module.weight.numel()
+        for path, module in model.layers.named_modules()
+        if isinstance(module, nn.Linear) and not isinstance(module, Gate) and not path.endswith("kv_b_proj")
+    )
+    routed = model.routed_layers * sum(weight.numel() for weight in experts.parameters())
+    return Sizes(
+        experts.hidden_size,
+        experts.intermediate_size,
+        experts.num_experts,
+        mlp.gate.top_k,
+        mlp.gate.choice,
+        shared_width=0 if mlp.shared_experts is None else mlp.shared_experts.down_proj.in_features,
+        routed_layers=model.routed_layers,
+        packable_weights=packable,
+        plain_weights=sum(weight.numel() for weight in model.state_dict().values()) - routed - packable,
+    )
 
 
 class Link(NamedTuple):
     gb_per_s: float  # for one GPU, in each direction
     latency_us: float
 
-    def there_and_back_us(self, size: float) -> float:
+    def dispatch_and_combine_us(self, size: float) -> float:
         return 2 * self.latency_us + size / (self.gb_per_s * 1e3) if size else 0.0
 
 
@@ -43,7 +95,7 @@ class Estimate(NamedTuple):
 
 
 def ep_sizes(sizes: Sizes, gpus: int) -> list[int]:
-    """Those that use every GPU, and give each an expert."""
+    """The sizes that use every GPU, and give each an expert."""
     return [size for size in range(1, min(gpus, sizes.experts, MAX_EP_SIZE) + 1) if gpus % size == 0]
 
 
@@ -60,7 +112,9 @@ def estimate(sizes: Sizes, setup: Setup, ep_size: int, tokens: int) -> Estimate:
     packed, received, inside, between = (round(count * both_ways) for count in rows)
     # Pack reads the tokens and writes the rows. Combine does the reverse.
     kernels_us = (2 * tokens * 2 * sizes.hidden + packed) / (PACK_GB_PER_S * 1e3)
-    links_us = max(setup.inside_node.there_and_back_us(inside), setup.between_nodes.there_and_back_us(between))
+    links_us = max(
+        setup.inside_node.dispatch_and_combine_us(inside), setup.between_nodes.dispatch_and_combine_us(between)
+    )
     times = experts_us, kernels_us + links_us, experts_us + kernels_us + links_us
     return Estimate(ep_size, tokens, slots, weight_bytes, packed + received, inside, between, *times)
 
@@ -72,3 +126,54 @@ def _experts_us(sizes: Sizes, setup: Setup, ep_size: int, tokens: int, slots: in
     in_use = experts_in_use(slots, pairs / slots, all_tokens)
     shared = curve.experts_us(sizes.hidden, sizes.shared_width, 1, tokens) if sizes.shared_width else 0.0
     return curve.experts_us(sizes.hidden, sizes.width, in_use, pairs * all_tokens, all_tokens == 1) + shared
+
+
+class Rows(NamedTuple):
+    """For each token of a rank's batch, on the rank that has the most. A link counts its busier direction."""
+
+    packed: float  # for all ranks, itself included
+    received: float
+    inside_node: float
+    between_nodes: float
+
+
+def row_bytes(sizes: Sizes, fp8: bool) -> tuple[int, int]:
+    """Of a dispatched row, which has an fp32 weight and an int32 slot for each choice, and of a combined one."""
+    values = sizes.hidden + 4 * cdiv(sizes.hidden, _FP8_GROUP) if fp8 else 2 * sizes.hidden
+    return cdiv(values + 8 * sizes.top_k, _LINE) * _LINE, 2 * sizes.hidden
+
+
+def count_rows(sizes: Sizes, ep_size: int, gpus: int, gpus_per_node: int, imbalance: float = 1.0) -> Rows:
+    """Consecutive ranks share a set of experts, and a node. The busiest receives `imbalance` times the mean."""
+    fractions = _token_fractions(sizes, ep_size)
+    arriving = np.minimum(fractions * imbalance, 1)
+    inside = between = 0.0
+    # Past these, the way in which expert groups straddle nodes repeats.
+    for first in range(0, min(gpus, math.lcm(ep_size, gpus_per_node)), ep_size):
+        node = np.arange(first, first + ep_size) // gpus_per_node
+        apart = node[:, None] != node
+        near = ~apart & ~np.eye(ep_size, dtype=bool)
+        inside = max(inside, *(near @ fractions), *(near.sum(1) * arriving))
+        between = max(between, *(apart @ fractions), *(apart.sum(1) * arriving))
+    return Rows(float(fractions.sum()), float(ep_size * arriving.max()), float(inside), float(between))
+
+
+def _token_fractions(sizes: Sizes, ep_size: int) -> np.ndarray:
+    """The fraction of the tokens that need each rank."""
+    held = [owned_experts(ep_size, rank, sizes.experts) for rank in range(ep_size)]
+    ranks = np.repeat(np.arange(ep_size), [len(experts) for experts in held])[_sample_routing(sizes)]
+    needed = np.zeros((len(ranks), ep_size), bool)
+    np.put_along_axis(needed, ranks, True, 1)
+    # Ranks whose experts lie alike in the router's groups differ only by noise, which a maximum would pick up.
+    group_size = sizes.experts // sizes.choice.num_groups
+    kinds = [sorted(Counter(expert // group_size for expert in experts).values()) for experts in held]
+    fractions = needed.mean(0)
+    return np.array([fractions[[other == kind for other in kinds]].mean() for kind in kinds])
+
+
+@functools.cache
+def _sample_routing(sizes: Sizes) -> np.ndarray:
+    """ids [tokens, K] by the model's own router: group-limited routing spreads a token over nearly all kept groups."""
+    logits = np.random.RandomState(0).standard_normal((_SAMPLED_TOKENS, sizes.experts))
+    _, ids = choose_experts(torch.from_numpy(logits).float(), None, None, sizes.top_k, *sizes.choice, torch.int64)
+    return ids.numpy()

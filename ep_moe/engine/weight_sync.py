@@ -13,7 +13,7 @@ from ep_moe._utils.rounding import round_stochastically
 from ep_moe._utils.torch_compat import children_of
 from ep_moe.models.decoder import Decoder
 from ep_moe.models.loading.packed import PackedLinear
-from ep_moe.models.loading.weight_map import EMBEDDING, HEAD, Place, match
+from ep_moe.models.loading.weight_map import EMBEDDING, HEAD, WeightSlice, match
 from ep_moe.moe.quantized import QuantizedExperts
 from ep_moe.parallel.collectives import Group, all_gather_object, check_same, fail_together
 from ep_moe.parallel.dtensor import full_tensor, local_tensor, own_slices
@@ -39,15 +39,15 @@ class NewWeights:
                 head, embedding = self._state.pop(HEAD), self._state.get(EMBEDDING)
                 if embedding is not None and not torch.equal(local_tensor(head), local_tensor(embedding)):
                     raise ValueError(f"{HEAD} differs from {EMBEDDING}, but the Engine's model ties them")
-            self._places = match(model, "the new weights", {name: value.shape for name, value in self._state.items()})
-        check_same("the number of new tensors", len(self._places), group)
+            self._slices = match(model, "the new weights", {name: value.shape for name, value in self._state.items()})
+        check_same("the number of new tensors", len(self._slices), group)
 
     @torch.no_grad()
     def copy(self) -> None:
         """One tensor is gathered at a time. Experts that are already on the ranks that need them do not travel."""
-        nearby = {name for name, place in self._places.items() if _is_here(self._state[name], place)}
+        nearby = {name for name, piece in self._slices.items() if _is_here(self._state[name], piece)}
         nearby = nearby.intersection(*all_gather_object(nearby, self._group))
-        for name, place in self._places.items():
+        for name, piece in self._slices.items():
             fetch, first = (
                 (local_tensor, own_slices(self._state[name])[0].start) if name in nearby else (full_tensor, 0)
             )
@@ -55,7 +55,7 @@ class NewWeights:
             # Adapters are small, and not always split as their matrices are.
             own = slice(first, first + len(tensor))
             adapter = adapter and adapter.map(full_tensor).map(itemgetter(own))
-            for view, expert in place.views(getattr(*owner_of(self._model, place.target))):
+            for view, expert in piece.views(getattr(*owner_of(self._model, piece.target))):
                 if expert is None:
                     view.copy_(tensor)
                 elif adapter:
@@ -87,8 +87,8 @@ def _read(source: nn.Module | Mapping[str, Tensor]) -> tuple[dict[str, Tensor], 
     return state, adapters
 
 
-def _is_here(tensor: Tensor, place: Place) -> bool:
-    if place.slots is None or len(place.shape) < 3:
+def _is_here(tensor: Tensor, piece: WeightSlice) -> bool:
+    if piece.slots is None or len(piece.shape) < 3:
         return False
     here = range(len(tensor))[own_slices(tensor)[0]]
-    return local_tensor(tensor).shape[1:] == tensor.shape[1:] and all(expert in here for expert in place.slots.values())
+    return local_tensor(tensor).shape[1:] == tensor.shape[1:] and all(expert in here for expert in piece.slots.values())

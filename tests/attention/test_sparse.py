@@ -1,4 +1,4 @@
-"""`SparseMLA` and its `Indexer` against transformers' GLM-5.3 and DeepSeek-V3.2."""
+"""`SparseMLA` and its `Indexer` against transformers' GLM-5.3-Flash and DeepSeek-V3.2."""
 
 import pytest
 import torch

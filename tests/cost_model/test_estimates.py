@@ -6,9 +6,7 @@ import torch
 
 from benchmarks.fit_kernel_times import measured, ratios
 from ep_moe.cost_model.kernel_times import CURVES, PACK_GB_PER_S, experts_in_use
-from ep_moe.cost_model.layer import Link, Setup, estimate
-from ep_moe.cost_model.sizes import Sizes, sizes_of
-from ep_moe.cost_model.traffic import count_rows, row_bytes
+from ep_moe.cost_model.layer import Link, Setup, Sizes, count_rows, estimate, row_bytes, sizes_of
 from ep_moe.models.families import build_model
 from ep_moe.models.layers import Choice
 from tests.models.quantized_files import write_fp8

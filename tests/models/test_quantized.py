@@ -147,7 +147,7 @@ def test_a_gguf_files_tokenizer_and_chat_template_serve_the_command(tmp_path):
 
 def test_granites_splitter_takes_digits_one_by_one():
     pytest.importorskip("gguf")
-    from ep_moe.models.loading.gguf_tokenizer import vocabulary_of
+    from ep_moe.models.loading.gguf_file import vocabulary_of
 
     tokens = ["1", "2", "12", "Ġ", "ĠĠ"]
     metadata = {"model": "gpt2", "tokens": tokens, "token_type": [1] * 5, "merges": ["1 2", "Ġ Ġ"]}

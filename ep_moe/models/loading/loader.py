@@ -13,10 +13,9 @@ from ep_moe._utils.modules import owner_of
 from ep_moe.kernels.quant import QuantizedWeight
 from ep_moe.models.decoder import Decoder
 from ep_moe.models.layers import Gate, Linear
-from ep_moe.models.loading.checkpoint import Checkpoint, Stored
+from ep_moe.models.loading.checkpoint import Checkpoint, SafetensorsCheckpoint, Stored
 from ep_moe.models.loading.packed import PackedEmbedding, PackedLinear
-from ep_moe.models.loading.safetensors_files import SafetensorsCheckpoint
-from ep_moe.models.loading.weight_map import Place, match
+from ep_moe.models.loading.weight_map import WeightSlice, match
 from ep_moe.moe import Experts
 from ep_moe.moe.quantized import QuantizedExperts
 
@@ -44,8 +43,8 @@ def load(model: Decoder, checkpoint: Checkpoint, device: torch.device, dtype: to
         if model.lm_head is None and has_head:  # like transformers, we believe the tensor and not the config
             model.lm_head = Linear(model.config.hidden_size, model.config.vocab_size, False, device="meta")
         shapes = {name: tensor.shape for name, tensor in stored.items()}
-        places = match(model, f"'{checkpoint.name}'", shapes, checkpoint.renames)
-        _Loader(model, checkpoint.name, stored, places, device, dtype).run()
+        slices = match(model, f"'{checkpoint.name}'", shapes, checkpoint.renames)
+        _Loader(model, checkpoint.name, stored, slices, device, dtype).run()
     if model.lm_head is None and isinstance(model.embed_tokens, PackedEmbedding):
         model.lm_head = model.embed_tokens.head
 
@@ -71,25 +70,25 @@ class _Loader:
         model: Decoder,
         source: str,
         stored: dict[str, Stored],
-        places: dict[str, Place],
+        slices: dict[str, WeightSlice],
         device: torch.device,
         dtype: torch.dtype,
     ) -> None:
         self._model, self._source, self._stored, self._device, self._dtype = model, source, stored, device, dtype
-        self._by_target: dict[str, dict[str, Place]] = defaultdict(dict)
-        for name, place in places.items():
+        self._by_target: dict[str, dict[str, WeightSlice]] = defaultdict(dict)
+        for name, piece in slices.items():
             if (problem := stored[name].problem) is not None:
                 raise ValueError(f"in '{source}', {name} {problem}")
-            self._by_target[place.target][name] = place
+            self._by_target[piece.target][name] = piece
 
     def run(self) -> None:
         packed = {path: module for path, module in self._model.named_modules() if self._stays_packed(path, module)}
-        for target, places in self._by_target.items():
+        for target, slices in self._by_target.items():
             path, _, kind = target.rpartition(".")
             if path not in packed or kind == "bias":
                 tensor = allocate(self._model, target, self._device, self._dtype)
-                for name, place in places.items():
-                    for view, index in place.views(tensor):
+                for name, piece in slices.items():
+                    for view, index in piece.views(tensor):
                         part = self._read(name, index)
                         view.copy_(part if isinstance(part, Tensor) else part.dequantize())
         for path, module in packed.items():
@@ -131,8 +130,8 @@ class _Loader:
 
     def _stack(self, target: str) -> QuantizedWeight:
         by_slot = defaultdict(list)
-        for name, place in self._by_target[target].items():
-            for slot, index in (place.slots or {}).items():
+        for name, piece in self._by_target[target].items():
+            for slot, index in (piece.slots or {}).items():
                 by_slot[slot].append((name, index))
         return QuantizedWeight.stack(
             [QuantizedWeight.cat([self._read(*part) for part in by_slot[slot]]) for slot in sorted(by_slot)]

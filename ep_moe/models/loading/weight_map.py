@@ -1,4 +1,4 @@
-"""Matches a checkpoint's tensors to their places in a model, of which this rank may hold only some experts."""
+"""Maps a checkpoint's tensors to slices of a model's weights. This rank may hold only some of the experts."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -14,13 +14,13 @@ HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 _NUMBER = re.compile(r"\.\d+\.")
 
 
-class Place(NamedTuple):
+class WeightSlice(NamedTuple):
     """Where a stored tensor of `shape` goes: to some output `rows` of the model's tensor `target`."""
 
     shape: Sequence[int]
     target: str
     rows: slice = slice(None)
-    # For experts: by each slot that it fills, the index on its first axis, or None if it is that one expert.
+    # For experts: each local slot that it fills, with the index on its first axis, or None if it is a single expert.
     slots: Mapping[int, int | None] | None = None
 
     def views(self, tensor: Tensor) -> list[tuple[Tensor, int | None]]:
@@ -32,8 +32,8 @@ class Place(NamedTuple):
 
 def match(
     model: Decoder, source: str, shapes: Mapping[str, Sequence[int]], renames: Mapping[str, str] | None = None
-) -> dict[str, Place]:
-    """The place of each tensor, by its name in `source`. Raises unless they fill the model exactly."""
+) -> dict[str, WeightSlice]:
+    """The slice of each tensor, by its name in `source`. Raises unless they fill the model exactly."""
     names: dict[str, str] = {}  # ours -> theirs
     for theirs in shapes:
         ours = theirs
@@ -42,13 +42,13 @@ def match(
         if not any(re.search(pattern, ours) for pattern in model.unused) and names.setdefault(ours, theirs) != theirs:
             raise ValueError(f"{source} holds one tensor twice: as {names[ours]} and as {theirs}")
     examples = {_NUMBER.sub(".0.", ours): theirs for ours, theirs in names.items()}
-    places = {names.get(ours) or _as_stored(ours, examples): place for ours, place in places_of(model, examples)}
-    check_shapes(source, {name: shapes[name] for name in names.values()}, {k: p.shape for k, p in places.items()})
-    return places
+    slices = {names.get(ours) or _as_stored(ours, examples): piece for ours, piece in weight_slices(model, examples)}
+    check_shapes(source, {name: shapes[name] for name in names.values()}, {k: p.shape for k, p in slices.items()})
+    return slices
 
 
-def places_of(model: Decoder, examples: Collection[str] = ()) -> Iterator[tuple[str, Place]]:
-    """Under transformers' names. The `examples`, stored names with 0 for each number, show what is stored joined."""
+def weight_slices(model: Decoder, examples: Collection[str] = ()) -> Iterator[tuple[str, WeightSlice]]:
+    """By transformers' names. `examples` are stored names, with 0 for each number. They tell what is stored fused."""
 
     def stores(name: str) -> bool:
         return _NUMBER.sub(".0.", name) in examples
@@ -57,34 +57,36 @@ def places_of(model: Decoder, examples: Collection[str] = ()) -> Iterator[tuple[
         parent, _, child = path.rpartition(".")
         name = path if path == "lm_head" else f"model.{path}"
         if isinstance(module, Experts):
-            one_by_one = any(stores(f"{name}.0.{part}_proj.weight") for part in ("gate", "down"))
-            yield from _expert_places(name, path, module, one_by_one, one_by_one or stores(f"{name}.gate_proj"))
+            per_expert = any(stores(f"{name}.0.{part}_proj.weight") for part in ("gate", "down"))
+            yield from _expert_slices(name, path, module, per_expert, per_expert or stores(f"{name}.gate_proj"))
             continue
         parts = getattr(model.get_submodule(parent), "joined", {}).get(child)
         for kind, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
             start = 0
             for part, rows in (parts if parts and not stores(f"{name}.{kind}") else {child: len(tensor)}).items():
-                place = Place((rows, *tensor.shape[1:]), f"{path}.{kind}", slice(start, start + rows))
-                yield f"{name.removesuffix(child)}{part}.{kind}", place
+                piece = WeightSlice((rows, *tensor.shape[1:]), f"{path}.{kind}", slice(start, start + rows))
+                yield f"{name.removesuffix(child)}{part}.{kind}", piece
                 start += rows
 
 
-def _expert_places(
-    name: str, path: str, experts: Experts, one_by_one: bool, gate_apart: bool
-) -> Iterator[tuple[str, Place]]:
+def _expert_slices(
+    name: str, path: str, experts: Experts, per_expert: bool, gate_apart: bool
+) -> Iterator[tuple[str, WeightSlice]]:
     count, hidden, width = experts.num_experts, experts.hidden_size, experts.intermediate_size
     held = dict(enumerate(range(count) if experts.dispatcher is None else experts.dispatcher.local_experts))
     first = {"gate_proj": (0, width), "up_proj": (width, 2 * width)} if gate_apart else {"gate_up_proj": (0, 2 * width)}
-    matrices = {part: Place((b - a, hidden), f"{path}.gate_up_proj", slice(a, b)) for part, (a, b) in first.items()}
-    matrices["down_proj"] = Place((hidden, width), f"{path}.down_proj")
+    matrices = {
+        part: WeightSlice((b - a, hidden), f"{path}.gate_up_proj", slice(a, b)) for part, (a, b) in first.items()
+    }
+    matrices["down_proj"] = WeightSlice((hidden, width), f"{path}.down_proj")
     slots: dict[int, dict[int, int | None]] = {}
     for slot, expert in held.items():
         slots.setdefault(expert, {})[slot] = None
-    for part, place in matrices.items():
-        if one_by_one:
-            yield from ((f"{name}.{e}.{part}.weight", place._replace(slots=slots.get(e, {}))) for e in range(count))
+    for part, piece in matrices.items():
+        if per_expert:
+            yield from ((f"{name}.{e}.{part}.weight", piece._replace(slots=slots.get(e, {}))) for e in range(count))
         else:
-            yield f"{name}.{part}", place._replace(shape=(count, *place.shape), slots=held)
+            yield f"{name}.{part}", piece._replace(shape=(count, *piece.shape), slots=held)
 
 
 def _as_stored(missing: str, examples: Mapping[str, str]) -> str:
