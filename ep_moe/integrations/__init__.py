@@ -1,5 +1,5 @@
 """Adapters to other libraries. Importing this package imports none of them."""
 
-from ep_moe.integrations import deepspeed, transformers
+from ep_moe.integrations import deepspeed, documents, transformers
 
-__all__ = ["deepspeed", "transformers"]
+__all__ = ["deepspeed", "documents", "transformers"]
