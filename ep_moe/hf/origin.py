@@ -18,6 +18,7 @@ from ep_moe.hf.conversion import targets_of
 from ep_moe.hf.files import FLOATS, checksum, main_dtype, stored_tensors
 from ep_moe.hf.hub import INDEX, SINGLE_FILE, pin_revision
 from ep_moe.hf.peft import family_names
+from ep_moe.moe.module_state import own_state, state_of
 
 _ADVICE = "pass source=, a folder with that checkpoint, or carry_over=False to export only what training loaded"
 _LEAST_LIKENESS = 0.25  # training leaves weights well above it, and unrelated ones are near 0
@@ -69,8 +70,8 @@ class Origin:
 def note_origin(model: nn.Module) -> None:
     """Call it before the weights change, and before FSDP2 gives the model a class that transformers does not know."""
     found = list(filter(is_model, model.modules()))
-    if found and "_origin" not in vars(found[0]):
-        vars(found[0])["_origin"] = _find_origin(found[0])
+    if found and not (state := own_state(found[0])).origin_noted:
+        state.origin, state.origin_noted = _find_origin(found[0]), True
     for module in found:
         if conversion_rules(module) is None:
             from transformers.conversion_mapping import get_model_conversion_mapping
@@ -85,7 +86,7 @@ def origin_of(model: Any, source: Path | None) -> Origin | None:
     Raises SourceLostError unless all that training did not load is at hand.
     """
     note_origin(model)
-    origin = model._origin
+    origin = state_of(model).origin
     if source is not None and origin is None:
         raise ValueError(f"source is '{source}', but the model was not loaded from a checkpoint as a language model")
     if source is not None and isinstance(origin, str):

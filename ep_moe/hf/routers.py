@@ -19,6 +19,7 @@ from ep_moe._utils.torch_compat import outside_selective_checkpoint
 from ep_moe.hf.experts import is_experts
 from ep_moe.hf.scores import routing_of, scoring_of
 from ep_moe.moe import Router, Routing
+from ep_moe.moe.module_state import own_state, state_of, trackers_of
 from ep_moe.moe.tracker import Tracker
 
 _BIAS_NAMES = ("e_score_correction_bias", "expert_bias")
@@ -28,11 +29,11 @@ _CHOICE_NAMES = ("n_routed_experts", "num_router_classes")  # LongCat's and Zaya
 def watch_routers(model: nn.Module) -> list[Tracker]:
     """The trackers of all routers in `model`, in order. transformers' routers get one if they have none."""
     batch = _Batch()
-    unwatched = [(router, experts) for _, router, experts in _blocks(model) if not hasattr(router, "_tracker")]
+    unwatched = [(router, experts) for _, router, experts in _blocks(model) if state_of(router).tracker is None]
     for router, experts in unwatched:
-        router._tracker = Tracker(len(experts.down_proj), experts.down_proj.device, None)
-        router._tracker.num_choices = max(len(experts.down_proj), *(vars(router).get(n, 0) for n in _CHOICE_NAMES))
-        router.forward = functools.partial(_tracked_forward, router, router.forward, batch)
+        tracker = own_state(router).tracker = Tracker(len(experts.down_proj), experts.down_proj.device)
+        tracker.num_choices = max(tracker.num_experts, *(vars(router).get(name, 0) for name in _CHOICE_NAMES))
+        router.forward = functools.partial(_tracked_forward, router, router.forward, tracker, batch)
     if unwatched:
         for module in model.modules():
             names = list(inspect.signature(module.forward).parameters)
@@ -40,10 +41,6 @@ def watch_routers(model: nn.Module) -> list[Tracker]:
                 module.register_forward_pre_hook(functools.partial(batch.begin, names), with_kwargs=True)
                 module.register_forward_hook(batch.end, always_call=True)
     return trackers_of(model)
-
-
-def trackers_of(model: nn.Module) -> list[Tracker]:
-    return [module.__dict__["_tracker"] for module in model.modules() if "_tracker" in module.__dict__]
 
 
 def selection_biases(model: nn.Module) -> dict[nn.Module, Tensor]:
@@ -112,11 +109,11 @@ class _Batch:
 
 
 @torch.compiler.disable
-def _tracked_forward(router: Any, forward: Callable, batch: _Batch, x: Tensor, *args: Any, **kwargs: Any) -> tuple:
-    tracker: Tracker = router._tracker
-    if "_scoring" not in vars(router):
-        router._scoring = scoring_of(router, forward, x, args, kwargs)
-        tracker.score, tracker.fixed_choice = router._scoring.score, router._scoring.fixed_choice
+def _tracked_forward(
+    router: nn.Module, forward: Callable, tracker: Tracker, batch: _Batch, x: Tensor, *args: Any, **kwargs: Any
+) -> tuple:
+    if tracker.needs_probe:
+        tracker.scoring, tracker.needs_probe = scoring_of(router, forward, x, args, kwargs), False
     outputs: list[Tensor] = []
     skips: list[Tensor] = []
 
@@ -124,7 +121,7 @@ def _tracked_forward(router: Any, forward: Callable, batch: _Batch, x: Tensor, *
         with ExitStack() as modes:
             if forced is not None:
                 modes.enter_context(_Steering(forced, tracker.num_experts))
-            softmax = modes.enter_context(_SoftmaxInput()) if router._scoring.returns_probabilities else None
+            softmax = modes.enter_context(_SoftmaxInput()) if tracker.scoring.returns_probabilities else None
             outputs.extend(forward(x, *args, **kwargs))
         ids, weights, logits = routing_of(outputs)
         if logits.shape[1] == tracker.num_experts + 1:  # Zaya's last choice is no expert. It comes as 0, with weight 0.

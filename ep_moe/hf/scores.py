@@ -7,24 +7,18 @@ CPU. Whatever it does to normalise or scale them, a token's weights are in propo
 import inspect
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ep_moe._utils.torch_compat import children_of, own_tensors
-from ep_moe.moe.tracker import Routing, Score
+from ep_moe.moe.tracker import Routing, Scoring
 
 _TOKENS = 32
 _TOLERANCE = 1e-3  # in the logarithm of a weight
 # Its weights are softmaxes over the few logits nearest to each choice, which no formula for one logit gives.
 _BY_NAME = {"PhimoeTopKRouter": "softmax"}
-
-
-class Scoring(NamedTuple):
-    score: Score = None
-    returns_probabilities: bool = False  # in place of its logits
-    fixed_choice: bool = False  # the experts come from a table of tokens, whatever the scores
 
 
 def routing_of(outputs: Any) -> Routing:
@@ -50,9 +44,9 @@ def scoring_of(router: nn.Module, forward: Callable, *call: Any) -> Scoring:
 @torch.no_grad()
 def _probe(router: nn.Module, forward: Callable, x: Tensor, args: tuple, kwargs: dict[str, Any]) -> Scoring:
     generator = torch.Generator().manual_seed(0)
-    twin, tokens = _stand_in(router, generator), (*[1] * (x.ndim - 2), _TOKENS)
-    if getattr(twin, "top_k", None) == 1:  # one weight has no proportions
-        twin.top_k = 2
+    stand_in, tokens = _stand_in(router, generator), (*[1] * (x.ndim - 2), _TOKENS)
+    if getattr(stand_in, "top_k", None) == 1:  # one weight has no proportions
+        stand_in.top_k = 2
 
     def zeroed(value: Any) -> Any:
         """Beside x come selection biases [E], token ids, and states with a row for each token."""
@@ -64,7 +58,7 @@ def _probe(router: nn.Module, forward: Callable, x: Tensor, args: tuple, kwargs:
 
     def run() -> Routing:
         rows = torch.randn(*tokens, x.shape[-1], generator=generator)
-        return routing_of(forward(twin, rows, *map(zeroed, args), **{k: zeroed(v) for k, v in kwargs.items()}))
+        return routing_of(forward(stand_in, rows, *map(zeroed, args), **{k: zeroed(v) for k, v in kwargs.items()}))
 
     (ids, weights, logits), other = run(), run()
     fixed = torch.equal(ids, other.ids) and ids.shape[1] < logits.shape[1]
@@ -98,10 +92,10 @@ def _stand_in(module: nn.Module, generator: torch.Generator) -> Any:
             return torch.ones(tensor.shape)
         return torch.randn(tensor.shape, generator=generator) * 2 / tensor.shape[-1] ** 0.5
 
-    twin = object.__new__(type(module))
-    vars(twin).update({name: value for name, value in vars(module).items() if name != "forward"})
-    vars(twin).update(vars(nn.Module()), training=False)
-    for empty, tensors in zip(own_tensors(twin), own_tensors(module), strict=True):
+    stand_in = object.__new__(type(module))
+    vars(stand_in).update({name: value for name, value in vars(module).items() if name != "forward"})
+    vars(stand_in).update(vars(nn.Module()), training=False)
+    for empty, tensors in zip(own_tensors(stand_in), own_tensors(module), strict=True):
         empty.update({name: filled(tensor) for name, tensor in tensors.items()})
-    children_of(twin).update({name: _stand_in(child, generator) for name, child in module.named_children()})
-    return twin
+    children_of(stand_in).update({name: _stand_in(child, generator) for name, child in module.named_children()})
+    return stand_in

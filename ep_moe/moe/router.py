@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from ep_moe._utils import checks
 from ep_moe._utils.tensors import needs_grad, widen
 from ep_moe.kernels.routing.topk import SCORES, choose_experts
-from ep_moe.moe.tracker import Routing, Tracker
+from ep_moe.moe.module_state import own_state
+from ep_moe.moe.tracker import Routing, Scoring, Tracker
 from ep_moe.parallel.dtensor import uniform_
 
 
@@ -50,9 +51,9 @@ class Router(nn.Module):
     """A linear layer, a softmax or sigmoid score, and the `top_k` best experts, all in fp32.
 
     The weights are the chosen scores, divided by their sum if `normalize`, times `scale`. With `selection_bias`, the
-    buffer `bias` is added to the scores for choosing, but not for weighting. With `num_groups`, only the `top_groups`
-    groups of consecutive experts can be chosen from. A group ranks by the sum of its `group_voters` best scores: 2 as in
-    DeepSeek-V3, or 1 as in DeepSeek-V2.
+    buffer `bias` is added to the scores for choosing, but not for weighting. With `num_groups`, only the best
+    `top_groups` groups of consecutive experts can be chosen from. A group ranks by the sum of its `group_voters` best
+    scores: 2 as in DeepSeek-V3, or 1 as in DeepSeek-V2.
     """
 
     bias: Tensor | None
@@ -82,7 +83,7 @@ class Router(nn.Module):
         self.weight = nn.Parameter(torch.empty(num_experts, hidden_size, device=device, dtype=dtype))
         bias = torch.empty(num_experts, device=device, dtype=torch.float32) if selection_bias else None
         self.register_buffer("bias", bias)
-        self._tracker = Tracker(num_experts, self.weight.device, score)
+        self._tracker = own_state(self).tracker = Tracker(num_experts, self.weight.device, Scoring(score))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

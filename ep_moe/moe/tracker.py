@@ -43,8 +43,13 @@ class Forward(NamedTuple):
 # A router's decision for [T, H] tokens. Given ids [T, K], it takes those, except for the tokens where they are -1.
 Choose = Callable[[Tensor | None], Routing]
 
-# "softmax", "sigmoid", a function from logits to scores, or None if it is not known.
-Score = str | Callable[[Tensor], Tensor] | None
+
+class Scoring(NamedTuple):
+    """How a router turns its logits into scores, which the balance loss must know."""
+
+    score: str | Callable[[Tensor], Tensor] | None = None  # "softmax", "sigmoid", a function, or None if unknown
+    returns_probabilities: bool = False  # in place of its logits
+    fixed_choice: bool = False  # the experts come from a table of tokens (hash routing), so no loss can balance them
 
 
 class Tracker:
@@ -58,10 +63,11 @@ class Tracker:
         cls._all.add(tracker)
         return tracker
 
-    def __init__(self, num_experts: int, device: torch.device, score: Score) -> None:
-        self.num_experts, self.score = num_experts, score
+    def __init__(self, num_experts: int, device: torch.device, scoring: Scoring | None = None) -> None:
+        self.num_experts = num_experts
+        self.scoring = scoring or Scoring()
+        self.needs_probe = scoring is None  # a transformers router's scoring is found out at its first call
         self.num_choices = num_experts  # some routers can also choose no expert, by an id past the last
-        self.fixed_choice = False  # the scores only weigh the experts, so no loss can balance them
         # Pairs routed to each expert, then pairs dropped. Not a buffer, which DDP would overwrite with rank 0's.
         self.counts = torch.zeros(num_experts + 1, dtype=torch.int64, device=device)
         self.capacity_factor: float | None = None

@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from ep_moe._utils.modules import plain_name
 from ep_moe.moe.lora import LoRA
+from ep_moe.moe.module_state import training_group
 from ep_moe.parallel.collectives import Group, world_group
 from ep_moe.parallel.dtensor import full_tensor
 from ep_moe.sharding.find import find_experts, matrices_of
@@ -19,8 +20,7 @@ LOCAL_EXPERTS = "deepspeed_moe.experts.deepspeed_experts."
 
 def group_of(model: nn.Module) -> Group:
     """The ranks that hold `model` between them."""
-    inside = (vars(module)["_training_group"] for module in model.modules() if "_training_group" in vars(module))
-    return next(inside, world_group())
+    return training_group(model) or world_group()
 
 
 def logical_state(model: nn.Module) -> dict[str, Any]:

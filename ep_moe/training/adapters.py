@@ -13,6 +13,7 @@ from ep_moe.hf.files import check_shapes
 from ep_moe.hf.origin import note_origin
 from ep_moe.hf.routers import selection_biases
 from ep_moe.moe.lora import LoRA
+from ep_moe.moe.module_state import state_of
 from ep_moe.parallel.collectives import all_gather_object, fail_together, is_first
 from ep_moe.parallel.dtensor import fill_from
 from ep_moe.sharding.find import find_experts, matrices_of
@@ -46,7 +47,7 @@ def add_lora(model: _Model, rank: int, *, alpha: float | None = None) -> _Model:
     found = find_experts(model)
     if adapter_settings(model):
         raise ValueError(f"{type(model).__name__} already has adapters")
-    if any(getattr(m, "dispatcher", None) is not None and not hasattr(m, "_expert_mesh") for m in found.values()):
+    if any(getattr(m, "dispatcher", None) is not None and state_of(m).expert_mesh is None for m in found.values()):
         raise ValueError("the experts are already split: add adapters before shard_experts or deepspeed.initialize")
     note_origin(model)
     model.requires_grad_(False)
@@ -124,7 +125,7 @@ def _adapter_for(module: Any, rank: int, alpha: float) -> LoRA:
     device = module.down_proj.device
     # Drawn whole on the CPU, so that one seed gives the same adapters on any device and at any world size.
     lora = LoRA(*_sizes(module), rank, alpha, "meta" if device.type == "meta" else "cpu")
-    if (mesh := getattr(module, "_expert_mesh", None)) is None:
+    if (mesh := state_of(module).expert_mesh) is None:
         return lora.to(device)
     for name, parameter in list(lora.named_parameters()):
         setattr(lora, name, as_dtensor(parameter, mesh, device, by_expert=True))

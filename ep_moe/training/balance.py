@@ -15,8 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ep_moe._utils.tensors import widen
 from ep_moe._utils.torch_compat import after_backward, backward_retains_graph, in_backward, leaves, start_backward_at
-from ep_moe.hf.routers import selection_biases, trackers_of, watch_routers
+from ep_moe.hf.routers import selection_biases, watch_routers
 from ep_moe.kernels.routing.counts import count_pairs
+from ep_moe.moe.module_state import ModuleState, own_state, routers_in, state_of, states_in, trackers_of
 from ep_moe.moe.passes import seen_in_graph
 from ep_moe.moe.tracker import Forward, Tracker, routed_before_graph
 from ep_moe.sharding.find import find_experts
@@ -44,20 +45,20 @@ def aux_loss(model: nn.Module) -> Tensor:
         return (probabilities(tracker, logits) * counts).sum(1) * logits.shape[1] / counts.sum().clamp(min=1)
 
     def probabilities(tracker: Tracker, logits: Tensor) -> Tensor:
-        if tracker.score is None:
-            name, router = next(pair for pair in model.named_modules() if vars(pair[1]).get("_tracker") is tracker)
+        if (score := tracker.scoring.score) is None:
+            name, router = next(pair for pair in routers_in(model).items() if state_of(pair[1]).tracker is tracker)
             raise ValueError(
                 f"the weights of {name} ({type(router).__name__}) follow neither a softmax nor a sigmoid of its "
                 "logits, nor a score function that it holds, so its balance loss is not known"
             )
-        if callable(tracker.score):
-            scores = tracker.score(logits)
+        if callable(score):
+            scores = score(logits)
             return scores / scores.sum(1, keepdim=True).clamp(min=1e-20)
         # A softmax of log-sigmoids gives each sigmoid's share of their sum.
-        return (F.logsigmoid(logits) if tracker.score == "sigmoid" else logits).softmax(1)
+        return (F.logsigmoid(logits) if score == "sigmoid" else logits).softmax(1)
 
     calls = _last_pass(model)
-    if balanced := [(tracker, call) for tracker, call in calls if not tracker.fixed_choice]:
+    if balanced := [(tracker, call) for tracker, call in calls if not tracker.scoring.fixed_choice]:
         return _mean_over_tokens(model, balanced, balance)
     return _mean_over_tokens(model, calls, lambda tracker, call, logits: 0 * logits[:, 0])
 
@@ -91,7 +92,7 @@ def update_balance(model: nn.Module, rate: float = 1e-3) -> None:
     if not 0 <= rate < math.inf:
         raise ValueError(f"rate is {rate}, expected a finite number of at least 0")
     trackers = watched(model)
-    biases: dict[Any, Tensor] = {router._tracker: bias for router, bias in selection_biases(model).items()}
+    biases = {state_of(router).tracker: bias for router, bias in selection_biases(model).items()}
     if not biases:
         raise ValueError(
             f"no router in {type(model).__name__} has a selection bias: use Router(selection_bias=True), or aux_loss"
@@ -123,19 +124,19 @@ def watched(model: nn.Module) -> list[Tracker]:
     )
 
 
-def tie_losses_to_output(model: nn.Module) -> None:
-    """FSDP2 starts its backward pass at the model's outputs, so the losses here must pass them even when used alone."""
-    trackers = trackers_of(model)
+def anchor_losses_to_output(model: nn.Module) -> None:
+    """FSDP2 starts its backward pass at the model's outputs, so even a balancing loss alone must depend on them."""
+    state, trackers = own_state(model), trackers_of(model)
 
     @torch.compiler.disable
     def forget(module: Any, args: tuple) -> None:
         if not in_backward():  # the model may ask for its own losses
-            module._tie = None
+            state.anchor = None
 
     @torch.compiler.disable
     def remember(module: Any, args: tuple, output: Any) -> None:
         if outputs := [tensor for tensor in _tensors(output) if tensor.requires_grad]:
-            module._tie = _Tie(module, trackers, outputs)
+            state.anchor = OutputAnchor(state, trackers, outputs)
             if torch.__version__ < "2.13":  # its FSDP2 misses tensors in dataclasses
                 start_backward_at(module, outputs)
         elif output is None and sys.exc_info()[0] and not in_backward():  # it failed, and no backward pass will come
@@ -146,14 +147,15 @@ def tie_losses_to_output(model: nn.Module) -> None:
     model.register_forward_hook(remember, always_call=True)
 
 
-class _Tie:
+class OutputAnchor:
     """A zero that depends on the outputs of the model's last pass, until a backward pass has used up their graph.
 
-    Kept any longer, the graph would keep the model alive through what activation checkpointing has put in it.
+    The losses add it to their result. Kept any longer, the graph would keep the model alive through what activation
+    checkpointing has saved in it.
     """
 
-    def __init__(self, model: Any, trackers: list[Tracker], outputs: list[Tensor]) -> None:
-        self.zero, self._model, self._trackers = _Zero.apply(*outputs), model, trackers
+    def __init__(self, state: ModuleState, trackers: list[Tracker], outputs: list[Tensor]) -> None:
+        self.zero, self._state, self._trackers = _Zero.apply(*outputs), state, trackers
         reached = weakref.WeakMethod(self._reached)
         for output in outputs:
             if output.grad_fn is not None:
@@ -164,8 +166,8 @@ class _Tie:
             after_backward(self._release)
 
     def _release(self) -> None:
-        if self._model._tie is self:
-            self._model._tie = None
+        if self._state.anchor is self:
+            self._state.anchor = None
             for tracker in self._trackers:
                 tracker.release_graph()
 
@@ -226,9 +228,8 @@ def _mean_over_tokens(
         else:
             terms = by_token(tracker, call, logits.masked_fill(call.padding, 0)).masked_fill(call.padding[:, 0], 0)
             losses.append(terms.sum() / (~call.padding).sum().clamp(min=1))
-    ties = [module.__dict__.get("_tie") for module in model.modules()]
     mean = torch.stack([loss.to(losses[0].device) for loss in losses]).mean()
-    return sum((tie.zero for tie in ties if tie is not None), mean)
+    return sum((state.anchor.zero for state in states_in(model) if state.anchor is not None), mean)
 
 
 def _counts(model: nn.Module) -> Tensor:

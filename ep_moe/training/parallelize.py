@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from ep_moe.hf.origin import note_origin
 from ep_moe.hf.packed_rows import guard_packed_rows
 from ep_moe.hf.routers import selection_biases, watch_routers
+from ep_moe.moe.module_state import own_state, routers_in
 from ep_moe.parallel import Dispatcher, init_distributed
 from ep_moe.parallel.collectives import check_same, fail_together, world_group
 from ep_moe.parallel.cpu_group import cpu_group
@@ -23,7 +24,7 @@ from ep_moe.parallel.devices import device_for
 from ep_moe.parallel.dtensor import copy_from_first, local_tensor
 from ep_moe.parallel.meshes import Meshes, build_meshes
 from ep_moe.sharding.split import check_even, check_untied, forbid_save_pretrained, plan_splits
-from ep_moe.training.balance import tie_losses_to_output
+from ep_moe.training.balance import anchor_losses_to_output
 from ep_moe.training.fsdp.expert_shards import distribute_experts
 from ep_moe.training.fsdp.hooks import Passes
 from ep_moe.training.fsdp.replicated import Place, replicate
@@ -88,7 +89,7 @@ def _parallelize(
             replicated += _shard_dense(block, meshes, replace(policy, output_dtype=None), apart)
         if not isinstance(root, FSDPModule):
             replicated += _shard_dense(root, meshes, policy, apart)
-        tie_losses_to_output(root)
+        anchor_losses_to_output(root)
     host = cpu_group(meshes.group)
     Passes(model, roots, experts, replicated, meshes, host)
     guard_packed_rows(model, host)
@@ -98,7 +99,7 @@ def _parallelize(
     kept = set(model.parameters())
     refuse_optimizers_of([parameter for parameter in originals if parameter not in kept])
     forbid_save_pretrained(model)
-    vars(model).update(_training_group=meshes.group, _training_device=meshes.device)
+    own_state(model).group, own_state(model).device = meshes.group, meshes.device
 
 
 def _device_type(model: nn.Module) -> str:
@@ -172,7 +173,7 @@ def _shard_dense(module: Any, meshes: Meshes, policy: MixedPrecisionPolicy, apar
 
 def _always_called(module: Any) -> list[nn.Module]:
     """Routers and a language model's head can be units of their own, as no rank leaves them out."""
-    found = [child for child in module.modules() if "_tracker" in vars(child)]
+    found = list(routers_in(module).values())
     if hasattr(module, "lm_head") and not getattr(getattr(module, "config", None), "tie_word_embeddings", True):
         found.append(module.lm_head)
     return found

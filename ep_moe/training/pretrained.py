@@ -22,6 +22,7 @@ from ep_moe.hf.fingerprint import check_same_model
 from ep_moe.hf.hub import HUB_OPTIONS, model_file, pin_revision, weight_files
 from ep_moe.hf.manifest import check_export
 from ep_moe.hf.origin import read_origin
+from ep_moe.moe.module_state import own_state
 from ep_moe.parallel import init_distributed
 from ep_moe.parallel.collectives import Group, all_gather_object, fail_together, is_first, world_group
 from ep_moe.parallel.dtensor import fill_from
@@ -74,7 +75,8 @@ def from_pretrained(
             sources, unused = match_sources(model, stored)
             _untie_what_differs(model, sources)
             _check_complete(name, model, {key: size for s in sources for key, size in s.shapes(model).items()})
-            model._origin = read_origin(model, folder, stored, writes=is_first(group))
+            origin = read_origin(model, folder, stored, writes=is_first(group))
+            own_state(model).origin, own_state(model).origin_noted = origin, True
         model.name_or_path = model.config.name_or_path = name
         if unused:
             warnings.warn(
@@ -250,6 +252,7 @@ def _materialize(model: Any, **options: Any) -> torch.device:
         setattr(*owner_of(model, name), torch.zeros_like(buffer, device="cpu"))
     init_model(model)
     parallelize(model, **options)
-    device = model._training_device
+    device = own_state(model).device
+    assert device is not None
     model._apply(lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor)
     return device

@@ -9,9 +9,10 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-# Both empty themselves, unless something still holds the parameters.
+# Each is keyed weakly, and so keeps nothing alive.
 _replaced = WeakIdKeyDictionary()
 _added_beside = WeakIdKeyDictionary()  # for a frozen parameter, those that train in its place
+_passed = WeakIdKeyDictionary()  # optimizers whose adapters were found to be trained
 
 
 def refuse_optimizers_of(parameters: list[nn.Parameter]) -> None:
@@ -38,7 +39,7 @@ def _check_every_step() -> None:
 def _check(optimizer: Optimizer, *unused: object) -> None:
     if _replaced and any(parameter in _replaced for parameter in parameters_of(optimizer)):
         raise RuntimeError("this optimizer holds parameters that parallelize has replaced: build it after parallelize")
-    if _added_beside and not vars(optimizer).get("_knows_adapters"):
+    if _added_beside and optimizer not in _passed:
         held = list(parameters_of(optimizer))
         for adapters in {id(added): added for added in map(_added_beside.get, held) if added}.values():
             if not any(parameter.requires_grad for parameter in held) or not _are_trained(adapters, optimizer):
@@ -46,7 +47,7 @@ def _check(optimizer: Optimizer, *unused: object) -> None:
                     "this optimizer holds the model's old parameters and none of its adapters: build it after "
                     "add_lora, or whatever else added them"
                 )
-            vars(optimizer)["_knows_adapters"] = True
+            _passed[optimizer] = None
 
 
 def _are_trained(adapters: WeakIdKeyDictionary, optimizer: Optimizer) -> bool:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from ep_moe.hf.files import check_shapes
 from ep_moe.hf.routers import selection_biases
+from ep_moe.moe.module_state import training_group
 from ep_moe.parallel.collectives import all_gather_object, fail_together, is_first
 from ep_moe.sharding.state import check_can_load, group_of, logical_state, plain_name
 from ep_moe.training.adapters import adapter_settings
@@ -66,7 +67,7 @@ def load_checkpoint(path: str | os.PathLike, model: nn.Module, optimizer: Optimi
     A checkpoint that is damaged or does not fit is refused before anything changes.
     """
     path = Path(path)
-    source, group = f"the checkpoint '{path}'", getattr(model, "_training_group", None)
+    source, group = f"the checkpoint '{path}'", training_group(model)
     with fail_together(group):
         check_can_load(model)
         folder = named_state(path)

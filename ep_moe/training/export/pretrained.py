@@ -12,6 +12,7 @@ from torch import nn
 from ep_moe._utils.checks import FLOAT_DTYPES, check_choice
 from ep_moe._utils.files import explain_write_errors
 from ep_moe.hf.origin import Origin, SourceLostError, note_origin, origin_of
+from ep_moe.moe.module_state import state_of
 from ep_moe.parallel.collectives import Group, fail_together, is_first
 from ep_moe.sharding.state import group_of
 from ep_moe.training.export.config import generation_config, save_config, save_processor
@@ -95,7 +96,7 @@ def _transformers_model(model: nn.Module) -> Any:
 
 
 def _is_source(path: Path, model: Any, source: Path | None) -> bool:
-    folders = [source, getattr(model._origin, "folder", None)]
+    folders = [source, getattr(state_of(model).origin, "folder", None)]
     return any(folder is not None and folder.resolve() == path.resolve() for folder in folders)
 
 

@@ -18,6 +18,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from ep_moe._utils.modules import owner_of
+from ep_moe.moe.module_state import own_state
 from ep_moe.parallel.meshes import Meshes
 from ep_moe.sharding.split import Split, attach_dispatcher
 
@@ -36,7 +37,7 @@ def distribute_experts(split: Split, meshes: Meshes, policy: MixedPrecisionPolic
         if by_fsdp:
             sharded.add(spread)
     attach_dispatcher(module, dispatcher)
-    module._expert_mesh = mesh
+    own_state(module).expert_mesh = mesh
     module.forward = functools.partial(_forward_on_parts, module, module.forward, policy)
     if sharded:
         fully_shard(

@@ -1,0 +1,64 @@
+"""Everything that ep_moe records about a module, in one attribute of it: `module._ep_moe`.
+
+Most of these modules are of other people's classes. Only `dispatcher` and `lora` are attributes of their own, since
+users read the first and the second is in state-dict keys. The state is copied, pickled and freed with its module.
+"""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from ep_moe.moe.tracker import Tracker
+
+if TYPE_CHECKING:
+    from ep_moe.hf.origin import Origin
+    from ep_moe.training.balance import OutputAnchor
+
+
+@dataclass(eq=False)
+class ModuleState:
+    tracker: Tracker | None = None  # of a router
+    expert_mesh: DeviceMesh | None = None  # of experts that `parallelize` has split
+    # Of the model that was passed to `parallelize`:
+    group: dist.ProcessGroup | None = None
+    device: torch.device | None = None
+    anchor: "OutputAnchor | None" = None  # of a module that the user calls, from its forward pass until backward
+    # Of a transformers model: the checkpoint that it came from, why that is unknown, or None for fresh weights.
+    origin: "Origin | str | None" = None
+    origin_noted: bool = False
+
+
+def own_state(module: nn.Module) -> ModuleState:
+    """The state of this very module, to write to. It is attached on first use, and never to a module inside it."""
+    if "_ep_moe" not in vars(module):
+        vars(module)["_ep_moe"] = ModuleState()
+    return vars(module)["_ep_moe"]
+
+
+def state_of(module: nn.Module) -> ModuleState:
+    """To read only. It sees through wrappers that forward attributes, as PEFT's and torch.compile's do."""
+    return getattr(module, "_ep_moe", None) or ModuleState()
+
+
+def states_in(model: nn.Module) -> list[ModuleState]:
+    """Each state once, whatever wraps its module, in the order of `model.modules()`."""
+    return [module.__dict__["_ep_moe"] for module in model.modules() if "_ep_moe" in module.__dict__]
+
+
+def trackers_of(model: nn.Module) -> list[Tracker]:
+    return [state.tracker for state in states_in(model) if state.tracker is not None]
+
+
+def routers_in(model: nn.Module) -> dict[str, nn.Module]:
+    """The modules that own those trackers, by name."""
+    with_state = {name: module for name, module in model.named_modules() if "_ep_moe" in vars(module)}
+    return {name: module for name, module in with_state.items() if own_state(module).tracker is not None}
+
+
+def training_group(model: nn.Module) -> dist.ProcessGroup | None:
+    """The ranks over which `parallelize` has split `model`, or a module inside it."""
+    return next((state.group for state in states_in(model) if state.group is not None), None)
