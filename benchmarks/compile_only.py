@@ -2,32 +2,33 @@
 
 import re
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 from unittest import mock
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 from ep_moe.kernels.common import runtime
+from ep_moe.kernels.common.runtime import Backend, Gpu
 
 H100_SHARED_BYTES = 227 * 1024
 
 
 class Card(NamedTuple):
     target: GPUTarget
-    gpu: runtime.Gpu
+    gpu: Gpu
 
 
 CARDS = {
-    "H100": Card(GPUTarget("cuda", 90, 32), runtime.Gpu(True, 132, 227)),
-    "A100": Card(GPUTarget("cuda", 80, 32), runtime.Gpu(False, 108, 163, has_fp8=False)),
-    "L40S": Card(GPUTarget("cuda", 89, 32), runtime.Gpu(False, 142, 99)),
-    "B200": Card(GPUTarget("cuda", 100, 32), runtime.Gpu(False, 148, 227)),
-    "MI300": Card(GPUTarget("hip", "gfx942", 64), runtime.Gpu(False, 304, 64)),
+    "H100": Card(GPUTarget("cuda", 90, 32), Gpu(132, 227, "wgmma", has_tma=True, has_pdl=True)),
+    "A100": Card(GPUTarget("cuda", 80, 32), Gpu(108, 163, has_fp8=False)),
+    "L40S": Card(GPUTarget("cuda", 89, 32), Gpu(142, 99)),
+    "B200": Card(GPUTarget("cuda", 100, 32), Gpu(148, 227, "tcgen05", has_tma=True)),
+    "MI300": Card(GPUTarget("hip", "gfx942", 64), Gpu(304, 64, "mfma")),
 }
 
 
@@ -50,24 +51,31 @@ class _NoDriver(NamedTuple):
         return CARDS[self.card].target
 
 
+class _CompileOnly(Backend):
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+        self.compiled: list[Any] = []
+
+    def use_kernel(self, tensor: torch.Tensor) -> bool:
+        return True
+
+    def gpu_of(self, device: torch.device) -> Gpu:
+        return self.gpu
+
+    def launch(self, kernel: Any, programs: int, on: torch.Tensor, args: tuple, options: dict[str, Any]) -> None:
+        self.compiled.append(kernel.warmup(*args, grid=(programs,), **options))
+
+
 @contextmanager
 def compile_only(card: str = "H100") -> Iterator[list[Any]]:
     """Inside the block, operators on CPU tensors compile their kernels into the yielded list and compute nothing."""
-    compiled: list[Any] = []
-
-    def compile_kernel(kernel: Any, programs: int, on: Any, *args: Any, **options: Any) -> None:
-        compiled.append(kernel.warmup(*args, grid=(programs,), **options))
-
-    stand_ins = {"launch": compile_kernel, "use_kernel": lambda _: True, "gpu_of": lambda _: CARDS[card].gpu}
-    with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", _NoDriver(card)))
-        if CARDS[card].target.backend == "hip":
-            stack.enter_context(mock.patch("torch.version.hip", "7.0"))
-        for name, module in list(sys.modules.items()):
-            if name.startswith("ep_moe.kernels."):
-                for attribute in stand_ins.keys() & vars(module).keys():
-                    stack.enter_context(mock.patch.object(module, attribute, stand_ins[attribute]))
-        yield compiled
+    target, gpu = CARDS[card]
+    with (
+        mock.patch.object(runtime, "_backend", _CompileOnly(gpu)) as backend,
+        mock.patch.object(triton.runtime.driver, "_active", _NoDriver(card)),
+        mock.patch("torch.version.hip", "7.0" if target.backend == "hip" else None),
+    ):
+        yield backend.compiled
 
 
 def _dump(kernel: Any, option: str) -> str:

@@ -17,6 +17,7 @@ HAS_GPU = torch.cuda.is_available()
 # Triton reads the variable as each kernel is defined. Later it only selects between kernel and reference.
 os.environ["TRITON_INTERPRET"] = "0" if HAS_GPU else "1"
 importlib.import_module("ep_moe")
+importlib.import_module("triton.experimental.gluon")  # refuses to load later, unless the variable is as it is now
 del os.environ["TRITON_INTERPRET"]
 if not HAS_GPU:
     importlib.import_module("tests.interpreter").speed_up()

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from ep_moe.kernels.common.runtime import Gpu
+from ep_moe.kernels.common.runtime import backend, gpu_of
 from ep_moe.kernels.gemm import tiles
 from ep_moe.kernels.routing import rows, sort
 from tests.oracles import skip_interpreted_bf16
@@ -26,11 +26,22 @@ def many_tokens(monkeypatch):
         monkeypatch.setattr(module, "use_kernel", lambda tensor: tensor.is_cuda)
 
 
+@pytest.fixture
+def change_gpu(triton_device, monkeypatch):
+    """A function that replaces fields of the `Gpu` that every operator sees."""
+
+    def change(**fields):
+        gpu = gpu_of(triton_device)._replace(**fields)
+        monkeypatch.setattr(backend(), "gpu_of", lambda device: gpu)
+
+    return change
+
+
 @pytest.fixture(params=["hopper", "hopper-tall", "portable"])
-def gpu_path(request, triton_device, many_tokens, monkeypatch):
+def gpu_path(request, triton_device, many_tokens, change_gpu, monkeypatch):
     """Runs the test on the tiles of each kind of GPU, and on Hopper's tiles of either height, whatever the size."""
-    hopper = request.param != "portable"
-    if hopper and not tiles.gpu_of(triton_device).is_hopper:
+    if request.param == "portable":
+        change_gpu(has_tma=False)
+    elif not gpu_of(triton_device).runs_hopper_kernels:
         pytest.skip("needs a Hopper GPU: Gluon has no interpreter")
-    monkeypatch.setattr(tiles, "gpu_of", lambda device: Gpu(hopper, 3))
     monkeypatch.setattr(tiles, "_TALL_ROWS", 0 if request.param == "hopper-tall" else torch.inf)

@@ -64,21 +64,30 @@ def test_an_a100_refuses_an_fp8_cache():
 
 @pytest.mark.parametrize(
     ("card", "hip", "major", "minor", "shared_bytes"),
-    [("A100", None, 8, 0, 166912), ("L40S", None, 8, 9, 101376), ("H100", None, 9, 0, 232448), ("MI300", "7", 9, 4, 0)],
+    [
+        ("A100", None, 8, 0, 166912),
+        ("L40S", None, 8, 9, 101376),
+        ("H100", None, 9, 0, 232448),
+        ("B200", None, 10, 0, 232448),
+        ("MI300", "7", 9, 4, 0),
+    ],
 )
 def test_a_card_is_known_by_its_properties(monkeypatch, card, hip, major, minor, shared_bytes):
     expected = CARDS[card].gpu
     properties = SimpleNamespace(
-        major=major, minor=minor, multi_processor_count=expected[1], shared_memory_per_block_optin=shared_bytes
+        major=major,
+        minor=minor,
+        multi_processor_count=expected.multiprocessors,
+        shared_memory_per_block_optin=shared_bytes,
     )
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
-    assert runtime.gpu_of.__wrapped__(torch.device("cuda", 0)) == expected
+    assert runtime.Backend.gpu_of.__wrapped__(torch.device("cuda", 0)) == expected
 
 
 def test_a_kernel_that_does_not_fit_names_the_card(monkeypatch):
     kernel = mock.MagicMock(__name__="_wide_kernel")
-    kernel[1,].side_effect = triton.OutOfResources(81920, 65536, "shared memory")
+    kernel.run.side_effect = triton.OutOfResources(81920, 65536, "shared memory")
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "MI300X")
     with pytest.raises(ValueError, match=r"too large for the MI300X: _wide_kernel needs 81920 .* at most 65536"):
         runtime.launch(kernel, 1, torch.zeros(1))

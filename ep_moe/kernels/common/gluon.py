@@ -1,4 +1,8 @@
-"""What the Gluon kernels share: descriptors for the tensor memory accelerator (TMA), and its barriers."""
+"""What the Gluon kernels share: descriptors for the tensor memory accelerator (TMA), shared memory and mbarriers.
+
+A box is the block of a tensor that one TMA instruction moves. Gluon is experimental and only Hopper needs it, so
+operators import the modules that use it inside the branch that launches them, and never at the top of a file.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -11,24 +15,10 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.tools.ragged_tma import create_ragged_descriptor
 
-from ep_moe.kernels.common.runtime import gpu_of
-
 # Triton renamed these after 3.6.
 start_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 start_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
-
-
-def suits_tma(matrix: Tensor) -> bool:
-    *outer, inner = matrix.stride()
-    aligned = matrix.data_ptr() % 16 == 0 and all(step > 0 and step * matrix.itemsize % 16 == 0 for step in outer)
-    return aligned and inner == 1 and matrix.numel() > 0
-
-
-def can_load(first: Tensor, *others: Tensor | None) -> bool:
-    """True on a Hopper GPU, if the first tensor has 16 bits and TMA can address the rows of all."""
-    tensors = [first, *(tensor for tensor in others if tensor is not None)]
-    return gpu_of(first.device).is_hopper and first.itemsize == 2 and all(map(suits_tma, tensors))
 
 
 def describe(
@@ -58,7 +48,7 @@ def _ragged_view(width: int, stride: int) -> tuple[Sequence[int], Sequence[int]]
 
 @gluon.jit
 def new_buffers(descriptor, COUNT: gl.constexpr):
-    """Shared memory for so many of the descriptor's boxes."""
+    """Shared memory for `COUNT` of the descriptor's boxes."""
     return gl.allocate_shared_memory(descriptor.dtype, _stacked(COUNT, descriptor.block_type.shape), descriptor.layout)
 
 
@@ -83,6 +73,6 @@ def signal(barrier):
 
 
 @gluon.jit
-def matrix(buffers, index):
+def matrix_at(buffers, index):
     """One buffer, without its leading axes of size 1."""
     return buffers.index(index).reshape([buffers.shape[buffers.rank - 2], buffers.shape[buffers.rank - 1]])

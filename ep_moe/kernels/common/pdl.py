@@ -1,6 +1,6 @@
-"""Dependent launch: on Hopper a kernel may start while the one before it still runs.
+"""Programmatic dependent launch (PDL): a kernel may start while the one before it still runs.
 
-A decode step is hundreds of short kernels, and this hides the gaps between them. Every program of such a kernel must
+A decode step is hundreds of short kernels, and PDL hides the gaps between them. Every program of such a kernel must
 call `pdl_wait` before it writes anything, or reads what an earlier kernel wrote.
 """
 
@@ -16,8 +16,8 @@ from ep_moe.kernels.common.runtime import gpu_of, launch
 
 def launch_pdl(kernel: Any, programs: int, on: Tensor, *args: Any, **options: Any) -> None:
     """`launch` for a kernel that takes the constant `PDL`."""
-    early = {"PDL": True, "launch_pdl": True} if gpu_of(on.device).is_hopper else {"PDL": False}
-    launch(kernel, programs, on, *args, **options, **early)
+    pdl = {"PDL": True, "launch_pdl": True} if gpu_of(on.device).has_pdl else {"PDL": False}
+    launch(kernel, programs, on, *args, **options, **pdl)
 
 
 @triton.jit

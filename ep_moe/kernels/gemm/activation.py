@@ -13,7 +13,6 @@ from ep_moe.kernels.common.activations import Activation, activate, mark_capped
 from ep_moe.kernels.common.pdl import pdl_launch_dependents, pdl_wait
 from ep_moe.kernels.common.runtime import use_kernel
 from ep_moe.kernels.gemm.blocks import column_parts, halves, spans, store_block
-from ep_moe.kernels.gemm.hopper import launches as hopper
 from ep_moe.kernels.gemm.product import Product, add_bias, count_tiles, find_tile, multiply
 from ep_moe.kernels.gemm.tiles import HopperTiles
 
@@ -52,7 +51,9 @@ def _activate_into(
         tiles = product.tiles(*outputs, gated=gated)
         bias = None if bias is None else bias.contiguous()
         if isinstance(tiles, HopperTiles):
-            hopper.linear_activation(outputs, product, bias, activation, tiles)
+            from ep_moe.kernels.gemm.hopper import launches
+
+            launches.linear_activation(outputs, product, bias, activation, tiles)
         else:
             epilogue = bias, activation.limit, out.shape[1], *outputs
             product.launch(

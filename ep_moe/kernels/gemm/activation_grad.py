@@ -18,7 +18,6 @@ from ep_moe.kernels.common.pdl import pdl_launch_dependents, pdl_wait
 from ep_moe.kernels.common.runtime import use_kernel
 from ep_moe.kernels.gemm.activation import gate_and_up
 from ep_moe.kernels.gemm.blocks import column_parts, load_block, spans, store_block
-from ep_moe.kernels.gemm.hopper import launches as hopper
 from ep_moe.kernels.gemm.product import Product, count_tiles, find_tile, multiply
 from ep_moe.kernels.gemm.tiles import HopperTiles
 
@@ -58,7 +57,9 @@ def linear_activation_grad(
         matrices = weighted, *gate_and_up(source, activation), *grads
         routing = row_pairs, weights.contiguous(), partial_sums
         if isinstance(tiles, HopperTiles):
-            hopper.linear_activation_grad(matrices, share, routing, activation, tiles)
+            from ep_moe.kernels.gemm.hopper import launches
+
+            launches.linear_activation_grad(matrices, share, routing, activation, tiles)
         else:
             epilogue = *matrices, *routing, activation.limit
             share.launch(_activation_grad_kernel, tiles, *epilogue, NAME=activation.name, INPUTS=activation.inputs)

@@ -7,7 +7,6 @@ from torch import Tensor
 from ep_moe.kernels.common.pdl import pdl_launch_dependents, pdl_wait
 from ep_moe.kernels.common.runtime import use_kernel
 from ep_moe.kernels.gemm.blocks import column_parts, spans, store_block
-from ep_moe.kernels.gemm.hopper import launches as hopper
 from ep_moe.kernels.gemm.product import Product, add_bias, count_tiles, find_tile, multiply
 from ep_moe.kernels.gemm.tiles import HopperTiles
 
@@ -20,7 +19,9 @@ def linear(product: Product, bias: Tensor | None = None) -> Tensor:
     elif out.numel():
         tiles, bias = product.tiles(out), None if bias is None else bias.contiguous()
         if isinstance(tiles, HopperTiles):
-            hopper.linear(out, product, bias, tiles)
+            from ep_moe.kernels.gemm.hopper import launches
+
+            launches.linear(out, product, bias, tiles)
         else:
             product.launch(_linear_kernel, tiles, bias, out)
     return out

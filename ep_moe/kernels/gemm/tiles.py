@@ -4,8 +4,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from ep_moe.kernels.common.gluon import suits_tma
-from ep_moe.kernels.common.runtime import gpu_of
+from ep_moe.kernels.common.runtime import gpu_of, suits_tma
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,7 @@ def choose_tiles(
         if rows_per_expert <= most_rows and not sums_rows:
             return replace(tiles, stages=gpu.stages(tiles.stages))
     reachable = _can_gather(first) if gathered else suits_tma(first)
-    if not (gpu.is_hopper and reachable and all(map(suits_tma, others))):
+    if not (gpu.runs_hopper_kernels and reachable and all(map(suits_tma, others))):
         return replace(_PORTABLE, stages=gpu.stages(_PORTABLE.stages))
     if tall and rows_per_expert >= _TALL_ROWS:
         return HopperTiles(warpgroups=3, stages=3, group=11 if sums_rows else 6)

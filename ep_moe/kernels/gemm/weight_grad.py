@@ -18,7 +18,6 @@ from ep_moe.kernels.gemm.blocks import (
     store_block,
     wide_product,
 )
-from ep_moe.kernels.gemm.hopper import launches as hopper
 from ep_moe.kernels.gemm.plan import make_plan
 from ep_moe.kernels.gemm.product import Product
 from ep_moe.kernels.gemm.tiles import HopperTiles, choose_tiles
@@ -41,7 +40,9 @@ def weight_grad_into(out: Tensor, d_result: Tensor, product: Product) -> None:
     if product.pairs is not None:
         tiles = choose_tiles(product.rows_per_expert, product.x, d_result, gathered=True, sums_rows=True)
         assert isinstance(tiles, HopperTiles)
-        hopper.weight_grad(out.mT, product, d_result, tiles)
+        from ep_moe.kernels.gemm.hopper import launches
+
+        launches.weight_grad(out.mT, product, d_result, tiles)
     elif out.is_contiguous():
         _multiply_into(out, d_result, product.x, product.offsets, product.rows_per_expert)
     else:
@@ -65,7 +66,9 @@ def _multiply_into(out: Tensor, left: Tensor, right: Tensor, offsets: Tensor, ro
     experts, n, k = out.shape
     tiles = choose_tiles(rows_per_expert, left, right, out, sums_rows=True)
     if isinstance(tiles, HopperTiles):
-        hopper.weight_grad(out, Product(left, out, offsets), right, tiles)
+        from ep_moe.kernels.gemm.hopper import launches
+
+        launches.weight_grad(out, Product(left, out, offsets), right, tiles)
     else:
         launch(
             _weight_grad_kernel, experts * cdiv(n, tiles.m) * cdiv(k, tiles.n), out,

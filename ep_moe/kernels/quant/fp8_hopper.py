@@ -18,9 +18,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ep_moe._utils.tensors import cdiv
-from ep_moe.kernels.common import gluon as hopper
 from ep_moe.kernels.common.activations import Activation, activate
-from ep_moe.kernels.common.runtime import gpu_of, launch, use_kernel
+from ep_moe.kernels.common.gluon import new_barriers, new_buffers, signal, start_load
+from ep_moe.kernels.common.runtime import gpu_of, launch
 from ep_moe.kernels.gemm.blocks import grouped_order, load_span
 from ep_moe.kernels.quant.fp8_rows import Fp8Rows, scale_for
 from ep_moe.kernels.quant.weight import QuantizedWeight
@@ -29,12 +29,6 @@ _BLOCK = gl.constexpr(128)
 _ROWS = gl.constexpr(64)  # of a warpgroup
 _STAGES = gl.constexpr(4)
 _BAND = 16  # row tiles that run together, sharing their operands in L2
-
-
-def suits(x: Tensor, weight: QuantizedWeight) -> bool:
-    blocked = weight.format == "FP8" and weight.block_size == (128, 128)
-    aligned = weight.shape[-1] % 16 == 0 and weight.values.data_ptr() % 16 == 0 and weight.values.numel() > 0
-    return blocked and aligned and x.itemsize == 2 and use_kernel(x) and gpu_of(x.device).is_hopper
 
 
 def multiply_into(
@@ -91,10 +85,10 @@ def _load_tiles(
                 arrived = ready.index(stage)
                 mbarrier.expect(arrived, 3 * _BLOCK * _BLOCK)
                 # A tile's overhang reads its neighbours. That reaches only rows and columns that are not stored.
-                hopper.start_load(x, [span[0] + row, step * _BLOCK], arrived, buffers[0].index(stage))
+                start_load(x, [span[0] + row, step * _BLOCK], arrived, buffers[0].index(stage))
                 for side in gl.static_range(2):
                     first = expert * N + blocks[side] * _BLOCK
-                    hopper.start_load(weight, [first, step * _BLOCK], arrived, buffers[1 + side].index(stage))
+                    start_load(weight, [first, step * _BLOCK], arrived, buffers[1 + side].index(stage))
                 count += 1
             index += gl.num_programs(0)
         index -= tiles
@@ -161,7 +155,7 @@ def _multiply_rows(
                 left = warpgroup_mma_wait(0, [left + product * left_factor[:, None]])
                 # A false that the assembler cannot see keeps both products in the same registers. Apart, they spill.
                 product = _product(rows, buffers[2].index(stage), product, num_rows < 0)
-                hopper.signal(used.index(stage))
+                signal(used.index(stage))
                 right += product * right_factor[:, None]
                 count += 1
             left, right = _add_bias(left, bias, expert, blocks[0], N), _add_bias(right, bias, expert, blocks[1], N)
@@ -181,8 +175,8 @@ def _fp8_kernel(
     out, out_scales, x, weight, x_scales, weight_scales, bias, offsets, num_rows, experts, limit,
     N: gl.constexpr, STEPS: gl.constexpr, BAND: gl.constexpr, NAME: gl.constexpr, GATED: gl.constexpr,
 ):  # fmt: skip
-    buffers = hopper.new_buffers(x, _STAGES), hopper.new_buffers(weight, _STAGES), hopper.new_buffers(weight, _STAGES)
-    ready, used = hopper.new_barriers(_STAGES, 1), hopper.new_barriers(_STAGES, 2)
+    buffers = new_buffers(x, _STAGES), new_buffers(weight, _STAGES), new_buffers(weight, _STAGES)
+    ready, used = new_barriers(_STAGES, 1), new_barriers(_STAGES, 2)
     fence_async_shared()
     gl.warp_specialize(
         [

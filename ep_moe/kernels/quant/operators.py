@@ -10,7 +10,7 @@ from ep_moe._utils import checks
 from ep_moe._utils.tensors import autocast
 from ep_moe.kernels.common.activations import Activation
 from ep_moe.kernels.common.ops import operator
-from ep_moe.kernels.quant import fp8_hopper
+from ep_moe.kernels.common.runtime import gpu_of, use_kernel
 from ep_moe.kernels.quant.fp8_rows import Fp8Rows, quantize_rows
 from ep_moe.kernels.quant.product import multiply
 from ep_moe.kernels.quant.weight import QuantizedWeight, check_weight
@@ -80,7 +80,13 @@ def quantized_experts(
 def takes_fp8_activations(x: Tensor, gate_up: QuantizedWeight, down: QuantizedWeight, num_rows: int) -> bool:
     experts, _, width = down.shape
     gains = num_rows > _FEW_ROWS_PER_EXPERT * experts and width % 128 == 0
-    return gains and fp8_hopper.suits(x, gate_up) and fp8_hopper.suits(x, down)
+    return gains and _suits_fp8_gemm(x, gate_up) and _suits_fp8_gemm(x, down)
+
+
+def _suits_fp8_gemm(x: Tensor, weight: QuantizedWeight) -> bool:
+    blocked = weight.format == "FP8" and weight.block_size == (128, 128)
+    aligned = weight.shape[-1] % 16 == 0 and weight.values.data_ptr() % 16 == 0 and weight.values.numel() > 0
+    return blocked and aligned and x.itemsize == 2 and use_kernel(x) and gpu_of(x.device).runs_hopper_kernels
 
 
 def check_fp8_activations(allowed: bool) -> None:
@@ -129,8 +135,10 @@ def _linear(
 ) -> Tensor:
     weight = QuantizedWeight(format, values, scales, (block[0], block[1]))
     x, bias = x.contiguous(), _contiguous(bias)
-    if not (fp8 and len(x) > _FEW_TOKENS and fp8_hopper.suits(x, weight)):
+    if not (fp8 and len(x) > _FEW_TOKENS and _suits_fp8_gemm(x, weight)):
         return multiply(x, weight, bias)
+    from ep_moe.kernels.quant import fp8_hopper
+
     out = x.new_empty(len(x), weight.shape[0])
     fp8_hopper.multiply_into(out, quantize_rows(x), weight, bias)
     return out
@@ -163,6 +171,8 @@ def experts_on_fp8_rows(
     up_bias: Tensor | None, down_bias: Tensor | None, activation: Activation, num_rows: int,
 ) -> Tensor:  # fmt: skip
     """`quantized_experts` on tokens that are FP8 already, where `takes_fp8_activations` allows it."""
+    from ep_moe.kernels.quant import fp8_hopper
+
     experts, hidden, width = down.shape
     offsets, positions, _ = _sorted(ids, experts, num_rows)
     inputs, inner = x.spread(positions, offsets, num_rows), Fp8Rows.empty(x.values, num_rows, width)

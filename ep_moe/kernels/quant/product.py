@@ -57,7 +57,7 @@ def multiply(
         plan = make_plan(
             tiles, format=weight.format, depth=depth, gated=gated, expert_lanes=max(next_power_of_2(experts), 128),
             block_columns=weight.block_size[1], run=math.gcd(weight.block_size[1], tiles.k),  # columns under one scale
-            has_fp8=gpu_of(x.device).is_hopper,
+            has_fp8=gpu_of(x.device).mma == "wgmma",  # all other cards decode FP8 by bits
             ptx=x.itemsize == 2 and torch.version.hip is None and not triton.knobs.runtime.interpret,
         )  # fmt: skip
         row_tiles = min(len(out), (len(out) + experts * (tiles.m - 1)) // tiles.m)

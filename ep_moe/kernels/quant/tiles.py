@@ -39,7 +39,7 @@ def choose_tiles(format: str, rows: int, experts: int, n: int, depth: int, x: Te
     gpu, narrow = gpu_of(x.device), format in ("Q4_K", "Q6_K")
     if rows <= max(8 * experts, 16):
         return _FEW_NARROW if narrow else _FEW_SHORT_FP8 if format == "FP8" and depth <= 2048 else _FEW
-    if not gpu.is_hopper:
+    if gpu.mma != "wgmma":
         return _PORTABLE
     if rows <= 40 * experts or 2 * cdiv(rows, 128) * cdiv(n, 128) <= gpu.multiprocessors:  # large tiles would idle
         return _SOME

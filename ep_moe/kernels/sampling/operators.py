@@ -119,13 +119,13 @@ def draw_tokens(
 def _run_kernels(ids: Tensor, logprobs: Tensor | None, bad_rows: Tensor | None, scores: Tensor, *settings: Any) -> None:
     rows, vocab = scores.shape
     gpu = gpu_of(scores.device)
-    plan = plan_for(vocab, logprobs is not None, gpu.is_hopper)
+    plan = plan_for(vocab, logprobs is not None, gpu.has_pdl)
     shared = (scores, *scores.stride(), vocab, new_scratch(scores, plan))
     settings = tuple(None if values is None else values.contiguous() for values in settings)
     tiles = cdiv(vocab, plan.summarize_tile * plan.width)
     launch(summarize_kernel, rows * tiles, scores, *shared, *settings, plan, num_warps=4)
     # A small batch splits each row over enough programs to fill the card.
     parts = min(cdiv(vocab, plan.propose_tile * plan.width), cdiv(_PROGRAMS_PER_SM * gpu.multiprocessors, max(rows, 1)))
-    early = {"launch_pdl": True} if plan.overlap else {}
-    launch(propose_kernel, rows * parts, scores, *shared, parts, plan, num_warps=8, **early)
-    launch(finish_kernel, rows, scores, *shared, ids, logprobs, bad_rows, plan, num_warps=16, **early)
+    pdl = {"launch_pdl": True} if plan.overlap else {}
+    launch(propose_kernel, rows * parts, scores, *shared, parts, plan, num_warps=8, **pdl)
+    launch(finish_kernel, rows, scores, *shared, ids, logprobs, bad_rows, plan, num_warps=16, **pdl)

@@ -3,12 +3,10 @@
 import pytest
 import torch
 
-from ep_moe.kernels.attention.gqa import decode
 from ep_moe.kernels.attention.gqa.decode import gqa_decode
 from ep_moe.kernels.attention.gqa.keys import Context
 from ep_moe.kernels.attention.gqa.prefill import gqa_prefill
 from ep_moe.kernels.attention.gqa.store import Preparation, store_keys
-from ep_moe.kernels.common.runtime import Gpu
 from tests.oracles import assert_near
 
 pytestmark = pytest.mark.usefixtures("poisoned")
@@ -55,8 +53,8 @@ def test_decode(any_device, dtype, lengths, heads, kv_heads, width, block_size, 
     assert_near(out, expected)
 
 
-def test_decode_joins_more_pieces_than_it_loads_at_once(triton_device, half, monkeypatch):
-    monkeypatch.setattr(decode, "gpu_of", lambda device: Gpu(False, 20))
+def test_decode_joins_more_pieces_than_it_loads_at_once(triton_device, half, change_gpu):
+    change_gpu(multiprocessors=20)
     queries, context, expected = attention_case([1], [34 * 64], 1, 1, 16, 64, None, triton_device, half)
     out = torch.empty_like(queries)
     gqa_decode(out, queries, context)

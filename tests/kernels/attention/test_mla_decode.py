@@ -6,8 +6,6 @@ import pytest
 import torch
 
 from ep_moe.kernels import mla_decode
-from ep_moe.kernels.attention.mla import decode_portable
-from ep_moe.kernels.common.runtime import Gpu
 from tests.attention.oracles import FP8, assert_attention, attention, decode, decode_case
 from tests.oracles import assert_near
 from tests.processes import output_of
@@ -31,8 +29,8 @@ def test_it_equals_dense_attention(any_device, dtype, lengths, heads, rank, rope
 @pytest.mark.parametrize(
     ("workers", "lengths"), [(8, [650]), (1, [0, 70, 1]), (3, [0, 0, 97, 1, 300, 0]), (5, [33] * 5)]
 )
-def test_any_number_of_workers_shares_the_keys(triton_device, half, monkeypatch, workers, lengths):
-    monkeypatch.setattr(decode_portable, "gpu_of", lambda device: Gpu(False, workers))
+def test_any_number_of_workers_shares_the_keys(triton_device, half, change_gpu, workers, lengths):
+    change_gpu(multiprocessors=workers)
     case = decode_case(lengths, 2, 16, 0, 16, triton_device, half, (2,))
     assert_attention(mla_decode(**case), decode(**case))
 

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from ep_moe.kernels import mla_decode
-from ep_moe.kernels.attention.mla import decode_hopper
 from ep_moe.kernels.attention.mla.prefill import mla_prefill
 from ep_moe.kernels.common.runtime import gpu_of
 from tests.attention.oracles import FP8, assert_attention, attention, decode, decode_case
@@ -19,9 +18,11 @@ RAGGED = [5000, 0, 1, 2, 63, 64, 65, 127, 128, 129, 0, 0, 700]
 @pytest.fixture(params=["tma", "gathered", "portable"])
 def block_size(request, monkeypatch):
     """Runs the test on each way of loading keys."""
-    if request.param != "portable" and not gpu_of(torch.device("cuda")).is_hopper:
+    if request.param != "portable" and not gpu_of(torch.device("cuda")).runs_hopper_kernels:
         pytest.skip("needs a Hopper GPU")
-    monkeypatch.setattr(decode_hopper, "suits", lambda *operands: request.param != "portable")
+    monkeypatch.setattr(
+        "ep_moe.kernels.attention.mla.decode._suits_hopper", lambda *operands: request.param != "portable"
+    )
     return 64 if request.param == "tma" else 16
 
 

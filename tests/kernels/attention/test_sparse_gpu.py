@@ -5,7 +5,6 @@ import torch
 
 from ep_moe.attention import MetadataBuilder
 from ep_moe.kernels import sparse_mla, update_pools
-from ep_moe.kernels.attention.mla import decode_hopper
 from tests.attention import sparse_oracles as oracles
 from tests.attention.layers import DEEPSEEK, HIDDEN, sequences
 from tests.attention.oracles import FP8, assert_attention
@@ -28,8 +27,8 @@ def test_attention_at_full_widths_repeats_bit_for_bit(heads, rope_dim, block_siz
         assert all(torch.equal(out, first[0]) and torch.equal(lse, first[1]) for out, lse in others)
 
 
-def test_attention_on_the_portable_kernel(monkeypatch):
-    monkeypatch.setattr(decode_hopper, "suits", lambda *operands: False)
+def test_attention_on_the_portable_kernel(change_gpu):
+    change_gpu(has_tma=False)
     case = oracles.sparse_case(40, 700, 64, 512, 64, 64, **BF16)
     assert_attention(sparse_mla(**case), oracles.sparse(**case))
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from ep_moe.bench.measure import graphed
-from ep_moe.kernels.common.runtime import Gpu, gpu_of
-from ep_moe.kernels.quant import QuantizedWeight, product, quantized_experts, quantized_linear, tiles
+from ep_moe.kernels.common.runtime import gpu_of
+from ep_moe.kernels.quant import QuantizedWeight, quantized_experts, quantized_linear
 from tests.kernels.quant.cases import FORMATS, check_experts, experts_case, normal, random_weight, rounded_to_fp8
 from tests.oracles import activate, assert_near, experts_loop
 
@@ -15,7 +15,7 @@ BF16 = torch.bfloat16
 
 @pytest.fixture
 def hopper(device):
-    if not gpu_of(device).is_hopper:
+    if not gpu_of(device).runs_hopper_kernels:
         pytest.skip("needs a Hopper GPU")
 
 
@@ -28,9 +28,8 @@ def test_every_tile_in_bf16_repeats_bit_for_bit(device, poisoned, format, tokens
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_the_path_of_other_gpus(device, poisoned, monkeypatch, format):
-    for module in (product, tiles):
-        monkeypatch.setattr(module, "gpu_of", lambda device: Gpu(False, 3))
+def test_the_path_of_other_gpus(device, poisoned, change_gpu, format):
+    change_gpu(multiprocessors=3, mma="mma")
     weight, exact = random_weight(format, 200, 768, device=device)
     x = normal(75, 768, device=device, dtype=BF16)
     assert_near(quantized_linear(x, weight, fp8_activations=False), x.double() @ exact.T)

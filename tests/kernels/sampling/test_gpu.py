@@ -4,8 +4,6 @@ import pytest
 import torch
 
 from ep_moe.kernels import sample, sample_logits
-from ep_moe.kernels.common.runtime import Gpu
-from ep_moe.kernels.sampling import operators
 from ep_moe.kernels.sampling.plan import MAX_VOCAB
 from tests.kernels.sampling.cases import VOCABULARIES, assert_drawn_from, draw, kept_tokens, random_logits
 from tests.kernels.test_gpu import capture, no_host_sync
@@ -56,10 +54,10 @@ def test_a_row_ignores_its_batch_and_the_run():
         assert all(map(torch.equal, map(torch.cat, zip(*apart, strict=True)), together))
 
 
-def test_other_gpus_draw_the_same(monkeypatch):
+def test_other_gpus_draw_the_same(change_gpu):
     batch = mixed_batch(16, 0)[1:]
     expected = sample(*batch[:3], seeds=batch[3])
-    monkeypatch.setattr(operators, "gpu_of", lambda device: Gpu(False, 3))
+    change_gpu(multiprocessors=3, has_pdl=False)
     assert torch.equal(sample(*batch[:3], seeds=batch[3]), expected)
 
 

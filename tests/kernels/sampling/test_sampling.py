@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ep_moe.kernels import sample, sample_logits
-from ep_moe.kernels.common.runtime import Gpu, use_kernel
+from ep_moe.kernels.common.runtime import Gpu, backend, use_kernel
 from ep_moe.kernels.sampling import operators, reference
 from ep_moe.kernels.sampling.plan import plan_for
 from tests.kernels.sampling.cases import (
@@ -38,7 +38,7 @@ def _few_programs(device, monkeypatch):
 
     if device.type == "cpu":
         monkeypatch.setattr(operators, "plan_for", two_tiles_a_row)
-        monkeypatch.setattr(operators, "gpu_of", lambda device: Gpu(False, 1))
+        monkeypatch.setattr(backend(), "gpu_of", lambda device: Gpu(multiprocessors=1))
 
 
 def test_known_answers(device):

@@ -22,7 +22,7 @@ def gqa_prefill(out: Tensor, queries: Tensor, starts: Tensor, context: Context) 
         return
     tokens, heads, width = queries.shape
     batch, kv_heads = len(context.seq_lens), context.cache.shape[2]
-    tiles = _HOPPER if gpu_of(queries.device).is_hopper else _PORTABLE
+    tiles = _HOPPER if gpu_of(queries.device).mma == "wgmma" else _PORTABLE
     tiles = _WIDE if queries.itemsize == 4 or width > 128 else tiles
     launch(
         _prefill_kernel, (tokens * (heads // kv_heads) // tiles.m + batch) * kv_heads, queries,

@@ -28,7 +28,7 @@ def scan_chunks(
     (tokens, heads, value_dim), key_tile = v.shape, chunks.keys.shape[2]
     values = min(tile_of(value_dim), 64 if v.itemsize == 2 else 16)
     # Three stages take 219 KiB of shared memory.
-    stages = 3 if gpu_of(v.device).is_hopper and key_tile <= 128 and v.itemsize == 2 else 1
+    stages = 3 if gpu_of(v.device).mma == "wgmma" and key_tile <= 128 and v.itemsize == 2 else 1
     launch(
         _scan_kernel, (len(starts) - 1) * heads * cdiv(value_dim, values), v,
         out, final, initial, *chunks, v, starts, *(requests or (None, None)), len(final), tokens, shortest,

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ep_moe._utils.tensors import widen
 from ep_moe.kernels.attention.limits import check_scale
-from ep_moe.kernels.attention.mla import decode_hopper, decode_portable
+from ep_moe.kernels.attention.mla import decode_portable
 from ep_moe.kernels.attention.mla.operands import Pages, check_fp8_cache, check_queries, checked_pages
 from ep_moe.kernels.common.ops import operator
-from ep_moe.kernels.common.runtime import use_kernel
+from ep_moe.kernels.common.runtime import suits_hopper_kernels, use_kernel
 
 
 def mla_decode(
@@ -71,12 +71,21 @@ def attend_pages(
         pages = Pages(latent, rope, scales, table, seq_lens.contiguous(), by_slot)
         if not (use_kernel(q_latent) and use_kernel(latent)):
             attend = _attend_reference
-        elif decode_hopper.suits(q_latent, q_rope, pages):
+        elif _suits_hopper(q_latent, q_rope, pages):
+            from ep_moe.kernels.attention.mla import decode_hopper
+
             attend = decode_hopper.attend
         else:
             attend = decode_portable.attend
         attend(out, lse, q_latent, q_rope, pages, heads, scale)
     return out, lse
+
+
+def _suits_hopper(q_latent: Tensor, q_rope: Tensor | None, pages: Pages) -> bool:
+    widths = q_latent.shape[2] == 512 and (q_rope is None or q_rope.shape[2] == 64)
+    # With few rows and small 16-bit blocks, the portable kernel keeps more loads in flight.
+    faster = pages.loads_by_tma or pages.by_slot or pages.scales is not None or q_latent.shape[1] > 16
+    return widths and faster and suits_hopper_kernels(q_latent, q_rope, pages.latent, pages.rope)
 
 
 def _attend_reference(

@@ -21,9 +21,9 @@ from ep_moe._utils.tensors import cdiv
 from ep_moe.kernels.attention import softmax
 from ep_moe.kernels.attention.limits import with_strides
 from ep_moe.kernels.attention.mla import split_kv
-from ep_moe.kernels.attention.mla.decode_loader import RANK, ROPE, TILE, load_tiles, new_ring, overhang
+from ep_moe.kernels.attention.mla.decode_loader import RANK, TILE, load_tiles, new_ring, overhang
 from ep_moe.kernels.attention.mla.operands import Pages
-from ep_moe.kernels.common import gluon as hopper
+from ep_moe.kernels.common.gluon import describe, matrix_at, new_barriers, signal
 from ep_moe.kernels.common.runtime import gpu_of, launch
 
 _HALF = gl.constexpr(RANK.value // 2)
@@ -40,31 +40,20 @@ _STORED = gl.constexpr(
 )
 
 
-def suits(q_latent: Tensor, q_rope: Tensor | None, pages: Pages) -> bool:
-    widths = q_latent.shape[2] == RANK.value and (q_rope is None or q_rope.shape[2] == ROPE.value)
-    # With few rows and small 16-bit blocks, the portable kernel keeps more loads in flight.
-    faster = _by_tma(pages) or pages.by_slot or pages.scales is not None or q_latent.shape[1] > 16
-    return widths and faster and hopper.can_load(q_latent, q_rope, pages.latent, pages.rope)
-
-
-def _by_tma(pages: Pages) -> bool:
-    return pages.scales is None and not pages.by_slot and pages.block_size % TILE.value == 0
-
-
 def attend(
     out: Tensor, lse: Tensor, q_latent: Tensor, q_rope: Tensor | None, pages: Pages, heads: int, scale: float
 ) -> None:
-    def describe(tensor: Tensor | None) -> Any:
-        return None if tensor is None else hopper.describe(tensor, [1, TILE.value, tensor.shape[2]])
+    def tiles_of(tensor: Tensor | None) -> Any:
+        return None if tensor is None else describe(tensor, [1, TILE.value, tensor.shape[2]])
 
     batch, rows, _ = out.shape
     row_tiles = cdiv(rows, TILE.value)
     workers = split_kv.count_workers(max(1, gpu_of(out.device).multiprocessors // row_tiles), batch)
     results = split_kv.allocate(out, lse, workers)
-    tma = _by_tma(pages)
+    tma = pages.loads_by_tma
     launch(
         _hopper_decode_kernel, workers * row_tiles, out,
-        results, describe(q_latent), describe(q_rope), *map(describe if tma else with_strides, pages[:3]),
+        results, tiles_of(q_latent), tiles_of(q_rope), *map(tiles_of if tma else with_strides, pages[:3]),
         pages.table, pages.seq_lens, pages.table_width,
         batch, rows, heads, len(pages.latent), pages.capacity, scale * softmax.LOG2_E,
         BLOCK_SIZE=pages.block_size, BY_SLOT=pages.by_slot, TMA=tma, num_warps=4,
@@ -86,11 +75,11 @@ def _blocks_exist(table, table_width, request, first_key, end_key, blocks, BLOCK
 
 @gluon.jit
 def _score(queries, keys, stage, HAS_ROPE: gl.constexpr, LAYOUT: gl.constexpr):
-    products, latents = gl.zeros([TILE, TILE], gl.float32, LAYOUT), hopper.matrix(keys[0], stage).permute((1, 0))
-    products = warpgroup_mma(hopper.matrix(queries[0], 0), latents, products, use_acc=False, is_async=True)
+    products, latents = gl.zeros([TILE, TILE], gl.float32, LAYOUT), matrix_at(keys[0], stage).permute((1, 0))
+    products = warpgroup_mma(matrix_at(queries[0], 0), latents, products, use_acc=False, is_async=True)
     if HAS_ROPE:
-        rope_keys = hopper.matrix(keys[1], stage).permute((1, 0))
-        products = warpgroup_mma(hopper.matrix(queries[1], 0), rope_keys, products, is_async=True)
+        rope_keys = matrix_at(keys[1], stage).permute((1, 0))
+        products = warpgroup_mma(matrix_at(queries[1], 0), rope_keys, products, is_async=True)
     return warpgroup_mma_wait(0, [products])
 
 
@@ -141,15 +130,15 @@ def _sum_half(
                     mbarrier.wait(keys_filled.index(tiles_done % 2), tiles_done // 2 % 2)
                     mbarrier.wait(sent.index(0), letters % 2)
                     summed *= mailed_rows.index(0).load(OUT_ROWS)[:, None]
-                    values = hopper.matrix(latents, tiles_done % 2).slice(_HALF, _HALF, 1)
+                    values = matrix_at(latents, tiles_done % 2).slice(_HALF, _HALF, 1)
                     mbarrier.wait(weighed.index(0), tiles_done % 2)
                     summed = warpgroup_mma_wait(0, [warpgroup_mma(mailed_weights, values, summed, is_async=True)])
-                    hopper.signal(keys_freed.index(tiles_done % 2))
-                    hopper.signal(read.index(0))
+                    signal(keys_freed.index(tiles_done % 2))
+                    signal(read.index(0))
                     tiles_done, letters = tiles_done + 1, letters + 1
                 mbarrier.wait(sent.index(0), letters % 2)
                 total, peak = mailed_rows.index(0).load(OUT_ROWS), mailed_rows.index(1).load(OUT_ROWS)
-                hopper.signal(read.index(0))
+                signal(read.index(0))
             else:
                 seen = length - gl.maximum(rows - 1 - first_row - gl.arange(0, TILE, SCORE_ROWS), 0) // heads
                 seen_by_all = length - (rows - 1) // heads
@@ -167,27 +156,27 @@ def _sum_half(
                     decay, peak = softmax.raise_peak(products, peak, scale)
                     mbarrier.wait(read.index(0), letters % 2 ^ 1)
                     mailed_rows.index(0).store(decay)
-                    hopper.signal(sent.index(0))
+                    signal(sent.index(0))
                     weights = softmax.weigh(products, peak, scale)
                     rounded = weights.to(mailed_weights.dtype)
                     summed *= gl.convert_layout(decay, OUT_ROWS)[:, None]
                     operand = gl.convert_layout(rounded, gl.DotOperandLayout(0, _OUT, 2))
-                    values = hopper.matrix(latents, tiles_done % 2).slice(0, _HALF, 1)
+                    values = matrix_at(latents, tiles_done % 2).slice(0, _HALF, 1)
                     summing = warpgroup_mma(operand, values, summed, is_async=True)
                     mailed_weights.store(rounded)
                     fence_async_shared()
-                    hopper.signal(weighed.index(0))  # so every warp is also done with the queries
+                    signal(weighed.index(0))  # so every warp is also done with the queries
                     mbarrier.arrive(queries_freed.index(0), pred=tile == end - 1)
                     total = total * decay + gl.sum(weights, 1)
                     summed, operand = warpgroup_mma_wait(0, [summing, operand])
-                    hopper.signal(keys_freed.index(tiles_done % 2))
+                    signal(keys_freed.index(tiles_done % 2))
                     tiles_done, letters = tiles_done + 1, letters + 1
                 if first < end:
                     pieces_done += 1
                 mbarrier.wait(read.index(0), letters % 2 ^ 1)
                 mailed_rows.index(0).store(total)
                 mailed_rows.index(1).store(peak)
-                hopper.signal(sent.index(0))
+                signal(sent.index(0))
             letters += 1
             checked = gl.where(possible, gl.convert_layout(total, OUT_ROWS), float("nan"))
             out, lse = softmax.finish(summed, checked, gl.convert_layout(peak, OUT_ROWS))
@@ -206,9 +195,9 @@ def _hopper_decode_kernel(
     mail = (
         gl.allocate_shared_memory(q_latent.dtype, [TILE, TILE], gl.NVMMASharedLayout(128, 16)),
         gl.allocate_shared_memory(gl.float32, [2, TILE], gl.SwizzledSharedLayout(1, 1, 1, [0])),
-        hopper.new_barriers(1, 1),
-        hopper.new_barriers(1, 1),
-        hopper.new_barriers(1, 1),
+        new_barriers(1, 1),
+        new_barriers(1, 1),
+        new_barriers(1, 1),
     )
     fence_async_shared()
     # The row tiles of one worker run side by side, and find each other's keys in L2.

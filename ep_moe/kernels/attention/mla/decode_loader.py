@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
 
 from ep_moe.kernels.attention.mla import split_kv
-from ep_moe.kernels.common import gluon as hopper
+from ep_moe.kernels.common.gluon import matrix_at, new_barriers, new_buffers, signal, start_copy, start_load
 
 TILE = gl.constexpr(64)
 RANK = gl.constexpr(512)
@@ -19,9 +19,9 @@ ROPE = gl.constexpr(64)
 
 @gluon.jit
 def new_ring(q_latent, q_rope, STAGES: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.constexpr):
-    latent_buffers = hopper.new_buffers(q_latent, STAGES)
-    rope_buffers = latent_buffers if q_rope is None else hopper.new_buffers(q_rope, STAGES)
-    return latent_buffers, rope_buffers, hopper.new_barriers(STAGES, WRITERS), hopper.new_barriers(STAGES, READERS)
+    latent_buffers = new_buffers(q_latent, STAGES)
+    rope_buffers = latent_buffers if q_rope is None else new_buffers(q_rope, STAGES)
+    return latent_buffers, rope_buffers, new_barriers(STAGES, WRITERS), new_barriers(STAGES, READERS)
 
 
 @gluon.jit
@@ -39,9 +39,9 @@ def _copy(ring, latent, rope, turn, outer, inner):
     stage = turn % latent_buffers.shape[0]
     mbarrier.wait(freed.index(stage), turn // latent_buffers.shape[0] % 2 ^ 1)
     mbarrier.expect(filled.index(stage), 2 * TILE * (RANK if rope is None else RANK + ROPE))
-    hopper.start_load(latent, [outer, inner, 0], filled.index(stage), latent_buffers.index(stage))
+    start_load(latent, [outer, inner, 0], filled.index(stage), latent_buffers.index(stage))
     if rope is not None:
-        hopper.start_load(rope, [outer, inner, 0], filled.index(stage), rope_buffers.index(stage))
+        start_load(rope, [outer, inner, 0], filled.index(stage), rope_buffers.index(stage))
 
 
 @gluon.jit
@@ -60,18 +60,18 @@ def _gather(ring, latent, rope, scales, turn, block, offset, exists, LAYOUT: gl.
         if first == 0:
             mbarrier.wait(freed.index(turn % 2), turn // 2 % 2 ^ 1)
             if rope is not None:
-                hopper.matrix(rope_buffers, turn % 2).store(rope_keys)
+                matrix_at(rope_buffers, turn % 2).store(rope_keys)
         if scales is not None:
             values = (values.to(gl.float32) * factors).to(latent_buffers.dtype)
-        hopper.matrix(latent_buffers, turn % 2).slice(first, COLUMNS, 1).store(values)
+        matrix_at(latent_buffers, turn % 2).slice(first, COLUMNS, 1).store(values)
     fence_async_shared()
-    hopper.signal(filled.index(turn % 2))
+    signal(filled.index(turn % 2))
 
 
 @gluon.jit
 def _copy_rows(buffers, stage, cache, block, offset, WIDTH: gl.constexpr, LAYOUT: gl.constexpr):
     rows = (cache[0] + block * cache[1] + offset * cache[2])[:, None]
-    hopper.start_copy(hopper.matrix(buffers, stage), rows + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :])
+    start_copy(matrix_at(buffers, stage), rows + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :])
 
 
 @gluon.jit

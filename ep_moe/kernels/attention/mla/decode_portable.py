@@ -27,7 +27,7 @@ def _choose_tiles(q_latent: Tensor, rope_dim: int) -> _Tiles:
     if q_latent.itemsize == 4 or rank > 512 or rope_dim > 64:
         return _Tiles(16, 16, 8, 1, 1)
     gpu = gpu_of(q_latent.device)
-    if rows > 32 and gpu.is_hopper:
+    if rows > 32 and gpu.mma == "wgmma":
         return _Tiles(64, 64, 8, 2, 1)
     return _Tiles(16, 32, 4, gpu.stages(5), 2)
 

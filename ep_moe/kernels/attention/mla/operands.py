@@ -34,6 +34,11 @@ class Pages(NamedTuple):
         """The longest request that the table can describe."""
         return min(MAX_KEYS, self.table_width * (1 if self.by_slot else self.latent.shape[1]))
 
+    @property
+    def loads_by_tma(self) -> bool:
+        """True if each of the Hopper kernel's tiles of 64 keys lies in one block, and needs no dequantising."""
+        return self.scales is None and not self.by_slot and self.block_size % 64 == 0
+
 
 def check_queries(q_latent: Tensor, q_rope: Tensor | None) -> None:
     several = isinstance(q_latent, Tensor) and q_latent.ndim == 4

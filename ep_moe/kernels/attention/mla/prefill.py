@@ -14,10 +14,9 @@ from torch import Tensor
 
 from ep_moe._utils.tensors import next_power_of_2, widen
 from ep_moe.kernels.attention import softmax
-from ep_moe.kernels.attention.mla import prefill_hopper
 from ep_moe.kernels.attention.mla.prefill_tiles import count_programs, find_tile
 from ep_moe.kernels.common.ops import operator
-from ep_moe.kernels.common.runtime import launch, use_kernel
+from ep_moe.kernels.common.runtime import launch, suits_hopper_kernels, use_kernel
 
 _REFERENCE_ROWS = 256  # bounds the scores that the reference holds
 
@@ -40,7 +39,9 @@ def mla_prefill(
     operands = q.contiguous(), kv.contiguous(), k_rope.contiguous()
     if not use_kernel(q):
         attend = _attend_reference
-    elif prefill_hopper.suits(*operands):
+    elif (q.shape[2], kv.shape[2], k_rope.shape[1]) == (192, 256, 64) and suits_hopper_kernels(*operands):
+        from ep_moe.kernels.attention.mla import prefill_hopper
+
         attend = prefill_hopper.attend
     else:
         attend = _attend_portable

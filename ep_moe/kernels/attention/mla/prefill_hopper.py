@@ -17,7 +17,15 @@ from triton.tools.ragged_tma import to_ragged_indices
 
 from ep_moe.kernels.attention import softmax
 from ep_moe.kernels.attention.mla.prefill_tiles import count_programs, find_tile
-from ep_moe.kernels.common import gluon as hopper
+from ep_moe.kernels.common.gluon import (
+    describe,
+    describe_rows,
+    matrix_at,
+    new_barriers,
+    new_buffers,
+    signal,
+    start_load,
+)
 from ep_moe.kernels.common.runtime import launch
 
 _TILE = gl.constexpr(128)  # queries, and keys
@@ -26,20 +34,16 @@ _DIM = gl.constexpr(128)
 _ROPE = gl.constexpr(64)
 
 
-def suits(q: Tensor, kv: Tensor, k_rope: Tensor) -> bool:
-    return (q.shape[2], kv.shape[2], k_rope.shape[1]) == (192, 256, 64) and hopper.can_load(q, kv, k_rope)
-
-
 def attend(
     out: Tensor, lse: Tensor, q: Tensor, kv: Tensor, k_rope: Tensor, starts: tuple, causal: bool, scale: float
 ) -> None:
     (tokens, heads, _), batch = out.shape, len(starts[0]) - 1
     # Past a request's last key this reads zeros, and not a neighbour's values, which may be NaN.
-    keys = hopper.describe_rows(kv.flatten(1), [_TILE.value, _DIM.value])
+    keys = describe_rows(kv.flatten(1), [_TILE.value, _DIM.value])
     launch(
         _hopper_prefill_kernel, count_programs(tokens, batch, heads, _TILE.value), out, out, lse,
-        *(hopper.describe(q.flatten(1), [_ROWS.value, width.value]) for width in (_DIM, _ROPE)),
-        keys, hopper.describe(k_rope, [_TILE.value, _ROPE.value]),
+        *(describe(q.flatten(1), [_ROWS.value, width.value]) for width in (_DIM, _ROPE)),
+        keys, describe(k_rope, [_TILE.value, _ROPE.value]),
         *starts, batch, heads, scale * softmax.LOG2_E, CAUSAL=causal, num_warps=4,
     )  # fmt: skip
 
@@ -52,27 +56,27 @@ def _load_tiles(q_nope, q_rope, kv, k_rope, buffers, barriers, work):
     for half in gl.static_range(2):
         ready, row, column = q_ready.index(half), queries[0] + first_row + half * _ROWS, head * (_DIM + _ROPE)
         mbarrier.expect(ready, 2 * _ROWS * (_DIM + _ROPE), tiles > 0)
-        hopper.start_load(q_nope, [row, column], ready, nope_queries.index(half), tiles > 0)
-        hopper.start_load(q_rope, [row, column + _DIM], ready, rope_queries.index(half), tiles > 0)
+        start_load(q_nope, [row, column], ready, nope_queries.index(half), tiles > 0)
+        start_load(q_rope, [row, column + _DIM], ready, rope_queries.index(half), tiles > 0)
     for step in range(tiles):
         stage, phase, first_key = step % 2, step // 2 % 2, (tiles - 1 - step) * _TILE
         outer, middle, inner = to_ragged_indices(keys[0], keys[1], first_key)
         mbarrier.wait(keys_used.index(stage), phase ^ 1)
         ready = keys_ready.index(stage)
         mbarrier.expect(ready, 2 * _TILE * (_DIM + _ROPE))
-        hopper.start_load(kv, [outer, middle, inner, 2 * head * _DIM], ready, nope_keys.index(stage))
-        hopper.start_load(k_rope, [keys[0] + first_key, 0], ready, rope_keys.index(stage))
+        start_load(kv, [outer, middle, inner, 2 * head * _DIM], ready, nope_keys.index(stage))
+        start_load(k_rope, [keys[0] + first_key, 0], ready, rope_keys.index(stage))
         mbarrier.wait(values_used.index(stage), phase ^ 1)
         ready = values_ready.index(stage)
         mbarrier.expect(ready, 2 * _TILE * _DIM)
-        hopper.start_load(kv, [outer, middle, inner, (2 * head + 1) * _DIM], ready, values.index(stage))
+        start_load(kv, [outer, middle, inner, (2 * head + 1) * _DIM], ready, values.index(stage))
 
 
 @gluon.jit
 def _start_scores(buffers, keys_ready, step, HALF: gl.constexpr, LAYOUT: gl.constexpr):
     nope_queries, rope_queries, nope_keys, rope_keys, _ = buffers
     mbarrier.wait(keys_ready.index(step % 2), step // 2 % 2)
-    products, keys = gl.zeros([_ROWS, _TILE], gl.float32, LAYOUT), hopper.matrix(nope_keys, step % 2).permute((1, 0))
+    products, keys = gl.zeros([_ROWS, _TILE], gl.float32, LAYOUT), matrix_at(nope_keys, step % 2).permute((1, 0))
     products = warpgroup_mma(nope_queries.index(HALF), keys, products, use_acc=False, is_async=True)
     return warpgroup_mma(rope_queries.index(HALF), rope_keys.index(step % 2).permute((1, 0)), products, is_async=True)
 
@@ -80,7 +84,7 @@ def _start_scores(buffers, keys_ready, step, HALF: gl.constexpr, LAYOUT: gl.cons
 @gluon.jit
 def _start_sum(weights, values, values_ready, step, summed):
     mbarrier.wait(values_ready.index(step % 2), step // 2 % 2)
-    return warpgroup_mma(weights, hopper.matrix(values, step % 2), summed, is_async=True)
+    return warpgroup_mma(weights, matrix_at(values, step % 2), summed, is_async=True)
 
 
 @gluon.jit
@@ -96,7 +100,7 @@ def _attend_rows(out, lse, heads, scale, buffers, barriers, work, CAUSAL: gl.con
     if tiles > 0:
         mbarrier.wait(q_ready.index(HALF), 0)
         products = warpgroup_mma_wait(0, [_start_scores(buffers, keys_ready, 0, HALF, MMA)])
-        hopper.signal(keys_used.index(0))
+        signal(keys_used.index(0))
         key = (tiles - 1) * _TILE + gl.arange(0, _TILE, gl.SliceLayout(0, MMA))[None, :]
         visible = key <= row[:, None] if CAUSAL else key < keys[1]
         weights, decay, peak = softmax.advance(gl.where(visible, products, -float("inf")), peak, scale)
@@ -107,9 +111,9 @@ def _attend_rows(out, lse, heads, scale, buffers, barriers, work, CAUSAL: gl.con
             summing = _start_sum(operand, buffers[4], values_ready, step - 1, summed)
             scoring = _start_scores(buffers, keys_ready, step, HALF, MMA)
             summed, operand = warpgroup_mma_wait(1, [summing, operand])
-            hopper.signal(values_used.index((step - 1) % 2))
+            signal(values_used.index((step - 1) % 2))
             products = warpgroup_mma_wait(0, [scoring])
-            hopper.signal(keys_used.index(step % 2))
+            signal(keys_used.index(step % 2))
             weights, decay, peak = softmax.advance(products, peak, scale)
             total = total * decay + gl.sum(weights, 1)
             summed *= decay[:, None]
@@ -136,12 +140,12 @@ def _hopper_prefill_kernel(
         return
     work = head, first_row, queries, keys, first_row // _TILE + 1 if CAUSAL else gl.cdiv(keys[1], _TILE)
     buffers = (
-        hopper.new_buffers(q_nope, 2), hopper.new_buffers(q_rope, 2),
-        hopper.new_buffers(kv, 2), hopper.new_buffers(k_rope, 2), hopper.new_buffers(kv, 2),
+        new_buffers(q_nope, 2), new_buffers(q_rope, 2),
+        new_buffers(kv, 2), new_buffers(k_rope, 2), new_buffers(kv, 2),
     )  # fmt: skip
     barriers = (
-        hopper.new_barriers(2, 1), hopper.new_barriers(2, 1), hopper.new_barriers(2, 1),
-        hopper.new_barriers(2, 2), hopper.new_barriers(2, 2),
+        new_barriers(2, 1), new_barriers(2, 1), new_barriers(2, 1),
+        new_barriers(2, 2), new_barriers(2, 2),
     )  # fmt: skip
     fence_async_shared()
     gl.warp_specialize(

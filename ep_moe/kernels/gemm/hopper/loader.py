@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 from triton.tools.ragged_tma import to_ragged_indices
 
-from ep_moe.kernels.common import gluon as hopper
+from ep_moe.kernels.common.gluon import matrix_at, new_barriers, new_buffers, start_copy, start_load
 from ep_moe.kernels.gemm.hopper import schedule
 from ep_moe.kernels.gemm.hopper.schedule import BOX
 
@@ -38,9 +38,9 @@ class Ring(NamedTuple):
 @gluon.jit
 def new_ring(box, right, PLAN: gl.constexpr):
     """`box` is any descriptor of boxes."""
-    lefts = [hopper.new_buffers(box, PLAN.stages) for _ in (0, 1, 2)[: PLAN.warpgroups]]
-    filled = hopper.new_barriers(PLAN.stages, 1 + 128 * PLAN.gathers)
-    return Ring(lefts, hopper.new_buffers(right, PLAN.stages), filled, hopper.new_barriers(PLAN.stages, len(lefts)))
+    lefts = [new_buffers(box, PLAN.stages) for _ in (0, 1, 2)[: PLAN.warpgroups]]
+    filled = new_barriers(PLAN.stages, 1 + 128 * PLAN.gathers)
+    return Ring(lefts, new_buffers(right, PLAN.stages), filled, new_barriers(PLAN.stages, len(lefts)))
 
 
 @gluon.jit
@@ -73,7 +73,7 @@ def _claim(ring, turn, BOXES: gl.constexpr, PLAN: gl.constexpr):
 @gluon.jit
 def _load_rows(matrix, tile, row, column, barrier, buffer):
     outer, middle, inner = to_ragged_indices(tile.start, tile.length, row)
-    hopper.start_load(matrix, [outer, middle, inner, column], barrier, buffer)
+    start_load(matrix, [outer, middle, inner, column], barrier, buffer)
 
 
 @gluon.jit
@@ -91,7 +91,7 @@ def _gather_rows(sources, pair, first, buffer, PLAN: gl.constexpr):
     # In chunks of 16 bytes, so that a row takes one register.
     place = (pair.to(gl.uint32) // PLAN.top_k * sources.stride.to(gl.uint32))[:, None] + chunk.to(gl.uint32)
     addresses = sources.left + (place.to(gl.int64) * 8 + lane % 8)
-    hopper.start_copy(buffer, addresses, (pair >= 0)[:, None] & (chunk < sources.width))
+    start_copy(buffer, addresses, (pair >= 0)[:, None] & (chunk < sources.width))
 
 
 @gluon.jit
@@ -99,11 +99,11 @@ def _load_right(right, tile, depth, barrier, buffer, PLAN: gl.constexpr):
     if PLAN.sums_rows:
         _load_rows(right, tile, depth, tile.column, barrier, buffer)
     elif PLAN.gated:
-        hopper.start_load(right, [tile.expert, 0, tile.column // 2, depth], barrier, buffer)
+        start_load(right, [tile.expert, 0, tile.column // 2, depth], barrier, buffer)
     elif PLAN.transposed:
-        hopper.start_load(right, [tile.expert, depth, tile.column], barrier, buffer)
+        start_load(right, [tile.expert, depth, tile.column], barrier, buffer)
     else:
-        hopper.start_load(right, [tile.expert, tile.column, depth], barrier, buffer)
+        start_load(right, [tile.expert, tile.column, depth], barrier, buffer)
 
 
 @gluon.jit
@@ -116,7 +116,7 @@ def _load_step(sources, ring, tile, step, turn, pairs, PLAN: gl.constexpr):
         own = tile.row + group * BOX
         row, column = (depth, own) if PLAN.sums_rows else (own, depth)
         if PLAN.gathers:
-            _gather_rows(sources, pairs[group], column, hopper.matrix(ring.lefts[group], stage), PLAN)
+            _gather_rows(sources, pairs[group], column, matrix_at(ring.lefts[group], stage), PLAN)
         else:
             _load_rows(sources.left, tile, row, column, filled, ring.lefts[group].index(stage))
     if PLAN.gathers:

@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.tools.ragged_tma import to_ragged_indices
 
-from ep_moe.kernels.common import gluon as hopper
+from ep_moe.kernels.common.gluon import matrix_at, new_buffers, signal, sync_warps
 from ep_moe.kernels.gemm.blocks import column_parts, halves
 from ep_moe.kernels.gemm.hopper import schedule
 from ep_moe.kernels.gemm.hopper.loader import load_tiles, new_ring, saved_buffer, stage_and_phase
@@ -31,10 +31,10 @@ def store_box(matrix, start, length, row, column, box, outbox, sent):
     slot = (sent.to(gl.uint32) % outbox.shape[0]).to(gl.int32)
     box = box.to(matrix.dtype)
     tma.store_wait(outbox.shape[0] - 1)
-    hopper.sync_warps()
-    hopper.matrix(outbox, slot).store(box)
+    sync_warps()
+    matrix_at(outbox, slot).store(box)
     fence_async_shared()
-    hopper.sync_warps()
+    sync_warps()
     outer, middle, inner = to_ragged_indices(start, length, row)
     _start_store(matrix, [outer, middle, inner, column], outbox.index(slot))
     return sent + 1
@@ -65,17 +65,17 @@ def _boxes(total, PLAN: gl.constexpr):
 
 @gluon.jit
 def _free(ring, turn, PLAN: gl.constexpr):
-    hopper.signal(ring.freed.index(stage_and_phase(turn, PLAN)[0]))
+    signal(ring.freed.index(stage_and_phase(turn, PLAN)[0]))
 
 
 @gluon.jit
 def _start_step(total, ring, turn, ADDS: gl.constexpr, GROUP: gl.constexpr, PLAN: gl.constexpr):
     stage, phase = stage_and_phase(turn, PLAN)
-    left = hopper.matrix(ring.lefts[GROUP], stage)
+    left = matrix_at(ring.lefts[GROUP], stage)
     if PLAN.sums_rows:
         left = left.permute((1, 0))
     if PLAN.transposed:
-        right = hopper.matrix(ring.rights, stage)
+        right = matrix_at(ring.rights, stage)
     else:
         right = ring.rights.index(stage).reshape([PLAN.n, BOX]).permute((1, 0))
     mbarrier.wait(ring.filled.index(stage), phase)
@@ -126,7 +126,7 @@ def _work(
 def run(sources, offsets, counter, sizes, operands, BEGIN: gl.constexpr, FINISH: gl.constexpr, PLAN: gl.constexpr):
     """The epilogue's `operands` start with a descriptor of boxes. `BEGIN` may add to them as each tile starts."""
     ring, mailbox = new_ring(operands[0], sources.right, PLAN), schedule.new_mailbox(PLAN.warpgroups)
-    outboxes = [hopper.new_buffers(operands[0], PLAN.slots) for _ in ring.lefts]
+    outboxes = [new_buffers(operands[0], PLAN.slots) for _ in ring.lefts]
     fence_async_shared()
     LOADERS: gl.constexpr = 4 if PLAN.gathers else 1
     gl.warp_specialize(

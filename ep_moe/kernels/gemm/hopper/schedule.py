@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from ep_moe.kernels.common import gluon as hopper
+from ep_moe.kernels.common.gluon import new_barriers, signal
 from ep_moe.kernels.gemm.blocks import grouped_order, load_span
 
 BOX = gl.constexpr(64)  # operands and results move in squares of this side
@@ -71,7 +71,7 @@ def find_tile(index, cursor, offsets, sizes, PLAN: gl.constexpr):
 @gluon.jit
 def new_mailbox(READERS: gl.constexpr):
     letters = gl.allocate_shared_memory(gl.int32, [2, 8], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    return letters, hopper.new_barriers(2, 1), hopper.new_barriers(2, READERS)
+    return letters, new_barriers(2, 1), new_barriers(2, READERS)
 
 
 @gluon.jit
@@ -89,7 +89,7 @@ def post(mailbox, number, tile):
         letter = gl.where(fields == field, tile[field], letter)
     mbarrier.wait(taken.index(number % 2), number // 2 % 2 ^ 1)
     letters.index(number % 2).store(letter)
-    hopper.signal(posted.index(number % 2))
+    signal(posted.index(number % 2))
 
 
 @gluon.jit
@@ -99,6 +99,6 @@ def take(mailbox, number, FIRST_ROW: gl.constexpr):
     fields = _fields()
     mbarrier.wait(posted.index(number % 2), number // 2 % 2)
     letter = letters.index(number % 2).load(fields.type.layout)
-    hopper.signal(taken.index(number % 2))
+    signal(taken.index(number % 2))
     expert, start, length, row, column = [gl.sum(gl.where(fields == field, letter, 0), 0) for field in (0, 1, 2, 3, 4)]
     return Tile(expert, start, length, row + FIRST_ROW, column)
