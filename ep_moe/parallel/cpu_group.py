@@ -168,7 +168,7 @@ class _Entry(ctypes.Structure):
 
 
 def _addresses() -> list[tuple[str, bytes]]:
-    """Each IP address of a running interface, with the interface's name, in the order in which NCCL and gloo see them."""
+    """Each IP address of a running interface, with its name, in the order in which NCCL and gloo see them."""
     libc, first, found = ctypes.CDLL(None, use_errno=True), ctypes.c_void_p(), []
     if libc.getifaddrs(ctypes.byref(first)):
         raise OSError(ctypes.get_errno(), "cannot list the network interfaces")

@@ -21,7 +21,7 @@ from ep_moe.kernels.attention.gqa.store import Preparation, store_keys
 from ep_moe.kernels.attention.indexer.pools import store_pools
 from ep_moe.kernels.attention.indexer.search import Contexts, search
 from ep_moe.kernels.attention.mla.prefill import mla_prefill
-from ep_moe.kernels.comm import address, collect, copy, pack
+from ep_moe.kernels.comm import address, transfer
 from ep_moe.kernels.comm.buffers import Peers
 from ep_moe.kernels.common.activations import Activation
 from ep_moe.kernels.dense.hyper_connections import Mixing, read_streams, write_streams
@@ -106,12 +106,13 @@ def sampling(empty):
 
 
 def dispatch(empty):
-    x, ids, weights, stops = empty(8, 7168), integers(8, 8), torch.empty(8, 8), address.empty_stops(integers(8, 8))
-    runs, homes = address.Runs(0, 8, 8, 0, 0), Placement(256, 8).homes(x.device)
-    address.address_into(stops, weights, ids, Peers(), runs, ids, weights, homes)
-    pack.pack_into(x, None, Peers(), x, stops)
-    copy.unpack_into(x, x, None, ids, None)
-    collect.collect_into(x, x, Peers(), stops)
+    x, ids, weights = empty(8, 7168), integers(8, 8), torch.empty(8, 8)
+    destinations = address.empty_destinations(ids)
+    rows, replicas = address.SenderRows(0, 8, 8, 0, 0), Placement(256, 8).replica_table(x.device)
+    address.address_into(destinations, weights, ids, Peers(), rows, ids, weights, replicas)
+    transfer.pack_into(x, None, Peers(), x, destinations)
+    transfer.unpack_into(x, x, None, ids, None)
+    transfer.collect_into(x, x, Peers(), destinations)
 
 
 OPERATORS = {

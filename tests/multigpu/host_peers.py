@@ -6,10 +6,10 @@ import tempfile
 
 def serve(*place):
     importlib.import_module("tests.conftest")  # it defines the kernels for the interpreter
-    from ep_moe.kernels.comm import address, collect, copy, pack
+    from ep_moe.kernels.comm import address, transfer
     from ep_moe.parallel.dispatch.transports import symmetric_memory
 
-    for module in (address, collect, copy, pack):
+    for module in (address, transfer):
         module.use_kernel = lambda tensor: True
     symmetric_memory.obstacle_here = symmetric_memory.obstacle_between = lambda *_: None
     symmetric_memory.allocate = _allocate
@@ -26,8 +26,8 @@ def _allocate(size, group, device):
 
     with tempfile.NamedTemporaryFile() as file:
         file.truncate(size)
-        boxes = [torch.from_file(name, True, size, dtype=torch.uint8) for name in all_gather_object(file.name, group)]
-        boxes[group.rank()][: 2**20] = 255  # NaN
+        buffers = [torch.from_file(name, True, size, dtype=torch.uint8) for name in all_gather_object(file.name, group)]
+        buffers[group.rank()][: 2**20] = 255  # NaN
         all_gather_object(None, group)
-    _mapped.extend(boxes)
-    return boxes[group.rank()], [box.data_ptr() for box in boxes]
+    _mapped.extend(buffers)
+    return buffers[group.rank()], [buffer.data_ptr() for buffer in buffers]

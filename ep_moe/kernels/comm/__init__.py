@@ -1,4 +1,4 @@
-"""The kernels of a dispatch: they write tokens into boxes, and sum the results that come back.
+"""The kernels of dispatch and combine. They check no arguments and record no gradients.
 
-T tokens, K experts a token, H hidden size, N rows in a box. Nothing here checks arguments or records gradients.
+Shapes: T tokens, K experts a token, H hidden size, N rows in a buffer, W values in a row, E experts.
 """

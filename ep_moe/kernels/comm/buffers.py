@@ -1,4 +1,4 @@
-"""A box is a buffer of rows. It is either one local buffer for an all-to-all, or one buffer on every rank."""
+"""Buffers of rows, and how a kernel addresses them: one local buffer for an all-to-all, or one on every peer."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv
 
-LINE = tl.constexpr(128)  # bytes. A row starts on a line, which is what a link moves at once.
+LINE = tl.constexpr(128)  # bytes. Rows are aligned to it, because NVLink and PCIe move whole lines.
 
 
 class Layout:
@@ -27,27 +27,27 @@ class Layout:
     def of(cls, *matrices: Tensor) -> "Layout":
         return cls(*((matrix.dtype, matrix.shape[1]) for matrix in matrices))
 
-    def new_box(self, like: Tensor, rows: int) -> Tensor:
+    def new_buffer(self, like: Tensor, rows: int) -> Tensor:
         return like.new_empty(rows, self.row_bytes, dtype=torch.uint8)
 
-    def views(self, box: Tensor, rows: int) -> list[Tensor]:
-        """Each part [rows, width] of the first rows in a box of bytes."""
-        box = box.view(-1)[: rows * self.row_bytes].view(rows, self.row_bytes)
-        return [box.view(dtype)[:, start : start + width] for dtype, width, start in self._parts]
+    def views(self, buffer: Tensor, rows: int) -> list[Tensor]:
+        """Each part [rows, width] of the first rows in a buffer of bytes."""
+        buffer = buffer.view(-1)[: rows * self.row_bytes].view(rows, self.row_bytes)
+        return [buffer.view(dtype)[:, start : start + width] for dtype, width, start in self._parts]
 
 
-class Stops(NamedTuple):
-    """Where each token's rows lie. Of a token's pairs that go to one rank, the first stands for all."""
+class Destinations(NamedTuple):
+    """The rank and row to which each token goes. Of its pairs that go to one rank, only the first has an entry."""
 
     ranks: Tensor  # int32 [T, K]; -1 for the other pairs
     rows: Tensor  # int32 [T, K]
 
 
 class Peers(NamedTuple):
-    """What turns a pointer into this rank's box into one into another's."""
+    """How to reach the other ranks' buffers. The defaults stand for a single local buffer."""
 
-    distances: Tensor | None = None  # int64 [ranks], in lines
-    failed: Tensor | None = None  # bool []: once it is set, nothing is written to a box, and what is read is NaN
+    distances: Tensor | None = None  # int64 [ranks]: from this rank's buffer to each rank's, in lines
+    failed: Tensor | None = None  # bool []: once it is set, nothing is written, and what is read is NaN
 
 
 @triton.jit
@@ -61,21 +61,7 @@ def row_pointer(part, stride, distances, rank, row, exists):
 
 @triton.jit
 def unless_failed(count, failed):
-    """How many to move: none after a failure."""
+    """`count`, or 0 after a failure."""
     if failed is not None:
         count = tl.where(tl.load(failed) == 0, count, 0)
     return count
-
-
-@triton.jit
-def nan_if_failed(values, failed):
-    if failed is not None:
-        values = tl.where(tl.load(failed) == 0, values, float("nan"))
-    return values
-
-
-@triton.jit
-def row_and_block(WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    """A program owns one block of one row's columns."""
-    blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
-    return (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks

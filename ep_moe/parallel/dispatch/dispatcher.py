@@ -165,7 +165,7 @@ class Dispatcher:
                 _check_fp8(x, weights)
 
     def _at_home(self, x: Tensor, ids: Tensor, weights: Tensor) -> Dispatched:
-        slots = ids if self.placement.is_identity else locate(ids, self.placement.homes(ids.device), 0)[1]
+        slots = ids if self.placement.is_identity else locate(ids, self.placement.replica_table(ids.device), 0)[1]
         return Dispatched(x, slots, weights, ids.numel())
 
     @torch.compiler.disable
@@ -184,7 +184,9 @@ class Dispatcher:
             layer=self._layer,
         )
         with outside_selective_checkpoint():
-            trip = self._link.trip(terms, self.placement.homes(x.device), x, ids, weights, parts, brief is not None)
+            trip = self._link.trip(
+                terms, self.placement.replica_table(x.device), x, ids, weights, parts, brief is not None
+            )
         if brief is not None and isinstance(trip, BriefPeerTrip):
             brief.enter_context(trip.holding())
         dtype, may_wait = x.dtype, not self._link.max_tokens
@@ -193,7 +195,7 @@ class Dispatcher:
     def _deliver(self, trip: Trip, arrival: Arrival, dtype: torch.dtype, may_wait: bool) -> Dispatched:
         values, weights, scales, marks = arrival
         most = marks.slots.numel()
-        expected: int | None = int(most * self.placement.shares[self.rank])
+        expected: int | None = int(most * self.placement.fractions[self.rank])
         if trip.pairs is not None:
             most, expected = trip.pairs, None
         handle = Handle(trip, marks, dtype, values.shape[1], may_wait)

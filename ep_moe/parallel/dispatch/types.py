@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ep_moe.kernels.comm.copy import unpack_into
+from ep_moe.kernels.comm.transfer import unpack_into
 from ep_moe.parallel.dispatch.transports.base import Marks, Trip
 
 _SPARE_SHARE = 1 / 16  # of a card's memory: the most that experts take for pairs that will probably not come

@@ -1,4 +1,4 @@
-"""Which rank holds which experts, and in which slots. Counts may be uneven, and an expert may have copies."""
+"""One layer's placement: the expert in each slot of each rank. Counts may be uneven, and experts may have replicas."""
 
 import itertools
 import operator
@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import torch
 
 from ep_moe._utils.checks import check_expert_count, check_range
-from ep_moe.kernels.comm.address import Homes
+from ep_moe.kernels.comm.address import ReplicaTable
 from ep_moe.kernels.routing.expert_map import owned_experts
 
 
@@ -24,26 +24,26 @@ class Placement:
         if len(self.by_rank) != world:
             raise ValueError(f"placement lists {len(self.by_rank)} ranks, expected the group's {world}")
 
-        homes: list[list[tuple[int, int]]] = [[] for _ in range(num_experts)]
+        replicas: list[list[tuple[int, int]]] = [[] for _ in range(num_experts)]
         for rank, held in enumerate(self.by_rank):
             for slot, expert in enumerate(held):
                 check_range(f"an expert in placement[{rank}]", expert, 0, num_experts - 1)
-                homes[expert].append((rank, slot))
-        if missing := [expert for expert, copies in enumerate(homes) if not copies]:
+                replicas[expert].append((rank, slot))
+        if missing := [expert for expert, found in enumerate(replicas) if not found]:
             raise ValueError(f"placement leaves out experts {missing}: each of the {num_experts} needs a rank")
 
         self.num_experts = num_experts
         self.is_identity = self.by_rank == [list(range(num_experts))]
         self.fingerprint = zlib.crc32(repr(self.by_rank).encode())
-        # Each rank's part of the pairs, if all experts are chosen equally often.
-        self.shares = [sum(1 / len(homes[expert]) for expert in held) / num_experts for held in self.by_rank]
-        self._homes = homes
-        self._tables: dict[torch.device, Homes] = {}
+        # Each rank's fraction of the pairs, if all experts are chosen equally often.
+        self.fractions = [sum(1 / len(replicas[expert]) for expert in held) / num_experts for held in self.by_rank]
+        self._replicas = replicas
+        self._tables: dict[torch.device, ReplicaTable] = {}
 
-    def homes(self, device: torch.device) -> Homes:
+    def replica_table(self, device: torch.device) -> ReplicaTable:
         if device not in self._tables:
             with torch.inference_mode(False):
-                self._tables[device] = Homes(*(table.to(device) for table in self._host_tables()))
+                self._tables[device] = ReplicaTable(*(table.to(device) for table in self._host_tables()))
         return self._tables[device]
 
     def copy_(self, other: "Placement") -> None:
@@ -53,7 +53,7 @@ class Placement:
                 table.copy_(new)
         vars(self).update(vars(other), _tables=self._tables)
 
-    def _host_tables(self) -> Homes:
-        firsts = [0, *itertools.accumulate(map(len, self._homes))]
-        places = [home for copies in self._homes for home in copies]
-        return Homes(*(torch.tensor(table, dtype=torch.int32, device="cpu") for table in (firsts, places)))
+    def _host_tables(self) -> ReplicaTable:
+        offsets = [0, *itertools.accumulate(map(len, self._replicas))]
+        locations = [replica for replicas in self._replicas for replica in replicas]
+        return ReplicaTable(*(torch.tensor(table, dtype=torch.int32, device="cpu") for table in (offsets, locations)))

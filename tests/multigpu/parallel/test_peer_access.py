@@ -44,9 +44,9 @@ def _dispatch(device, fault):
     nowhere = torch.zeros(32 * 2**20, dtype=torch.uint8, device=device)
 
     def lose_writes(size, *args):
-        box, addresses = allocate(size, *args)
-        elsewhere = nowhere.data_ptr() + (box.data_ptr() - nowhere.data_ptr()) % 128
-        return box, [elsewhere, *addresses[1:]] if size > 8 * peer_buffers.PAD_WORDS else addresses
+        buffer, addresses = allocate(size, *args)
+        elsewhere = nowhere.data_ptr() + (buffer.data_ptr() - nowhere.data_ptr()) % 128
+        return buffer, [elsewhere, *addresses[1:]] if size > 8 * peer_buffers.PAD_WORDS else addresses
 
     def read_stale(out, *args):
         collect_into(out, *args)

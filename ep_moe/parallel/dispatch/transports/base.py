@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv
-from ep_moe.kernels.comm.buffers import Layout, Stops
+from ep_moe.kernels.comm.buffers import Destinations, Layout
 from ep_moe.kernels.quant.fp8_rows import GROUP
 from ep_moe.parallel.dispatch.pending import Pending
 
@@ -17,13 +17,13 @@ from ep_moe.parallel.dispatch.pending import Pending
 class Marks(NamedTuple):
     """What the device remembers of a trip."""
 
-    stop_ranks: Tensor
-    stop_rows: Tensor
+    dest_ranks: Tensor
+    dest_rows: Tensor
     slots: Tensor  # int32 [N, K]
 
     @property
-    def stops(self) -> Stops:
-        return Stops(self.stop_ranks, self.stop_rows)
+    def destinations(self) -> Destinations:
+        return Destinations(self.dest_ranks, self.dest_rows)
 
 
 class Arrival(NamedTuple):
@@ -34,7 +34,7 @@ class Arrival(NamedTuple):
 
 
 class Message(NamedTuple):
-    """The parts of the rows in a box."""
+    """The parts of the rows in a buffer."""
 
     values: Tensor
     weights: Tensor

@@ -1,4 +1,4 @@
-"""Trips through peer memory: a sender writes its tokens into the other ranks' boxes, and reads their results."""
+"""Trips through peer memory: a sender writes its tokens into the other ranks' buffers, and reads their results."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,12 +7,10 @@ from enum import IntEnum, auto
 import torch
 from torch import Tensor
 
-from ep_moe.kernels.comm.address import Homes, Runs, address_into, empty_stops
-from ep_moe.kernels.comm.barrier import Verdict, as_terms
-from ep_moe.kernels.comm.buffers import Layout, Peers, Stops
-from ep_moe.kernels.comm.collect import collect_into
-from ep_moe.kernels.comm.copy import publish_into, unpack_into
-from ep_moe.kernels.comm.pack import pack_into
+from ep_moe.kernels.comm.address import ReplicaTable, SenderRows, address_into, empty_destinations
+from ep_moe.kernels.comm.barrier import Verdict, as_tag
+from ep_moe.kernels.comm.buffers import Destinations, Layout, Peers
+from ep_moe.kernels.comm.transfer import collect_into, pack_into, publish_into, unpack_into
 from ep_moe.parallel.dispatch.header import Terms
 from ep_moe.parallel.dispatch.pending import Pending
 from ep_moe.parallel.dispatch.transports.base import Arrival, Marks, Message, message_layout
@@ -34,12 +32,20 @@ class PeerTrip:
     """Each transfer is whole: write, barrier, read, barrier. So any number of trips can be open, in any order."""
 
     def __init__(
-        self, channel: Channel, terms: Terms, homes: Homes, lengths: list[int], differentiable: bool, seconds: float
+        self,
+        channel: Channel,
+        terms: Terms,
+        replicas: ReplicaTable,
+        lengths: list[int],
+        differentiable: bool,
+        seconds: float,
     ) -> None:
-        """Each rank's tokens take `lengths[rank]` rows of every box."""
-        self._channel, self._homes, self._seconds = channel, homes, seconds
+        """Each rank's tokens take `lengths[rank]` rows of every buffer."""
+        self._channel, self._replicas, self._seconds = channel, replicas, seconds
         self._fp8, self._checksum = bool(terms.fp8), terms.checksum
-        self._runs = Runs(channel.rank, channel.ranks, lengths[channel.rank], sum(lengths[: channel.rank]), step=0)
+        self._sender_rows = SenderRows(
+            channel.rank, channel.ranks, lengths[channel.rank], sum(lengths[: channel.rank]), step=0
+        )
         self.rows, self.differentiable = sum(lengths), differentiable
         self.pairs: int | None = None
 
@@ -48,7 +54,7 @@ class PeerTrip:
         self._views("in", message_layout(x, weights, fp8=False))
 
     def send(self, x: Tensor, ids: Tensor, weights: Tensor) -> Pending[Arrival]:
-        message, stops, write = self._posting(x, ids, weights)
+        message, destinations, write = self._posting(x, ids, weights)
         kept = Message(*(None if part is None else part.new_empty(part.shape) for part in message))  # type: ignore[arg-type]
 
         def read() -> None:
@@ -60,14 +66,17 @@ class PeerTrip:
                 self._unpack(kept.values.view(torch.uint8), message.values.view(torch.uint8), kept.slots)
                 self._unpack(kept.scales, message.scales, kept.slots)
 
-        arrival = Arrival(kept.values, kept.weights, kept.scales, Marks(*stops, kept.slots))
+        arrival = Arrival(kept.values, kept.weights, kept.scales, Marks(*destinations, kept.slots))
         return self._channel.start(self._whole(_Stage.SEND, write, read), arrival)
 
     def scatter(self, marks: Marks, x: Tensor) -> Pending[Tensor]:
         raise_reported(self._channel.report)
-        (box,), peers = self._views("in", Layout.of(x))
-        out = x.new_empty(box.shape)
-        steps = lambda: pack_into(box, None, peers, x, marks.stops), lambda: self._unpack(out, box, marks.slots)
+        (buffer,), peers = self._views("in", Layout.of(x))
+        out = x.new_empty(buffer.shape)
+        steps = (
+            lambda: pack_into(buffer, None, peers, x, marks.destinations),
+            lambda: self._unpack(out, buffer, marks.slots),
+        )
         return self._channel.start(self._whole(_Stage.SCATTER, *steps), out)
 
     def gather(self, marks: Marks, *parts: Tensor) -> Pending[list[Tensor]]:
@@ -82,44 +91,46 @@ class PeerTrip:
 
         return transfer
 
-    def _posting(self, x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Message, Stops, Callable[[], None]]:
+    def _posting(self, x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Message, Destinations, Callable[[], None]]:
         parts, peers = self._views("in", message_layout(x, weights, self._fp8))
-        message, stops = Message(*parts), empty_stops(ids)
+        message, destinations = Message(*parts), empty_destinations(ids)
 
         def write() -> None:
-            address_into(stops, message.weights, message.slots, peers, self._runs, ids, weights, self._homes)
-            pack_into(message.values, message.scales, peers, x, stops)
+            address_into(
+                destinations, message.weights, message.slots, peers, self._sender_rows, ids, weights, self._replicas
+            )
+            pack_into(message.values, message.scales, peers, x, destinations)
 
-        return message, stops, write
+        return message, destinations, write
 
     def _returning(
         self, area: str, marks: Marks, parts: tuple[Tensor, ...]
     ) -> tuple[list[Tensor], Callable[[], None], Callable[[], None]]:
-        boxes, peers = self._views(area, Layout.of(*parts))
-        sums = [part.new_empty(len(marks.stop_ranks), part.shape[1]) for part in parts]
+        buffers, peers = self._views(area, Layout.of(*parts))
+        sums = [part.new_empty(len(marks.dest_ranks), part.shape[1]) for part in parts]
 
         def write() -> None:
-            for box, part in zip(boxes, parts, strict=True):
-                publish_into(box, part, marks.slots, peers.failed)
+            for buffer, part in zip(buffers, parts, strict=True):
+                publish_into(buffer, part, marks.slots, peers.failed)
 
         def read() -> None:
-            for out, box in zip(sums, boxes, strict=True):
-                collect_into(out, box, peers, marks.stops)
+            for out, buffer in zip(sums, buffers, strict=True):
+                collect_into(out, buffer, peers, marks.destinations)
 
         return sums, write, read
 
     def _views(self, area: str, layout: Layout) -> tuple[list[Tensor], Peers]:
-        box, peers = self._channel.area((area, self._lane()), self.rows * layout.row_bytes)
-        return layout.views(box, self.rows), peers
+        buffer, peers = self._channel.area((area, self._lane()), self.rows * layout.row_bytes)
+        return layout.views(buffer, self.rows), peers
 
     def _lane(self) -> int:
         return self._channel.free_lane()
 
-    def _unpack(self, out: Tensor, box: Tensor, slots: Tensor) -> None:
-        unpack_into(out, box, None, slots, self._channel.failed)
+    def _unpack(self, out: Tensor, buffer: Tensor, slots: Tensor) -> None:
+        unpack_into(out, buffer, None, slots, self._channel.failed)
 
     def _barrier(self, stage: _Stage) -> None:
-        self._channel.barrier(as_terms(self._checksum + stage), self._seconds)
+        self._channel.barrier(as_tag(self._checksum + stage), self._seconds)
 
 
 class BriefPeerTrip(PeerTrip):
@@ -140,7 +151,7 @@ class BriefPeerTrip(PeerTrip):
             yield
 
     def send(self, x: Tensor, ids: Tensor, weights: Tensor) -> Pending[Arrival]:
-        message, stops, write = self._posting(x, ids, weights)
+        message, destinations, write = self._posting(x, ids, weights)
         slots, weights_here = (part.new_empty(part.shape) for part in (message.slots, message.weights))
 
         def transfer() -> None:
@@ -150,7 +161,7 @@ class BriefPeerTrip(PeerTrip):
             weights_here.copy_(message.weights)
 
         return self._channel.start(
-            transfer, Arrival(message.values, weights_here, message.scales, Marks(*stops, slots))
+            transfer, Arrival(message.values, weights_here, message.scales, Marks(*destinations, slots))
         )
 
     def gather(self, marks: Marks, *parts: Tensor) -> Pending[list[Tensor]]:

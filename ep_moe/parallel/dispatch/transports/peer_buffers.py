@@ -14,9 +14,8 @@ from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv
 from ep_moe.kernels.comm.barrier import MAX_RANKS, PAD_WORDS, Verdict, barrier
-from ep_moe.kernels.comm.buffers import LINE, Peers, Stops
-from ep_moe.kernels.comm.collect import collect_into
-from ep_moe.kernels.comm.pack import pack_into
+from ep_moe.kernels.comm.buffers import LINE, Destinations, Peers
+from ep_moe.kernels.comm.transfer import collect_into, pack_into
 from ep_moe.parallel.collectives import all_gather_object
 from ep_moe.parallel.dispatch.pending import Pending
 from ep_moe.parallel.dispatch.transports import symmetric_memory
@@ -39,7 +38,7 @@ _channels: dict[tuple[dist.ProcessGroup, torch.device], "Channel"] = {}
 
 
 class Area(NamedTuple):
-    box: Tensor  # bytes
+    buffer: Tensor  # bytes
     peers: Peers
 
 
@@ -80,10 +79,10 @@ class Channel:
     def area(self, name: Hashable, size: int) -> Area:
         """At least `size` bytes. All ranks ask together, and only growing waits for the device."""
         areas = self._areas.setdefault(name, [])
-        if not areas or len(areas[-1].box) < size:
+        if not areas or len(areas[-1].buffer) < size:
             if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
                 raise RuntimeError("peer memory cannot grow while a CUDA graph is captured: run the call once before")
-            wanted = max(size, len(areas[-1].box) * 3 // 2 if areas else 1)
+            wanted = max(size, len(areas[-1].buffer) * 3 // 2 if areas else 1)
             try:
                 areas.append(self._allocate(cdiv(wanted, _AREA_STEP) * _AREA_STEP))
             except NoPeerMemoryError as error:
@@ -93,7 +92,7 @@ class Channel:
 
     def barrier(self, terms: int, seconds: float) -> None:
         """Call it inside `start`."""
-        pad = self._pad.box.view(torch.int64)
+        pad = self._pad.buffer.view(torch.int64)
         barrier(pad, self._pad.peers, self._report, self.rank, self.ranks, terms, seconds)
 
     def start(self, transfer: Callable[[], None], result: _T) -> Pending[_T]:
@@ -113,14 +112,14 @@ class Channel:
 
     def _allocate(self, size: int) -> Area:
         with torch.inference_mode(False), torch.device("cpu"):
-            box, addresses = symmetric_memory.allocate(size, self.group, self.device)
+            buffer, addresses = symmetric_memory.allocate(size, self.group, self.device)
             distances = torch.tensor([(address - addresses[self.rank]) // LINE.value for address in addresses])
-            return Area(box, Peers(distances.to(self.device), self.failed))
+            return Area(buffer, Peers(distances.to(self.device), self.failed))
 
     def _restart(self) -> None:
         """Forget any failure, and see that a barrier works."""
         self._settle()
-        for state in (self._pad.box, self.failed, self._report):
+        for state in (self._pad.buffer, self.failed, self._report):
             state.zero_()
         self._settle()
         self.start(lambda: self.barrier(Verdict.DISAGREED, _TRIAL_SECONDS), None).wait()
@@ -130,20 +129,20 @@ class Channel:
     def _try_rows(self) -> None:
         """Write a row to every rank and read one back. Some PCIe hosts report peer access, and then lose the data."""
         self._trial = self._allocate(self.ranks * _TRIAL_WIDTH * 4)
-        box, peers = self._trial.box.view(torch.float32).view(self.ranks, -1), self._trial.peers
-        numbers = torch.arange(self.ranks * box.numel(), dtype=torch.float32, device=self.device)
-        rows = numbers.view(self.ranks, *box.shape) + 1  # [sender, receiver, width]
+        buffer, peers = self._trial.buffer.view(torch.float32).view(self.ranks, -1), self._trial.peers
+        numbers = torch.arange(self.ranks * buffer.numel(), dtype=torch.float32, device=self.device)
+        rows = numbers.view(self.ranks, *buffer.shape) + 1  # [sender, receiver, width]
         everyone = torch.arange(self.ranks, dtype=torch.int32, device=self.device)[:, None]
-        stops, returned = Stops(everyone, torch.full_like(everyone, self.rank)), torch.zeros_like(box)
-        arrived = torch.zeros_like(box)
+        destinations, returned = Destinations(everyone, torch.full_like(everyone, self.rank)), torch.zeros_like(buffer)
+        arrived = torch.zeros_like(buffer)
 
         def transfer() -> None:
-            pack_into(box, None, peers, rows[self.rank], stops)
+            pack_into(buffer, None, peers, rows[self.rank], destinations)
             self.barrier(Verdict.DISAGREED, _TRIAL_SECONDS)
-            arrived.copy_(box)
-            box.copy_(rows[:, self.rank]).neg_()
+            arrived.copy_(buffer)
+            buffer.copy_(rows[:, self.rank]).neg_()
             self.barrier(Verdict.DISAGREED, _TRIAL_SECONDS)
-            collect_into(returned, box, peers, stops)
+            collect_into(returned, buffer, peers, destinations)
 
         self.start(transfer, None).wait()
         for verb, wrong in (("written by", arrived != rows[:, self.rank]), ("read from", returned != -rows[self.rank])):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv
 from ep_moe._utils.torch_compat import timeout_of
-from ep_moe.kernels.comm.address import Homes
+from ep_moe.kernels.comm.address import ReplicaTable
 from ep_moe.parallel.dispatch import handshake
 from ep_moe.parallel.dispatch.header import PEER_MEMORY_CHOICES, REFUSAL, Terms, check_agreement
 from ep_moe.parallel.dispatch.transports import peer
@@ -63,7 +63,7 @@ class Link:
         return way if isinstance(way, str) else way.obstacle
 
     def trip(
-        self, terms: Terms, homes: Homes, x: Tensor, ids: Tensor, weights: Tensor, parts: int, brief: bool
+        self, terms: Terms, replicas: ReplicaTable, x: Tensor, ids: Tensor, weights: Tensor, parts: int, brief: bool
     ) -> Trip:
         """The tokens are one of so many equal `parts` of a batch. `brief` allows a `BriefPeerTrip`."""
         self.open(x.device, terms)
@@ -77,7 +77,7 @@ class Link:
             else:
                 lengths, differentiable = self._meet(channel, terms, len(x))
             kind = peer.BriefPeerTrip if brief else peer.PeerTrip
-            trip = kind(channel, terms, homes, lengths, differentiable, self._seconds)
+            trip = kind(channel, terms, replicas, lengths, differentiable, self._seconds)
             try:
                 trip.reserve(x, weights)
                 return trip
@@ -85,10 +85,10 @@ class Link:
                 self._do_without(x.device, str(error))
                 warnings.warn(f"dispatch goes on by all-to-all, without peer memory: {error}", stacklevel=2)
         if not length:
-            return ExactTrip(self._group, terms, homes, ids)
+            return ExactTrip(self._group, terms, replicas, ids)
         if not self._promised:
             handshake.agree_on_device(self._group, x.device, terms)
-        return PaddedTrip(self._group, terms, homes, length)
+        return PaddedTrip(self._group, terms, replicas, length)
 
     def refuse(self, device: torch.device) -> None:
         """Take the place of `trip` on a rank that cannot go on, so that the others do not wait for it."""
