@@ -1,4 +1,4 @@
-"""Runs the experts of transformers' MoE models on our kernels.
+"""Runs the experts of transformers' MoE models on our kernels and our dispatcher.
 
 transformers gives every experts class the same few attributes (`has_gate`, `has_bias`, `is_transposed`,
 `is_concatenated`, `_apply_gate`), so one forward function serves all families.
@@ -6,18 +6,59 @@ transformers gives every experts class the same few attributes (`has_gate`, `has
 Shapes: T tokens, K experts a token, E experts in the module, H hidden size.
 """
 
-import math
+import functools
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ep_moe.hf.compat import GATE_METHOD, gate_of, post_expert_norm
 from ep_moe.hf.gates import fusable_activation
-from ep_moe.kernels import fused_experts, unfused_experts
-from ep_moe.parallel.dispatch.types import Dispatched, bytes_for_pair
+from ep_moe.moe.expert_parallel import LocalExperts, expert_parallel_forward
 
 _INTERFACE = ("has_gate", "has_bias", "is_transposed", "is_concatenated", GATE_METHOD)
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """The weighted sum [T, H] of each token's experts, for hidden_states [T, H] and their routing [T, K].
+
+    It follows the module's `dispatcher` and `lora` if it has them. Ids that are out of range are skipped.
+    """
+    first_name, down_name, transposed = matrix_layout(module)
+    # Not get_parameter: FSDP and parametrizations put plain tensors in a parameter's place.
+    first, down = getattr(module, first_name), getattr(module, down_name)
+    _check_dtype(module, first_name, first)
+    if transposed:
+        first, down = first.transpose(1, 2), down.transpose(1, 2)
+    biases = (getattr(module, f"{first_name}_bias"), module.down_proj_bias) if module.has_bias else (None, None)
+    lora = getattr(module, "lora", None)
+    fusable = fusable_activation(module, width=first.shape[1]) if lora is None else None
+
+    def norm(rows: Tensor, ids: Tensor) -> Tensor:
+        return post_expert_norm(module, rows.to(hidden_states.dtype), ids)
+
+    post_norm = norm if getattr(module, "has_post_expert_norm", False) else None
+    experts = LocalExperts(first, down, *biases, gate_of(module) if fusable is None else fusable, lora, post_norm)
+    # Some families keep their experts in another precision than the residual stream. Autocast picks its own.
+    x = hidden_states
+    if isinstance(x, Tensor) and x.is_floating_point() and not torch.is_autocast_enabled(x.device.type):
+        x = x.to(first.dtype)
+    out = expert_parallel_forward(experts, getattr(module, "dispatcher", None), x, top_k_index, top_k_weights)
+    return out.to(hidden_states.dtype)
+
+
+def use_our_kernels(module: Any) -> None:
+    """Make `experts_forward` the module's forward, whatever `experts_implementation` says. Ours stay as they are."""
+    if not hasattr(module, "dispatcher"):
+        module.dispatcher = None
+        module.forward = functools.partial(experts_forward, module)
+
+
+def matrix_layout(module: nn.Module) -> tuple[str, str, bool]:
+    """The names of the two matrices, and whether they are stored as [E, in, out]. Our `Experts` have the defaults."""
+    first = "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj"
+    return first, "down_proj", getattr(module, "is_transposed", False)
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -33,7 +74,7 @@ def per_expert_tensors(module: nn.Module) -> list[str]:
     """
     owner = type(module).__name__
     tensors: dict[str, Tensor] = {**dict(module.named_parameters()), **dict(module.named_buffers())}
-    names = [_first_projection(module), "down_proj"]
+    *names, transposed = matrix_layout(module)
     if module.has_bias:
         names += [f"{name}_bias" for name in names]
     for name in names:
@@ -47,7 +88,7 @@ def per_expert_tensors(module: nn.Module) -> list[str]:
             )
 
     down = tensors["down_proj"]
-    experts, hidden = down.shape[0], down.shape[2 if module.is_transposed else 1]
+    experts, hidden = down.shape[0], down.shape[2 if transposed else 1]
     for name, tensor in tensors.items():
         # The activation is never told which expert a row belongs to, so its state is the same for all.
         if name in names or name.startswith("act_fn."):
@@ -61,101 +102,6 @@ def per_expert_tensors(module: nn.Module) -> list[str]:
                 f"{experts} experts, and ep_moe does not know how to apply or split it"
             )
     return names
-
-
-def experts_forward(
-    module: nn.Module,
-    hidden: Tensor,
-    top_k_index: Tensor,
-    top_k_weights: Tensor,
-    *,
-    max_pairs: int | None = None,
-    expected_pairs: int | None = None,
-) -> Tensor:
-    """The weighted sum [T, H] of each token's experts in `module`, for hidden [T, H] and routing [T, K].
-
-    E comes from the weights' shape, and ids outside [0, E) are skipped. `max_pairs` and `expected_pairs` are as in
-    `fused_experts`.
-    """
-    pairs = max_pairs, expected_pairs
-    if not getattr(module, "has_post_expert_norm", False):
-        return _weighted_experts(module, hidden, top_k_index, top_k_weights, *pairs)
-
-    # The norm comes before the routing weight and needs each row's expert: run every pair as a token of its own.
-    tokens, top_k = top_k_index.shape
-    ids = top_k_index.reshape(-1)
-    unit = top_k_weights.new_ones(tokens * top_k, 1)
-    rows = _weighted_experts(module, hidden.repeat_interleave(top_k, dim=0), ids[:, None], unit, *pairs)
-    skipped = (ids < 0) | (ids >= _tensor(module, "down_proj").shape[0])
-    # Skipped rows are zero, where a norm may have no finite gradient.
-    rows = rows.masked_fill(skipped[:, None], 1.0)
-    rows = post_expert_norm(module, rows, ids.masked_fill(skipped, 0))
-    weights = top_k_weights.reshape(-1).masked_fill(skipped, 0.0)
-    return (rows * weights[:, None]).unflatten(0, (tokens, top_k)).sum(dim=1).to(hidden.dtype)
-
-
-def serve(module: nn.Module, here: Dispatched) -> Tensor:
-    """`experts_forward` on the tokens that a dispatch has delivered."""
-    first, x = _tensor(module, _first_projection(module)), here.dequantized()
-    outputs = first.shape[2 if module.is_transposed else 1]
-    plain = getattr(module, "lora", None) is None and not getattr(module, "has_post_expert_norm", False)
-    fused = plain and fusable_activation(module, outputs) is not None
-    most, expected = here.pairs(bytes_for_pair(x.shape[1], outputs // 2, first.itemsize) if fused else math.inf)
-    return experts_forward(module, x, here.ids, here.weights, max_pairs=most, expected_pairs=expected)
-
-
-def _weighted_experts(
-    module: nn.Module, hidden: Tensor, ids: Tensor, weights: Tensor, max_pairs: int | None, expected_pairs: int | None
-) -> Tensor:
-    name = _first_projection(module)
-    first, down = _tensor(module, name), _tensor(module, "down_proj")
-    _check_dtype(module, name, first)
-    if module.is_transposed:
-        first, down = first.transpose(1, 2), down.transpose(1, 2)
-    first_bias = _tensor(module, f"{name}_bias") if module.has_bias else None
-    down_bias = _tensor(module, "down_proj_bias") if module.has_bias else None
-
-    # Some families keep their experts in another precision than the residual stream. Autocast picks its own.
-    x = hidden if torch.is_autocast_enabled(hidden.device.type) else hidden.to(first.dtype)
-    if (lora := getattr(module, "lora", None)) is not None:
-        out = lora(x, first, down, ids, weights, gate_of(module), first_bias, down_bias, max_pairs)
-    elif (activation := fusable_activation(module, width=first.shape[1])) is None:
-        out = unfused_experts(
-            x,
-            first,
-            down,
-            ids,
-            weights,
-            gate=gate_of(module),
-            gate_up_bias=first_bias,
-            down_bias=down_bias,
-            max_pairs=max_pairs,
-        )
-    else:
-        out = fused_experts(
-            x,
-            first,
-            down,
-            ids,
-            weights,
-            activation=activation.name,
-            limit=activation.limit,
-            interleaved=activation.interleaved,
-            gate_up_bias=first_bias,
-            down_bias=down_bias,
-            max_pairs=max_pairs,
-            expected_pairs=expected_pairs,
-        )
-    return out.to(hidden.dtype)
-
-
-def _first_projection(module: nn.Module) -> str:
-    return "gate_up_proj" if module.has_gate else "up_proj"
-
-
-def _tensor(module: nn.Module, name: str) -> Tensor:
-    # Not get_parameter: FSDP and parametrizations put plain tensors in a parameter's place.
-    return getattr(module, name)
 
 
 def _check_dtype(module: nn.Module, name: str, tensor: Tensor) -> None:

@@ -1,19 +1,15 @@
 """A set of feed-forward experts."""
 
-import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
 
 from ep_moe._utils import checks
-from ep_moe._utils.tensors import autocast, autocast_dtype
-from ep_moe.kernels import fused_experts
 from ep_moe.kernels.common.activations import Activation
+from ep_moe.moe.expert_parallel import LocalExperts, expert_parallel_forward
 from ep_moe.moe.lora import LoRA
-from ep_moe.parallel import Dispatched, Dispatcher
-from ep_moe.parallel.dispatch.types import bytes_for_pair
+from ep_moe.parallel import Dispatcher
 from ep_moe.parallel.dtensor import uniform_
 
 
@@ -72,48 +68,17 @@ class Experts(nn.Module):
     ) -> Tensor:
         """The weighted sum [T, H] of each token's experts, for x [T, H], ids and weights [T, K]. Id -1 is skipped.
 
-        `meanwhile` is called once: if the experts are split, while the tokens travel.
+        `meanwhile` is called once: if the experts are split, during the dispatch.
         """
-        if self.dispatcher is None:
-            if meanwhile is not None:
-                meanwhile()
-            return self._local(x, ids, weights)
-        x = autocast(x)  # before it travels
-        with self._checking_input():
-            checks.check_shape("x", x, "tokens", self.hidden_size)
-            checks.check_operands(gate_up_proj=self.gate_up_proj, x=x)
-            checks.check_dtype("x", x, [autocast_dtype(self.gate_up_proj)])
-        return self.dispatcher.run(self._serve, x, ids, weights, meanwhile=meanwhile)
+        tensors = self.gate_up_proj, self.down_proj, self.gate_up_proj_bias, self.down_proj_bias
+        experts = LocalExperts(*tensors, Activation(self.activation, self.limit), self.lora)
+        return expert_parallel_forward(experts, self.dispatcher, x, ids, weights, meanwhile)
+
+    @property
+    def device(self) -> torch.device:
+        return self.down_proj.device
 
     def extra_repr(self) -> str:
         sizes = f"{self.hidden_size}, {self.intermediate_size}, num_experts={self.num_experts}"
         here = "" if self.dispatcher is None else f", on this rank: {len(self.dispatcher.local_experts)}"
         return f"{sizes}, activation={self.activation!r}{here}"
-
-    def _checking_input(self) -> AbstractContextManager:
-        return nullcontext() if self.dispatcher is None else self.dispatcher.checking_input(self.down_proj.device)
-
-    def _serve(self, here: Dispatched) -> Tensor:
-        x = here.dequantized()
-        fused = bytes_for_pair(self.hidden_size, self.intermediate_size, x.itemsize)
-        return self._local(x, here.ids, here.weights, *here.pairs(fused if self.lora is None else math.inf))
-
-    def _local(
-        self, x: Tensor, ids: Tensor, weights: Tensor, max_pairs: int | None = None, expected_pairs: int | None = None
-    ) -> Tensor:
-        if self.lora is not None:
-            matrices, biases = (self.gate_up_proj, self.down_proj), (self.gate_up_proj_bias, self.down_proj_bias)
-            return self.lora(x, *matrices, ids, weights, Activation(self.activation, self.limit), *biases, max_pairs)
-        return fused_experts(
-            x,
-            self.gate_up_proj,
-            self.down_proj,
-            ids,
-            weights,
-            activation=self.activation,
-            limit=self.limit,
-            gate_up_bias=self.gate_up_proj_bias,
-            down_bias=self.down_proj_bias,
-            max_pairs=max_pairs,
-            expected_pairs=expected_pairs,
-        )

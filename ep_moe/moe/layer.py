@@ -1,5 +1,6 @@
 """The whole layer: route, run the chosen experts, and add the shared one."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -26,7 +27,8 @@ class MoE(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """x [..., H] -> [..., H]. Where `mask` [...] is False or 0, a token is padding: not routed, and zero out."""
-        with self.experts._checking_input():
+        dispatcher = self.experts.dispatcher
+        with nullcontext() if dispatcher is None else dispatcher.checking_input(self.experts.device):
             checks.check_last_size("x", x, self.experts.hidden_size)
             tokens = x.reshape(-1, x.shape[-1])
             padding = None if mask is None else _padding(mask, x)
@@ -47,10 +49,10 @@ class MoE(nn.Module):
 def with_shared(
     experts: nn.Module, shared: nn.Module | None, x: Tensor, ids: Tensor, weights: Tensor
 ) -> tuple[Tensor, Any]:
-    """The outputs of the routed experts and of the shared one, which runs while the tokens travel."""
+    """The outputs of the routed experts and of the shared one, which overlaps with the dispatch."""
     if shared is None:
         return experts(x, ids, weights), None
-    # A wrapper may run the experts without gradients, and the compiler does not see into a dispatch.
+    # No overlap inside a wrapper, which may turn gradients off, or under torch.compile, which cannot trace a dispatch.
     dispatcher = experts.dispatcher if isinstance(experts, (Experts, QuantizedExperts)) else None
     if dispatcher is None or dispatcher.world == 1 or torch.compiler.is_compiling():
         return experts(x, ids, weights), shared(x)
@@ -62,6 +64,6 @@ def with_shared(
 def _padding(mask: Tensor, x: Tensor) -> Tensor:
     checks.check_shape("mask", mask, *x.shape[:-1])
     checks.check_operands(x=x, mask=mask)
-    if mask.is_floating_point():  # an additive attention mask has 0 for real tokens, and would be read inside out
+    if mask.is_floating_point():  # an additive attention mask has 0 for real tokens, and would be read inverted
         checks.check_values(((mask == 0) | (mask == 1)).all(), "mask must be 1 for real tokens and 0 for padding")
     return torch.logical_not(mask).reshape(-1, 1)

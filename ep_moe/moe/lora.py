@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from ep_moe.kernels import grouped_gemm
-from ep_moe.kernels.experts.operators import unfused_experts
 from ep_moe.parallel.dtensor import uniform_
+
+_Branch = Callable[[Tensor, Tensor], Tensor]  # of the rows sorted by expert, and the experts' offsets in them
 
 
 class LoRA(nn.Module):
@@ -37,36 +38,14 @@ class LoRA(nn.Module):
             uniform_(a, a.shape[2] ** -0.5)
             nn.init.zeros_(b)
 
-    def forward(
-        self,
-        x: Tensor,
-        gate_up_proj: Tensor,
-        down_proj: Tensor,
-        ids: Tensor,
-        weights: Tensor,
-        gate: Callable[[Tensor], Tensor],
-        gate_up_bias: Tensor | None,
-        down_bias: Tensor | None,
-        max_pairs: int | None,
-    ) -> Tensor:
-        """`unfused_experts` with the adapters beside its two GEMMs."""
-        return unfused_experts(
-            x,
-            gate_up_proj,
-            down_proj,
-            ids,
-            weights,
-            gate=gate,
-            gate_up_bias=gate_up_bias,
-            down_bias=down_bias,
-            max_pairs=max_pairs,
-            beside=(self._adapter(self.gate_up_a, self.gate_up_b), self._adapter(self.down_a, self.down_b)),
-        )
+    def branches(self) -> tuple[_Branch, _Branch]:
+        """What the adapters add to each of the two GEMMs, as `unfused_experts` takes it in `beside`."""
+        return self._branch(self.gate_up_a, self.gate_up_b), self._branch(self.down_a, self.down_b)
 
     def extra_repr(self) -> str:
         return f"rank={self.rank}, alpha={self.alpha}"
 
-    def _adapter(self, a: Tensor, b: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+    def _branch(self, a: Tensor, b: Tensor) -> _Branch:
         def update(rows: Tensor, offsets: Tensor) -> Tensor:
             narrow = grouped_gemm(rows, a.to(rows.dtype), offsets) * self.scale
             return grouped_gemm(narrow, b.to(rows.dtype), offsets)

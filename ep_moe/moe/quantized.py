@@ -1,24 +1,15 @@
-"""Stand-ins for `nn.Linear` and `Experts` on packed weights, for inference."""
+"""`nn.Linear` and `Experts` on quantised weights that stay packed, for inference."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 
+import torch
 from torch import Tensor, nn
 
-from ep_moe._utils import checks
-from ep_moe._utils.tensors import autocast
 from ep_moe.kernels.common.activations import Activation
-from ep_moe.kernels.quant import QuantizedWeight, quantized_experts, quantized_linear
-from ep_moe.kernels.quant.fp8_rows import Fp8Rows
-from ep_moe.kernels.quant.operators import (
-    check_experts,
-    check_fp8_activations,
-    check_linear,
-    experts_on_fp8_rows,
-    takes_fp8_activations,
-)
-from ep_moe.parallel import Dispatched, Dispatcher
-from ep_moe.parallel.dispatch.types import bytes_for_pair
+from ep_moe.kernels.quant import QuantizedWeight, quantized_linear
+from ep_moe.kernels.quant.operators import check_experts, check_fp8_activations, check_linear
+from ep_moe.moe.expert_parallel import LocalExperts, expert_parallel_forward
+from ep_moe.parallel import Dispatcher
 
 
 class _Packed(nn.Module):
@@ -91,6 +82,10 @@ class QuantizedExperts(nn.Module):
         return self.down.weight
 
     @property
+    def device(self) -> torch.device:
+        return self.down.values.device
+
+    @property
     def num_experts(self) -> int:
         return len(self.down.values) if self.dispatcher is None else self.dispatcher.placement.num_experts
 
@@ -98,52 +93,12 @@ class QuantizedExperts(nn.Module):
         self, x: Tensor, ids: Tensor, weights: Tensor, *, meanwhile: Callable[[], None] | None = None
     ) -> Tensor:
         """As `Experts.forward`."""
-        if self.dispatcher is None:
-            if meanwhile is not None:
-                meanwhile()
-            return self._local(x, ids, weights)
-        x, held = autocast(x), self.down.values
-        with self._checking_input():
-            checks.check_shape("x", x, "tokens", self.hidden_size)
-            checks.check_operands(down_proj=held, x=x)
-            if len(held) != (expected := len(self.dispatcher.local_experts)):
-                raise ValueError(f"the weights hold {len(held)} experts, expected this rank's {expected}")
-        return self.dispatcher.run(self._serve, x, ids, weights, meanwhile=meanwhile)
+        tensors = self.gate_up_proj, self.down_proj, self.gate_up_proj_bias, self.down_proj_bias
+        experts = LocalExperts(*tensors, Activation(self.activation, self.limit), fp8_activations=self.fp8_activations)
+        return expert_parallel_forward(experts, self.dispatcher, x, ids, weights, meanwhile)
 
     def extra_repr(self) -> str:
         return f"num_experts={self.num_experts}, activation={self.activation!r}"
-
-    def _checking_input(self) -> AbstractContextManager:
-        return nullcontext() if self.dispatcher is None else self.dispatcher.checking_input(self.down.values.device)
-
-    def _serve(self, here: Dispatched) -> Tensor:
-        most, expected = here.pairs(bytes_for_pair(self.hidden_size, self.intermediate_size, 1))
-        if here.scales is not None and here.handle is not None and self.fp8_activations:
-            like, matrices = here.x.new_empty(0, dtype=here.handle.dtype), (self.gate_up_proj, self.down_proj)
-            if takes_fp8_activations(like, *matrices, most if expected is None else expected):
-                return experts_on_fp8_rows(
-                    Fp8Rows(here.x, here.scales), like.dtype, here.ids, here.weights, *matrices,
-                    self.gate_up_proj_bias, self.down_proj_bias, Activation(self.activation, self.limit), most,
-                )  # fmt: skip
-        return self._local(here.dequantized(), here.ids, here.weights, most, expected)
-
-    def _local(
-        self, x: Tensor, ids: Tensor, weights: Tensor, max_pairs: int | None = None, expected_pairs: int | None = None
-    ) -> Tensor:
-        return quantized_experts(
-            x,
-            self.gate_up_proj,
-            self.down_proj,
-            ids,
-            weights,
-            activation=self.activation,
-            limit=self.limit,
-            gate_up_bias=self.gate_up_proj_bias,
-            down_bias=self.down_proj_bias,
-            max_pairs=max_pairs,
-            expected_pairs=expected_pairs,
-            fp8_activations=self.fp8_activations,
-        )
 
 
 def _frozen(bias: Tensor | None) -> nn.Parameter | None:

@@ -25,10 +25,3 @@ def find_experts(model: nn.Module) -> dict[str, Any]:
             "support `experts_implementation`"
         )
     return found
-
-
-def matrices_of(module: Any) -> tuple[str, str, bool]:
-    """The names of the two matrices, and whether they are stored as [E, in, out]."""
-    if isinstance(module, Experts):
-        return "gate_up_proj", "down_proj", False
-    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj", module.is_transposed

@@ -5,11 +5,9 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
-from ep_moe._utils.checks import check_operands, check_shape
-from ep_moe.hf.experts import experts_forward, per_expert_tensors, serve
-from ep_moe.moe import Experts
+from ep_moe.hf.experts import is_experts, per_expert_tensors, use_our_kernels
 from ep_moe.parallel import Dispatcher, Placements
 from ep_moe.sharding.find import find_experts
 
@@ -33,8 +31,7 @@ def plan_splits(
     for layer, (path, module) in enumerate(found.items()):
         if getattr(module, "dispatcher", None) is not None:
             raise ValueError(f"the experts in {path or type(model).__name__} are already split")
-        ours = isinstance(module, Experts)
-        names = [name for name, _ in module.named_parameters()] if ours else per_expert_tensors(module)
+        names = per_expert_tensors(module) if is_experts(module) else [name for name, _ in module.named_parameters()]
         num_experts = len(module.get_parameter("down_proj"))
         if placements is not None and placements.num_experts != num_experts:
             raise ValueError(
@@ -60,13 +57,6 @@ def check_untied(model: nn.Module, splits: list[Split]) -> None:
             raise ValueError(f"{name} is tied to another module's: share the whole experts module instead")
 
 
-def use_our_kernels(module: Any) -> None:
-    """From now on the module follows its `dispatcher` and `lora`, whatever `experts_implementation` says."""
-    if not isinstance(module, Experts) and not hasattr(module, "dispatcher"):
-        module.dispatcher = None
-        module.forward = functools.partial(_transformers_forward, module)
-
-
 def attach_dispatcher(module: Any, dispatcher: Dispatcher) -> None:
     use_our_kernels(module)
     module.dispatcher = dispatcher
@@ -81,13 +71,3 @@ def forbid_save_pretrained(model: nn.Module) -> None:
 
 def _refuse_to_save(*args: object, **kwargs: object) -> None:
     raise RuntimeError("save_pretrained would lose experts or adapters: call ep_moe.export_pretrained on every rank")
-
-
-def _transformers_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    if module.dispatcher is None:
-        return experts_forward(module, hidden_states, top_k_index, top_k_weights)
-    down = module.down_proj
-    with module.dispatcher.checking_input(down.device):
-        check_shape("hidden_states", hidden_states, "tokens", down.shape[2 if module.is_transposed else 1])
-        check_operands(down_proj=down, hidden_states=hidden_states)
-    return module.dispatcher.run(functools.partial(serve, module), hidden_states, top_k_index, top_k_weights)

@@ -8,11 +8,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from ep_moe._utils.modules import plain_name
+from ep_moe.hf.experts import matrix_layout
 from ep_moe.moe.lora import LoRA
 from ep_moe.moe.module_state import training_group
 from ep_moe.parallel.collectives import Group, world_group
 from ep_moe.parallel.dtensor import full_tensor
-from ep_moe.sharding.find import find_experts, matrices_of
+from ep_moe.sharding.find import find_experts
 from ep_moe.sharding.master_weights import master_of
 
 LOCAL_EXPERTS = "deepspeed_moe.experts.deepspeed_experts."
@@ -83,7 +84,7 @@ def adapters_by_matrix(model: nn.Module, state: dict[str, Tensor]) -> dict[str, 
     adapters = {}
     for path, module in find_experts(model).items():
         if (lora := getattr(module, "lora", None)) is not None:
-            *matrices, transposed = matrices_of(module)
+            *matrices, transposed = matrix_layout(module)
             for matrix, name in zip(matrices, ("gate_up", "down"), strict=True):
                 b, a = (state[plain_name(f"{path}.lora.{name}_{side}")] for side in "ba")
                 adapters[plain_name(f"{path}.{matrix}")] = Adapter(b, a, lora.scale, transposed)

@@ -9,6 +9,7 @@ from torch import nn
 from ep_moe._utils.checks import check_range
 from ep_moe._utils.rounding import cast_weight
 from ep_moe._utils.torch_compat import children_of
+from ep_moe.hf.experts import matrix_layout, use_our_kernels
 from ep_moe.hf.files import check_shapes
 from ep_moe.hf.origin import note_origin
 from ep_moe.hf.routers import selection_biases
@@ -16,8 +17,8 @@ from ep_moe.moe.lora import LoRA
 from ep_moe.moe.module_state import state_of
 from ep_moe.parallel.collectives import all_gather_object, fail_together, is_first
 from ep_moe.parallel.dtensor import fill_from
-from ep_moe.sharding.find import find_experts, matrices_of
-from ep_moe.sharding.split import forbid_save_pretrained, use_our_kernels
+from ep_moe.sharding.find import find_experts
+from ep_moe.sharding.split import forbid_save_pretrained
 from ep_moe.sharding.state import (
     adapter_names,
     check_can_load,
@@ -115,7 +116,7 @@ def _lora_path(experts_path: str) -> str:
 
 
 def _sizes(module: Any) -> tuple[int, int, int, int]:
-    *names, transposed = matrices_of(module)
+    *names, transposed = matrix_layout(module)
     first, down = (getattr(module, name).shape for name in names)
     inputs, outputs = (1, 2) if transposed else (2, 1)
     return down[0], first[inputs], first[outputs], down[inputs]

@@ -15,13 +15,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ep_moe._utils.tensors import widen
 from ep_moe._utils.torch_compat import after_backward, backward_retains_graph, in_backward, leaves, start_backward_at
+from ep_moe.hf.experts import use_our_kernels
 from ep_moe.hf.routers import selection_biases, watch_routers
 from ep_moe.kernels.routing.counts import count_pairs
 from ep_moe.moe.module_state import ModuleState, own_state, routers_in, state_of, states_in, trackers_of
 from ep_moe.moe.passes import seen_in_graph
 from ep_moe.moe.tracker import Forward, Tracker, routed_before_graph
 from ep_moe.sharding.find import find_experts
-from ep_moe.sharding.split import use_our_kernels
 
 _Model = TypeVar("_Model", bound=nn.Module)
 

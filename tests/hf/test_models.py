@@ -6,6 +6,7 @@ import transformers
 
 from ep_moe.hf.experts import experts_forward, is_experts
 from ep_moe.integrations import transformers as integration
+from ep_moe.moe import expert_parallel
 from tests.hf.experts_classes import assert_same
 from tests.tiny_models import FAMILIES, VOCAB, save_tiny_checkpoint, tiny_model
 
@@ -35,11 +36,11 @@ def kernel_calls(monkeypatch):
     calls = []
     for name in ("fused_experts", "unfused_experts"):
 
-        def counted(*args, _name=name, _operator=getattr(integration, name), **kwargs):  # noqa: B008
+        def counted(*args, _name=name, _operator=getattr(expert_parallel, name), **kwargs):  # noqa: B008
             calls.append(_name)
             return _operator(*args, **kwargs)
 
-        monkeypatch.setattr(integration, name, counted)
+        monkeypatch.setattr(expert_parallel, name, counted)
     return calls
 
 

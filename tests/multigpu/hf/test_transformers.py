@@ -1,5 +1,7 @@
 """transformers' models with their experts split across ranks, against the same models whole and eager."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -57,3 +59,39 @@ def _check_layer(device, name):
 @pytest.mark.parametrize("name", [n for n in ("NemotronHExperts", "MuseSparkExperts", "ErgoExperts") if n in CLASSES])
 def test_ungated_and_normed_experts(run_ranks, name):
     assert sum(run_ranks(3, _check_layer, name)) == EXPERTS
+
+
+@torch.no_grad()
+def _check_cast(device, name, weight_dtype):
+    """The residual stream is fp32, and the experts compute in bf16: by their own dtype, or else by autocast."""
+    whole = build(name).bfloat16().float().to(device)
+    hidden, ids, weights = routed_tokens(11, device, seed=dist.get_rank())
+    hidden = hidden.bfloat16().float()
+    (split,) = shard_experts(torch.nn.ModuleList([build(name).bfloat16()])).to(device, weight_dtype)
+    with (
+        mock.patch.object(split.dispatcher, "run", wraps=split.dispatcher.run) as run,
+        torch.autocast(device.type, torch.bfloat16, enabled=weight_dtype == torch.float32),
+    ):
+        out = split(hidden, ids, weights)
+    assert run.call_args.args[1].dtype == torch.bfloat16
+    assert out.dtype == torch.float32
+    assert_same({"out": out}, {"out": whole(hidden, ids, weights)}, tolerance=2e-2)
+
+
+@pytest.mark.parametrize("weight_dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("name", [n for n in ("MixtralExperts", "GptOssExperts", "ErgoExperts") if n in CLASSES])
+def test_tokens_are_cast_before_they_are_dispatched(run_ranks, name, weight_dtype):
+    run_ranks(2, _check_cast, name, weight_dtype)
+
+
+@torch.no_grad()
+def _check_compiled(device):
+    torch.compiler.reset()
+    compiled = torch.compile(shard_experts(tiny_model("gpt_oss")).to(device), backend="aot_eager")
+    actual, expected = (model(_own_tokens(device)).logits for model in (compiled, tiny_model("gpt_oss").to(device)))
+    assert_same({"logits": actual}, {"logits": expected})
+
+
+@pytest.mark.slow_on_cpu
+def test_a_split_model_compiles(run_ranks):
+    run_ranks(2, _check_compiled)

@@ -106,3 +106,14 @@ def _given_routing(device):
 @pytest.mark.parametrize("world", [2, 3, 4])
 def test_the_gradient_of_the_routing_weights(run_ranks, world):
     run_ranks(world, _given_routing)
+
+
+def _dispatcher_on_whole_weights(device):
+    layer = small_moe(device)
+    layer.experts.dispatcher = Dispatcher(8)
+    with pytest.raises(ValueError, match="the weights hold 8 experts, expected this rank's 4"):
+        layer(random_tokens(4, device))
+
+
+def test_weights_that_were_not_split_are_refused(run_ranks):
+    run_ranks(2, _dispatcher_on_whole_weights)

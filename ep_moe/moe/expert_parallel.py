@@ -1,0 +1,120 @@
+"""The expert-parallel forward pass: check the tokens, dispatch them, run this rank's experts, and combine.
+
+`Experts`, `QuantizedExperts` and transformers' experts each describe their weights as `LocalExperts`. From there on
+they share one path, and the description alone decides which kernels run.
+
+Shapes: T tokens, K experts a token, E experts on this rank, H hidden size, F the width of an expert.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ep_moe._utils import checks
+from ep_moe._utils.tensors import autocast, autocast_dtype
+from ep_moe.kernels import fused_experts, unfused_experts
+from ep_moe.kernels.common.activations import Activation
+from ep_moe.kernels.quant import QuantizedWeight, quantized_experts
+from ep_moe.kernels.quant.fp8_rows import Fp8Rows
+from ep_moe.kernels.quant.operators import experts_on_fp8_rows, takes_fp8_activations
+from ep_moe.moe.lora import LoRA
+from ep_moe.parallel import Dispatched, Dispatcher
+from ep_moe.parallel.dispatch.types import bytes_for_pair
+
+
+class LocalExperts(NamedTuple):
+    """This rank's experts, in the kernels' layout. It lasts one call, since FSDP swaps a module's tensors."""
+
+    gate_up: Any  # a Tensor or a QuantizedWeight [E, 2F, H], or [E, F, H] if the activation has no gate
+    down: Any  # of the same type, [E, H, F]
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
+    activation: Any  # an `Activation`, or any function of rows, which the kernels cannot fuse
+    lora: LoRA | None = None
+    post_norm: Callable[[Tensor, Tensor], Tensor] | None = None  # of each expert's output rows and their expert ids
+    fp8_activations: bool = False  # as in `quantized_experts`
+
+
+def expert_parallel_forward(
+    experts: LocalExperts,
+    dispatcher: Dispatcher | None,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    meanwhile: Callable[[], None] | None = None,
+) -> Tensor:
+    """The weighted sum [T, H] of each token's experts, for x [T, H], ids and weights [T, K].
+
+    Without a dispatcher, all experts are on this rank. `meanwhile` is called once, during the dispatch if there is one.
+    """
+    if dispatcher is None:
+        if meanwhile is not None:
+            meanwhile()
+        return _local_forward(experts, x, ids, weights)
+    x = autocast(x)  # so that the dispatch sends no more bytes than the experts use
+    with dispatcher.checking_input(experts.down.device):
+        _check(experts, len(dispatcher.local_experts), x)
+    return dispatcher.run(functools.partial(_forward_received, experts), x, ids, weights, meanwhile=meanwhile)
+
+
+def _check(experts: LocalExperts, slots: int, x: Tensor) -> None:
+    """The kernels would find the same faults, but only on this rank, and with the others waiting in the combine."""
+    held, _, hidden_size = experts.gate_up.shape
+    checks.check_shape("x", x, "tokens", hidden_size)
+    if isinstance(experts.gate_up, QuantizedWeight):
+        checks.check_operands(gate_up_proj=experts.gate_up.values, x=x)
+    else:
+        checks.check_operands(gate_up_proj=experts.gate_up, x=x)
+        checks.check_dtype("x", x, [autocast_dtype(experts.gate_up)])
+    if held != slots:
+        raise ValueError(f"the weights hold {held} experts, expected this rank's {slots}")
+
+
+def _forward_received(experts: LocalExperts, received: Dispatched) -> Tensor:
+    """Run the experts on the tokens that the dispatch has delivered, with buffers sized for them."""
+    gate_up, down, gate_up_bias, down_bias, activation, lora, post_norm, fp8_activations = experts
+    dtype = received.x.dtype if received.handle is None else received.handle.dtype  # before any rounding to FP8
+    _, hidden_size, width = down.shape
+    bytes_each = bytes_for_pair(hidden_size, width, 1 if isinstance(down, QuantizedWeight) else dtype.itemsize)
+    fused = isinstance(activation, Activation) and lora is None and post_norm is None
+    max_pairs, expected_pairs = received.pairs(bytes_each if fused else math.inf)
+    ids, weights = received.ids, received.weights
+    if fp8_activations and received.scales is not None:  # FP8 tokens can go straight into an FP8 GEMM
+        pairs = max_pairs if expected_pairs is None else expected_pairs
+        if takes_fp8_activations(received.x.new_empty(0, dtype=dtype), gate_up, down, pairs):
+            rows, operands = Fp8Rows(received.x, received.scales), (gate_up, down, gate_up_bias, down_bias)
+            return experts_on_fp8_rows(rows, dtype, ids, weights, *operands, activation, max_pairs)
+    return _local_forward(experts, received.dequantized(), ids, weights, max_pairs, expected_pairs)
+
+
+def _local_forward(
+    experts: LocalExperts,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    max_pairs: int | None = None,
+    expected_pairs: int | None = None,
+) -> Tensor:
+    """Choose the kernels. Ids outside [0, E) are skipped, and the two counts are those of `fused_experts`."""
+    gate_up, down, gate_up_bias, down_bias, activation, lora, post_norm, fp8_activations = experts
+    if post_norm is not None:
+        # The norm comes before the routing weight and needs each row's expert, so each pair runs as a token of its own.
+        (tokens, top_k), ids, weights = ids.shape, ids.reshape(-1), weights.reshape(-1)
+        pairs = x.repeat_interleave(top_k, dim=0), ids[:, None], weights.new_ones(tokens * top_k, 1)
+        rows = _local_forward(experts._replace(post_norm=None), *pairs, max_pairs, expected_pairs)
+        skipped = (ids < 0) | (ids >= down.shape[0])
+        # Skipped rows are zero, where a norm may have no finite gradient.
+        rows = post_norm(rows.masked_fill(skipped[:, None], 1.0), ids.masked_fill(skipped, 0))
+        return (rows * weights.masked_fill(skipped, 0.0)[:, None]).unflatten(0, (tokens, top_k)).sum(dim=1)
+
+    operands = x, gate_up, down, ids, weights
+    options: dict[str, Any] = {"gate_up_bias": gate_up_bias, "down_bias": down_bias, "max_pairs": max_pairs}
+    if lora is not None or not isinstance(activation, Activation):
+        return unfused_experts(*operands, gate=activation, beside=None if lora is None else lora.branches(), **options)
+    options.update(activation=activation.name, limit=activation.limit, expected_pairs=expected_pairs)
+    if isinstance(gate_up, QuantizedWeight):
+        return quantized_experts(*operands, fp8_activations=fp8_activations, **options)
+    return fused_experts(*operands, interleaved=activation.interleaved, **options)
