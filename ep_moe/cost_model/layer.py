@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
 
 from ep_moe._utils.tensors import cdiv
 from ep_moe.cost_model.kernel_times import CURVES, PACK_GB_PER_S, experts_in_use
 from ep_moe.kernels.routing.expert_map import owned_experts
 from ep_moe.kernels.routing.topk import choose_experts
 from ep_moe.models.decoder import Decoder
-from ep_moe.models.layers import Choice, Gate, SparseMLP
+from ep_moe.models.layers import SparseMLP, can_stay_packed
+from ep_moe.moe.router import RouterConfig
 
 MAX_EP_SIZE = 256
 _LINE, _FP8_GROUP = 128, 128
@@ -32,7 +32,7 @@ class Sizes(NamedTuple):
     width: int
     experts: int
     top_k: int
-    choice: Choice = Choice()
+    choice: RouterConfig = RouterConfig()
     shared_width: int = 0
     routed_layers: int = 1
     packable_weights: int = 0  # beside the routed experts: those that a quantised checkpoint packs
@@ -44,9 +44,7 @@ def sizes_of(model: Decoder) -> Sizes:
     mlp = next(module for module in model.modules() if isinstance(module, SparseMLP))
     experts = mlp.experts
     packable = sum(
-        module.weight.numel()
-        for path, module in model.layers.named_modules()
-        if isinstance(module, nn.Linear) and not isinstance(module, Gate) and not path.endswith("kv_b_proj")
+        module.weight.numel() for path, module in model.layers.named_modules() if can_stay_packed(path, module)
     )
     routed = model.routed_layers * sum(weight.numel() for weight in experts.parameters())
     return Sizes(
@@ -54,7 +52,7 @@ def sizes_of(model: Decoder) -> Sizes:
         experts.intermediate_size,
         experts.num_experts,
         mlp.gate.top_k,
-        mlp.gate.choice,
+        mlp.gate.router,
         shared_width=0 if mlp.shared_experts is None else mlp.shared_experts.down_proj.in_features,
         routed_layers=model.routed_layers,
         packable_weights=packable,

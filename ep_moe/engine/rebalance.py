@@ -1,4 +1,4 @@
-"""Where an Engine's experts lie, and their move to another placement. Everything changes in place."""
+"""Expert-parallel load balancing (EPLB): an Engine's placements, and the in-place move of experts to new ones."""
 
 import os
 import zlib
@@ -19,7 +19,7 @@ _ByRank = list[list[int]]
 
 
 def first_placements(model: Decoder, ranks: int, given: PlacementsOrPath | None, spare_slots: int) -> Placements:
-    """Without any `given`, contiguous runs of experts. Spare slots start with copies of other ranks' experts."""
+    """Without any `given`, contiguous ranges of experts. Spare slots start with replicas of other ranks' experts."""
     check_range("spare_slots", spare_slots, 0)
     experts = model.routed_experts
     count = experts[0].num_experts
@@ -38,7 +38,7 @@ def check_same_placements(placements: Placements, group: Group) -> None:
     check_same("the checksum of the placements", zlib.crc32(repr(placements).encode()), group)
 
 
-class Balancer:
+class Rebalancer:
     def __init__(self, model: Decoder, group: Group, own_load: Tensor, every: int | None) -> None:
         self._experts, self._group, self._own_load = model.routed_experts, group, own_load
         self._every, self._steps = every, 0
@@ -57,7 +57,7 @@ class Balancer:
         return total.cpu()
 
     def plan(self) -> Placements:
-        """The first rank's, so that nothing depends on all hosts computing alike."""
+        """All ranks take the first rank's plan, so that nothing depends on all hosts computing alike."""
         load = self.load()
         own = plan_placements(load, self._ranks, current=self.placements) if is_first(self._group) else self.placements
         return all_gather_object(own, self._group)[0]

@@ -1,17 +1,20 @@
 """What a caller asks for, what comes back, and a request's state in between."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any, Literal
 
+import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ep_moe._utils.checks import check_range
 from ep_moe.models.loading.vocabulary import Vocabulary
 
-_TEMPERATURES = 1e-4, 1e4  # logits over them stay finite, and apart
+_TEMPERATURES = 1e-4, 1e4  # logits that are divided by these stay finite and distinct
+_RANK_STRIDE = 0x9E3779B97F4A7C15
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +48,7 @@ class SamplingParams:
         for name in ("ignore_eos", "logprobs", "routing"):
             if not isinstance(getattr(self, name), bool):
                 raise TypeError(f"{name} is {getattr(self, name)!r}, expected True or False")
-        object.__setattr__(self, "stop_token_ids", tuple(token_ids("stop_token_ids", self.stop_token_ids)))
+        object.__setattr__(self, "stop_token_ids", tuple(_token_ids("stop_token_ids", self.stop_token_ids)))
 
     def _take(self, name: str, kind: type, plain: type, expected: str) -> Any:
         """The field, as a Python number even if it came from numpy."""
@@ -69,29 +72,40 @@ class Completion:
     routing: Tensor | None = field(compare=False)
 
 
+@dataclass(frozen=True)
+class Token:
+    """An item of a stream."""
+
+    index: int  # of its prompt
+    token_id: int
+    logprob: float
+    text: str | None  # a request's pieces join to its completion's text; None without a tokenizer
+    completion: Completion | None  # with the request's last token
+
+
 @dataclass(eq=False)
 class Request:
     index: int  # among the prompts of its call
     params: SamplingParams
     seed: int
-    stops: frozenset[int]
+    stop_tokens: frozenset[int]
     tokens: list[int]  # the prompt, then the new tokens that have reached the host
     prompt_length: int
     max_length: int
     logprobs: list[float] = field(default_factory=list)
     finish_reason: Literal["stop", "length"] | None = None
-    awaited: int = 0  # tokens that a launched step samples, and that have not reached the host
-    cached: int = 0  # tokens that launched steps put in the cache
-    seat: int = -1  # the place of its latest token and its recurrent state on the device, while it runs
-    is_new: bool = True  # to its seat
-    blocks: list[int] = field(default_factory=list)
-    digests: list[bytes] = field(default_factory=list)  # of the tokens up to the end of each full block
-    shared: int = 0  # blocks that have been offered to other requests
-    landmarks: tuple[int, ...] = ()  # positions where a recurrent state is worth a snapshot
+    num_in_flight: int = 0  # tokens that a launched step samples, and that have not reached the host
+    num_computed: int = 0  # tokens that launched steps put in the KV cache
+    slot: int = -1  # while it runs, its request slot: the index of its latest token and recurrent state on the device
+    just_admitted: bool = True  # its slot holds nothing of its own yet
+    block_table: list[int] = field(default_factory=list)
+    block_hashes: list[bytes] = field(default_factory=list)  # of the tokens up to the end of each full block
+    num_cached_blocks: int = 0  # its first blocks, which the prefix cache already knows
+    snapshot_positions: tuple[int, ...] = ()  # where a recurrent state is worth a snapshot
 
     @property
     def length(self) -> int:
-        return len(self.tokens) + self.awaited
+        return len(self.tokens) + self.num_in_flight
 
     @property
     def prompt(self) -> list[int]:
@@ -100,7 +114,7 @@ class Request:
     def add(self, token: int, logprob: float) -> None:
         self.tokens.append(token)
         self.logprobs.append(logprob)
-        if token in self.stops:
+        if token in self.stop_tokens:
             self.finish_reason = "stop"
         elif len(self.tokens) == self.max_length:
             self.finish_reason = "length"
@@ -117,7 +131,48 @@ class Request:
         )
 
 
-def token_ids(name: str, values: Any) -> list[int]:
+Prompts = Iterable[str | Sequence[int]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+# Of one step: the requests that gained a token, each with its completion if that token was the last.
+Progress = list[tuple[Request, Completion | None]]
+
+
+def requests_of(prompts: Prompts, params: Params, vocabulary: Vocabulary, max_seq_len: int) -> list[Request]:
+    """Tokenise and check a call's prompts."""
+    if isinstance(prompts, (str, bytes, Mapping)) or not isinstance(prompts, Iterable):
+        raise TypeError(f"prompts is a {type(prompts).__name__}, expected a list of prompts")
+    prompts = list(prompts)
+    # Ranks often share torch's seed, and would otherwise answer one prompt alike.
+    offset = _RANK_STRIDE * dist.get_rank() if dist.is_initialized() else 0
+    draws = torch.randint(2**62, (len(prompts),), device="cpu").tolist()
+    requests = []
+    for index, (prompt, own) in enumerate(zip(prompts, _for_each(params, len(prompts)), strict=True)):
+        name = f"prompts[{index}]"
+        tokens = vocabulary.encode(name, prompt, max_seq_len) if isinstance(prompt, str) else _token_ids(name, prompt)
+        if not tokens:
+            raise ValueError(f"{name} is empty")
+        if len(tokens) >= max_seq_len:
+            raise ValueError(f"{name} has {len(tokens)} tokens, which leave no room below max_seq_len, {max_seq_len}")
+        vocabulary.check(name, tokens)
+        vocabulary.check("stop_token_ids", list(own.stop_token_ids))
+        stop_tokens = frozenset([*own.stop_token_ids, *(() if own.ignore_eos else vocabulary.end_tokens)])
+        seed = (draws[index] + offset if own.seed is None else own.seed) % 2**64
+        longest = min(len(tokens) + own.max_tokens, max_seq_len)
+        requests.append(Request(index, own, seed, stop_tokens, tokens, len(tokens), longest))
+    return requests
+
+
+def _for_each(params: Any, count: int) -> Sequence[SamplingParams]:
+    if params is None or isinstance(params, SamplingParams):
+        return [params or SamplingParams()] * count
+    if not isinstance(params, (list, tuple)) or not all(isinstance(own, SamplingParams) for own in params):
+        raise TypeError(f"params is {params!r:.80}, expected a SamplingParams, or a list with one for each prompt")
+    if len(params) != count:
+        raise ValueError(f"params has {len(params)} entries, expected one for each of the {count} prompts")
+    return params
+
+
+def _token_ids(name: str, values: Any) -> list[int]:
     """From any sequence, array or tensor of integers."""
     values = values.tolist() if hasattr(values, "tolist") else values
     if not isinstance(values, Iterable) or isinstance(values, (str, bytes, dict)):

@@ -1,32 +1,49 @@
-"""Runs steps on the device without waiting for them. Sampled tokens stay there, as the next step's input.
+"""The model runner. It launches steps without waiting: sampled tokens stay on the device, as the next step's input.
 
-A step of single tokens is padded to one of a few sizes. The first of each size runs eagerly, and later ones replay
-its CUDA graph. Ranks agree on the size, which gives their dispatch static shapes too.
+A decode step is padded to one of a few batch sizes, its bucket. The first step of a bucket runs eagerly, and later ones
+replay its CUDA graph. Ranks agree on the bucket, which gives their dispatch static shapes too.
 """
 
 import functools
-from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv, next_power_of_2
 from ep_moe._utils.torch_compat import foreach
-from ep_moe.attention import BatchMetadata, KDAState, MetadataBuilder
+from ep_moe.attention import BatchMetadata, MetadataBuilder
 from ep_moe.attention.metadata import upload
-from ep_moe.engine.inputs import Inputs, inputs_of
-from ep_moe.engine.limits import Limits
 from ep_moe.engine.requests import Request
-from ep_moe.engine.scheduler import Chunk
+from ep_moe.engine.scheduler import Chunk, Limits
 from ep_moe.kernels import sample_logits
+from ep_moe.models.attention import StepContext
 from ep_moe.models.decoder import Decoder
 from ep_moe.parallel import Dispatcher
 
 
+@dataclass(frozen=True)
+class Inputs:
+    """A step's tokens and sampling parameters, all as int32, so that they reach the device in one copy."""
+
+    tokens: Tensor  # [T]: an id, or ~slot for a token that the step before is still sampling
+    state_slots: Tensor  # each request's slot, and -1 for padding
+    # One entry for each token to sample:
+    rows: Tensor  # the input token whose logits it takes
+    slots: Tensor
+    positions: Tensor
+    top_k: Tensor
+    top_p: Tensor  # from here on, the bits of fp32 values
+    min_p: Tensor
+    temperature: Tensor
+    seeds: Tensor  # the bits of int64 values
+
+
 class Samples(NamedTuple):
-    """On their way to the host."""
+    """A step's sampled tokens, on their way to the host."""
 
     requests: list[Request]
     ids: Tensor
@@ -41,52 +58,84 @@ class Samples(NamedTuple):
 
 class Runner:
     def __init__(self, model: Decoder, limits: Limits, *, cuda_graphs: bool) -> None:
-        self._model, self._limits = model, limits
+        self._model, self._limits, self._device = model, limits, model.device
         experts = model.routed_experts[0]
         self._dispatcher: Dispatcher | None = experts.dispatcher
-        blocks, block_size, seats = limits.num_blocks, limits.block_size, limits.max_batch_size
-        self._caches = model.new_caches(blocks, block_size, limits.snapshot_places.stop)
-        self._states = [part for cache in self._caches if isinstance(cache, KDAState) for part in vars(cache).values()]
-        self._latest = model.norm.weight.new_zeros(seats + 1, dtype=torch.int64)  # by seat; the last takes padding
-        # Paged like the cache, so that a reused prefix has its routing too. Padding's slot, -1, is the spare row.
+        blocks, block_size, max_requests = limits.num_blocks, limits.block_size, limits.max_batch_size
+        self._caches = model.new_caches(blocks, block_size, limits.num_states)
+        self._states = model.cache_tensors(self._caches, recurrent=True)
+        # The latest token of each request slot. The extra entry takes what padding samples.
+        self._latest = torch.zeros(max_requests + 1, dtype=torch.int64, device=self._device)
+        # Paged like the KV cache, so that a cached prefix has its routing too. Padding's slot, -1, is the extra row.
         shape = blocks * block_size + 1, model.routed_layers, model.config.num_experts_per_tok
         self._routing = self._latest.new_empty(shape, dtype=torch.int16)
         self.load = self._latest.new_zeros(model.routed_layers, experts.num_experts)  # this rank's tokens, by expert
-        self._load_rows = torch.arange(0, self.load.numel(), experts.num_experts, device=self.load.device)[:, None]
+        self._load_rows = torch.arange(0, self.load.numel(), experts.num_experts, device=self._device)[:, None]
         self._builder = MetadataBuilder(
-            blocks, block_size, max_num_seqs=seats, max_model_len=limits.max_seq_len,
-            workspace_tokens=limits.workspace_tokens, device=self._latest.device,
+            blocks, block_size, max_num_seqs=max_requests, max_model_len=limits.max_seq_len,
+            workspace_tokens=max(limits.max_step_tokens, max_requests * block_size), device=self._device,
         )  # fmt: skip
-        self._buffer_of = functools.cache(functools.partial(torch.empty, dtype=torch.int32, device=self._latest.device))
+        self._new_buffer = functools.partial(torch.empty, dtype=torch.int32, device=self._device)
+        self._static_buffer = functools.cache(self._new_buffer)  # the same memory for each size, which graphs read
         self._cuda_graphs = cuda_graphs and self._latest.is_cuda
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, tuple[Tensor, Tensor]]] = {}
 
     @torch.inference_mode()
     def launch(self, chunks: list[Chunk], decodes: int) -> Samples:
-        """`decodes` is the most chunks on any rank if all are single tokens, or else 0.
+        """If all ranks only decode, `decodes` is the largest batch among them. Otherwise it is 0.
 
-        Without chunks, this rank only serves the other ranks' tokens.
+        Without chunks, this rank only runs its experts on the other ranks' tokens.
         """
         self.check()
-        device, seats = self._latest.device, self._limits.max_batch_size
+        max_requests = self._limits.max_batch_size
         lengths = [chunk.end - chunk.start for chunk in chunks]
-        layout = lengths, [chunk.end for chunk in chunks], [chunk.request.blocks for chunk in chunks]
-        with torch.cuda.device_of(self._latest), torch.autocast(device.type, enabled=False):
-            self._copy_states({chunk.request.seat: chunk.restores for chunk in chunks if chunk.restores is not None})
+        layout = lengths, [chunk.end for chunk in chunks], [chunk.request.block_table for chunk in chunks]
+        with torch.cuda.device_of(self._latest), torch.autocast(self._device.type, enabled=False):
+            self._copy_states({chunk.request.slot: chunk.restores for chunk in chunks if chunk.restores is not None})
             if decodes:
                 bucket = _bucket(decodes)
-                size = min(bucket, seats)
-                inputs = upload(inputs_of(chunks, size, seats), self._buffer_of)
-                step = functools.partial(self._step, inputs, self._builder.build_static(*layout, batch_size=size))
+                size = min(bucket, max_requests)
+                inputs = upload(_inputs_of(chunks, size, max_requests), self._static_buffer)
+                batch = self._builder.build_static(*layout, batch_size=size)
                 with nullcontext() if self._dispatcher is None else self._dispatcher.static_shapes(bucket):
-                    results = self._replay(bucket, step) if self._cuda_graphs else step()
+                    results = self._replay(bucket, inputs, batch) if self._cuda_graphs else self._run(inputs, batch)
             else:
-                inputs = upload(inputs_of(chunks, None, seats), self._buffer_of.__wrapped__)
-                results = self._step(inputs, self._builder.build(*layout))
-            self._copy_states({chunk.saves: chunk.request.seat for chunk in chunks if chunk.saves is not None})
+                inputs = upload(_inputs_of(chunks, None, max_requests), self._new_buffer)
+                results = self._run(inputs, self._builder.build(*layout))
+            self._copy_states({chunk.saves: chunk.request.slot for chunk in chunks if chunk.saves is not None})
             ids, logprobs = (result.to("cpu", non_blocking=True) for result in results)
-            arrived = torch.cuda.current_stream().record_event() if device.type == "cuda" else None
+            arrived = torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
         return Samples([chunk.request for chunk in chunks if chunk.samples], ids, logprobs, arrived)
+
+    def _run(self, inputs: Inputs, batch: BatchMetadata) -> tuple[Tensor, Tensor]:
+        tokens = inputs.tokens.where(inputs.tokens >= 0, self._latest.index_select(0, (~inputs.tokens).clamp_(min=0)))
+        padding = batch.slot_mapping[:, None] < 0
+        logits, routing = self._model(
+            tokens, self._caches, StepContext(batch, inputs.state_slots), inputs.rows, padding
+        )
+        ids, logprobs = sample_logits(
+            logits, inputs.top_k, inputs.top_p.view(torch.float32), temperature=inputs.temperature.view(torch.float32),
+            min_p=inputs.min_p.view(torch.float32), seeds=inputs.seeds.view(torch.int64), positions=inputs.positions,
+        )  # fmt: skip
+        self._latest[inputs.slots] = ids
+        self._routing[batch.slot_mapping] = routing.to(torch.int16)
+        counters = (routing + self._load_rows).flatten()
+        self.load.view(-1).index_add_(0, counters, torch.where(padding[:, None].expand_as(routing), 0, 1).flatten())
+        return ids, logprobs
+
+    def _replay(self, bucket: int, inputs: Inputs, batch: BatchMetadata) -> tuple[Tensor, Tensor]:
+        if bucket in self._graphs:
+            graph, results = self._graphs[bucket]
+            graph.replay()
+            return results
+        # A capture computes nothing, so the step runs eagerly first. That also compiles its kernels.
+        results, graph = self._run(inputs, batch), torch.cuda.CUDAGraph()
+        # The graphs share their memory: each one's results are copied out before the next one runs.
+        pool = next((other.pool() for other, _ in self._graphs.values()), None)
+        with torch.cuda.graph(graph, pool, self._capture_stream, capture_error_mode="thread_local"):
+            captured = self._run(inputs, batch)
+        self._graphs[bucket] = graph, captured
+        return results
 
     def check(self) -> None:
         """Raise if a dispatch has failed in a step that has ended."""
@@ -95,13 +144,13 @@ class Runner:
 
     def end_call(self) -> None:
         """NCCL does not let its group be destroyed while a graph holds its collectives, so such graphs are not kept."""
-        if self._dispatcher is not None and self._graphs and self._dispatcher.uses_collectives(self._latest.device):
+        if self._dispatcher is not None and self._graphs and self._dispatcher.uses_collectives(self._device):
             self._graphs.clear()
 
     def routing_of(self, request: Request) -> Tensor:
         """[layers, tokens, K] on the host, for a finished request that still has its blocks."""
         block_size = self._limits.block_size
-        blocks = torch.tensor(request.blocks, device="cpu")
+        blocks = torch.tensor(request.block_table, device="cpu")
         slots = (blocks[:, None] * block_size + torch.arange(block_size, device="cpu")).flatten()
         routing = self._routing[slots[: len(request.tokens) - 1].to(self._routing.device)].cpu().transpose(0, 1)
         return torch.nn.functional.pad(routing, (0, 0, 0, 1), value=-1).contiguous()
@@ -110,39 +159,9 @@ class Runner:
         for target, source in sources.items():
             foreach("copy_", [state[target] for state in self._states], [state[source] for state in self._states])
 
-    def _step(self, inputs: Inputs, batch: BatchMetadata) -> tuple[Tensor, Tensor]:
-        tokens = inputs.tokens.where(inputs.tokens >= 0, self._latest.index_select(0, (~inputs.tokens).clamp_(min=0)))
-        padding = batch.slot_mapping[:, None] < 0
-        logits, routing = self._model(tokens, self._caches, batch, inputs.states, inputs.rows, padding)
-        ids, logprobs = sample_logits(
-            logits, inputs.top_k, inputs.top_p.view(torch.float32), temperature=inputs.temperature.view(torch.float32),
-            min_p=inputs.min_p.view(torch.float32), seeds=inputs.seeds.view(torch.int64), positions=inputs.positions,
-        )  # fmt: skip
-        self._latest[inputs.seats] = ids
-        self._routing[batch.slot_mapping] = routing.to(torch.int16)
-        self._count(routing, padding)
-        return ids, logprobs
-
-    def _count(self, routing: Tensor, padding: Tensor) -> None:
-        places = (routing + self._load_rows).flatten()
-        self.load.view(-1).index_add_(0, places, torch.where(padding[:, None].expand_as(routing), 0, 1).flatten())
-
-    def _replay(self, size: int, step: Callable[[], tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-        if size in self._graphs:
-            graph, results = self._graphs[size]
-            graph.replay()
-            return results
-        results, graph = step(), torch.cuda.CUDAGraph()  # compiles the kernels; a capture runs nothing
-        # The graphs share their memory: each one's results are copied out before the next one runs.
-        pool = next((other.pool() for other, _ in self._graphs.values()), None)
-        with torch.cuda.graph(graph, pool, self._capture_stream, capture_error_mode="thread_local"):
-            captured = step()
-        self._graphs[size] = graph, captured
-        return results
-
     @functools.cached_property
     def _capture_stream(self) -> torch.cuda.Stream:
-        return torch.cuda.Stream(self._latest.device)
+        return torch.cuda.Stream(self._device)
 
 
 def _bucket(requests: int) -> int:
@@ -150,3 +169,23 @@ def _bucket(requests: int) -> int:
     power = next_power_of_2(requests)
     step = min(power, max(power // 8, 8))
     return cdiv(requests, step) * step
+
+
+def _inputs_of(chunks: list[Chunk], padded_size: int | None, padding_slot: int) -> Inputs:
+    """With `padded_size`, the tokens, requests and samples are each padded to that many."""
+    tokens: list[int] = []
+    state_slots, samples = [chunk.request.slot for chunk in chunks], []
+    for request, start, end, sampled, _, _ in chunks:
+        tokens += request.tokens[start:end] or [~request.slot]
+        if sampled:
+            params = request.params
+            floats = params.top_p, params.min_p, params.temperature
+            samples.append((len(tokens) - 1, request.slot, end, min(params.top_k, 2**31 - 1), *floats, request.seed))
+    if padded_size is not None:
+        tokens += [0] * (padded_size - len(tokens))
+        state_slots += [-1] * (padded_size - len(state_slots))
+        samples += [(0, padding_slot, 0, 0, 1.0, 0.0, 0.0, 0)] * (padded_size - len(samples))
+    dtypes = (*[np.int32] * 6, *[np.float32] * 3, np.uint64)
+    columns = [tokens, state_slots, *(zip(*samples, strict=True) if samples else [()] * 8)]
+    arrays = (np.array(column, dtype).view(np.int32) for column, dtype in zip(columns, dtypes, strict=True))
+    return Inputs(*map(torch.from_numpy, arrays))

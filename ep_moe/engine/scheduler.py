@@ -1,11 +1,35 @@
-"""Decides what each step runs. It plans one step ahead, before the tokens of the last one have reached the host."""
+"""Continuous batching with chunked prefill and preemption: which tokens of which requests each step runs.
+
+A step is scheduled before the tokens that the last one sampled have reached the host.
+"""
 
 from collections import deque
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from ep_moe.engine.blocks import BlockPool
+from ep_moe._utils.checks import check_range
+from ep_moe.engine.block_manager import BlockManager
 from ep_moe.engine.requests import Request
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_batch_size: int
+    max_step_tokens: int
+    max_seq_len: int
+    block_size: int
+    num_blocks: int
+
+    def __post_init__(self) -> None:
+        check_range("max_batch_size", self.max_batch_size, 1, 4096)
+        check_range("max_step_tokens", self.max_step_tokens, 1)
+        check_range("block_size", self.block_size, 1, 1024)
+
+    @property
+    def num_states(self) -> int:
+        """A recurrent layer has a state for each request slot, and then a few for snapshots."""
+        return self.max_batch_size + max(self.max_batch_size // 8, 2)
 
 
 class Chunk(NamedTuple):
@@ -21,78 +45,85 @@ class Chunk(NamedTuple):
 
 
 class Scheduler:
-    """First come, first served. When blocks run out the youngest request gives up its own, and is computed again."""
+    """First come, first served. When blocks run out, the youngest request is preempted, and recomputed later."""
 
-    def __init__(self, requests: Iterable[Request], pool: BlockPool, max_batch_size: int, max_step_tokens: int) -> None:
-        self._pool, self._max_step_tokens = pool, max_step_tokens
-        self._waiting = deque(requests)
+    def __init__(self, limits: Limits, *, reuse_prefixes: bool, is_recurrent: bool) -> None:
+        self._limits = limits
+        snapshot_slots = range(limits.max_batch_size, limits.num_states) if is_recurrent else None
+        self.blocks = BlockManager(limits.num_blocks, limits.block_size, reuse_prefixes, snapshot_slots)
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget every request and the prefix cache. Unlike `abort`, it is safe in the middle of a step."""
+        self._waiting: deque[Request] = deque()
         self._running: list[Request] = []  # oldest first
-        self._seats = list(range(max_batch_size))
+        self._free_slots = list(range(self._limits.max_batch_size))
+        self.blocks.clear()
 
     @property
     def is_done(self) -> bool:
         return not (self._waiting or self._running)
 
-    def next_step(self) -> list[Chunk]:
-        """Single tokens come first. The step is empty if nothing can run before the last one's tokens are known."""
-        while sum(map(self._pool.lacking, ready := self._unfinished())) > self._pool.free:
-            if any(request.awaited for request in self._running):  # some may stop, and free their blocks
+    def add(self, requests: Iterable[Request]) -> None:
+        self._waiting += requests
+
+    def schedule(self) -> list[Chunk]:
+        """Decodes come first. The step is empty if nothing can run before the last one's tokens are known."""
+        while sum(map(self.blocks.blocks_needed, ready := self._unfinished())) > self.blocks.num_free:
+            if any(request.num_in_flight for request in self._running):  # some may stop, and free their blocks
                 return []
             self._waiting.appendleft(self._running[-1])
-            self.retire(self._running[-1])
+            self.release(self._running[-1])
         for running in ready:
-            self._pool.grow(running)
+            self.blocks.grow(running)
 
-        if self._pool.snapshots is not None:
-            self._pool.snapshots.unwritten.clear()
-        chunks, budget = [], self._max_step_tokens
-        turns = deque(sorted(ready, key=lambda request: request.length - request.cached > 1))
-        while budget and (request := turns.popleft() if turns else self._admit()):
-            chunks.append(self._take(request, budget))
+        if self.blocks.snapshots is not None:
+            self.blocks.snapshots.unwritten.clear()
+        chunks, budget = [], self._limits.max_step_tokens
+        queue = deque(sorted(ready, key=lambda request: request.length - request.num_computed > 1))
+        while budget and (request := queue.popleft() if queue else self._admit()):
+            chunks.append(self._next_chunk(request, budget))
             budget -= chunks[-1].end - chunks[-1].start
-        # With more snapshots in a step than there are places, a place belongs to the one that was planned last.
+        # A step may ask for more snapshots than there are slots. Each slot goes to the last chunk that took it.
         last = {chunk.saves: chunk for chunk in chunks}
         chunks = [chunk if last[chunk.saves] is chunk else chunk._replace(saves=None) for chunk in chunks]
         return sorted(chunks, key=lambda chunk: chunk.end - chunk.start > 1)
 
-    def accept(self, request: Request, token: int, logprob: float) -> None:
-        request.add(token, logprob)
-        request.awaited -= 1
-
-    def retire(self, request: Request) -> None:
-        """A launched step may still use its blocks and seat, but ends before any that uses them next."""
+    def release(self, request: Request) -> None:
+        """A launched step may still use its blocks and slot, but ends before any step that uses them next."""
         self._running.remove(request)
-        self._seats.append(request.seat)
-        self._pool.release(request)
+        self._free_slots.append(request.slot)
+        self.blocks.release(request)
 
     def abort(self) -> None:
-        """Drop every request. Between steps, each findable block is written or launched, and so stays findable."""
+        """Drop every request. The prefix cache stays: between steps, all its blocks are written or launched."""
         self._waiting.clear()
         while self._running:
-            self.retire(self._running[-1])
+            self.release(self._running[-1])
 
     def _unfinished(self) -> list[Request]:
         return [request for request in self._running if request.length < request.max_length]
 
-    def _take(self, request: Request, budget: int) -> Chunk:
-        start, snapshots, size = request.cached, self._pool.snapshots, self._pool.block_size
-        end = min(request.length, start + budget, *(mark for mark in request.landmarks if mark > start))
+    def _next_chunk(self, request: Request, budget: int) -> Chunk:
+        start, snapshots, size = request.num_computed, self.blocks.snapshots, self._limits.block_size
+        end = min(request.length, start + budget, *(at for at in request.snapshot_positions if at > start))
         restores = saves = None
         if snapshots is not None:
-            if start and request.is_new:
-                restores = snapshots.use(request.digests[start // size - 1])
-            if end in request.landmarks and request.digests[end // size - 1] not in snapshots:
-                saves = snapshots.add(request.digests[end // size - 1])
+            if start and request.just_admitted:
+                restores = snapshots.use(request.block_hashes[start // size - 1])
+            if end in request.snapshot_positions and request.block_hashes[end // size - 1] not in snapshots:
+                saves = snapshots.add(request.block_hashes[end // size - 1])
         chunk = Chunk(request, start, end, end == request.length, restores, saves)
-        request.cached, request.awaited, request.is_new = end, request.awaited + chunk.samples, False
-        self._pool.share(request)
+        request.num_computed, request.just_admitted = end, False
+        request.num_in_flight += chunk.samples
+        self.blocks.cache_full_blocks(request)
         return chunk
 
     def _admit(self) -> Request | None:
-        # A spare block for each running request, or the newcomer would soon be pre-empted.
-        if not (self._waiting and self._seats and self._pool.admit(self._waiting[0], spare=len(self._running))):
+        # Keep a spare block for each running request, or the new one would soon be preempted.
+        if not (self._waiting and self._free_slots and self.blocks.admit(self._waiting[0], spare=len(self._running))):
             return None
         request = self._waiting.popleft()
-        request.seat, request.is_new = self._seats.pop(), True
+        request.slot, request.just_admitted = self._free_slots.pop(), True
         self._running.append(request)
         return request

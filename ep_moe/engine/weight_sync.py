@@ -1,4 +1,4 @@
-"""Copies new weights into an Engine's model in place, so that its CUDA graphs stay valid."""
+"""Weight sync: copies new weights into an Engine's model in place, so that its CUDA graphs stay valid."""
 
 import zlib
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from ep_moe._utils.modules import owner_of
 from ep_moe._utils.rounding import round_stochastically
 from ep_moe._utils.torch_compat import children_of
 from ep_moe.models.decoder import Decoder
-from ep_moe.models.loading.packed import PackedLinear
+from ep_moe.models.layers import PackedLinear
 from ep_moe.models.loading.weight_map import EMBEDDING, HEAD, WeightSlice, match
 from ep_moe.moe.quantized import QuantizedExperts
 from ep_moe.parallel.collectives import Group, all_gather_object, check_same, fail_together
@@ -25,7 +25,7 @@ class NewWeights:
 
     def __init__(self, model: Decoder, source: nn.Module | Mapping[str, Tensor], group: Group) -> None:
         if isinstance(source, nn.Module):
-            # Inside wrappers such as DDP, or DeepSpeed's engine, which passes for its module to `hasattr`.
+            # Unwrap DDP and the like. `hasattr` would not do: DeepSpeed's engine forwards its module's attributes.
             source = next((module for module in source.modules() if "lm_head" in children_of(module)), source)
             # All ranks that hold a split model gather it, even if each has an Engine of its own.
             if deepspeed_experts(source) or any(isinstance(weight, DTensor) for weight in source.parameters()):
@@ -65,7 +65,7 @@ class NewWeights:
 
 
 def _narrowed(merged: Tensor, dtype: torch.dtype, name: str) -> Tensor:
-    """Rounding to the nearest 16-bit number would lose a small update. Copies of an expert share a `name`."""
+    """Rounding to nearest would lose a small update. `name` is the seed, so an expert's replicas round alike."""
     if dtype.itemsize > 2:
         return merged
     return round_stochastically(merged, dtype, torch.Generator(merged.device).manual_seed(zlib.crc32(name.encode())))

@@ -1,4 +1,4 @@
-"""The stack that every family fills with its own attention and feed-forward blocks.
+"""The decoder stack, which every family fills with its own attention and feed-forward blocks.
 
 T packed tokens, H hidden size, V vocabulary, K experts a token.
 """
@@ -9,37 +9,35 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ep_moe.attention import KDA, MLA, BatchMetadata, KDAState, LatentCache, SparseMLA
+from ep_moe._utils.checks import check_range
+from ep_moe.kernels.dense.hyper_connections import Mixing, read_streams, write_streams
+from ep_moe.kernels.dense.norm import add_and_norm
 from ep_moe.kernels.experts.gemv import project
+from ep_moe.models.attention import CachedAttention, CacheSpec, StepContext
 from ep_moe.models.layers import Linear, SparseMLP
-from ep_moe.models.residuals import HyperConnection, Stream, Streams
 
 
 class Layer(nn.Module):
-    def __init__(self, config: Any, attention: Any, mlp: nn.Module, hyper_connected: bool) -> None:
+    def __init__(self, config: Any, attention: CachedAttention, mlp: nn.Module, hyper_connected: bool) -> None:
         super().__init__()
         self.input_layernorm = nn.RMSNorm(config.hidden_size)
         self.self_attn = attention
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size)
         self.mlp = mlp
         self.attn_hc, self.ffn_hc = (HyperConnection(config) if hyper_connected else None for _ in range(2))
-        for name, plain in list(attention.named_children()):
-            # MLA absorbs one weight, and KDA runs those of its input in one kernel.
-            if type(plain) is nn.Linear and name != "kv_b_proj" and (name == "o_proj" or type(attention) is not KDA):
-                setattr(attention, name, Linear(plain.in_features, plain.out_features, plain.bias is not None))
 
 
 class Decoder(nn.Module):
     """`blocks` holds each layer's attention and feed-forward block.
 
-    `renames` turns the family's own tensor names into ours, and `unused` matches those of ours that have no place
-    here, such as a draft layer's. All are regular expressions.
+    `renames` turns a checkpoint's tensor names into this module's, in order. `unused` matches the renamed tensors that
+    loading skips, such as a draft layer's. Both hold regular expressions.
     """
 
     def __init__(
         self,
         config: Any,
-        blocks: Sequence[tuple[nn.Module, nn.Module]],
+        blocks: Sequence[tuple[CachedAttention, nn.Module]],
         *,
         renames: Mapping[str, str] | None = None,
         unused: Sequence[str] = (),
@@ -52,12 +50,12 @@ class Decoder(nn.Module):
         self.config, self.renames, self.unused = config, renames or {}, [*unused, r"rotary_emb\.inv_freq$"]
         self.embedding_scale, self.logit_scale = embedding_scale, logit_scale
         self.residual_scale = float(residual_scale)
-        self._stream = Streams if hyper_connected else Stream
+        self._new_residual = HyperConnectedResidual if hyper_connected else Residual
         self.embed_tokens: Any = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers: Any = nn.ModuleList(Layer(config, *pair, hyper_connected) for pair in blocks)
         self.norm = nn.RMSNorm(config.hidden_size)
         self.lm_head: Any = None if config.tie_word_embeddings else Linear(config.hidden_size, config.vocab_size, False)
-        self.is_recurrent = any(isinstance(attention, KDA) for attention, _ in blocks)
+        self.is_recurrent = any(attention.is_recurrent for attention, _ in blocks)
         self.routed_layers = len(self.routed_experts)
         if not self.routed_layers:
             raise ValueError(f"none of the model's {len(blocks)} layers has experts")
@@ -67,53 +65,82 @@ class Decoder(nn.Module):
         """The experts of each layer that has any."""
         return [layer.mlp.experts for layer in self.layers if isinstance(layer.mlp, SparseMLP)]
 
+    @property
+    def device(self) -> torch.device:
+        return self.norm.weight.device
+
     def new_caches(self, num_blocks: int, block_size: int, num_states: int) -> list[Any]:
-        """Each layer keeps either tokens, in blocks, or a state for each request."""
-        like = self.norm.weight
-        factory: dict[str, Any] = {"device": like.device, "dtype": like.dtype}
+        """Each layer's KV cache, or its recurrent states."""
+        spec = CacheSpec(num_blocks, block_size, num_states, {"device": self.device, "dtype": self.norm.weight.dtype})
+        return [layer.self_attn.new_cache(spec) for layer in self.layers]
 
-        def new_cache(layer: Any) -> Any:
-            if isinstance(layer, KDA):
-                return KDAState(num_states, layer.num_heads, layer.head_dim, conv_size=layer.conv_size, **factory)
-            if isinstance(layer, SparseMLA):
-                return layer.new_cache(num_blocks, block_size)
-            if isinstance(layer, MLA):
-                return LatentCache(num_blocks, block_size, layer.kv_lora_rank, layer.qk_rope_head_dim, **factory)
-            return layer.new_cache(num_blocks, block_size, like)
-
-        return [new_cache(layer.self_attn) for layer in self.layers]
+    def cache_tensors(self, caches: list[Any], *, recurrent: bool) -> list[Tensor]:
+        """The tensors that hold states, or those that hold blocks."""
+        parts: list[Any] = []
+        for layer, cache in zip(self.layers, caches, strict=True):
+            if layer.self_attn.is_recurrent == recurrent:
+                parts += [cache] if isinstance(cache, Tensor) else vars(cache).values()
+        return [part for part in parts if isinstance(part, Tensor)]
 
     def forward(
-        self,
-        tokens: Tensor,
-        caches: list[Any],
-        batch: BatchMetadata,
-        states: Tensor,
-        rows: Tensor,
-        padding: Tensor | None = None,
+        self, tokens: Tensor, caches: list[Any], step_context: StepContext, rows: Tensor, padding: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Run tokens [T]. Return the fp32 logits [rows, V] of those in `rows`, and the experts [T, layers, K].
+        """Run tokens [T]. Return the fp32 logits [rows, V] of those in `rows`, and the chosen experts [T, layers, K].
 
-        `states` holds each request's place in the recurrent layers' states. `padding` [T, 1] is not dispatched.
+        `padding` [T, 1] marks the tokens that are not dispatched.
         """
         x = self.embed_tokens(tokens)
         x = x if self.embedding_scale == 1 else x.mul_(self.embedding_scale)
-        stream = self._stream(x, self.config, self.residual_scale)
-        selection, routing = None, []
+        residual, routing = self._new_residual(x, self.config, self.residual_scale), []
         for layer, cache in zip(self.layers, caches, strict=True):
-            attention, x = layer.self_attn, stream.read(layer.input_layernorm, layer.attn_hc)
-            if isinstance(attention, KDA):
-                stream.update = attention.step(x, cache, batch, states)
-            elif isinstance(attention, SparseMLA):
-                stream.update, selection = attention.step(x, cache, batch, selection)
-            else:
-                stream.update = attention.step(x, cache, batch)
-            x = stream.read(layer.post_attention_layernorm, layer.ffn_hc)
+            x = residual.read(layer.input_layernorm, layer.attn_hc)
+            residual.update = layer.self_attn.step(x, cache, step_context)
+            x = residual.read(layer.post_attention_layernorm, layer.ffn_hc)
             if isinstance(layer.mlp, SparseMLP):
-                stream.update, ids = layer.mlp(x, padding)
+                residual.update, ids = layer.mlp(x, padding)
                 routing.append(ids)
             else:
-                stream.update = layer.mlp(x)
-        x = stream.read(self.norm).index_select(0, rows)
+                residual.update = layer.mlp(x)
+        x = residual.read(self.norm).index_select(0, rows)
         logits = project(x, self.embed_tokens.weight, wide=True) if self.lm_head is None else self.lm_head(x, wide=True)
         return logits if self.logit_scale == 1 else logits.mul_(self.logit_scale), torch.stack(routing, 1)
+
+
+class HyperConnection(nn.Module):
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        check_range("hc_mult", config.hc_mult, 1, 8)
+        count = config.hc_mult * (config.hc_mult + 2)
+        self.iterations, self.floor = config.hc_sinkhorn_iters, config.hc_eps
+        self.fn = nn.Parameter(torch.empty(count, config.hc_mult * config.hidden_size))
+        self.base, self.scale = nn.Parameter(torch.empty(count)), nn.Parameter(torch.empty(3))
+
+
+class Residual:
+    """A block leaves its output in `update`. `read` adds it and normalises the sum, in one kernel."""
+
+    def __init__(self, embeddings: Tensor, config: Any, scale: float) -> None:
+        self.update: Tensor | None = None
+        self._rows, self._eps, self._scale = embeddings, config.rms_norm_eps, scale
+
+    def read(self, norm: nn.RMSNorm, connection: HyperConnection | None = None) -> Tensor:
+        return add_and_norm(self._rows, self.update, self._scale, norm.weight, self._eps)
+
+
+class HyperConnectedResidual(Residual):
+    """`hc_mult` residuals [T, hc_mult, H]. Each block's `HyperConnection` mixes them on the way in and out."""
+
+    def __init__(self, embeddings: Tensor, config: Any, scale: float) -> None:
+        super().__init__(embeddings[:, None].repeat(1, config.hc_mult, 1), config, scale)
+        self._weights = embeddings[:0]  # of the last read: they spread its block's update over the residuals
+
+    def read(self, norm: nn.RMSNorm, connection: HyperConnection | None = None) -> Tensor:
+        """Without a connection, it reads the residuals' mean."""
+        if self.update is not None:
+            self._rows = write_streams(self._rows, self.update, self._weights)
+        if connection is None:
+            return add_and_norm(self._rows.mean(1), None, 1.0, norm.weight, self._eps)
+        logits = project(self._rows.flatten(1), connection.fn, wide=True)
+        how = Mixing(connection.base, connection.scale, connection.iterations, connection.floor)
+        x, self._weights = read_streams(self._rows, logits, how, norm.weight, self._eps)
+        return x

@@ -1,20 +1,32 @@
-"""The feed-forward blocks that all families share. They take tokens [T, H], and have transformers' tensor names."""
+"""The linear and feed-forward layers that all families share, plain and packed. They take tokens [T, H].
 
-from typing import Any, NamedTuple
+Tensors have transformers' names. A module's `fused` maps a child to the matrices that a checkpoint may hold apart, with
+the rows of each. Loading and weight sync follow from those names alone.
+"""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ep_moe._utils.checks import check_range
 from ep_moe.kernels.common.activations import Activation
-from ep_moe.kernels.experts.gemv import few_experts, few_experts_suit, project
+from ep_moe.kernels.experts.fused import fused_inference
+from ep_moe.kernels.experts.gemv import project
+from ep_moe.kernels.quant import QuantizedWeight
+from ep_moe.kernels.quant.product import multiply
 from ep_moe.kernels.routing.topk import choose_experts
 from ep_moe.models.settings import activation_of
 from ep_moe.moe import Experts
 from ep_moe.moe.layer import with_shared
+from ep_moe.moe.quantized import QuantizedLinear
+from ep_moe.moe.router import RouterConfig
 
 
 class Linear(nn.Linear):
+    """A single token takes a GEMV kernel, with the gated `activation` fused. `wide` gives fp32."""
+
     def forward(self, x: Tensor, activation: Activation | None = None, wide: bool = False) -> Tensor:
         return project(x, self.weight, self.bias, activation=activation, wide=wide)
 
@@ -23,7 +35,7 @@ class MLP(nn.Module):
     def __init__(self, config: Any, width: int, bias: bool = False) -> None:
         super().__init__()
         self.activation = activation_of(config)
-        self.joined = {"gate_up_proj": {"gate_proj": width, "up_proj": width}}
+        self.fused = {"gate_up_proj": {"gate_proj": width, "up_proj": width}}
         self.gate_up_proj = Linear(config.hidden_size, 2 * width, bias)
         self.down_proj = Linear(width, config.hidden_size, bias)
 
@@ -31,39 +43,38 @@ class MLP(nn.Module):
         return self.down_proj(self.gate_up_proj(x, self.activation))
 
 
-class Choice(NamedTuple):
-    """How a router chooses, in the terms and the order of `choose_experts`."""
+class SigmoidGatedMLP(MLP):
+    """A shared expert whose output is scaled, for each token, by the sigmoid of `output_gate`."""
 
-    score: str = "softmax"
-    normalize: bool = True
-    scale: float = 1.0
-    num_groups: int = 1
-    top_groups: int = 1
-    group_voters: int = 2
+    def __init__(self, config: Any, width: int) -> None:
+        super().__init__(config, width)
+        self.output_gate = Linear(config.hidden_size, 1, False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x).mul_(self.output_gate(x).sigmoid_())
 
 
 class Gate(Linear):
+    """The router."""
+
     e_score_correction_bias: Tensor | None
 
-    def __init__(self, config: Any, num_experts: int, choice: Choice, selection_bias: bool = False) -> None:
+    def __init__(self, config: Any, num_experts: int, router: RouterConfig, selection_bias: bool = False) -> None:
         super().__init__(config.hidden_size, num_experts, False)
-        self.top_k, self.choice = config.num_experts_per_tok, choice
-        check_range("n_group", choice.num_groups, 1)
-        if num_experts % choice.num_groups:
-            raise ValueError(f"n_group is {choice.num_groups}, expected a divisor of the {num_experts} experts")
-        check_range("topk_group", choice.top_groups, 1, choice.num_groups, "n_group")
-        eligible = num_experts // choice.num_groups * choice.top_groups
-        check_range("num_experts_per_tok", self.top_k, 1, eligible, "the experts to choose from")
+        self.top_k, self.router = config.num_experts_per_tok, router
+        router.check(num_experts, self.top_k, names=("num_experts_per_tok", "n_group", "topk_group"))
         bias = torch.empty(num_experts, dtype=torch.float32) if selection_bias else None
         self.register_buffer("e_score_correction_bias", bias)
 
     def choose(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Weights and ids [T, K]."""
         logits = self(x, wide=True)
-        return choose_experts(logits, self.e_score_correction_bias, None, self.top_k, *self.choice, torch.int32)
+        return choose_experts(logits, self.e_score_correction_bias, None, self.top_k, *self.router, torch.int32)
 
 
 class SparseMLP(nn.Module):
+    """The MoE block: a router, routed experts of `width`, and perhaps a shared expert."""
+
     def __init__(self, config: Any, gate: Gate, width: int, shared: MLP | None = None) -> None:
         super().__init__()
         self.activation = activation_of(config)
@@ -81,7 +92,49 @@ class SparseMLP(nn.Module):
             return out if shared is None else out.add_(shared), ids
         shared = None if self.shared_experts is None else self.shared_experts(x)
         weights, ids = self.gate.choose(x)
-        if type(experts) is Experts and few_experts_suit(x, ids, experts.num_experts):
-            return few_experts(x, experts.gate_up_proj, experts.down_proj, ids, weights, self.activation, shared), ids
+        if type(experts) is Experts:  # `fused_experts` without its checks, which would slow an eager decode step
+            operands, pairs = (x, experts.gate_up_proj, experts.down_proj, None, None), ids.numel()
+            return fused_inference(operands, weights, ids, self.activation, pairs, pairs, add=shared), ids
         out = experts(x, ids, weights)
         return out if shared is None else out.add_(shared), ids
+
+
+def can_stay_packed(path: str, module: nn.Module) -> bool:
+    """Whether a matrix may stay quantised in memory. A router needs exact logits, and MLA absorbs kv_b_proj."""
+    is_matrix = isinstance(module, (nn.Linear, nn.Embedding))
+    return is_matrix and not isinstance(module, Gate) and not path.endswith("kv_b_proj")
+
+
+class PackedLinear(nn.Module):
+    """A `Linear` that stays quantised. Its `parts` follow each other along the output axis, in any mix of formats."""
+
+    def __init__(self, parts: Sequence[Tensor | QuantizedWeight], bias: nn.Parameter | None) -> None:
+        super().__init__()
+        self.bias = bias
+        self.runs: Any = nn.ModuleList()
+        for format, run in groupby(parts, lambda part: getattr(part, "format", None)):
+            weights: list = list(run)
+            self.runs.append(QuantizedLinear(QuantizedWeight.cat(weights)) if format else _plain(torch.cat(weights)))
+
+    def forward(self, x: Tensor, activation: Activation | None = None, wide: bool = False) -> Tensor:
+        outs = [multiply(x, run.weight, None, dtype=torch.float32) if wide else run(x) for run in self.runs]
+        out = torch.cat(outs, 1) if len(outs) > 1 else outs[0]
+        out = out if self.bias is None else out.add_(self.bias)
+        return out if activation is None else activation(out)
+
+
+class PackedEmbedding(nn.Module):
+    """`head` multiplies by the same matrix, for a model that ties the two."""
+
+    def __init__(self, weight: QuantizedWeight, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.head, self._dtype = PackedLinear([weight], None), dtype
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.head.runs[0].weight.select_rows(tokens).dequantize(self._dtype)
+
+
+def _plain(weight: Tensor) -> Linear:
+    layer = Linear(weight.shape[1], len(weight), False, device="meta")
+    layer.weight = nn.Parameter(weight, requires_grad=False)
+    return layer

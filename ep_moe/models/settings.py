@@ -3,7 +3,6 @@
 from typing import Any
 
 from ep_moe.attention import Rope, Yarn
-from ep_moe.attention.gqa import GQA
 from ep_moe.kernels.common.activations import Activation
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}
@@ -19,13 +18,13 @@ def require(name: str, value: object, *supported: object) -> None:
 
 
 def require_defaults(config: Any, **defaults: object) -> None:
-    """For settings that published configs hold, although transformers reads none of them."""
+    """For settings that published configs hold but transformers does not read: they must be absent, or as given."""
     for name, default in defaults.items():
         require(name, getattr(config, name, default), default)
 
 
 def declared(config: Any, name: str, default: Any = None) -> Any:
-    """A setting that only some families have. A config keeps any key of its file, but the others ignore it."""
+    """A setting that only some families have. The others ignore it, even if their config.json holds it."""
     return getattr(config, name) if hasattr(type(config), name) else default
 
 
@@ -56,12 +55,3 @@ def longest_sequence(config: Any) -> int:
     if given.get("rope_type") != "yarn":
         return config.max_position_embeddings
     return max(config.max_position_embeddings, int((given["factor"] or 0) * given["original_max_position_embeddings"]))
-
-
-def grouped_attention(config: Any, **options: Any) -> GQA:
-    heads = config.num_attention_heads
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    rope = rope_of(config, interleaved=False)
-    return GQA(
-        config.hidden_size, heads, config.num_key_value_heads, head_dim, rope=rope, eps=config.rms_norm_eps, **options
-    )

@@ -8,7 +8,7 @@ from benchmarks.fit_kernel_times import measured, ratios
 from ep_moe.cost_model.kernel_times import CURVES, PACK_GB_PER_S, experts_in_use
 from ep_moe.cost_model.layer import Link, Setup, Sizes, count_rows, estimate, row_bytes, sizes_of
 from ep_moe.models.families import build_model
-from ep_moe.models.layers import Choice
+from ep_moe.moe.router import RouterConfig
 from tests.models.quantized_files import write_fp8
 from tests.models.tiny import FAMILIES, engine_of, model_of, shared_model
 
@@ -35,7 +35,7 @@ def sampled_choices(sizes, tokens):
 @pytest.mark.parametrize(("groups", "top_groups"), [(1, 1), (4, 2), (8, 2)])
 @pytest.mark.parametrize(("ep_size", "gpus", "per_node"), [(2, 2, 8), (8, 16, 4), (3, 12, 4), (7, 14, 4), (24, 24, 1)])
 def test_rows_are_those_of_sampled_routing(groups, top_groups, ep_size, gpus, per_node):
-    sizes = Sizes(8, 8, 24, 5, Choice("sigmoid", num_groups=groups, top_groups=top_groups))
+    sizes = Sizes(8, 8, 24, 5, RouterConfig("sigmoid", num_groups=groups, top_groups=top_groups))
     chosen = sampled_choices(sizes, 20_000)
     share = [part.any(1).mean() for part in np.array_split(chosen, ep_size, 1)]
     sent, received = np.zeros((2, 2, gpus))  # [inside a node or not, GPU]

@@ -1,4 +1,4 @@
-"""The scheduler and the block pool, under pressure."""
+"""The scheduler and the block manager, under pressure."""
 
 import random
 import zlib
@@ -8,12 +8,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ep_moe import SamplingParams
-from ep_moe.engine.blocks import BlockPool
-from ep_moe.engine.lockstep import Lockstep
-from ep_moe.engine.prompts import requests_of
-from ep_moe.engine.scheduler import Scheduler
-from ep_moe.engine.state_snapshots import Snapshots
+from ep_moe import Engine, SamplingParams
+from ep_moe.engine.scheduler import Limits
 from ep_moe.models.loading.vocabulary import Vocabulary
 from tests.models.tiny import EVERYTHING, GREEDY, engine_of, model_of, prompts_of, watch_steps, what_happened
 from tests.tiny_models import VOCAB
@@ -31,7 +27,7 @@ def test_2000_requests_pass_through_a_small_cache(tmp_path, device):
     completions = engine.generate(prompts, params)
 
     assert what_happened(steps) == EVERYTHING
-    assert engine._pool.free == engine._pool.num_blocks == 30
+    assert engine._scheduler.blocks.num_free == engine._scheduler.blocks.num_blocks == 30
     whole = [torch.tensor(prompt + done.token_ids) for prompt, done in zip(prompts, completions, strict=True)]
     with torch.no_grad():
         best = model(torch.nn.utils.rnn.pad_sequence(whole, batch_first=True)).logits.argmax(2).tolist()
@@ -52,7 +48,7 @@ def test_equal_prompts_are_computed_once_even_in_one_step(folder_of, device):
     assert steps[0] == [(0, 28, 30)]
 
 
-def test_prefix_reuse_can_be_switched_off(folder_of, device):
+def test_prefix_caching_can_be_switched_off(folder_of, device):
     engine = engine_of(folder_of("olmoe"), device, reuse_prefixes=False)
     steps = watch_steps(engine)
     engine.generate([list(range(12))] * 2, SamplingParams(max_tokens=1))
@@ -66,55 +62,58 @@ def following(tokens):
 class PaperRunner:
     """Keeps tokens where a model keeps their keys, and answers from what it finds in a request's blocks."""
 
-    def __init__(self, block_size, max_step_tokens, recurrent):
-        self.recurrent, self.states = recurrent, defaultdict(list)
-        self.block_size, self.max_step_tokens, self.cache, self.latest = block_size, max_step_tokens, {}, {}
+    load = None
 
-    def slot(self, request, position):
-        return request.blocks[position // self.block_size], position % self.block_size
+    def __init__(self, model, limits, cuda_graphs):
+        self.recurrent, self.states = model.is_recurrent, defaultdict(list)
+        self.block_size, self.max_step_tokens = limits.block_size, limits.max_step_tokens
+        self.cache, self.latest = {}, {}
+
+    def end_call(self):
+        pass
+
+    def cache_slot(self, request, position):
+        return request.block_table[position // self.block_size], position % self.block_size
 
     def launch(self, chunks, decodes):
         assert 0 < sum(chunk.end - chunk.start for chunk in chunks) <= self.max_step_tokens
         for request, start, end, _, restores, _ in chunks:
-            state = self.states[request.seat] = (
-                self.states[request.seat if restores is None else restores][:] if start else []
+            state = self.states[request.slot] = (
+                self.states[request.slot if restores is None else restores][:] if start else []
             )
-            for position, token in enumerate(request.tokens[start:end] or [self.latest[request.seat]], start):
-                self.cache[self.slot(request, position)] = token
+            for position, token in enumerate(request.tokens[start:end] or [self.latest[request.slot]], start):
+                self.cache[self.cache_slot(request, position)] = token
                 state.append(token)
         results = []
         for request, _, end, samples, _, saves in chunks:
-            history = [self.cache[self.slot(request, position)] for position in range(end)]
-            assert not self.recurrent or self.states[request.seat] == history
+            history = [self.cache[self.cache_slot(request, position)] for position in range(end)]
+            assert not self.recurrent or self.states[request.slot] == history
             if saves is not None:
                 self.states[saves] = history
             if samples:
-                self.latest[request.seat] = following(history)
-                results.append((request, self.latest[request.seat], 0.0))
+                self.latest[request.slot] = following(history)
+                results.append((request, self.latest[request.slot], 0.0))
         return SimpleNamespace(wait=lambda: results)
 
 
 @pytest.mark.parametrize("recurrent", [False, True])
-def test_any_limits_give_each_request_its_own_history(recurrent):
-    rng, vocabulary = random.Random(0), Vocabulary(5)
+def test_any_limits_give_each_request_its_own_history(monkeypatch, recurrent):
+    monkeypatch.setattr("ep_moe.engine.engine.Runner", PaperRunner)
+    rng, model = random.Random(0), SimpleNamespace(is_recurrent=recurrent, routed_experts=[], device=None)
     for _ in range(400):
         block_size, blocks, batch, budget = rng.randint(1, 3), rng.randint(2, 40), rng.randint(1, 8), rng.randint(1, 30)
-        pool, runner, longest = (
-            BlockPool(blocks, block_size, True, Snapshots(range(batch, batch + 2)) if recurrent else None),
-            PaperRunner(block_size, budget, recurrent),
-            blocks * block_size,
-        )
+        longest = blocks * block_size
+        limits = Limits(batch, budget, longest, block_size, blocks)
+        engine = Engine(model, Vocabulary(5), limits, None, reuse_prefixes=True, cuda_graphs=False)
         for _ in range(2):  # the second call meets the first one's blocks
             prompts = [rng.choices(range(2), k=rng.randint(1, min(longest - 1, 9))) for _ in range(8)]
             params = [
                 SamplingParams(max_tokens=rng.randint(1, 15), stop_token_ids=[4][: rng.randint(0, 1)]) for _ in prompts
             ]
-            scheduler = Scheduler(requests_of(prompts, params, vocabulary, longest), pool, batch, budget)
-            steps = Lockstep(runner, vocabulary, list, lambda: None).run(scheduler)
-            found = {request.index: done.token_ids for progress in steps for request, done in progress if done}
+            found = engine.generate(prompts, params)
             for index, (prompt, own) in enumerate(zip(prompts, params, strict=True)):
                 new = []
                 while len(new) < min(own.max_tokens, longest - len(prompt)) and not set(new) & set(own.stop_token_ids):
                     new.append(following(prompt + new))
-                assert found[index] == new
-            assert pool.free == blocks
+                assert found[index].token_ids == new
+            assert engine._scheduler.blocks.num_free == blocks

@@ -34,7 +34,7 @@ def engine(folder_of, device):
 
 def assert_usable(engine):
     assert_greedy(shared_model(FAMILY), prompts_of(2), engine.generate(prompts_of(2), GREEDY))
-    assert engine._pool.free == engine._pool.num_blocks
+    assert engine._scheduler.blocks.num_free == engine._scheduler.blocks.num_blocks
 
 
 def test_a_seeded_request_gives_the_same_tokens_alone_and_in_a_batch(engine):
@@ -143,7 +143,7 @@ def test_closing_a_stream_keeps_the_cached_prefixes(folder_of, device, family):
     stream = engine.stream([short, long], GREEDY)
     assert next(stream).index == 0  # with the long prompt begun, and a step under way
     stream.close()
-    assert engine._pool.free == engine._pool.num_blocks
+    assert engine._scheduler.blocks.num_free == engine._scheduler.blocks.num_blocks
     steps, prompts = watch_steps(engine), [earlier, short, long]
     assert_greedy(shared_model(family), prompts, engine.generate(prompts, GREEDY))
     starts = [start for _, start, _ in sorted(steps[0])]

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.usefixtures("poisoned")
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_greedy_tokens_and_logprobs_under_chunking_preemption_and_prefix_reuse(folder_of, device, family):
+def test_greedy_tokens_and_logprobs_under_chunking_preemption_and_prefix_caching(folder_of, device, family):
     engine, prompts = engine_of(folder_of(family), device), prompts_of(6)
     steps = watch_steps(engine)
     assert_greedy(shared_model(family), prompts, engine.generate(prompts, GREEDY))

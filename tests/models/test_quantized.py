@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from ep_moe import Engine, SamplingParams, shard_experts
 from ep_moe.cli.main import app
-from ep_moe.models.loading.packed import PackedLinear
+from ep_moe.models.layers import PackedLinear
 from tests.cli.commands import CHAT_TEMPLATE
 from tests.kernels.quant.cases import normal, random_weight
 from tests.models.quantized_files import gguf_model, q4_k_m, write_fp8, write_gguf

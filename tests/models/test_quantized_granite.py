@@ -9,6 +9,7 @@ import transformers
 from ep_moe import Engine
 from ep_moe.attention import MetadataBuilder
 from ep_moe.kernels.quant import operators
+from ep_moe.models.attention import StepContext
 from tests.kernels.quant.cases import rounded_to_fp8
 from tests.models.quantized_files import write_fp8, write_gguf
 from tests.tiny_models import GRANITE
@@ -26,7 +27,8 @@ def perplexity(name):
     batch = MetadataBuilder(1, TOKENS, max_num_seqs=1, max_model_len=TOKENS, device=device).build(
         [TOKENS], [TOKENS], [[0]]
     )
-    logits, _ = model(tokens[:-1], model.new_caches(1, TOKENS, 1), batch, None, torch.arange(TOKENS, device=device))
+    caches, rows = model.new_caches(1, TOKENS, 1), torch.arange(TOKENS, device=device)
+    logits, _ = model(tokens[:-1], caches, StepContext(batch, None), rows)
     assert model.norm.weight.dtype == torch.bfloat16
     return torch.nn.functional.cross_entropy(logits, tokens[1:]).exp().item(), tokens.tolist()
 

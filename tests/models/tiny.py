@@ -153,11 +153,11 @@ def what_happened(steps):
             if index not in reached:
                 events |= {"reused"} if start else set()
             elif start < reached[index]:
-                events.add("pre-empted")
+                events.add("preempted")
             elif end - start > 1:
                 events.add("chunked")
             reached[index] = end
     return events
 
 
-EVERYTHING = {"mixed", "reused", "pre-empted", "chunked"}
+EVERYTHING = {"mixed", "reused", "preempted", "chunked"}

@@ -10,7 +10,7 @@ from ep_moe.cli.generate.progress import ProgressBar
 from ep_moe.cli.job import Job
 from ep_moe.cli.terminal import deferred_signals
 from ep_moe.engine import Completion, Engine, SamplingParams
-from ep_moe.engine.lockstep import Progress
+from ep_moe.engine.requests import Progress
 
 # Every rank calls it after each step. It returns whether to go on, the same on all.
 AfterStep = Callable[[Progress], bool]

@@ -16,9 +16,7 @@ from ep_moe.cli.errors import CommandError, describe
 from ep_moe.cli.generate.engine import AfterStep
 from ep_moe.cli.job import Job
 from ep_moe.engine import SamplingParams
-from ep_moe.engine.lockstep import Progress
-from ep_moe.engine.prompts import requests_of
-from ep_moe.engine.requests import Request
+from ep_moe.engine.requests import Progress, Request, requests_of
 from ep_moe.kernels import sample_logits
 from ep_moe.models.loading.vocabulary import Vocabulary
 

@@ -1,4 +1,4 @@
-"""Which file builds which `model_type`."""
+"""The table of families. Each is a function from transformers' config to a `Decoder` without weights."""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +20,7 @@ _FAMILIES: dict[str, Callable[[Any], Decoder]] = {
     "olmoe": olmoe.build,
     "qwen3_moe": qwen3.build,
 }
-_SAME_ARCHITECTURE = {"kimi_k2": "deepseek_v3"}  # which spares its remote code
+_SAME_ARCHITECTURE = {"kimi_k2": "deepseek_v3"}  # so its remote code need not run
 
 
 def config_of(name: str, settings: dict[str, Any]) -> Any:

@@ -3,10 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from ep_moe.attention import MLA, Indexer, SparseMLA
+from ep_moe.attention import Indexer
+from ep_moe.models.attention import CachedMLA, CachedSparseMLA
 from ep_moe.models.decoder import Decoder
-from ep_moe.models.layers import MLP, Choice, Gate, SparseMLP
+from ep_moe.models.layers import MLP, Gate, SparseMLP
 from ep_moe.models.settings import require, require_defaults, rope_of
+from ep_moe.moe.router import RouterConfig
 
 
 def build_v2(config: Any) -> Decoder:
@@ -14,10 +16,10 @@ def build_v2(config: Any) -> Decoder:
     require_defaults(config, scoring_func="softmax")
     require("norm_topk_prob", bool(config.norm_topk_prob), False)
     groups, kept = (1, 1) if config.topk_method == "greedy" else (config.n_group, config.topk_group)
-    choice = Choice("softmax", False, config.routed_scaling_factor, groups, kept, group_voters=1)
-    rope = rope_of(config, interleaved=True)
+    router = RouterConfig("softmax", False, config.routed_scaling_factor, groups, kept, group_voters=1)
+    options = latent_sizes(config) | {"rope": rope_of(config, interleaved=True)}
     blocks = [
-        (MLA(**latent_sizes(config), rope=rope), feed_forward(config, layer >= config.first_k_dense_replace, choice))
+        (CachedMLA(**options), feed_forward(config, layer >= config.first_k_dense_replace, router))
         for layer in range(config.num_hidden_layers)
     ]
     return Decoder(config, blocks)
@@ -26,7 +28,7 @@ def build_v2(config: Any) -> Decoder:
 def build_v3(config: Any) -> Decoder:
     rope = rope_of(config, interleaved=config.rope_interleave)
     blocks = [
-        (MLA(**latent_sizes(config), rope=rope), feed_forward(config, layer >= config.first_k_dense_replace))
+        (CachedMLA(**latent_sizes(config), rope=rope), feed_forward(config, layer >= config.first_k_dense_replace))
         for layer in range(config.num_hidden_layers)
     ]
     return Decoder(config, blocks, unused=draft_layers(config))
@@ -38,7 +40,7 @@ def build_v32(config: Any) -> Decoder:
     rotation = {"rope": replace(rope, interleaved=False), "rope_dim": config.qk_rope_head_dim}
     blocks = [
         (
-            SparseMLA(**latent_sizes(config), rope=rope, indexer=indexer(config, **rotation)),
+            CachedSparseMLA(**latent_sizes(config), rope=rope, indexer=indexer(config, **rotation)),
             feed_forward(config, kind == "sparse"),
         )
         for kind in config.mlp_layer_types
@@ -57,18 +59,18 @@ def indexer(config: Any, **options: Any) -> Indexer:
     return Indexer(config.hidden_size, config.q_lora_rank, **sizes, **options)
 
 
-def feed_forward(config: Any, routed: bool, choice: Choice | None = None) -> MLP | SparseMLP:
-    """The default choice is V3's: by sigmoid scores and a selection bias, among the best groups."""
+def feed_forward(config: Any, routed: bool, router: RouterConfig | None = None) -> MLP | SparseMLP:
+    """The default router is V3's: by sigmoid scores and a selection bias, among the best groups."""
     bias = config.model_type == "deepseek_v2" and config.mlp_bias
     if not routed:
         return MLP(config, config.intermediate_size, bias)
-    v3 = choice is None
-    if choice is None:
+    v3 = router is None
+    if router is None:
         require_defaults(config, scoring_func="sigmoid", topk_method="noaux_tc")
-        choice = Choice(
+        router = RouterConfig(
             "sigmoid", config.norm_topk_prob, config.routed_scaling_factor, config.n_group, config.topk_group
         )
-    gate = Gate(config, config.num_local_experts if v3 else config.n_routed_experts, choice, selection_bias=v3)
+    gate = Gate(config, config.num_local_experts if v3 else config.n_routed_experts, router, selection_bias=v3)
     width, shared = config.moe_intermediate_size, config.n_shared_experts
     return SparseMLP(config, gate, width, MLP(config, shared * width, bias) if shared else None)
 

@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from ep_moe.models.attention import GQA
 from ep_moe.models.decoder import Decoder
-from ep_moe.models.layers import Choice, Gate, SparseMLP
-from ep_moe.models.settings import grouped_attention
+from ep_moe.models.layers import Gate, SparseMLP
+from ep_moe.moe.router import RouterConfig
 
 _RENAMES = {
     r"\.block_sparse_moe\.": ".mlp.",
@@ -17,8 +18,8 @@ _RENAMES = {
 def build(config: Any) -> Decoder:
     blocks = [
         (
-            grouped_attention(config, scale=config.attention_multiplier, bias=config.attention_bias),
-            SparseMLP(config, Gate(config, config.num_local_experts, Choice()), config.intermediate_size),
+            GQA(config, scale=config.attention_multiplier, bias=config.attention_bias),
+            SparseMLP(config, Gate(config, config.num_local_experts, RouterConfig()), config.intermediate_size),
         )
         for _ in range(config.num_hidden_layers)
     ]

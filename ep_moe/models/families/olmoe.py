@@ -2,17 +2,18 @@
 
 from typing import Any
 
+from ep_moe.models.attention import GQA
 from ep_moe.models.decoder import Decoder
-from ep_moe.models.layers import Choice, Gate, SparseMLP
-from ep_moe.models.settings import grouped_attention
+from ep_moe.models.layers import Gate, SparseMLP
+from ep_moe.moe.router import RouterConfig
 
 
 def build(config: Any) -> Decoder:
-    choice = Choice(normalize=config.norm_topk_prob)
+    router = RouterConfig(normalize=config.norm_topk_prob)
     blocks = [
         (
-            grouped_attention(config, bias=config.attention_bias, qk_norm="joint", clip=config.clip_qkv),
-            SparseMLP(config, Gate(config, config.num_experts, choice), config.intermediate_size),
+            GQA(config, bias=config.attention_bias, qk_norm="joint", clip=config.clip_qkv),
+            SparseMLP(config, Gate(config, config.num_experts, router), config.intermediate_size),
         )
         for _ in range(config.num_hidden_layers)
     ]

@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from ep_moe._utils.modules import owner_of
 from ep_moe.kernels.quant import QuantizedWeight
 from ep_moe.models.decoder import Decoder
-from ep_moe.models.layers import Gate, Linear
+from ep_moe.models.layers import Gate, Linear, PackedEmbedding, PackedLinear, can_stay_packed
 from ep_moe.models.loading.checkpoint import Checkpoint, SafetensorsCheckpoint, Stored
-from ep_moe.models.loading.packed import PackedEmbedding, PackedLinear
 from ep_moe.models.loading.weight_map import WeightSlice, match
 from ep_moe.moe import Experts
 from ep_moe.moe.quantized import QuantizedExperts
@@ -103,10 +102,7 @@ class _Loader:
                     f"in '{self._source}', {found}: expected gate and up alike, and down packed if they are"
                 )
             return None not in first and len(module.down_proj) > 0
-        # A router needs exact logits, and MLA absorbs the other's matrix.
-        if isinstance(module, Gate) or path.endswith("kv_b_proj") or not isinstance(module, (nn.Linear, nn.Embedding)):
-            return False
-        return any(self._formats(f"{path}.weight"))
+        return can_stay_packed(path, module) and any(self._formats(f"{path}.weight"))
 
     def _formats(self, target: str) -> dict[str | None, str]:
         """Each with the name of a stored tensor that has it."""

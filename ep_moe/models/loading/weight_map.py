@@ -60,7 +60,7 @@ def weight_slices(model: Decoder, examples: Collection[str] = ()) -> Iterator[tu
             per_expert = any(stores(f"{name}.0.{part}_proj.weight") for part in ("gate", "down"))
             yield from _expert_slices(name, path, module, per_expert, per_expert or stores(f"{name}.gate_proj"))
             continue
-        parts = getattr(model.get_submodule(parent), "joined", {}).get(child)
+        parts = getattr(model.get_submodule(parent), "fused", {}).get(child)
         for kind, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
             start = 0
             for part, rows in (parts if parts and not stores(f"{name}.{kind}") else {child: len(tensor)}).items():

@@ -16,8 +16,8 @@ from ep_moe._utils.torch_compat import timeout_of
 from ep_moe.cli import job as _job
 from ep_moe.cli.errors import CommandError
 from ep_moe.cli.options import Device
-from ep_moe.engine import engine, memory
-from ep_moe.engine.rebalance import Balancer
+from ep_moe.engine import build
+from ep_moe.engine.rebalance import Rebalancer
 from ep_moe.engine.runner import Runner
 from tests.cli.commands import (
     CHAT_TEMPLATE,
@@ -228,14 +228,14 @@ def _crash(*args, **kwargs):
 
 def _break_a_step():
     if os.environ["RANK"] == "1":
-        Balancer.before_step = _crash
+        Rebalancer.before_step = _crash
 
 
 def _break_the_trial_step():
     """Loading sizes a GPU's cache by trial steps, in which the other rank waits for this one's tokens."""
     _job._PATIENCE = 2
     if not torch.cuda.is_available():
-        engine.blocks_that_fit = lambda model, limits, *_: memory._run_full_steps(
+        build.blocks_that_fit = lambda model, limits, *_: build._run_full_steps(
             model, replace(limits, max_step_tokens=8)
         )
     if os.environ["RANK"] == "1":

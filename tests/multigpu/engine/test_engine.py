@@ -134,7 +134,7 @@ def _load_onto_stand_ins(folder, asked):
         print(device, gpus.bound, set(gpus.collectives))
         raise ValueError("far enough")
 
-    ep_moe.engine.engine.load = load
+    ep_moe.engine.build.load = load
     if asked is None:
         init_distributed()
     with ThreadPoolExecutor(1) as pool, pytest.raises(ValueError, match="far enough"):

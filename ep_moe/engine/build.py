@@ -1,0 +1,155 @@
+"""What `Engine.from_pretrained` does: check the options, load this rank's weights, and size the KV cache."""
+
+import functools
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ep_moe._utils.checks import FLOAT_DTYPES, check_choice, check_range
+from ep_moe._utils.tensors import cdiv
+from ep_moe.engine.rebalance import PlacementsOrPath, check_same_placements, first_placements
+from ep_moe.engine.requests import Request, SamplingParams
+from ep_moe.engine.runner import Runner
+from ep_moe.engine.scheduler import Limits, Scheduler
+from ep_moe.hf.fingerprint import check_same_model
+from ep_moe.hf.hub import pin_revision
+from ep_moe.hf.manifest import check_export
+from ep_moe.kernels.quant.operators import check_fp8_activations
+from ep_moe.models.decoder import Decoder
+from ep_moe.models.families import build_model
+from ep_moe.models.loading.loader import load, open_checkpoint
+from ep_moe.models.loading.vocabulary import Vocabulary
+from ep_moe.models.settings import longest_sequence
+from ep_moe.moe.quantized import QuantizedExperts, QuantizedLinear
+from ep_moe.parallel import Dispatcher, init_distributed
+from ep_moe.parallel.collectives import Group, all_gather_object, check_same, fail_together, world_group
+from ep_moe.parallel.devices import device_for
+from ep_moe.sharding.inference import keep_shares
+from ep_moe.sharding.split import plan_splits
+
+_HOST_BYTES = 2 * 2**30  # the KV cache on the CPU: free host memory is shared, and a container may not be allowed it
+
+
+def expert_group(group: Group, device: torch.device | str | None) -> Group:
+    """None for a single rank."""
+    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        init_distributed(device)
+    group = world_group() if group is None else group
+    if group is not None and dist.get_rank(group) < 0:
+        raise ValueError(f"rank {dist.get_rank()} is not a member of the group that it passed")
+    return group if group is not None and group.size() > 1 else None
+
+
+def load_model(
+    name_or_path: str | os.PathLike,
+    group: Group,
+    *,
+    dtype: torch.dtype | None,
+    device: torch.device | str | None,
+    max_batch_size: int,
+    max_seq_len: int | None,
+    max_step_tokens: int,
+    cache_tokens: int | None,
+    memory_fraction: float,
+    block_size: int,
+    fp8_activations: bool,
+    dispatch_dtype: torch.dtype | None,
+    placements: PlacementsOrPath | None,
+    spare_slots: int,
+    rebalance_every: int | None,
+    tokenizer: Any,
+    revision: str | None,
+) -> tuple[Decoder, Vocabulary, Limits]:
+    with fail_together(group):
+        device = device_for(device, group)  # first, since a GPU given by number also takes the collectives
+    revision = pin_revision(name_or_path, revision, group)
+    with fail_together(group):
+        # The cheap checks come before the weights, which may take minutes to download.
+        checkpoint = open_checkpoint(name_or_path, revision)
+        config, model = checkpoint.config, build_model(checkpoint.config)
+        dtype = dtype or config.dtype or model.config.dtype or torch.float32
+        check_choice("dtype", dtype, FLOAT_DTYPES)
+        longest = longest_sequence(model.config)
+        limits = Limits(max_batch_size, max_step_tokens, max_seq_len or longest, block_size, 0)
+        model.new_caches(1, block_size, 1)  # on the meta device: a layer may refuse this block_size
+        if max_seq_len is not None:
+            check_range("max_seq_len", max_seq_len, 2, longest, "the model's positions")
+        if cache_tokens is not None:
+            check_range("cache_tokens", cache_tokens, max_seq_len or 2, 2**30, "one sequence must fit")
+        if not 0 < memory_fraction <= 1:
+            raise ValueError(f"memory_fraction is {memory_fraction}, expected above 0 and at most 1")
+        check_fp8_activations(fp8_activations)
+        check_choice("dispatch_dtype", dispatch_dtype, (None, torch.float8_e4m3fn))
+        if rebalance_every is not None:
+            check_range("rebalance_every", rebalance_every, 1)
+        placements = first_placements(model, 1 if group is None else group.size(), placements, spare_slots)
+        vocabulary = checkpoint.vocabulary(tokenizer)
+    check_same("the model", f"{config.model_type} with {len(model.layers)} layers in {dtype}", group)
+    check_same("whether cache_tokens is given", cache_tokens is not None, group)
+    check_same("fp8_activations", fp8_activations, group)
+    check_same("dispatch_dtype", dispatch_dtype, group)
+    check_same("rebalance_every", rebalance_every, group)
+    check_same_placements(placements, group)
+    if group is not None:
+        check_same_model(checkpoint.name, revision, group)
+    check_export(Path(checkpoint.name), group)
+    with fail_together(group):
+        if group is not None:
+            dispatcher_for = functools.partial(Dispatcher, group=group, dispatch_dtype=dispatch_dtype)
+            keep_shares(plan_splits(model, dispatcher_for, placements))
+        load(model, checkpoint, device, dtype)
+        for module in model.modules():
+            if isinstance(module, (QuantizedLinear, QuantizedExperts)):
+                module.fp8_activations = fp8_activations
+    blocks = cdiv(cache_tokens, block_size) if cache_tokens else blocks_that_fit(model, limits, memory_fraction, group)
+    limits = replace(limits, num_blocks=blocks, max_seq_len=min(limits.max_seq_len, blocks * block_size))
+    return model, vocabulary, limits
+
+
+def check_cache_size(model: Decoder, limits: Limits, max_seq_len: int | None) -> None:
+    if (tokens := limits.num_blocks * limits.block_size) < (max_seq_len or 2):
+        wanted = f"max_seq_len is {max_seq_len}" if max_seq_len else "a request needs a block"
+        wanted += f" (the states of max_batch_size, {limits.max_batch_size}, come first)" * model.is_recurrent
+        raise ValueError(f"the free memory holds a cache of {tokens} tokens, but {wanted}")
+
+
+def blocks_that_fit(model: Decoder, limits: Limits, fraction: float, group: Group) -> int:
+    """As many as fit in `fraction` of the memory that a full step leaves free, and as a full batch could use."""
+    device = model.device
+    budget: float = _HOST_BYTES
+    block_bytes, state_bytes = cache_bytes(model, limits.block_size)
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.empty_cache()
+        _run_full_steps(model, limits)  # torch's allocator keeps what they needed
+        card = str(torch.cuda.get_device_properties(device).uuid)
+        ranks_on_card = all_gather_object(card, group).count(card)
+        budget = fraction * torch.cuda.mem_get_info(device)[0] / ranks_on_card - limits.num_states * state_bytes
+        all_gather_object(None, group)  # all have measured before any allocates
+    routing_bytes = 2 * model.routed_layers * model.config.num_experts_per_tok
+    fitting = max(int(budget), 0) // (block_bytes + limits.block_size * routing_bytes)
+    return min(fitting, limits.max_batch_size * cdiv(limits.max_seq_len, limits.block_size), 2**30 // limits.block_size)
+
+
+def cache_bytes(model: Decoder, block_size: int) -> tuple[int, int]:
+    """Of one block, and of one request's recurrent state."""
+    caches = model.new_caches(1, block_size, 1)
+    blocks, states = (model.cache_tensors(caches, recurrent=recurrent) for recurrent in (False, True))
+    return sum(tensor.nbytes for tensor in blocks), sum(tensor.nbytes for tensor in states)
+
+
+def _run_full_steps(model: Decoder, limits: Limits) -> None:
+    """The profiling run: two chunks of one prompt, so that the second also reads cached tokens."""
+    length = 2 * limits.max_step_tokens
+    trial = replace(limits, max_batch_size=1, max_seq_len=length, num_blocks=cdiv(length, limits.block_size))
+    tokens = [position % model.config.vocab_size for position in range(length)]
+    request = Request(0, SamplingParams(), 0, frozenset(), tokens, length, length + 1)
+    scheduler = Scheduler(trial, reuse_prefixes=False, is_recurrent=False)
+    scheduler.add([request])
+    runner = Runner(model, trial, cuda_graphs=False)
+    for _ in range(2):
+        runner.launch(scheduler.schedule(), decodes=0).wait()

@@ -1,0 +1,166 @@
+"""The Engine's attention layers, behind one protocol: grouped-query attention, and adapters for `ep_moe.attention`.
+
+T packed tokens, H hidden size. A new kind of attention is one more class with the members of `CachedAttention`.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from ep_moe._utils.checks import check_range
+from ep_moe.attention import KDA, MLA, BatchMetadata, KDAState, LatentCache, SparseMLA
+from ep_moe.attention.rope import magnitude, turns_per_position
+from ep_moe.kernels.attention.gqa.decode import gqa_decode
+from ep_moe.kernels.attention.gqa.keys import MAX_GROUP, MAX_HEAD_DIM, Context
+from ep_moe.kernels.attention.gqa.prefill import gqa_prefill
+from ep_moe.kernels.attention.gqa.store import Preparation, store_keys
+from ep_moe.models.layers import Linear
+from ep_moe.models.settings import rope_of
+
+_MLA_PROJECTIONS = "q_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"  # kv_b_proj is absorbed
+
+
+class CacheSpec(NamedTuple):
+    num_blocks: int
+    block_size: int
+    num_states: int  # in a recurrent layer
+    factory: dict[str, Any]  # the device and the dtype
+
+
+@dataclass
+class StepContext:
+    """What all layers share in one forward pass."""
+
+    metadata: BatchMetadata
+    state_slots: Tensor  # [requests]: where a recurrent layer keeps each request's state, and -1 for padding
+    selection: Tensor | None = None  # of the latest indexer, for the sparse layers that have none
+
+
+class CachedAttention(Protocol):
+    is_recurrent: bool  # its cache holds a state for each request, in place of blocks of tokens
+
+    def new_cache(self, spec: CacheSpec) -> Any:
+        """A tensor, or an object whose attributes hold tensors. Their first axis counts the blocks or the states."""
+
+    def step(self, x: Tensor, cache: Any, step_context: StepContext) -> Tensor:
+        """Add the tokens x [T, H] to the cache, and return their output [T, H]. It must not wait for the GPU."""
+
+
+class GQA(nn.Module):
+    """Grouped-query attention over a paged KV cache, with the sizes and the RoPE of a transformers config.
+
+    `bias` gives all four projections a bias, and `qkv_bias` all but the output's. `qk_norm` normalises queries and
+    keys by "head", or "joint"ly over all heads. `clip` then bounds q, k and v. `window` is a sliding window.
+    """
+
+    is_recurrent = False
+
+    def __init__(
+        self,
+        config: Any,
+        *,
+        scale: float | None = None,
+        bias: bool = False,
+        qkv_bias: bool = False,
+        qk_norm: Literal["head", "joint"] | None = None,
+        clip: float | None = None,
+        window: int | None = None,
+    ) -> None:
+        super().__init__()
+        num_heads, num_kv_heads = config.num_attention_heads, config.num_key_value_heads
+        head_dim = getattr(config, "head_dim", None) or config.hidden_size // num_heads
+        self.rope, self.eps = rope_of(config, interleaved=False), config.rms_norm_eps
+        check_range("head_dim", head_dim, 2, MAX_HEAD_DIM)
+        check_range("num_key_value_heads", num_kv_heads, 1, num_heads, "num_attention_heads")
+        if head_dim % 2:
+            raise ValueError(f"head_dim is {head_dim}, expected an even number: RoPE turns pairs")
+        if num_heads % num_kv_heads or num_heads > MAX_GROUP * num_kv_heads:
+            raise ValueError(f"num_attention_heads is {num_heads}, expected 1 to {MAX_GROUP} times {num_kv_heads}")
+        if window is not None:
+            check_range("sliding_window", window, 1)
+        self.num_kv_heads, self.head_dim, self.window = num_kv_heads, head_dim, window
+        self.scale = head_dim**-0.5 if scale is None else float(scale)
+        self.clip = None if clip is None else float(clip)
+        if not self.scale > 0:
+            raise ValueError(f"the attention's scale is {scale}, expected a positive number")
+
+        widths = {"q_proj": num_heads * head_dim, "k_proj": num_kv_heads * head_dim, "v_proj": num_kv_heads * head_dim}
+        self.fused = {"qkv_proj": widths}
+        self.qkv_proj = Linear(config.hidden_size, sum(widths.values()), bias or qkv_bias)
+        self.o_proj = Linear(widths["q_proj"], config.hidden_size, bias)
+        self.q_norm = self.k_norm = None
+        if qk_norm is not None:
+            self.q_norm, self.k_norm = (
+                nn.RMSNorm(head_dim if qk_norm == "head" else widths[name]) for name in ("q_proj", "k_proj")
+            )
+
+    def new_cache(self, spec: CacheSpec) -> Tensor:
+        return torch.empty(spec.num_blocks, 2, self.num_kv_heads, spec.block_size, self.head_dim, **spec.factory)
+
+    def step(self, x: Tensor, cache: Tensor, step_context: StepContext) -> Tensor:
+        metadata = step_context.metadata
+        q_norm, k_norm = (None if norm is None else norm.weight for norm in (self.q_norm, self.k_norm))
+        turns = turns_per_position(self.rope, self.head_dim, x.device)
+        how = Preparation(q_norm, k_norm, self.eps, self.clip, turns, magnitude(self.rope))
+        queries = store_keys(cache, self.qkv_proj(x), metadata.slot_mapping, metadata.input_positions, how)
+        out, split = torch.empty_like(queries), metadata.num_decode_tokens  # one token for each decode
+        if (decode := metadata.decode) is not None:
+            context = Context(cache, decode.block_table, decode.seq_lens, self.scale, self.window)
+            gqa_decode(out[:split], queries[:split], context)
+        if (prefill := metadata.prefill) is not None:
+            context = Context(cache, prefill.block_table, prefill.seq_lens, self.scale, self.window)
+            gqa_prefill(out[split:], queries[split:], prefill.query_start_loc, context)
+        return self.o_proj(out.flatten(1))
+
+
+class CachedMLA(MLA):
+    is_recurrent = False
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        _use_gemv(self, *_MLA_PROJECTIONS)
+
+    def new_cache(self, spec: CacheSpec) -> LatentCache:
+        return LatentCache(spec.num_blocks, spec.block_size, self.kv_lora_rank, self.qk_rope_head_dim, **spec.factory)
+
+    def step(self, x: Tensor, cache: LatentCache, step_context: StepContext) -> Tensor:  # type: ignore[override]
+        return super().step(x, cache, step_context.metadata)
+
+
+class CachedSparseMLA(SparseMLA):
+    is_recurrent = False
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        _use_gemv(self, *_MLA_PROJECTIONS)
+
+    def new_cache(self, spec: CacheSpec) -> LatentCache:  # type: ignore[override]
+        return super().new_cache(spec.num_blocks, spec.block_size)
+
+    def step(self, x: Tensor, cache: LatentCache, step_context: StepContext) -> Tensor:  # type: ignore[override]
+        out, step_context.selection = super().step(x, cache, step_context.metadata, step_context.selection)
+        return out
+
+
+class CachedKDA(KDA):
+    is_recurrent = True
+
+    def __init__(self, *sizes: int, **options: Any) -> None:
+        super().__init__(*sizes, **options)
+        self.fused = {"conv1d": {f"{part}_conv1d": self.num_heads * self.head_dim for part in "qkv"}}
+        _use_gemv(self, "o_proj")  # KDA runs the projections of its input together, in one kernel
+
+    def new_cache(self, spec: CacheSpec) -> KDAState:
+        return KDAState(spec.num_states, self.num_heads, self.head_dim, conv_size=self.conv_size, **spec.factory)
+
+    def step(self, x: Tensor, cache: KDAState, step_context: StepContext) -> Tensor:  # type: ignore[override]
+        return super().step(x, cache, step_context.metadata, step_context.state_slots)
+
+
+def _use_gemv(layer: nn.Module, *names: str) -> None:
+    """Replace those of the named projections that the layer has by our `Linear`."""
+    for name in names:
+        if (plain := getattr(layer, name, None)) is not None:
+            setattr(layer, name, Linear(plain.in_features, plain.out_features, plain.bias is not None))
