@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from ep_moe import Engine, SamplingParams
+from ep_moe.models import families
 from tests.models.tiny import (
     EVERYTHING,
     FAMILIES,
@@ -23,6 +24,10 @@ from tests.models.tiny import (
 )
 
 pytestmark = pytest.mark.usefixtures("poisoned")
+
+
+def test_every_family_has_a_tiny_model():
+    assert set(families._FAMILIES) == set(FAMILIES)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -68,6 +73,7 @@ def test_further_settings(tmp_path, device, family, settings):
 def test_settings_of_other_families_are_ignored_as_transformers_does(folder_of, tmp_path, device, family):
     foreign = {"swiglu_limit": 0.1, "mlp_bias": True, "clip_qkv": 0.1, "attention_bias": True, "logits_scaling": 3.0}
     foreign |= {"norm_topk_prob": False, "routed_scaling_factor": 3.0, "residual_multiplier": 0.1, "hc_mult": 2}
+    foreign |= {"qkv_bias": True}
     file = shutil.copytree(folder_of(family), tmp_path / "model") / "config.json"
     config = json.loads(file.read_text())
     text = config.get("text_config", config)

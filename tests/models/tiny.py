@@ -35,6 +35,7 @@ _HYBRID |= {
 # With few heads, many scores would be exactly 0, and ties would decide the selection.
 _INDEXER = {"q_lora_rank": 24, "index_n_heads": 16, "index_head_dim": 16, "index_topk": 6}
 # Every setting that changes the function is away from its default in one of them.
+# A family that is listed here gets every test that runs over FAMILIES. It needs 8 experts.
 _MODELS = {
     "granitemoe": _GROUPED
     | {

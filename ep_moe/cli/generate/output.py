@@ -25,7 +25,7 @@ _OPENING = json.dumps({"format": _FORMAT}).encode()[:-1]
 
 
 class Origin(NamedTuple):
-    """What a job that goes on takes over from the one that began the output."""
+    """What a resumed job takes over from the one that began the output."""
 
     started: datetime  # some chat templates hold the date
     commits: dict[str, str | None]  # by name on the Hub
@@ -46,35 +46,35 @@ def open_output(path: Path | None, prompts: list[Prompt], as_json: bool) -> Iter
 
 
 class Output:
-    """A stream, in which no later job can go on."""
+    """A stream, which no later job can resume."""
 
     def __init__(self, stream: TextIO, prompts: list[Prompt], as_json: bool) -> None:
         self.prompts, self._stream, self._as_json = prompts, stream, as_json
         self.is_terminal, self.origin = stream.isatty(), Origin(datetime.now().astimezone(), {})
         self.written = 0
-        self.early: dict[int, Answer] = {}  # by the prompt's index: they wait for an earlier one
+        self.pending: dict[int, Answer] = {}  # by the prompt's index: they wait for an earlier one
 
     @property
     def finished(self) -> int:
-        return self.written + len(self.early)
+        return self.written + len(self.pending)
 
     def begin(self, job: Mapping[str, Any], commits: dict[str, str | None]) -> list[int]:
         """The indices of the prompts that are left. `job` holds all that the answers depend on, by name."""
-        return [index for index in range(self.written, len(self.prompts)) if index not in self.early]
+        return [index for index in range(self.written, len(self.prompts)) if index not in self.pending]
 
     def add(self, answers: dict[int, Answer]) -> None:
-        self.early |= answers
-        while self.written in self.early:
+        self.pending |= answers
+        while self.written in self.pending:
             self._write(self.written)
             self.written += 1
 
     def end(self) -> None:
         """After a stop, the answers that still wait come out too, with gaps between them."""
-        for index in () if self._stream.closed else sorted(self.early):
+        for index in () if self._stream.closed else sorted(self.pending):
             self._write(index)
 
     def _write(self, index: int) -> None:
-        prompt, answer = self.prompts[index], self.early[index]
+        prompt, answer = self.prompts[index], self.pending[index]
         entry = _line(prompt, answer) if self._as_json else f"> {prompt.last_text}\n{answer['text']}\n\n"
         try:
             self._stream.write(shown(entry, self._stream))
@@ -83,7 +83,7 @@ class Output:
             with suppress(OSError):  # it tries the same bytes again
                 self._stream.close()
             raise CommandError(f"cannot write the answer to {prompt.place}: {error}") from error
-        del self.early[index]
+        del self.pending[index]
 
 
 class OutputFile(Output):
@@ -109,9 +109,9 @@ class OutputFile(Output):
                 what = f"{changed} {old}, and not {new}" if changed.startswith("--") else changed
                 raise ValueError(f"it was begun with {what}: repeat that command, remove the file, or name another")
             if changed:
-                self.early, self._progress_bytes = {}, 0
+                self.pending, self._progress_bytes = {}, 0
             self._stream.truncate(self._read_answers())
-            self.early = {index: answer for index, answer in self.early.items() if index >= self.written}
+            self.pending = {index: answer for index, answer in self.pending.items() if index >= self.written}
             with self._progress.open("ab") as file:
                 file.truncate(self._progress_bytes)
             if not self._progress_bytes:
@@ -125,9 +125,9 @@ class OutputFile(Output):
 
     def add(self, answers: dict[int, Answer]) -> None:
         super().add(answers)
-        if early := [{"index": index, "answer": answers[index]} for index in answers if index in self.early]:
+        if pending := [{"index": index, "answer": answers[index]} for index in answers if index in self.pending]:
             with failing_as(f"cannot write '{self._progress}'"):
-                self._append(early)
+                self._append(pending)
 
     def end(self) -> None:
         if self.written == len(self.prompts):
@@ -151,8 +151,8 @@ class OutputFile(Output):
                 for line in file:
                     if line.endswith(b"\n"):
                         entry = json.loads(line)
-                        self.early[entry["index"]], size = entry["answer"], size + len(line)
-                if not (self.early or self._path.stat().st_size):
+                        self.pending[entry["index"]], size = entry["answer"], size + len(line)
+                if not (self.pending or self._path.stat().st_size):
                     return 0  # nothing was finished, so any job may have the output
                 self._job = header["job"]
                 if not self._was_removed:
@@ -185,7 +185,7 @@ class OutputFile(Output):
 
     def _remove_progress_if_idle(self) -> None:
         with suppress(OSError):
-            if not (self.early or self._path.stat().st_size):
+            if not (self.pending or self._path.stat().st_size):
                 self._progress.unlink()
 
     def _say(self, message: str) -> None:

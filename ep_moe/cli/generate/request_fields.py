@@ -84,11 +84,11 @@ def sampling_of(fields: dict[str, Any], temperature: float) -> dict[str, Any]:
         raise ValueError(f'"documents" is {_as_json(documents)}, expected a list of objects for the chat template')
     own = {name: fields[name] for name in _SAMPLING if name in fields}
     for name in (lengths := [name for name in _LENGTHS if name in fields]):
-        if type(length := _whole(fields[name])) is not int or length < 1:
+        if type(length := _as_integer(fields[name])) is not int or length < 1:
             raise ValueError(f'"{name}" is {_as_json(length)}, expected an integer of at least 1')
         if own.setdefault("max_tokens", length) != length:
             raise ValueError(f'"{lengths[0]}" and "{name}" differ, but both set the longest answer')
-    own |= {name: _whole(own[name]) for name in ("top_k", "seed") if name in own}
+    own |= {name: _as_integer(own[name]) for name in ("top_k", "seed") if name in own}
     if own.get("top_k") == -1:  # vLLM's way to keep all
         own["top_k"] = 0
     if type(own.get("temperature")) in (int, float) and not 0 <= own["temperature"] <= 2:
@@ -107,7 +107,7 @@ def sampling_of(fields: dict[str, Any], temperature: float) -> dict[str, Any]:
     return own
 
 
-def _whole(value: Any) -> Any:
+def _as_integer(value: Any) -> Any:
     """pandas writes a column of integers that has gaps as 2.0."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 

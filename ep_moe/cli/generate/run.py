@@ -1,28 +1,24 @@
 """What `ep-moe generate` does on each rank. The cheap checks come before the weights, which may take minutes."""
 
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ep_moe.cli.errors import CommandError, failing_as
-from ep_moe.cli.generate.engine import AfterStep, run_engine, write_answers
+from ep_moe.cli.generate.answers import Collector
 from ep_moe.cli.generate.output import OutputFile, open_output
 from ep_moe.cli.generate.prompts import Prompt, collect_prompts, encode_prompts
-from ep_moe.cli.generate.transformers import run_stock
+from ep_moe.cli.generate.transformers import run_transformers
 from ep_moe.cli.job import Job
 from ep_moe.cli.loading import TextModel, load_engine, load_model, load_tokenizer, pin, read_for_generation
 from ep_moe.cli.terminal import shown
-from ep_moe.engine import SamplingParams
+from ep_moe.engine import Engine, SamplingParams
 from ep_moe.hf.fingerprint import check_same_model, model_digest, tokenizer_digest
 from ep_moe.hf.manifest import check_export
 from ep_moe.parallel.collectives import check_same, world_group
 from ep_moe.parallel.digests import digest_of
-
-_Run = Callable[[list[list[int]], list[SamplingParams], AfterStep], None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +38,7 @@ class Options:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Those that the answers depend on."""
+        """The options that the answers depend on, by flag."""
         names = "temperature", "top_k", "top_p", "seed", "logprobs"
         values = {name: getattr(self.common, name) for name in names} | {"max_new_tokens": self.common.max_tokens}
         values |= {"chat": self.chat, "columns_are_data": self.columns_are_data, "dtype": self.dtype}
@@ -74,7 +70,7 @@ def answer_prompts(options: Options, job: Job) -> int:
             encoded = encode_prompts(prompts, tokenizer, model.config, options.chat, origin.started)
         _check_ranks_agree({"the checksum of the tokenizer and the stop tokens": vocabulary[:8]}, job)
 
-        # A later job may go on with the output only if all of this is the same. The keys complete its refusal.
+        # A later job may resume the output only if all of this is the same. The keys are words of its error message.
         identity = options.settings
         with job.together(), failing_as(f"cannot load the weights of '{options.model}'"):
             if model.why_no_engine is not None:  # the Engine checks these itself
@@ -91,9 +87,18 @@ def answer_prompts(options: Options, job: Job) -> int:
         mine = left[job.rank :: job.world]
         lengths = [len(encoded[index]) + prompts[index].params.max_tokens for index in left]
         with job.together():
-            run = _load(options, model, revision, lengths, job) if left else lambda *unused: None
-        requests = [encoded[index] for index in mine], [prompts[index].params for index in mine]
-        return write_answers(partial(run, *requests), mine, output, job)
+            loaded = _load(options, model, revision, lengths, job) if left else None
+        collector = Collector(mine, output, job)
+        ids, params = [encoded[index] for index in mine], [prompts[index].params for index in mine]
+        with collector.collecting():
+            if isinstance(loaded, Engine):
+                with closing(loaded._steps(ids, params)) as steps:
+                    for step in steps:
+                        if not collector.add(step):
+                            break
+            elif loaded is not None:
+                run_transformers(loaded, model.vocabulary, options.max_batch_size, job, ids, params, collector)
+        return collector.exit_status
 
 
 def _check_ranks_agree(values: dict[str, Any], job: Job) -> None:
@@ -112,15 +117,13 @@ def _read_prompts(options: Options) -> list[Prompt]:
     return prompts
 
 
-def _load(options: Options, model: TextModel, revision: str | None, lengths: list[int], job: Job) -> _Run:
-    """`lengths` are those that the prompts of all ranks may reach."""
+def _load(options: Options, model: TextModel, revision: str | None, lengths: list[int], job: Job) -> Any:
+    """An Engine, or else transformers' model. `lengths` are those that the prompts of all ranks may reach."""
     if model.why_no_engine is None:
         sizes = {"max_seq_len": max(lengths), "max_batch_size": min(options.max_batch_size, len(lengths))}
         tokenizer = model.vocabulary.tokenizer
-        engine = load_engine(options.model, options.dtype, job, tokenizer=tokenizer, revision=revision, **sizes)
-        return partial(run_engine, engine)
+        return load_engine(options.model, options.dtype, job, tokenizer=tokenizer, revision=revision, **sizes)
     if job.rank == 0:
         notice = f"running through transformers, which is slower: {model.why_no_engine}"
         print(shown(notice, sys.stderr), file=sys.stderr)
-    network = load_model(options.model, model.config, options.dtype, job, revision)
-    return partial(run_stock, network, model.vocabulary, options.max_batch_size, job)
+    return load_model(options.model, model.config, options.dtype, job, revision)

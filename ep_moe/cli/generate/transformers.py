@@ -13,38 +13,38 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from ep_moe.cli.errors import CommandError, describe
-from ep_moe.cli.generate.engine import AfterStep
+from ep_moe.cli.generate.answers import Collector
 from ep_moe.cli.job import Job
 from ep_moe.engine import SamplingParams
 from ep_moe.engine.requests import Progress, Request, requests_of
 from ep_moe.kernels import sample_logits
 from ep_moe.models.loading.vocabulary import Vocabulary
 
-_LARGEST_BATCH = 16  # transformers pads the cache to the longest prompt, and does not size it from free memory
+_LARGEST_BATCH = 16  # transformers pads the KV cache to the longest prompt, and does not size it from free memory
 
 
 class _BatchEndedError(Exception):
     """Leaves `generate` after the same forward pass on all ranks. Its own check may come a step late on some."""
 
 
-def run_stock(
+def run_transformers(
     model: Any,
     vocabulary: Vocabulary,
     max_batch_size: int,
     job: Job,
     prompts: list[list[int]],
     params: list[SamplingParams],
-    after_step: AfterStep,
+    collector: Collector,
 ) -> None:
     """On every rank, a batch at a time."""
     model.generation_config = GenerationConfig()  # the checkpoint's would change the answers, or put ranks out of step
     requests, size = requests_of(prompts, params, vocabulary, sys.maxsize), min(max_batch_size, _LARGEST_BATCH)
     for number in range(max(job.gather(math.ceil(len(requests) / size)))):
-        if not _run_batch(model, vocabulary, requests[number * size : (number + 1) * size], after_step, job):
+        if not _run_batch(model, vocabulary, requests[number * size : (number + 1) * size], collector, job):
             break
 
 
-def _run_batch(model: Any, vocabulary: Vocabulary, batch: list[Request], after_step: AfterStep, job: Job) -> bool:
+def _run_batch(model: Any, vocabulary: Vocabulary, batch: list[Request], collector: Collector, job: Job) -> bool:
     """Return whether to go on. A rank that has finished runs forward passes too: the others need its experts."""
     goes_on = True
 
@@ -59,7 +59,7 @@ def _run_batch(model: Any, vocabulary: Vocabulary, batch: list[Request], after_s
             elif request.finish_reason is None:
                 request.add(token, logprob)
                 progress.append((request, request.completion(vocabulary) if request.finish_reason else None))
-        goes_on, is_running = after_step(progress), any(request.finish_reason is None for request in batch)
+        goes_on, is_running = collector.add(progress), any(request.finish_reason is None for request in batch)
         failures, running = zip(*job.gather((failed, is_running)), strict=True)
         if any(failures):
             raise FloatingPointError
