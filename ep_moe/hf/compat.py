@@ -93,3 +93,9 @@ def template_environment() -> Any:
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
     return _compile_jinja_template("").environment
+
+
+def enable_activation_checkpointing(model: Any, **checkpoint_options: Any) -> None:
+    """transformers 5.17 has only the older name, which 5.27 deprecates."""
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable(checkpoint_options)
