@@ -1,4 +1,4 @@
-"""Reads a user's file line by line, and tells from its content whether it is JSONL, plain text, or neither."""
+"""Reads a user's file line by line, and detects from its content whether it is JSONL, plain text, or neither."""
 
 import csv
 import json
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TextIO
 MAX_LINE = 64_000_000  # characters
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
-_HEAD_LINES, _HEAD_SIZE = 64, 1 << 20  # how much of a file decides what it is
+_HEAD_LINES, _HEAD_SIZE = 64, 1 << 20  # how much of a file is read to detect its format
 _SIGNATURES = {
     rb"version https://(git-lfs|hawser)\.github\.com/spec/": "a Git LFS pointer, not the data: run `git lfs pull`",
     rb"PAR1[\x00-\x1f]": "a Parquet file: convert it to JSONL",
@@ -33,7 +33,7 @@ _COLUMN = re.compile(
 
 class Lines(NamedTuple):
     is_json: bool
-    numbered: Iterator[tuple[int, str]]  # from 1, with blank lines and line ends
+    numbered: Iterator[tuple[int, str]]  # counted from 1; blank lines and line ends are kept
 
 
 @contextmanager

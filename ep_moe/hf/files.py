@@ -1,4 +1,4 @@
-"""Opens a checkpoint's safetensors files, and checks what they hold."""
+"""Opens a checkpoint's safetensors files lazily, and inspects their tensors: dtypes, shapes and checksums."""
 
 import json
 import math
@@ -33,7 +33,7 @@ def dtype_of(config: Any) -> torch.dtype | None:
 
 
 def main_dtype(stored: Mapping[str, Any]) -> torch.dtype | None:
-    """That of the largest of these lazy slices, if it is a plain float."""
+    """The dtype of the largest of these lazy slices, or None if that is not a float of 16 bits or more."""
     largest = max(stored.values(), key=lambda part: math.prod(part.get_shape()), default=None)
     return None if largest is None else FLOATS.get(largest.get_dtype())
 
@@ -51,11 +51,13 @@ def open_tensors(path: Path) -> Any:
     try:
         return safe_open(path, "pt")
     except SafetensorError as error:
-        raise ValueError(f"'{path}' is truncated, or is not a safetensors file: {_first_cut(path) or error}") from error
+        raise ValueError(
+            f"'{path}' is truncated, or is not a safetensors file: {_truncated_tensor(path) or error}"
+        ) from error
 
 
-def _first_cut(path: Path) -> str | None:
-    """Name the tensor that the file ends in, if its header is whole."""
+def _truncated_tensor(path: Path) -> str | None:
+    """Name the tensor that the file ends in, if its header is complete."""
     with path.open("rb") as file, suppress(ValueError, LookupError, TypeError, AttributeError):
         header_size = int.from_bytes(file.read(8), "little")
         if (held := path.stat().st_size - 8 - header_size) >= 0:
@@ -79,6 +81,7 @@ def stored_tensors(name_or_path: str, **hub_options: Any) -> Iterator[dict[str, 
 
 
 def check_shapes(source: str, stored: Mapping[str, Sequence[int]], wanted: Mapping[str, Sequence[int]]) -> None:
+    """Raise unless the stored tensors have exactly the model's names and shapes. `source` names them in errors."""
     if missing := [name for name in wanted if name not in stored]:
         raise ValueError(f"{source} lacks {_some(missing)}")
     if extra := [name for name in stored if name not in wanted]:

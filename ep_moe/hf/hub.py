@@ -12,15 +12,16 @@ from ep_moe.parallel.collectives import Group, all_gather_object, check_same, fa
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 HUB_OPTIONS = ("token", "cache_dir", "local_files_only")  # the `options` below, which go to huggingface_hub
 
-# transformers goes on without one of these if its download fails, with other stop tokens or no chat template.
-_OPTIONAL_FILES = (
-    "generation_config.json",
+# transformers reads each of these if it is there.
+TOKENIZER_FILES = (
     "tokenizer_config.json",
     "tokenizer.json",
     "chat_template.jinja",
     "special_tokens_map.json",
     "added_tokens.json",
-    # An export copies these too.
+    "chat_template.json",
+)
+PROCESSOR_FILES = (
     "chat_template.json",
     "preprocessor_config.json",
     "processor_config.json",
@@ -29,7 +30,7 @@ _OPTIONAL_FILES = (
 
 
 class _UnreachableError(OSError):
-    """The Hub gave no answer, so nobody knows whether it has the file."""
+    """The Hub gave no answer, so it is unknown whether it has the file."""
 
 
 def pin_revision(name: str | os.PathLike, revision: str | None, group: Group, **options: Any) -> str | None:
@@ -102,8 +103,9 @@ def _resolve(name: str, revision: str | None, **options: Any) -> str:
 
 
 def _download_optional_files(name: str, commit: str, **options: Any) -> None:
+    """If one failed to download, transformers would go on silently, with other stop tokens or no chat template."""
     try:
-        for filename in _OPTIONAL_FILES:
+        for filename in dict.fromkeys(("generation_config.json", *TOKENIZER_FILES, *PROCESSOR_FILES)):
             model_file(name, filename, commit, **options)
     except _UnreachableError:
         # `hf download` fills the cache without a record of the files that a model lacks.
@@ -127,7 +129,7 @@ def _find(name: str, filename: str, revision: str | None, **options: Any) -> Pat
         return None
     except errors.HFValidationError as error:
         raise FileNotFoundError(f"'{name}' is neither a folder nor the name of a model on the Hub") from error
-    except Exception as error:  # those of its HTTP client too
+    except Exception as error:  # its HTTP client's errors come through too
         # Where the cache cannot help, the client puts a general error around the real one.
         is_wrapped = isinstance(error, errors.LocalEntryNotFoundError)
         cause = (error.__cause__ or error) if is_wrapped else error

@@ -1,4 +1,4 @@
-"""The list of an export's files with their checksums, which every load of that export checks."""
+"""An export's manifest: the checksums of its files, against which every load checks the weights."""
 
 import zlib
 from pathlib import Path
@@ -36,10 +36,11 @@ def check_export(folder: Path, group: Group) -> None:
 
 
 def read_manifest(folder: Path) -> dict[str, int]:
+    """The checksums by file name. Empty if there is no usable manifest, and raises for one of a newer version."""
     try:
         content = read_json(folder / MANIFEST) if (folder / MANIFEST).is_file() else {}
     except ValueError:
-        return {}  # a damaged list must not stop the export that repairs the folder
+        return {}  # a damaged manifest must not stop the export that repairs the folder
     if content.get("format") != FORMAT:
         return {}
     check_format(folder / MANIFEST, content, FORMAT, VERSION)

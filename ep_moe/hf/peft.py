@@ -1,4 +1,4 @@
-"""Sees a model that PEFT has wrapped as the family's own: its tensors' names, and the updates to merge into them."""
+"""Looks through PEFT's wrappers: gives the tensors their original names, and the LoRA updates to merge into them."""
 
 import functools
 from collections import defaultdict
@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from ep_moe._utils.modules import plain_name
+from ep_moe._utils.rounding import Update
 from ep_moe._utils.torch_compat import children_of
 
-Fetch = Callable[[Tensor], Tensor]  # from one of the model's parameters to its whole value
-Merge = Callable[[Fetch], Callable[[Tensor, slice], Tensor]]  # gives what changes those rows of a weight, in fp64
+Fetch = Callable[[Tensor], Tensor]  # from one of the model's parameters to its full, unsharded value
+Merge = Callable[[Fetch], Update]  # gathers an adapter, and returns the function that merges it
 
 
 def family_names(model: nn.Module, names: Iterable[str]) -> dict[str, str]:
@@ -25,9 +26,9 @@ def merges_by_weight(model: nn.Module) -> dict[str, list[Merge]]:
     """The active adapters, by the family's name of the weight that each changes. Refuses what it cannot merge."""
     for adapter, config in getattr(model, "peft_config", {}).items():
         if config.peft_type != "LORA":
-            raise _refusal(f"adapter '{adapter}' is of type {config.peft_type.value}")
+            raise _unsupported(f"adapter '{adapter}' is of type {config.peft_type.value}")
         if config.layer_replication:
-            raise _refusal(f"adapter '{adapter}' uses layer_replication")
+            raise _unsupported(f"adapter '{adapter}' uses layer_replication")
     merges, wrappers = defaultdict(list), dict(_wrappers(model))
     inside = {path: _wrapped(module) for path, module in wrappers.items()}
     for path, layer in reversed(wrappers.items()):  # the innermost first
@@ -80,26 +81,26 @@ def _merges(path: str, layer: Any, adapter: str) -> Iterator[tuple[str, Merge]]:
             yield "weight", functools.partial(_tokens, layer, adapter)
         return
     if not isinstance(layer, (lora.Linear, lora.Embedding, lora.ParamWrapper)):
-        raise _refusal(f"{type(layer).__name__} wraps {path}")
+        raise _unsupported(f"{type(layer).__name__} wraps {path}")
     if adapter not in layer.lora_A and adapter not in layer.lora_embedding_A:
         return
     variant = type(layer.lora_variant[adapter]).__name__ if adapter in layer.lora_variant else None
     if variant not in (None, "DoraLinearVariant") or (variant and (layer.fan_in_fan_out or layer.lora_bias[adapter])):
-        raise _refusal(f"{variant} changes {path}")
+        raise _unsupported(f"{variant} changes {path}")
     if variant and len(layer.active_adapters) > 1:
-        raise _refusal(f"DoRA is one of several active adapters in {path}")
+        raise _unsupported(f"DoRA is one of several active adapters in {path}")
     yield getattr(layer, "parameter_name", "weight"), functools.partial(_low_rank, layer, adapter)
     if layer.lora_bias[adapter]:
         if getattr(layer.get_base_layer(), "bias", None) is None:
-            raise _refusal(f"lora_bias adds a bias to {path}, which has none")
+            raise _unsupported(f"lora_bias adds a bias to {path}, which has none")
         yield "bias", functools.partial(_bias, layer, adapter)
 
 
-def _refusal(what: str) -> ValueError:
+def _unsupported(what: str) -> ValueError:
     return ValueError(f"PEFT's {what}, which ep_moe cannot merge into the model's weights")
 
 
-def _low_rank(layer: Any, adapter: str, fetch: Fetch) -> Callable[[Tensor, slice], Tensor]:
+def _low_rank(layer: Any, adapter: str, fetch: Fetch) -> Update:
     if adapter in layer.lora_embedding_A:
         b, a, transposed = fetch(layer.lora_embedding_B[adapter]), fetch(layer.lora_embedding_A[adapter]), True
     else:
@@ -110,23 +111,22 @@ def _low_rank(layer: Any, adapter: str, fetch: Fetch) -> Callable[[Tensor, slice
         b, a = b.unflatten(1, (-1, experts)).permute(2, 0, 1), a.unflatten(0, (experts, -1))
         transposed = not layer._did_swap_in_out_features
     left, right = (a.mT, b.mT) if transposed else (b, a)
-    lengths = fetch(layer.lora_magnitude_vector[adapter].weight) if adapter in layer.lora_variant else None
+    magnitudes = fetch(layer.lora_magnitude_vector[adapter].weight) if adapter in layer.lora_variant else None
 
     def merge(weight: Tensor, rows: slice) -> Tensor:
-        weight = (
-            weight + layer.scaling[adapter] * left[rows].double() @ (right[rows] if experts > 1 else right).double()
-        )
-        return weight if lengths is None else weight * (lengths[rows] / weight.norm(dim=1))[:, None]
+        matching = right[rows] if experts > 1 else right  # for experts, `rows` selects whole matrices
+        weight = weight + layer.scaling[adapter] * left[rows].double() @ matching.double()
+        return weight if magnitudes is None else weight * (magnitudes[rows] / weight.norm(dim=1))[:, None]
 
     return merge
 
 
-def _bias(layer: Any, adapter: str, fetch: Fetch) -> Callable[[Tensor, slice], Tensor]:
+def _bias(layer: Any, adapter: str, fetch: Fetch) -> Update:
     bias = layer.scaling[adapter] * fetch(layer.lora_B[adapter].bias).double()
     return lambda weight, rows: weight + bias[rows]
 
 
-def _tokens(layer: Any, adapter: str, fetch: Fetch) -> Callable[[Tensor, slice], Tensor]:
+def _tokens(layer: Any, adapter: str, fetch: Fetch) -> Update:
     """Despite its name, the delta holds the new rows themselves."""
     values = fetch(layer.trainable_tokens_delta[adapter]).double()
     tokens = torch.tensor(layer.token_indices[adapter], device=values.device)
