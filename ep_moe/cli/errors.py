@@ -1,4 +1,4 @@
-"""Failures that the user can put right. Their messages are shown without a traceback."""
+"""Errors that the user can fix. A command shows their messages without a traceback."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,15 +15,6 @@ def failing_as(what: str) -> Iterator[None]:
         yield
     except Exception as error:
         raise CommandError(f"{what}: {describe(error)}") from error
-
-
-@contextmanager
-def naming_mistakes() -> Iterator[None]:
-    """For our own library calls, whose errors of these kinds name a mistake in the user's input."""
-    try:
-        yield
-    except (ValueError, OSError, ImportError) as error:
-        raise CommandError(describe(error)) from error
 
 
 def describe(error: Exception) -> str:

@@ -1,4 +1,4 @@
-"""The entry point: one module for each command."""
+"""The entry point, which registers the commands."""
 
 import sys
 

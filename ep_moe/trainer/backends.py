@@ -1,9 +1,9 @@
-"""The two ways to run backward, update and save: FSDP2 and DeepSpeed."""
+"""The trainer's two backends, FSDP2 and DeepSpeed. Each runs backward, steps the optimizer and saves."""
 
 import functools
 import math
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ep_moe.integrations import deepspeed
 from ep_moe.integrations.deepspeed.checkpoints import remove_latest
 from ep_moe.parallel.collectives import fail_together, is_first, world_group
-from ep_moe.trainer.recipe import Recipe
+from ep_moe.trainer.loop import Hyperparameters
 from ep_moe.training.checkpoint.save_load import load_checkpoint, save_checkpoint
 from ep_moe.training.checkpoint.state_folders import has_checkpoint, named_state, new_state
 from ep_moe.training.clipping import clip_grad_norm_
@@ -20,30 +20,16 @@ from ep_moe.training.clipping import clip_grad_norm_
 _BETAS = (0.9, 0.95)
 
 
-class Backend(Protocol):
-    model: nn.Module
-
-    def backward(self, loss: Tensor, last: bool) -> None:
-        """Add the gradient of one micro-batch's share of the step's loss."""
-
-    def update(self, lr: float) -> float | None:
-        """Clip and step, unless the norm is not finite. Return the norm if it is known."""
-
-    def save(self, folder: Path, step: int) -> None: ...
-
-    def load(self, folder: Path) -> int: ...
-
-
 class Fsdp:
-    def __init__(self, model: nn.Module, recipe: Recipe) -> None:
-        self.model, self._recipe = model, recipe
-        self._optimizer = torch.optim.AdamW(_groups(model, recipe), betas=_BETAS, fused=True)
+    def __init__(self, model: nn.Module, hparams: Hyperparameters) -> None:
+        self.model, self._hparams = model, hparams
+        self._optimizer = torch.optim.AdamW(_parameter_groups(model, hparams), betas=_BETAS, fused=True)
 
     def backward(self, loss: Tensor, last: bool) -> None:
         loss.backward()
 
     def update(self, lr: float) -> float:
-        norm = clip_grad_norm_(self.model.parameters(), self._recipe.max_grad_norm or math.inf).item()
+        norm = clip_grad_norm_(self.model.parameters(), self._hparams.max_grad_norm or math.inf).item()
         if math.isfinite(norm):
             _set_lr(self._optimizer, lr)
             self._optimizer.step()
@@ -51,7 +37,7 @@ class Fsdp:
         return norm
 
     def save(self, folder: Path, step: int) -> None:
-        save_checkpoint(folder, self.model, self._optimizer, extra={"step": step}, frozen=not self._recipe.lora_rank)
+        save_checkpoint(folder, self.model, self._optimizer, extra={"step": step}, frozen=not self._hparams.lora_rank)
 
     def load(self, folder: Path) -> int:
         return load_checkpoint(folder, self.model, self._optimizer)["step"]
@@ -59,13 +45,19 @@ class Fsdp:
 
 class DeepSpeed:
     def __init__(
-        self, model: nn.Module, recipe: Recipe, config: dict[str, Any], ep_size: int, micro_batch_size: int, bf16: bool
+        self,
+        model: nn.Module,
+        hparams: Hyperparameters,
+        config: dict[str, Any],
+        ep_size: int,
+        micro_batch_size: int,
+        bf16: bool,
     ) -> None:
         own = {
-            "train_batch_size": recipe.batch_size,
+            "train_batch_size": hparams.batch_size,
             "train_micro_batch_size_per_gpu": micro_batch_size,
-            "gradient_accumulation_steps": recipe.batch_size // micro_batch_size // dist.get_world_size(),
-            "gradient_clipping": recipe.max_grad_norm,
+            "gradient_accumulation_steps": hparams.batch_size // micro_batch_size // dist.get_world_size(),
+            "gradient_clipping": hparams.max_grad_norm,
             "bf16": {"enabled": bf16, "check_grad_overflow": True},
         }
         if clash := config.keys() & {*own, "fp16", "optimizer", "scheduler"}:
@@ -74,13 +66,13 @@ class DeepSpeed:
             model,
             ep_size=ep_size,
             config={"zero_optimization": {"stage": 2}, "zero_force_ds_cpu_optimizer": False} | config | own,
-            model_parameters=_groups(model, recipe),
+            model_parameters=_parameter_groups(model, hparams),
             optimizer=functools.partial(torch.optim.AdamW, betas=_BETAS, fused=True),
         )[0]
         self._engine: Any = self.model
 
     def backward(self, loss: Tensor, last: bool) -> None:
-        self._engine.set_gradient_accumulation_boundary(last)  # steps can differ in their number of passes
+        self._engine.set_gradient_accumulation_boundary(last)  # steps can differ in their number of micro-batches
         self._engine.backward(loss, scale_wrt_gas=False)
         if not last:
             self._engine.step()  # only counts the micro-batch
@@ -96,7 +88,7 @@ class DeepSpeed:
             self._engine.save_checkpoint(folder, tag=state.name, save_latest=False)
         with fail_together(world_group()):
             if is_first(world_group()):
-                remove_latest(folder)  # version 1 had DeepSpeed's own layout
+                remove_latest(folder)  # a run of format version 1 has a checkpoint in DeepSpeed's own layout
 
     def load(self, folder: Path) -> int:
         with fail_together(world_group()):
@@ -105,13 +97,13 @@ class DeepSpeed:
         return self._engine.global_steps
 
 
-def _groups(model: nn.Module, recipe: Recipe) -> list[dict[str, Any]]:
+def _parameter_groups(model: nn.Module, hparams: Hyperparameters) -> list[dict[str, Any]]:
     """Norms and biases do not decay."""
     by_decay: dict[float, list[Tensor]] = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             decays = parameter.ndim > 1 and not name.endswith("bias")
-            by_decay.setdefault(recipe.weight_decay * decays, []).append(parameter)
+            by_decay.setdefault(hparams.weight_decay * decays, []).append(parameter)
     return [{"params": parameters, "weight_decay": decay} for decay, parameters in by_decay.items()]
 
 

@@ -1,4 +1,4 @@
-"""A run's folder: what in it is the run's own, and `run.json`, which says what the run began with."""
+"""A run's output folder: the names in it, its lock, and `run.json`, which records what the run began with."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,8 +13,8 @@ from ep_moe.parallel.digests import digest_of, file_digests
 from ep_moe.training.checkpoint.state_folders import has_checkpoint, remove_orphans
 
 CHECKPOINT, MODEL, ADAPTERS = "checkpoint", "model", "adapters.safetensors"
-METRICS, TENSORBOARD, PICTURE = "metrics.jsonl", "tensorboard", "expert_load.png"
-TOKENS, EVAL_TOKENS = ".tokens", ".eval-tokens"  # and the rank's number
+METRICS, TENSORBOARD, LOAD_PLOT = "metrics.jsonl", "tensorboard", "expert_load.png"
+TOKENS, EVAL_TOKENS = ".tokens", ".eval-tokens"  # followed by a dash and the rank
 _RUN_FILE, _FORMAT, _VERSION = "run.json", "ep_moe run file", 2
 _BY_CONTENT = {"model": "another model", "data": "other data", "data_checksum": "other data"}
 
@@ -22,8 +22,9 @@ _BY_CONTENT = {"model": "another model", "data": "other data", "data_checksum": 
 @dataclass(frozen=True)
 class Run:
     started: datetime
-    settings: dict[str, Any]
-    defaults: dict[str, Any] | None  # what the unset options came from, which a later release keeps; None in version 1
+    settings: dict[str, Any]  # what must be the same for the run to resume
+    # What the unset options were derived from, so that a later release derives the same. None in format version 1.
+    defaults: dict[str, Any] | None
     exported: dict[str, str] | None = None  # the digest of each exported file, and empty during the export
 
     def write(self, folder: Path) -> None:
@@ -46,12 +47,12 @@ def claim(folder: Path) -> Iterator[Run | None]:
     with locked_folder(folder):
         run = _read(folder / _RUN_FILE) if (folder / _RUN_FILE).exists() else None
         if run is None:
-            _refuse_any(folder, MODEL, ADAPTERS, CHECKPOINT, METRICS, TENSORBOARD, PICTURE)
+            _refuse_any(folder, MODEL, ADAPTERS, CHECKPOINT, METRICS, TENSORBOARD, LOAD_PLOT)
         resumes = has_checkpoint(folder / CHECKPOINT) or latest_tag(folder / CHECKPOINT) is not None
         if run is not None and not resumes and (run.exported is not None or _present(folder, MODEL, ADAPTERS)):
             raise ValueError(f"'{folder}' holds a finished run without its checkpoint: choose another --output")
-        if run is not None and run.defaults is not None and run.exported is None:
-            check_no_export(folder)
+        if run is not None and run.defaults is not None:
+            check_no_foreign_export(folder, run)
         remove_orphans(folder / CHECKPOINT)
         for path in folder.glob(".*"):  # left by a kill, perhaps of more ranks than there are now
             if (name := path.name.rpartition("-"))[0] in (TOKENS, EVAL_TOKENS) and name[2].isdecimal():
@@ -59,8 +60,10 @@ def claim(folder: Path) -> Iterator[Run | None]:
         yield run if resumes else None
 
 
-def check_no_export(folder: Path) -> None:
-    _refuse_any(folder, MODEL, ADAPTERS)
+def check_no_foreign_export(folder: Path, run: Run) -> None:
+    """Until a run has begun its export, a model in its folder is someone else's."""
+    if run.exported is None:
+        _refuse_any(folder, MODEL, ADAPTERS)
 
 
 def export_digests(folder: Path) -> dict[str, str]:
@@ -68,8 +71,8 @@ def export_digests(folder: Path) -> dict[str, str]:
     return dict(zip((str(path.relative_to(folder)) for path in files), file_digests(files, None), strict=True))
 
 
-def has_whole_export(folder: Path, run: Run) -> bool:
-    """An export that was changed is refused, as a new one would overwrite the change."""
+def has_complete_export(folder: Path, run: Run) -> bool:
+    """Raises if an exported file has been changed, since exporting again would overwrite that change."""
     if not run.exported:
         return False
     found = export_digests(folder)

@@ -1,114 +1,161 @@
-"""One training step and one evaluation, each the same whatever the number of ranks."""
+"""The training step and the evaluation. Their results do not depend on the number of ranks."""
 
 import math
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from ep_moe.trainer.backends import Backend
-from ep_moe.trainer.data.packing import IGNORED, Batch, Sequences
-from ep_moe.trainer.data.unpacking import empty_batch, unpack
-from ep_moe.trainer.recipe import Recipe
+from ep_moe.hf.documents import keeps_documents_apart
+from ep_moe.trainer.data.packing import IGNORE_INDEX, Batch, Sequences, empty_batch, unpack
 from ep_moe.training import balance
 
 
-class NotFiniteError(Exception):
+@dataclass(frozen=True)
+class Hyperparameters:
+    """Stored with a run, which resumes only with the same values."""
+
+    steps: int
+    seq_len: int
+    batch_size: int
+    lr: float
+    warmup: float
+    decay: str
+    weight_decay: float
+    max_grad_norm: float
+    aux_loss: float
+    z_loss: float
+    bias_rate: float
+    capacity_factor: float | None
+    lora_rank: int | None
+    lora_alpha: float | None
+    isolate_documents: bool
+    seed: int
+
+    def lr_at(self, step: int) -> float:
+        """For steps 1 to `steps`: a linear warm-up, and then a decay to a tenth of the peak."""
+        warm = round(self.warmup * self.steps)
+        if step <= warm:
+            return self.lr * step / warm
+        done = (step - warm - 1) / max(self.steps - warm - 1, 1)
+        left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}[self.decay]
+        return self.lr * (0.1 + 0.9 * left)
+
+
+class Backend(Protocol):
+    model: nn.Module
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        """Add the gradient of one micro-batch's part of the step's loss."""
+
+    def update(self, lr: float) -> float | None:
+        """Clip and step, unless the norm is not finite. Return the norm if it is known."""
+
+    def save(self, folder: Path, step: int) -> None: ...
+
+    def load(self, folder: Path) -> int:
+        """Return the step at which the checkpoint was saved."""
+
+
+class NotFiniteError(ValueError):
     """Raised on every rank."""
 
 
-@dataclass
 class Trainer:
-    backend: Backend
-    recipe: Recipe
-    micro_batch_size: int
-    device: torch.device
-    unpacks: bool  # for a model that would carry state from one packed document to the next
+    def __init__(self, backend: Backend, hparams: Hyperparameters, micro_batch_size: int, device: torch.device) -> None:
+        self.backend, self.hparams, self.micro_batch_size, self.device = backend, hparams, micro_batch_size, device
+        # Some models, such as recurrent ones, would carry state from one packed document to the next.
+        self.unpacks = hparams.isolate_documents and not keeps_documents_apart(backend.model, micro_batch_size)
 
     def step(self, step: int, data: Sequences) -> tuple[dict[str, float], Tensor]:
-        """Take step number `step`, counting from 1. Return its figures, and its load [layers, E]."""
-        model, recipe, began = self.backend.model, self.recipe, time.perf_counter()
-        places = range((step - 1) * recipe.batch_size, step * recipe.batch_size)
-        batches = self._passes(data.batch(map(data.shuffled, share)) for share in self._own_shares(places))
-        targets, tokens = self._total(sum(torch.stack([_count(batch), batch.real.sum()]) for batch in batches))
+        """Take step number `step`, counting from 1. Return its metrics, and the expert load [layers, E]."""
+        model, hparams, began = self.backend.model, self.hparams, time.perf_counter()
+        torch.manual_seed(hash((hparams.seed, step, dist.get_rank())))  # for dropout, the same after a resume
+        samples = range((step - 1) * hparams.batch_size, step * hparams.batch_size)
+        batches = self._micro_batches(data.batch(map(data.shuffled, own)) for own in self._own_samples(samples))
+        counts = sum(torch.stack([_num_targets(batch), batch.mask.sum()]) for batch in batches)
+        targets, tokens = self._sum_over_ranks(counts)
         sums = torch.zeros(3, device=self.device)
         for batch in batches:
             # The ranks' losses are averaged, and every target weighs the same, whichever rank has it.
             loss = self._summed_loss(batch) * (dist.get_world_size() / targets)
-            share = batch.real.sum().item() * dist.get_world_size() / tokens if self.unpacks else 1 / len(batches)
-            aux = balance.aux_loss(model) * share
-            total = loss + recipe.aux_loss * aux if recipe.aux_loss else loss
-            if recipe.z_loss:
-                total = total + recipe.z_loss * balance.router_z_loss(model) * share
+            fraction = batch.mask.sum().item() * dist.get_world_size() / tokens if self.unpacks else 1 / len(batches)
+            aux = balance.aux_loss(model) * fraction
+            total = loss + hparams.aux_loss * aux if hparams.aux_loss else loss
+            if hparams.z_loss:
+                total = total + hparams.z_loss * balance.router_z_loss(model) * fraction
             self.backend.backward(total, batch is batches[-1])
             sums += torch.stack([total, loss, aux]).detach()
-        mean_total, mean_loss, mean_aux = self._total(sums / dist.get_world_size())
+        mean_total, mean_loss, mean_aux = self._sum_over_ranks(sums / dist.get_world_size())
         _check_finite("loss", mean_total, step)
-        figures = {"loss": mean_loss, "aux_loss": mean_aux, "lr": recipe.lr_at(step)}
-        if (norm := self.backend.update(figures["lr"])) is not None:
+        metrics = {"loss": mean_loss, "aux_loss": mean_aux, "lr": hparams.lr_at(step)}
+        if (norm := self.backend.update(metrics["lr"])) is not None:
             _check_finite("gradient", norm, step)
-            figures["grad_norm"] = norm
+            metrics["grad_norm"] = norm
 
         load = balance.expert_load(model).cpu()
-        figures["imbalance"] = (load.amax(1) / load.double().mean(1)).max().item()
-        if recipe.capacity_factor is not None:
-            figures["dropped"] = balance.dropped_tokens(model).sum().item() / load.sum().item()
-        if recipe.bias_rate:
-            balance.update_balance(model, recipe.bias_rate)
+        metrics["imbalance"] = (load.amax(1) / load.double().mean(1)).max().item()
+        if hparams.capacity_factor is not None:
+            metrics["dropped"] = balance.dropped_tokens(model).sum().item() / load.sum().item()
+        if hparams.bias_rate:
+            balance.update_balance(model, hparams.bias_rate)
         balance.reset_load(model)
-        return figures | {"tokens_per_second": tokens / (time.perf_counter() - began)}, load
+        return metrics | {"tokens_per_second": tokens / (time.perf_counter() - began)}, load
 
     @torch.no_grad()
-    def evaluate(self, data: Sequences, gives_up: Callable[[], object]) -> float | None:
-        """The mean loss of all targets, or None once `gives_up`, which must agree on all ranks, is true."""
+    def evaluate(self, data: Sequences, must_stop: Callable[[], object]) -> float | None:
+        """The mean loss of all targets, or None once `must_stop` returns true, which it must do on all ranks alike."""
         self.backend.model.eval()
-        together = self.micro_batch_size * dist.get_world_size()
+        all_ranks = self.micro_batch_size * dist.get_world_size()
         sums = torch.zeros(2, dtype=torch.float64, device=self.device)
         try:
-            # Ranks that run out of sequences go on with padding, to serve their experts.
-            for share in self._own_shares(range(math.ceil(len(data) / together) * together)):
-                if gives_up():
+            # Ranks that run out of sequences run on padding, because the others need their experts.
+            for rows in self._own_samples(range(math.ceil(len(data) / all_ranks) * all_ranks)):
+                if must_stop():
                     return None
-                for batch in self._passes([data.batch(share)]):
-                    sums += torch.stack([self._summed_loss(batch), _count(batch).to(self.device)])
+                for batch in self._micro_batches([data.batch(rows)]):
+                    sums += torch.stack([self._summed_loss(batch), _num_targets(batch).to(self.device)])
         finally:
             self.backend.model.train()
-        loss, targets = self._total(sums)
+        loss, targets = self._sum_over_ranks(sums)
         return loss / targets
 
-    def _passes(self, batches: Iterable[Batch]) -> list[Batch]:
-        """Equally many on all ranks."""
+    def _micro_batches(self, batches: Iterable[Batch]) -> list[Batch]:
+        """The forward passes for these batches. All ranks get equally many, since each pass has collectives."""
         if not self.unpacks:
             return list(batches)
-        passes = unpack(batches, self.micro_batch_size * self.recipe.seq_len)
+        passes = unpack(batches, self.micro_batch_size * self.hparams.seq_len)
         most = torch.tensor(len(passes), device=self.device)
         dist.all_reduce(most, dist.ReduceOp.MAX)
         return passes + [empty_batch() for _ in range(int(most) - len(passes))]
 
-    def _own_shares(self, places: range) -> list[range]:
+    def _own_samples(self, samples: range) -> list[range]:
+        """The ranks take micro-batches of `samples` in turn."""
         size = self.micro_batch_size
-        starts = range(dist.get_rank() * size, len(places), dist.get_world_size() * size)
-        return [places[start : start + size] for start in starts]
+        starts = range(dist.get_rank() * size, len(samples), dist.get_world_size() * size)
+        return [samples[start : start + size] for start in starts]
 
     def _summed_loss(self, batch: Batch) -> Tensor:
-        ids, targets, positions, real = (field.to(self.device) for field in batch)
-        isolation = {"position_ids": positions} if self.recipe.isolate_documents and not self.unpacks else {}
-        logits = self.backend.model(input_ids=ids, routing_mask=real, use_cache=False, **isolation).logits
-        return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), ignore_index=IGNORED, reduction="sum")
+        ids, targets, positions, mask = (field.to(self.device) for field in batch)
+        isolation = {"position_ids": positions} if self.hparams.isolate_documents and not self.unpacks else {}
+        output = self.backend.model(input_ids=ids, routing_mask=mask, use_cache=False, **isolation)
+        logits = output.logits.flatten(0, 1).float()
+        return F.cross_entropy(logits, targets.flatten(), ignore_index=IGNORE_INDEX, reduction="sum")
 
-    def _total(self, values: Any) -> list[float]:
+    def _sum_over_ranks(self, values: Any) -> list[float]:
         values = values.to(self.device)
         dist.all_reduce(values)
         return values.tolist()
 
 
-def _count(batch: Batch) -> Tensor:
-    return (batch.targets != IGNORED).sum()
+def _num_targets(batch: Batch) -> Tensor:
+    return (batch.targets != IGNORE_INDEX).sum()
 
 
 def _check_finite(name: str, value: float, step: int) -> None:

@@ -1,1 +1,1 @@
-"""`ep-moe train`."""
+"""`ep-moe train`: its options, and the order in which it calls ep_moe.trainer."""

@@ -47,7 +47,9 @@ class Options:
 
     tokenizer: Annotated[str | None, _option("Data", "A Hub name or folder. Default: the model's.")] = None
     eval_data: Annotated[list[Path] | None, _option("Data", "A file to evaluate on. May be repeated.")] = None
-    eval_fraction: Annotated[float, _option("Data", "Without --eval-data, the share held out.", min=0, max=0.5)] = 0.02
+    eval_fraction: Annotated[float, _option("Data", "Without --eval-data, the fraction held out.", min=0, max=0.5)] = (
+        0.02
+    )
     seq_len: Annotated[int, _option("Data", "Tokens in a packed sequence.", min=1)] = 1024
     isolate_documents: Annotated[bool, _option("Data", "Keep attention inside each document.")] = True
     seed: Annotated[int, _option("Data", "For the order of the data and fresh weights.", min=0, max=2**32)] = 0
@@ -58,7 +60,7 @@ class Options:
     lr: Annotated[
         float | None, _option("Optimizer", "The peak. Default: 2e-5, or 3e-4 for LoRA and pre-training.", min=0)
     ] = None
-    warmup: Annotated[float, _option("Optimizer", "The share of the steps that warm up.", min=0, max=1)] = 0.05
+    warmup: Annotated[float, _option("Optimizer", "The fraction of the steps that warm up.", min=0, max=1)] = 0.05
     decay: Annotated[Decay, _option("Optimizer", "How the rate falls to a tenth.")] = Decay.cosine
     weight_decay: Annotated[float, _option("Optimizer", "AdamW's, on matrices.", min=0)] = 0.01
     max_grad_norm: Annotated[float, _option("Optimizer", "0 does not clip.", min=0)] = 1.0

@@ -1,1 +1,1 @@
-"""Chats through a model's own template: the prompt's tokens, and those that the assistant writes."""
+"""Applies a model's chat template: to build prompts, and to find the assistant's tokens for the loss mask."""

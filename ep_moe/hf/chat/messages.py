@@ -1,13 +1,14 @@
-"""Checks chats in OpenAI's and TRL's forms, and brings them into one. Errors are ValueErrors without the line."""
+"""Validates chats in OpenAI's and TRL's formats and normalizes them. The caller adds the file and line to errors."""
 
 import json
 from typing import Any, NamedTuple
 
 MAX_MESSAGES = 10_000
+THINK, END_THINK = "<think>", "</think>"
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_FOREIGN_FIELDS = {
+_UNSUPPORTED_FIELDS = {
     "function_call": 'write it as "tool_calls"',
     "refusal": 'write it as "content"',
     "audio": "only text is supported",
@@ -19,7 +20,7 @@ Message = dict[str, Any]
 class Chat(NamedTuple):
     messages: list[Message]
     tools: list[dict[str, Any]] | None
-    variables: dict[str, Any]  # for the template
+    variables: dict[str, Any]  # from chat_template_kwargs
 
 
 def read_chat(messages: Any, tools: Any = None, chat_template_kwargs: Any = None) -> Chat:
@@ -54,11 +55,40 @@ def arguments_of(call: dict[str, Any]) -> dict[str, Any]:
     return json.loads(arguments) if isinstance(arguments, str) else arguments
 
 
+def split_reasoning(message: Message) -> tuple[str, str, str, str]:
+    """Split the content into `<think>`, the reasoning, `</think>` and the answer. Parts that it lacks are empty."""
+    content = message["content"]
+    before, closing, after = content.partition(END_THINK)
+    if message["role"] == "assistant" and closing:
+        if before.lstrip().startswith(THINK):
+            start = before.index(THINK) + len(THINK)
+            return before[:start], before[start:], closing, after
+        # Where the prompt opens the reasoning, models only close it: after a sentence, and not in a code block.
+        ends_sentence = before.endswith(("\n", ".", "?", "!", "。"))
+        in_code = before.count("```") % 2 == 1
+        if ends_sentence and not in_code and THINK not in before and "reasoning_content" not in message:
+            return "", before, closing, after
+    return "", "", "", content
+
+
+def extract_reasoning(message: Message) -> Message:
+    """Move a `<think>` block from the content to `reasoning_content`."""
+    _, inline, closing, content = split_reasoning(message)
+    if not closing:
+        return message
+    moved = message | {"content": content.lstrip("\n")}
+    if inline.strip():
+        if message.get("reasoning_content", "").strip() not in ("", inline.strip()):
+            raise ValueError("a message has one reasoning in its content and another in a field: keep one")
+        moved["reasoning_content"] = inline.strip("\n")
+    return moved
+
+
 def _message(name: str, given: Message) -> Message:
     message = _without_nulls(given)
     if (role := message.get("role")) not in _ROLES:  # templates skip other roles silently
         raise ValueError(f"{name} has the role {role!r}, expected {', '.join(_ROLES)}")
-    for field, advice in _FOREIGN_FIELDS.items():
+    for field, advice in _UNSUPPORTED_FIELDS.items():
         if field in message:
             raise ValueError(f'{name} has "{field}", which would have no effect: {advice}')
     if message.get("weight", 0) not in ((0, 1) if role == "assistant" else (0,)):
@@ -74,7 +104,7 @@ def _message(name: str, given: Message) -> Message:
         raise ValueError(f"{name} has tool calls or reasoning, which only the assistant's messages may have")
     content = _content(name, message.get("content", "" if calls or any(reasonings) else None))
     # Given an empty field, templates would overlook the reasoning in the content.
-    if reasonings and role == "assistant" and (any(reasonings) or "</think>" not in content):
+    if reasonings and role == "assistant" and (any(reasonings) or END_THINK not in content):
         message["reasoning_content"] = max(reasonings)
     if calls:
         message["tool_calls"] = [_call(f"tool call {at} of {name}", call) for at, call in enumerate(calls, start=1)]

@@ -1,4 +1,8 @@
-"""Hands a chat to the model's template in the form that the template takes, and checks that all of it comes out."""
+"""Renders a chat with the model's template, in the message format that the template expects.
+
+Templates silently drop what they have no place for. So each chat is also rendered with a numbered tag at both ends of
+every string, and a tag that is missing from the output shows what was dropped.
+"""
 
 import json
 import re
@@ -7,22 +11,22 @@ from datetime import datetime
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
-from ep_moe.hf.chat.messages import REASONING_FIELDS, Chat, Message, arguments_of, read_chat
-from ep_moe.hf.chat.tokenizing import Tokenizing
-from ep_moe.hf.chat.tracing import BREAK, LITERAL, Trace, compile_traced, tag
+from ep_moe.hf.chat.messages import REASONING_FIELDS, Chat, Message, arguments_of, read_chat, split_reasoning
+from ep_moe.hf.chat.tokenizing import OffsetTokenizer
+from ep_moe.hf.chat.tracing import BREAK, LITERAL, Trace, TracedTemplate, tag
 
-THINK, END_THINK = "<think>", "</think>"
 REASONING, CONTENT, TOOLS = "the reasoning", "the content", '"tools"'
 
-# Small chats of these show how a template behaves.
+# Messages for probes: small chats that show how a template behaves.
 USER: Message = {"role": "user", "content": "u"}
 ANSWER: Message = {"role": "assistant", "content": "a"}
 _FUNCTION = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {"k": "v"}}}
 CALL: Message = {"role": "assistant", "content": "", "tool_calls": [_FUNCTION]}
 RESULT: Message = {"role": "tool", "content": "r", "tool_call_id": "call00001", "name": "f"}
 
-_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
+_RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt")
 _LAST_TAG = 10**8 - 1
+_compile = lru_cache(maxsize=8)(TracedTemplate)
 
 
 class Part(NamedTuple):
@@ -40,35 +44,37 @@ class Tagged(NamedTuple):
         tags = self.trace.tags
         return [part for at, part in enumerate(self.parts) if 2 * at not in tags or 2 * at + 1 not in tags]
 
-    def places(self, message: int) -> list[int]:
-        """Where the parts of a message first start and end."""
+    def offsets(self, message: int) -> list[int]:
+        """Where the strings of a message start and end in the output, on their first appearance."""
         return sorted(at[0] for number, at in self.trace.tags.items() if self.parts[number // 2].message == message)
 
 
-class _Form(NamedTuple):
-    text_parts: bool = False  # content as a list
-    null_content: bool = False  # beside calls
-    json_arguments: bool = False
+class _Format(NamedTuple):
+    text_parts: bool = False  # the content is a list of parts
+    null_content: bool = False  # empty content beside tool calls is None
+    json_arguments: bool = False  # a call's arguments are a JSON string
 
 
 class ChatTemplate:
     """One template with one set of variables."""
 
-    def __init__(self, source: str, variables: dict[str, Any], special: re.Pattern[str], given: dict[str, Any]) -> None:
-        self._traced, self._special = compile_traced(source), special
+    def __init__(
+        self, source: str, variables: dict[str, Any], special: re.Pattern[str], context: dict[str, Any]
+    ) -> None:
+        self._traced, self._special = _compile(source), special
         for name in variables:
-            if name in _OWN_VARIABLES or name not in self._traced.variables:
-                why = "the chat itself sets" if name in _OWN_VARIABLES else "the chat template never reads"
+            if name in _RESERVED_VARIABLES or name not in self._traced.variables:
+                why = "the chat itself sets" if name in _RESERVED_VARIABLES else "the chat template never reads"
                 raise ValueError(f'"chat_template_kwargs" has "{name}", which {why}')
-        self._context = {"documents": None} | given | self._hidden(variables)
+        self._context = {"documents": None} | context | self._escape(variables)
         self.reads_tools = "tools" in self._traced.variables
 
     def render(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> Trace:
-        """With `prompt`, up to where the assistant starts to answer."""
+        """`prompt` adds the generation prompt."""
         return self._render(messages, tools, prompt, self._form, lambda _, text: text)
 
     def tagged(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> Tagged:
-        """The same with a tag at both ends of each string. Templates may test how text starts, so it only checks."""
+        """Render with tags. The result serves only for checks, since a template may test how a string starts."""
         return self._tagged(messages, tools, prompt, self._form)
 
     def probe(self, *messages: Message, prompt: bool = False) -> Tagged | None:
@@ -79,13 +85,13 @@ class ChatTemplate:
             return None
 
     def left_out(self, messages: list[Message], tagged: Tagged) -> list[Part]:
-        """What a template may leave out: reasoning and tools. Raises if anything else is missing."""
+        """The reasoning and tools that the template dropped. Raises if it dropped anything else."""
         missing = []
         for index, name in dict.fromkeys(tagged.missing()):
             if name == CONTENT and "tool_calls" in messages[index] and self._reasons_before_calls:
                 name = REASONING
             if name not in (REASONING, TOOLS):
-                raise leaves_out(Part(index, name), messages)
+                raise dropped_error(Part(index, name), messages)
             missing.append(Part(index, name))
         return missing
 
@@ -95,8 +101,18 @@ class ChatTemplate:
 
     @cached_property
     def writes_reasoning(self) -> bool:
-        """Whether it has a place for the field."""
+        """Whether the template writes `reasoning_content`."""
         return bool((probe := self.probe(USER, ANSWER | {"reasoning_content": "t"})) and not probe.missing())
+
+    @cached_property
+    def reasons_inline(self) -> bool:
+        """Whether the model writes `<think>` blocks, although this template, made for prompts alone, writes none."""
+        prompt = self.probe(USER, prompt=True)
+        opening = prompt.trace.text[prompt.offsets(0)[-1] :] if prompt else "</think>"
+        if "</think>" in opening:
+            return False
+        inline = self.probe(USER, {"role": "assistant", "content": "<think>t</think>a"})
+        return opening.rstrip().endswith("<think>") or bool(inline and inline.missing() == [Part(1, REASONING)])
 
     @cached_property
     def _reasons_before_calls(self) -> bool:
@@ -105,20 +121,20 @@ class ChatTemplate:
         return bool(one and other and not one.missing() and one.trace.text == other.trace.text)
 
     @cached_property
-    def _form(self) -> _Form:
-        def fits(form: _Form, message: Message) -> bool:
+    def _form(self) -> _Format:
+        def fits(form: _Format, message: Message) -> bool:
             try:
                 tagged = self._tagged([USER, message], None, False, form)
             except ValueError:
                 return False
-            # Given another form than it expects, a template may print the Python object.
+            # Given a format that it does not expect, a template may print the Python object.
             return not tagged.missing() and not re.search("{'k': 'v'}|{'type': 'text'", tagged.trace.text)
 
-        text_parts = not fits(_Form(), ANSWER) and fits(_Form(text_parts=True), ANSWER)
-        forms = [_Form(text_parts, null, as_json) for null in (False, True) for as_json in (False, True)]
+        text_parts = not fits(_Format(), ANSWER) and fits(_Format(text_parts=True), ANSWER)
+        forms = [_Format(text_parts, null, as_json) for null in (False, True) for as_json in (False, True)]
         return next((form for form in forms if fits(form, CALL)), forms[0])
 
-    def _tagged(self, messages: list[Message], tools: Any, prompt: bool, form: _Form) -> Tagged:
+    def _tagged(self, messages: list[Message], tools: Any, prompt: bool, form: _Format) -> Tagged:
         parts: list[Part] = []
 
         def enclose(part: Part, text: str) -> str:
@@ -131,10 +147,10 @@ class ChatTemplate:
         return Tagged(self._render(messages, tools, prompt, form, enclose), parts)
 
     def _render(
-        self, messages: list[Message], tools: Any, prompt: bool, form: _Form, enclose: Callable[[Part, str], str]
+        self, messages: list[Message], tools: Any, prompt: bool, form: _Format, enclose: Callable[[Part, str], str]
     ) -> Trace:
         written = [self._message(index, message, form, enclose) for index, message in enumerate(messages)]
-        tools = self._hidden(tools)
+        tools = self._escape(tools)
         for function in (tool.get("function", tool) for tool in tools or ()):
             if isinstance(function, dict) and isinstance(function.get("name"), str):
                 function["name"] = enclose(Part(-1, TOOLS), function["name"])
@@ -143,14 +159,14 @@ class ChatTemplate:
         except Exception as error:  # a template may raise any kind
             raise ValueError(f"the chat template fails: {error}") from error
 
-    def _message(self, index: int, given: Message, form: _Form, enclose: Callable[[Part, str], str]) -> Message:
+    def _message(self, index: int, given: Message, form: _Format, enclose: Callable[[Part, str], str]) -> Message:
         def text(name: str, value: str) -> str:
-            value = self._hidden(value)
-            if given["role"] == "assistant":  # templates cut an answer at any mention of these
+            value = self._escape(value)
+            if given["role"] == "assistant":  # templates cut an answer wherever it mentions these tags
                 value = re.sub("<(?=/?think>)", "<" + BREAK, value)
             return enclose(Part(index, name), value)
 
-        message = self._hidden({key: value for key, value in given.items() if key not in ("content", "weight")})
+        message = self._escape({key: value for key, value in given.items() if key not in ("content", "weight")})
         opening, reasoning, closing, content = split_reasoning(given)
         content = opening + text(REASONING, reasoning) + closing + text(CONTENT, content)
         message["content"] = [{"type": "text", "text": content}] if form.text_parts else content
@@ -158,29 +174,30 @@ class ChatTemplate:
             message |= dict.fromkeys(REASONING_FIELDS, text(REASONING, given["reasoning_content"]))
         for at, call in enumerate(given.get("tool_calls", ())):
             part, function = Part(index, f"tool call {at + 1}"), message["tool_calls"][at]["function"]
-            plain = self._hidden(arguments_of(call))
+            plain = self._escape(arguments_of(call))
             arguments = _map_strings(arguments_of(call), partial(text, part.name))
             function["name"] = enclose(part, function["name"])
             if not form.json_arguments:
                 function["arguments"] = arguments
-            elif arguments != plain or not isinstance(function["arguments"], str):  # or else the user's own string
+            elif arguments != plain or not isinstance(function["arguments"], str):  # else keep the user's string
                 function["arguments"] = json.dumps(arguments, ensure_ascii=False)
             if form.null_content and not content:
                 message["content"] = None
         return message
 
-    def _hidden(self, value: Any) -> Any:
+    def _escape(self, value: Any) -> Any:
+        """Mark the names of special tokens in the user's strings, so that they are tokenized as plain text."""
         return _map_strings(
             value, lambda text: self._special.sub(lambda name: name[0][0] + LITERAL + name[0][1:], text)
         )
 
 
 class ChatEncoder:
-    """A tokenizer's chat template, under which special tokens' names in any field stay text. `now` is its date."""
+    """Applies a tokenizer's chat template. A special token's name in any field stays text. `now` is the date shown."""
 
     def __init__(self, tokenizer: Any, now: datetime | None = None) -> None:
-        self._tokenizer, self.tokenizing = tokenizer, Tokenizing(tokenizer)
-        self._given = dict(tokenizer.special_tokens_map) | {"strftime_now": (now or datetime.now()).strftime}
+        self._tokenizer, self.offset_tokenizer = tokenizer, OffsetTokenizer(tokenizer)
+        self._context = dict(tokenizer.special_tokens_map) | {"strftime_now": (now or datetime.now()).strftime}
         self._template = lru_cache(maxsize=64)(self._build)
 
     def template(self, chat: Chat) -> ChatTemplate:
@@ -188,21 +205,18 @@ class ChatEncoder:
             raise ValueError('the tokenizer has no chat template, which "messages" need')
         return self._template(self._tokenizer.get_chat_template(tools=chat.tools), json.dumps(chat.variables))
 
-    def prompt_ids(self, messages: Any, tools: Any = None, chat_template_kwargs: Any = None) -> list[int]:
-        return self.ids(self.prompt(messages, tools, chat_template_kwargs))
-
     def ids(self, prompt: Trace) -> list[int]:
-        return self.tokenizing.mixed_ids(prompt.text, prompt.literal)
+        return self.offset_tokenizer.mixed_ids(prompt.text, prompt.literal)
 
     def prompt(self, messages: Any, tools: Any = None, chat_template_kwargs: Any = None) -> Trace:
-        """Up to where the assistant answers, or goes on if the last message is its own. Raises ValueError."""
+        """Ends in the generation prompt, or inside the last message if that is the assistant's. Raises ValueError."""
         chat = read_chat(messages, tools, chat_template_kwargs)
         template, messages = self.template(chat), chat.messages
-        goes_on = messages[-1]["role"] == "assistant"
-        for part in template.left_out(messages, template.tagged(messages, chat.tools, not goes_on)):
+        continues = messages[-1]["role"] == "assistant"
+        for part in template.left_out(messages, template.tagged(messages, chat.tools, not continues)):
             if part.name == TOOLS or part.message == len(messages) - 1:
-                raise leaves_out(part, messages)
-        if not goes_on:
+                raise dropped_error(part, messages)
+        if not continues:
             return template.render(messages, chat.tools, prompt=True)
         if "tool_calls" in messages[-1]:
             raise ValueError("the last message has tool calls and cannot be continued: add their results")
@@ -210,16 +224,16 @@ class ChatEncoder:
         last = messages[-1] | {"content": messages[-1]["content"] + tag(_LAST_TAG) + " "}
         trace = template.render([*messages[:-1], last], chat.tools)
         if _LAST_TAG not in trace.tags:
-            raise leaves_out(Part(len(messages) - 1, CONTENT), messages)
+            raise dropped_error(Part(len(messages) - 1, CONTENT), messages)
         end = trace.tags[_LAST_TAG][-1]
         text = trace.text[:end] if trace.text[end : end + 1] == " " else trace.text[:end].rstrip()
-        return Trace(text, {place for place in trace.literal if place < len(text)})
+        return Trace(text, {offset for offset in trace.literal if offset < len(text)})
 
     def _build(self, source: str, variables: str) -> ChatTemplate:
-        return ChatTemplate(source, json.loads(variables), self.tokenizing.special, self._given)
+        return ChatTemplate(source, json.loads(variables), self.offset_tokenizer.special, self._context)
 
 
-def leaves_out(part: Part, messages: list[Message]) -> ValueError:
+def dropped_error(part: Part, messages: list[Message]) -> ValueError:
     if part.name == TOOLS:
         return ValueError('the chat template leaves out "tools": describe them in a message, or use another template')
     whose = f"message {part.message + 1} ({messages[part.message]['role']})"
@@ -227,26 +241,6 @@ def leaves_out(part: Part, messages: list[Message]) -> ValueError:
     return ValueError(
         f"the chat template leaves out {part.name} of {whose}: remove it{switch}, or use another template"
     )
-
-
-def split_reasoning(message: Message) -> tuple[str, str, str, str]:
-    """An answer that starts with its reasoning, as `<think>`, the reasoning, `</think>` and the rest."""
-    content = message["content"]
-    before, closing, after = content.partition(END_THINK)
-    if message["role"] == "assistant" and closing:
-        if before.lstrip().startswith(THINK):
-            start = before.index(THINK) + len(THINK)
-            return before[:start], before[start:], closing, after
-        # Where the prompt opens the reasoning, models only close it: after a sentence, and not in a code block.
-        ends_sentence = before.endswith(("\n", ".", "?", "!", "。"))
-        if (
-            ends_sentence
-            and THINK not in before
-            and before.count("```") % 2 == 0
-            and "reasoning_content" not in message
-        ):
-            return "", before, closing, after
-    return "", "", "", content
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:

@@ -1,15 +1,14 @@
 """Runs a chat template, and records which part of its output comes from which message.
 
-Calls are added to the template's syntax tree: at each pass of an outermost loop, and around `{% generation %}` blocks.
-What happens to the messages' own text is followed with flags, runs of digits that survive any quoting or trimming,
-and that are taken out of the output again.
+Recording calls are added to the template's syntax tree, at each iteration of an outermost loop and around
+`{% generation %}` blocks. The messages' own text is tracked by sentinels: runs of digits, which survive any quoting
+or trimming, and which are removed from the output.
 """
 
 import re
 import secrets
 from collections import defaultdict
 from dataclasses import dataclass, field
-from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -18,29 +17,29 @@ from jinja2.visitor import NodeTransformer
 
 from ep_moe.hf.compat import GENERATION_CALL, template_environment
 
-# No message can hold it. Its first digit comes only once, so digits beside it cannot shift a match.
+# Random, so that no message holds it. Its first digit comes only once, so digits beside it cannot shift a match.
 _KEY = "9" + "".join(secrets.choice("012345678") for _ in range(24))
-_FLAG = re.compile(_KEY + r"(0|1|2\d{8})")
+_SENTINEL = re.compile(_KEY + r"(0|1|2\d{8})")
 LITERAL = _KEY + "0"  # after the first character of a special token's name that is to stay text
 BREAK = _KEY + "1"  # inside a word that the template is not to recognize
 _RECORD = "_ep_moe_record"
 
 
 def tag(number: int) -> str:
-    """A flag whose places in the output are reported."""
+    """A sentinel whose offsets in the output are reported in `Trace.tags`."""
     return f"{_KEY}2{number:08}"
 
 
 @dataclass
 class Trace:
     text: str = ""
-    literal: set[int] = field(default_factory=set)
-    tags: dict[int, list[int]] = field(default_factory=dict)
-    marks: list[tuple[int, int]] = field(default_factory=list)  # the generation blocks
-    answers: list[tuple[int, int]] = field(default_factory=list)  # the loop's passes over the assistant's messages
+    literal: set[int] = field(default_factory=set)  # offsets of the special tokens' names that stay text
+    tags: dict[int, list[int]] = field(default_factory=dict)  # each tag's offsets
+    generation: list[tuple[int, int]] = field(default_factory=list)  # spans of {% generation %} blocks
+    answers: list[tuple[int, int]] = field(default_factory=list)  # spans of the loop's assistant iterations
 
     def without_literal_names(self) -> str:
-        """The text with those names defaced, and everything in its place."""
+        """The text with the first character of each literal name replaced, so that no search takes it for a token."""
         bounds = [-1, *sorted(self.literal), len(self.text)]
         return "\ufffd".join(self.text[start + 1 : end] for start, end in pairwise(bounds))
 
@@ -60,7 +59,7 @@ class TracedTemplate:
             events[source].append((size, item))
 
         for chunk in self._template.generate(context | {_RECORD: record}):
-            for at, piece in enumerate(_FLAG.split(chunk)):
+            for at, piece in enumerate(_SENTINEL.split(chunk)):
                 if at % 2 == 0:
                     chunks.append(piece)
                     size += len(piece)
@@ -71,21 +70,16 @@ class TracedTemplate:
         trace.text = "".join(chunks)
         if _KEY[:12] in trace.text:
             raise ValueError("it takes the text of a message apart")
-        marks = zip(events.pop("open", ()), events.pop("close", ()), strict=False)
-        trace.marks = [(start, end) for (start, _), (end, _) in marks if start < end]
-        loops = [_answers(passes, context["messages"]) for passes in events.values()]
+        generation = zip(events.pop("open", ()), events.pop("close", ()), strict=False)
+        trace.generation = [(start, end) for (start, _), (end, _) in generation if start < end]
+        loops = [_answers(iterations, context["messages"]) for iterations in events.values()]
         trace.answers = max(loops, key=lambda spans: sum(end - start for start, end in spans), default=[])
         return trace
 
 
-@lru_cache(maxsize=8)
-def compile_traced(source: str) -> TracedTemplate:
-    return TracedTemplate(source)
-
-
-def _answers(passes: list[tuple[int, Any]], messages: list[dict[str, Any]]) -> list[tuple[int, int]]:
+def _answers(iterations: list[tuple[int, Any]], messages: list[dict[str, Any]]) -> list[tuple[int, int]]:
     spans = []
-    for (start, item), (end, _) in pairwise(passes):
+    for (start, item), (end, _) in pairwise(iterations):
         message = messages[item] if isinstance(item, int) and 0 <= item < len(messages) else item
         if isinstance(message, dict) and message.get("role") == "assistant":
             spans.append((start, end))
@@ -93,15 +87,15 @@ def _answers(passes: list[tuple[int, Any]], messages: list[dict[str, Any]]) -> l
 
 
 class _AddRecords(NodeTransformer):
-    """Only where output is written at once: that of a macro or of a `set` block has no place yet."""
+    """Skips macros and `set` and `filter` blocks: their output is buffered, so its offset is not known yet."""
 
     def __init__(self) -> None:
         self._loops, self._in_loop = 0, False
 
-    def _leave(self, node: nodes.Node) -> nodes.Node:
+    def _skip(self, node: nodes.Node) -> nodes.Node:
         return node
 
-    visit_Macro = visit_AssignBlock = visit_FilterBlock = _leave
+    visit_Macro = visit_AssignBlock = visit_FilterBlock = _skip
 
     def visit_For(self, node: nodes.For) -> Any:
         if node.recursive:

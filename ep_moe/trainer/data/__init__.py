@@ -1,1 +1,1 @@
-"""From the user's files to packed batches."""
+"""From the user's files to batches: documents, then encoding, corpus and packing."""

@@ -1,6 +1,6 @@
 """Recomputes the `data_checksum` of a version 1 run file, to show that such a run resumes on the same data.
 
-It sums over tokens and targets as version 1 made them, so nothing here may change, and none of it is for training.
+It tokenizes exactly as version 1 did, so its results must never change. Training does not use these tokens.
 """
 
 import os
@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from ep_moe._utils.lines import JSON_SUFFIXES, parse_json
-from ep_moe.trainer.data.packing import pack, split_pieces
+from ep_moe.trainer.data.packing import hold_out, pack
 
-_HIDDEN = re.compile("\U000ffffd(\\d+)\U000ffffd")
+_ESCAPED = re.compile("\U000ffffd(\\d+)\U000ffffd")
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
@@ -36,10 +36,10 @@ def checksum_v1(
         except Exception as error:  # a chat template may raise any kind
             raise ValueError(f"{path} is not the data that the run began with, which it could read: {error}") from error
         tokens = np.array(ids, dtype=np.int32)
-        pieces = (tokens[start + 1 : start + 1 + seq_len] for start in range(0, len(tokens) - 1, seq_len))
-        lengths += [len(targets) for targets in pieces if (targets >= 0).any()]
+        chunks = (tokens[start + 1 : start + 1 + seq_len] for start in range(0, len(tokens) - 1, seq_len))
+        lengths += [len(targets) for targets in chunks if (targets >= 0).any()]
         checksum += zlib.crc32(tokens.tobytes(), number)
-    kept, held = split_pieces(len(lengths), eval_fraction, seed)
+    kept, held = hold_out(len(lengths), eval_fraction, seed)
     return checksum + len(held), len(pack(kept, np.array(lengths, dtype=np.int64)[kept], seq_len))
 
 
@@ -65,11 +65,11 @@ def _text(text: str, tokenizer: Any) -> list[int]:
 
 
 def _chat(record: dict[str, Any], tokenizer: Any, started: datetime, names: list[str]) -> list[int]:
-    def hide(content: str) -> str:
+    def escape(content: str) -> str:
         pattern = "|".join(map(re.escape, names)) or "(?!)"
         return re.sub(pattern, lambda name: f"\U000ffffd{names.index(name[0])}\U000ffffd", content)
 
-    messages = [message | {"content": hide(message["content"])} for message in record["messages"]]
+    messages = [message | {"content": escape(message["content"])} for message in record["messages"]]
     tools = record.get("tools")
     template = _TODAY.sub(lambda call: repr(started.strftime(call[2])), tokenizer.get_chat_template(tools=tools))
 
@@ -77,20 +77,20 @@ def _chat(record: dict[str, Any], tokenizer: Any, started: datetime, names: list
         return tokenizer.apply_chat_template(messages[:count], tools, chat_template=template, tokenize=False, **options)
 
     text = render(len(messages))
-    learnt = np.zeros(len(text) + 1, dtype=bool)
+    is_target = np.zeros(len(text) + 1, dtype=bool)
     for index, message in enumerate(messages):
         if message["role"] == "assistant":
             start = len(os.path.commonprefix([text, render(index, add_generation_prompt=True)]))  # noqa: RUF071
-            learnt[start : _end_of_answer(text, start, render(index + 1), message["content"])] = True
+            is_target[start : _end_of_answer(text, start, render(index + 1), message["content"])] = True
 
     tokens, start = [], 0
-    for index, part in enumerate(_HIDDEN.split(text)):
-        hidden = index % 2 == 1
+    for index, part in enumerate(_ESCAPED.split(text)):
+        escaped = index % 2 == 1
         options = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
-        encoded = tokenizer(names[int(part)] if hidden else part, split_special_tokens=hidden, **options)
+        encoded = tokenizer(names[int(part)] if escaped else part, split_special_tokens=escaped, **options)
         for token, (_, end) in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True):
-            tokens.append(token if learnt[start if hidden else start + end - 1] else ~token)
-        start += len(part) + 2 * hidden
+            tokens.append(token if is_target[start if escaped else start + end - 1] else ~token)
+        start += len(part) + 2 * escaped
     return tokens
 
 

@@ -1,4 +1,4 @@
-"""Reads plain text and JSONL into documents, each of which knows its file and line, and says what a record holds."""
+"""Reads text and JSONL files as documents, and parses each as a text, a prompt with its completion, or a chat."""
 
 import json
 from collections.abc import Iterator
@@ -11,8 +11,8 @@ from ep_moe.hf.chat.messages import Chat, normalize_messages, read_chat
 
 _TEXT_BLOCK = 1 << 20  # characters
 _FORMS = '"text", "messages", or "prompt" and "completion"'
-# Fields that other programs apply. All the rest are the user's own columns.
-_FOREIGN_FIELDS = {
+# Other trainers act on these fields, so ignoring them would mislead. Any other field is the user's own column.
+_UNSUPPORTED_FIELDS = {
     "system": "make it the first message",
     "functions": 'write it as "tools"',
     "documents": 'put it in "chat_template_kwargs", or rename it',
@@ -21,12 +21,12 @@ _FOREIGN_FIELDS = {
 
 
 class Document(NamedTuple):
-    place: str
+    location: str
     source: str
     is_json: bool
 
     def parse(self) -> Any:
-        """The record. Raises ValueError, without the place."""
+        """The record. Raises ValueError, to which the caller adds the location."""
         if not self.is_json:
             return {"text": self.source}
         record = parse_json(self.source)
@@ -75,7 +75,7 @@ def read_record(record: Any) -> str | Completion | Chat:
             raise ValueError(f'"text" is {fields["text"]!r:.40}, expected a string')
         _check_no_template(fields)
         return fields["text"]
-    for name, advice in _FOREIGN_FIELDS.items():
+    for name, advice in _UNSUPPORTED_FIELDS.items():
         if fields.get(name, "") not in ("", []):
             raise ValueError(f'"{name}" would have no effect: {advice}')
     if not paired:
@@ -94,7 +94,7 @@ def read_record(record: Any) -> str | Completion | Chat:
 
 
 def _without_repeats(fields: dict[str, Any]) -> dict[str, Any]:
-    """Data sets often keep the columns that their chats were made from, which ask for nothing more."""
+    """Drop the columns that only repeat the chat. Data sets often keep those that their chats were made from."""
     repeats: dict[str, Any] = {"weight": 1}
     match fields["messages"]:
         case [{"role": "system" | "developer", "content": content}, *_]:

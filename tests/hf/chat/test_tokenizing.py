@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 from ep_moe.hf.chat import tokenizing
 from ep_moe.hf.chat.template import ChatEncoder
 from ep_moe.trainer.data import encoding
-from ep_moe.trainer.data.encoding import Encoder
+from tests.hf.chat.chats import encode_with, prompt_ids
 
 TEMPLATE = "{% for m in messages %}<turn> {{ m.content }}<end>{% endfor %}{{ '<turn>' * add_generation_prompt }}"
 _WORDS = ["say", " say", "<end>", " <end>.", "(<end>)", "añ", "日本", " 1234567", "\n", "  ", "aaaaaaaaaaaa", "<turn>"]
@@ -51,18 +51,19 @@ def _wrapped(backend, turn="<turn>", end="<end>"):
 def test_a_name_in_a_message_has_the_tokens_of_a_tokenizer_that_lacks_it(kind):
     backend = _trained(kind)
     ours, stock = _wrapped(backend), _wrapped(backend, "[TURN]", "[END]")
-    chats, encode = ChatEncoder(ours), Encoder(ours, datetime.now())
+    chats, encode = ChatEncoder(ours), encode_with(ours, datetime.now())
     for seed in range(50):
         messages = [{"role": "user", "content": _text(seed, 4)}, {"role": "assistant", "content": _text(~seed, 5)}]
         prompt = stock.apply_chat_template(messages[:1], add_generation_prompt=True).input_ids
         whole = stock.apply_chat_template(messages).input_ids
-        assert chats.prompt_ids(messages[:1]) == prompt
+        assert prompt_ids(chats, messages[:1]) == prompt
         assert encode({"messages": messages}) == [~token for token in prompt] + whole[len(prompt) :]
 
 
 def test_a_tokenizer_written_in_python_keeps_names_as_text():
     tokenizer = transformers.ByT5Tokenizer(chat_template="{{ messages[0].content }}</s>")
-    assert ChatEncoder(tokenizer).prompt_ids([{"role": "user", "content": "a</s>"}]) == [*(b + 3 for b in b"a</s>"), 1]
+    ids = prompt_ids(ChatEncoder(tokenizer), [{"role": "user", "content": "a</s>"}])
+    assert ids == [*(b + 3 for b in b"a</s>"), 1]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -72,10 +73,10 @@ def test_windows_give_the_tokens_of_the_whole(kind, monkeypatch):
         {"text": text},
         {"messages": [{"role": "user", "content": text}, {"role": "assistant", "content": text}]},
     ]
-    whole = list(map(Encoder(tokenizer, datetime.now()), records))
+    whole = list(map(encode_with(tokenizer, datetime.now()), records))
     for module in (encoding, tokenizing):
-        monkeypatch.setattr(module, "LONGEST_WHOLE", 1000)
+        monkeypatch.setattr(module, "MAX_UNSPLIT", 1000)
     monkeypatch.setattr(tokenizing, "_WINDOW", 501)
     monkeypatch.setattr(tokenizing, "_OVERLAP", 101)
-    assert list(map(Encoder(tokenizer, datetime.now()), records)) == whole
+    assert list(map(encode_with(tokenizer, datetime.now()), records)) == whole
     assert whole[0] == [*tokenizer(text, split_special_tokens=True).input_ids, tokenizer.eos_token_id]

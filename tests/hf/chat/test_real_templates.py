@@ -7,8 +7,8 @@ from datetime import datetime
 import pytest
 
 from ep_moe.hf.chat.template import ChatEncoder
-from ep_moe.trainer.data.encoding import Encoder
-from tests.trainer.chat_oracle import (
+from tests.hf.chat.chats import encode_with, prompt_ids
+from tests.hf.chat.oracle import (
     NAMES,
     NOT_SPECIAL,
     TAKES_PARTS,
@@ -88,7 +88,7 @@ def _shown(tokenizer, tokens):
 def test_random_chats_have_exactly_the_right_targets(name):
     tokenizer, rng = tokenizer_for(name), random.Random(name)
     special = [token for token in sorted(tokenizer.get_added_vocab()) if token not in NOT_SPECIAL and '"' not in token]
-    encode, learnt = Encoder(tokenizer, DATE), 0
+    encode, accepted = encode_with(tokenizer, DATE), 0
     for _ in range(40):
         messages, tools = _random_chat(rng, special)
         record = _as_users_write(rng, messages, tools)
@@ -104,8 +104,8 @@ def test_random_chats_have_exactly_the_right_targets(name):
         if tokens != expected:
             assert _shown(tokenizer, tokens) == _shown(tokenizer, expected)
         assert tokens == expected
-        learnt += 1
-    assert learnt >= 5
+        accepted += 1
+    assert accepted >= 5
 
 
 @_EVERY_TEMPLATE
@@ -116,6 +116,7 @@ def test_prompts_are_those_of_transformers(name):
     stock = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
     stock = stock if is_one_of(name, TAKES_PARTS) else messages
     assert (
-        chats.prompt_ids(messages[:3]) == tokenizer.apply_chat_template(stock[:3], add_generation_prompt=True).input_ids
+        prompt_ids(chats, messages[:3])
+        == tokenizer.apply_chat_template(stock[:3], add_generation_prompt=True).input_ids
     )
-    assert chats.prompt_ids(messages) == tokenizer.apply_chat_template(stock, continue_final_message=True).input_ids
+    assert prompt_ids(chats, messages) == tokenizer.apply_chat_template(stock, continue_final_message=True).input_ids

@@ -14,7 +14,7 @@ TEMPLATE = "{% for m in messages %}{{ m.content }}<end>{% endfor %}"
 def _read(device, path, shared):
     encode, group = Encoder(byte_tokenizer(TEMPLATE), datetime(2020, 2, 3)), world_group() if shared else None
     with open_corpus([path], encode, 16, VOCAB, path.with_name("tokens"), group) as corpus:
-        tokens = [corpus.tokens(piece).tolist() for piece in range(len(corpus.pieces))]
+        tokens = [corpus.tokens(chunk).tolist() for chunk in range(len(corpus.chunks))]
         return corpus.cut, corpus.skipped, corpus.stop_token_ids, corpus.digest, tokens
 
 

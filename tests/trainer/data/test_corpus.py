@@ -10,14 +10,16 @@ import pytest
 
 from ep_moe.trainer.data.corpus import open_corpus
 from ep_moe.trainer.data.encoding import Encoder
-from ep_moe.trainer.data.packing import IGNORED, Sequences, hold_out
+from ep_moe.trainer.data.packing import IGNORE_INDEX, Sequences, hold_out
+from tests.hf.chat.chats import encode_with
 from tests.tiny_models import END, VOCAB, byte_tokenizer
 
+DATE = datetime(2020, 2, 3)
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}{{ 'assistant: ' * add_generation_prompt }}"
 )
 # Writes the last turn differently, as templates for reasoning models do.
-MARKS_THE_LAST = TEMPLATE.replace("{{ m.content }}", "{{ '(hm)' * (loop.last and m.role != 'user') }}{{ m.content }}")
+CHANGES_THE_LAST = TEMPLATE.replace("{{ m.content }}", "{{ '(hm)' * (loop.last and m.role != 'user') }}{{ m.content }}")
 
 
 def _chat(*turns):
@@ -25,7 +27,7 @@ def _chat(*turns):
 
 
 def _encoder(template=TEMPLATE):
-    return Encoder(byte_tokenizer(template), datetime(2020, 2, 3))
+    return encode_with(byte_tokenizer(template), DATE)
 
 
 def _decoded(tokens):
@@ -34,11 +36,12 @@ def _decoded(tokens):
 
 def _opened(tmp_path, name, content, seq_len=64, vocab_size=VOCAB):
     (tmp_path / name).write_bytes(content)
-    return open_corpus([tmp_path / name], _encoder(), seq_len, vocab_size, tmp_path / "tokens", None)
+    encoder = Encoder(byte_tokenizer(TEMPLATE), DATE)
+    return open_corpus([tmp_path / name], encoder, seq_len, vocab_size, tmp_path / "tokens", None)
 
 
 @pytest.mark.parametrize(
-    ("template", "learned"), [(TEMPLATE, "ab<end>añ<end>"), (MARKS_THE_LAST, "ab<end>(hm)añ<end>")]
+    ("template", "learned"), [(TEMPLATE, "ab<end>añ<end>"), (CHANGES_THE_LAST, "ab<end>(hm)añ<end>")]
 )
 def test_only_the_assistant_is_predicted(template, learned):
     tokens = _encoder(template)(_chat("ab?", "ab", "é", "añ"))
@@ -109,29 +112,29 @@ def test_an_epoch_predicts_every_token_once_with_little_padding(tmp_path, seed):
     texts = ["".join(random.choice(list("abcdef"), length)) for length in random.integers(1, 50, 200)]
     content = "\n".join(json.dumps({"text": text}) for text in texts).encode()
     with _opened(tmp_path, "a.jsonl", content, seq_len=32) as corpus:
-        parts = [Sequences(corpus, pieces, 32, seed) for pieces in hold_out(corpus, 0.1, seed)]
+        parts = [Sequences(corpus, chunks, 32, seed) for chunks in hold_out(len(corpus.chunks), 0.1, seed)]
         epochs = [[parts[0].shuffled(at + epoch * len(parts[0])) for at in range(len(parts[0]))] for epoch in (0, 1)]
         batches = [parts[0].batch(epochs[1]), parts[1].batch(range(len(parts[1]) + 1))]
     assert epochs[0] != epochs[1]
-    assert batches[0].real.float().mean() > 0.95
+    assert batches[0].mask.float().mean() > 0.95
     pairs = [
-        pair for b in batches for pair in zip(b.ids[b.real == 1].tolist(), b.targets[b.real == 1].tolist(), strict=True)
+        pair for b in batches for pair in zip(b.ids[b.mask == 1].tolist(), b.targets[b.mask == 1].tolist(), strict=True)
     ]
     tokenizer = byte_tokenizer()
     rows = [[*tokenizer(text).input_ids, END] for text in texts]
     assert sorted(pairs) == sorted(pair for row in rows for pair in pairwise(row))
-    assert all((batch.targets[batch.real == 0] == IGNORED).all() for batch in batches)
+    assert all((batch.targets[batch.mask == 0] == IGNORE_INDEX).all() for batch in batches)
 
 
-def _pieces(tmp_path, name, content):
+def _chunks(tmp_path, name, content):
     with _opened(tmp_path, name, content) as corpus:
-        return [corpus.tokens(piece).tolist() for piece in range(len(corpus.pieces))]
+        return [corpus.tokens(chunk).tolist() for chunk in range(len(corpus.chunks))]
 
 
 @pytest.mark.parametrize("name", ["train-00001", "chat.txt", "chat.csv"])
 def test_jsonl_is_known_by_its_content(tmp_path, name):
     content = f"\n{json.dumps(_chat('a', 'b'))}\n{json.dumps(_chat('c', 'd'))}\n".encode()
-    assert _pieces(tmp_path, name, content) == [_encoder()(_chat(*turns)) for turns in ("ab", "cd")]
+    assert _chunks(tmp_path, name, content) == [_encoder()(_chat(*turns)) for turns in ("ab", "cd")]
 
 
 @pytest.mark.parametrize(
@@ -154,7 +157,7 @@ def test_jsonl_is_known_by_its_content(tmp_path, name):
 )
 def test_other_formats_are_refused_by_name(tmp_path, name, content, message):
     with pytest.raises(ValueError, match=f"{name},? {message}"):
-        _pieces(tmp_path, name, content)
+        _chunks(tmp_path, name, content)
 
 
 @pytest.mark.parametrize(
@@ -162,7 +165,7 @@ def test_other_formats_are_refused_by_name(tmp_path, name, content, message):
     ["Well, no\nYes, sir\nOh, my", "Question, what is it\nWell, this", "[1] A\n[2] B", 'Use\n{"a": 1}\nso', "{a}"],
 )
 def test_prose_is_text(tmp_path, text):
-    assert _decoded(_pieces(tmp_path, "a.txt", text.encode())[0]) == text + "<end>"
+    assert _decoded(_chunks(tmp_path, "a.txt", text.encode())[0]) == text + "<end>"
 
 
 def test_a_long_line_is_tokenized_in_parts(tmp_path, monkeypatch):
@@ -181,7 +184,7 @@ def test_a_long_line_is_tokenized_in_parts(tmp_path, monkeypatch):
 
 def test_a_line_past_the_limit_is_refused(tmp_path):
     with pytest.raises(ValueError, match="line 2: longer than the limit of 64,000,000 characters"):
-        _pieces(tmp_path, "a.txt", b"a\n" + b"a" * 64_000_001)
+        _chunks(tmp_path, "a.txt", b"a\n" + b"a" * 64_000_001)
 
 
 def test_the_digest_covers_tokens_targets_and_order(tmp_path):
