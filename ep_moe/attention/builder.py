@@ -113,9 +113,38 @@ class MetadataBuilder:
         return self._static_buffers[batch_size, shape]
 
     def _checked(self, query_lens: Integers, seq_lens: Integers, block_tables: Tables) -> _Requests:
-        requests = _checked_requests(query_lens, seq_lens, block_tables, *self._cache_shape, self._max_model_len)
-        check_range("the number of requests", len(requests.seq_lens), 0, self._max_num_seqs, "max_num_seqs")
-        return requests
+        (num_blocks, block_size), longest = self._cache_shape, self._max_model_len
+        queries, lengths = _integers("query_lens", query_lens, 1), _integers("seq_lens", seq_lens, 1)
+        if not len(queries) == len(lengths) == len(block_tables):
+            counts = f"{len(queries)}, {len(lengths)} and {len(block_tables)}"
+            raise ValueError(
+                f"query_lens, seq_lens and block_tables have {counts} entries, expected one for each request"
+            )
+        if (b := _first(queries < 1)) is not None:
+            raise ValueError(f"query_lens[{b}] is {queries[b]}, expected at least 1")
+        if (b := _first((lengths < queries) | (lengths > longest))) is not None:
+            raise ValueError(
+                f"seq_lens[{b}] is {lengths[b]}, expected its {queries[b]} new tokens to max_model_len, {longest}"
+            )
+
+        needed = -(-lengths // block_size)
+        used = np.arange(needed.max(initial=0)) < needed[:, None]
+        tables = np.full(used.shape, -1)
+        if isinstance(block_tables, np.ndarray | Tensor):
+            given = _integers("block_tables", block_tables, 2)[:, : tables.shape[1]]
+            tables[:, : given.shape[1]] = given
+        else:
+            for request, (row, count) in enumerate(zip(block_tables, needed.tolist(), strict=True)):
+                tables[request, : min(count, len(row))] = _integers(f"block_tables[{request}]", row[:count], 1)
+        if (b := _first((used & ((tables < 0) | (tables >= num_blocks))).any(1))) is not None:
+            expected = f"{needed[b]} blocks, with ids 0 to {num_blocks - 1}, for {lengths[b]} tokens"
+            raise ValueError(f"block_tables[{b}] is too short or holds an id out of range: expected {expected}")
+        # A table that is padded with zeros and too short names block 0 twice, and a new token would land on an old one.
+        last = tables[np.arange(len(tables)), needed - 1]
+        if (b := _first((used & (tables == last[:, None])).sum(1) > 1)) is not None:
+            raise ValueError(f"block_tables[{b}] holds block {last[b]} twice, which puts two tokens in one slot")
+        check_range("the number of requests", len(lengths), 0, self._max_num_seqs, "max_num_seqs")
+        return _Requests(queries, lengths, tables * used, block_size)
 
     def _describe(self, requests: _Requests, decodes: int, input_tokens: int, static: bool) -> BatchMetadata:
         query_lens, seq_lens, tables, _ = requests
@@ -234,39 +263,6 @@ def _prefix_sums(counts: np.ndarray) -> np.ndarray:
     sums = np.zeros((*counts.shape[:-1], counts.shape[-1] + 1), np.int64)
     counts.cumsum(-1, out=sums[..., 1:])
     return sums
-
-
-def _checked_requests(
-    query_lens: Integers, seq_lens: Integers, block_tables: Tables, num_blocks: int, block_size: int, longest: int
-) -> _Requests:
-    queries, lengths = _integers("query_lens", query_lens, 1), _integers("seq_lens", seq_lens, 1)
-    if not len(queries) == len(lengths) == len(block_tables):
-        counts = f"{len(queries)}, {len(lengths)} and {len(block_tables)}"
-        raise ValueError(f"query_lens, seq_lens and block_tables have {counts} entries, expected one for each request")
-    if (b := _first(queries < 1)) is not None:
-        raise ValueError(f"query_lens[{b}] is {queries[b]}, expected at least 1")
-    if (b := _first((lengths < queries) | (lengths > longest))) is not None:
-        raise ValueError(
-            f"seq_lens[{b}] is {lengths[b]}, expected its {queries[b]} new tokens to max_model_len, {longest}"
-        )
-
-    needed = -(-lengths // block_size)
-    used = np.arange(needed.max(initial=0)) < needed[:, None]
-    tables = np.full(used.shape, -1)
-    if isinstance(block_tables, np.ndarray | Tensor):
-        given = _integers("block_tables", block_tables, 2)[:, : tables.shape[1]]
-        tables[:, : given.shape[1]] = given
-    else:
-        for request, (row, count) in enumerate(zip(block_tables, needed.tolist(), strict=True)):
-            tables[request, : min(count, len(row))] = _integers(f"block_tables[{request}]", row[:count], 1)
-    if (b := _first((used & ((tables < 0) | (tables >= num_blocks))).any(1))) is not None:
-        expected = f"{needed[b]} blocks, with ids 0 to {num_blocks - 1}, for {lengths[b]} tokens"
-        raise ValueError(f"block_tables[{b}] is too short or holds an id out of range: expected {expected}")
-    # A table that is padded with zeros and too short names block 0 twice, and a new token would land on an old one.
-    last = tables[np.arange(len(tables)), needed - 1]
-    if (b := _first((used & (tables == last[:, None])).sum(1) > 1)) is not None:
-        raise ValueError(f"block_tables[{b}] holds block {last[b]} twice, which puts two tokens in one slot")
-    return _Requests(queries, lengths, tables * used, block_size)
 
 
 def _integers(name: str, values: Any, axes: int) -> np.ndarray:

@@ -1,10 +1,10 @@
-"""What `Engine.from_pretrained` does: check the options, load this rank's weights, and size the KV cache."""
+"""`Engine.from_pretrained`: it checks the options, loads this rank's weights, and sizes the KV cache."""
 
 import functools
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -22,7 +22,6 @@ from ep_moe.kernels.quant.operators import check_fp8_activations
 from ep_moe.models.decoder import Decoder
 from ep_moe.models.families import build_model
 from ep_moe.models.loading.loader import load, open_checkpoint
-from ep_moe.models.loading.vocabulary import Vocabulary
 from ep_moe.models.settings import longest_sequence
 from ep_moe.moe.quantized import QuantizedExperts, QuantizedLinear
 from ep_moe.parallel import Dispatcher, init_distributed
@@ -31,39 +30,38 @@ from ep_moe.parallel.devices import device_for
 from ep_moe.sharding.inference import keep_shares
 from ep_moe.sharding.split import plan_splits
 
+if TYPE_CHECKING:
+    from ep_moe.engine.engine import Engine
+
 _HOST_BYTES = 2 * 2**30  # the KV cache on the CPU: free host memory is shared, and a container may not be allowed it
 
 
-def expert_group(group: Group, device: torch.device | str | None) -> Group:
-    """None for a single rank."""
-    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        init_distributed(device)
-    group = world_group() if group is None else group
-    if group is not None and dist.get_rank(group) < 0:
-        raise ValueError(f"rank {dist.get_rank()} is not a member of the group that it passed")
-    return group if group is not None and group.size() > 1 else None
-
-
-def load_model(
+@torch.inference_mode(False)
+def from_pretrained(
+    cls: type["Engine"],
     name_or_path: str | os.PathLike,
-    group: Group,
     *,
-    dtype: torch.dtype | None,
-    device: torch.device | str | None,
-    max_batch_size: int,
-    max_seq_len: int | None,
-    max_step_tokens: int,
-    cache_tokens: int | None,
-    memory_fraction: float,
-    block_size: int,
-    fp8_activations: bool,
-    dispatch_dtype: torch.dtype | None,
-    placements: PlacementsOrPath | None,
-    spare_slots: int,
-    rebalance_every: int | None,
-    tokenizer: Any,
-    revision: str | None,
-) -> tuple[Decoder, Vocabulary, Limits]:
+    group: dist.ProcessGroup | None = None,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+    max_batch_size: int = 64,
+    max_seq_len: int | None = None,
+    max_step_tokens: int = 8192,
+    cache_tokens: int | None = None,
+    memory_fraction: float = 0.85,
+    block_size: int = 64,
+    reuse_prefixes: bool = True,
+    cuda_graphs: bool = True,
+    fp8_activations: bool = True,
+    dispatch_dtype: torch.dtype | None = None,
+    placements: PlacementsOrPath | None = None,
+    spare_slots: int = 0,
+    rebalance_every: int | None = None,
+    tokenizer: Any = None,
+    revision: str | None = None,
+) -> "Engine":
+    """Load a folder of safetensors, a model on the Hub or a GGUF file."""
+    group = _expert_group(group, device)
     with fail_together(group):
         device = device_for(device, group)  # first, since a GPU given by number also takes the collectives
     revision = pin_revision(name_or_path, revision, group)
@@ -106,15 +104,24 @@ def load_model(
             if isinstance(module, (QuantizedLinear, QuantizedExperts)):
                 module.fp8_activations = fp8_activations
     blocks = cdiv(cache_tokens, block_size) if cache_tokens else blocks_that_fit(model, limits, memory_fraction, group)
-    limits = replace(limits, num_blocks=blocks, max_seq_len=min(limits.max_seq_len, blocks * block_size))
-    return model, vocabulary, limits
+    with fail_together(group):
+        if blocks * block_size < (max_seq_len or 2):
+            wanted = f"max_seq_len is {max_seq_len}" if max_seq_len else "a request needs a block"
+            wanted += f" (the states of max_batch_size, {max_batch_size}, come first)" * model.is_recurrent
+            raise ValueError(f"the free memory holds a cache of {blocks * block_size} tokens, but {wanted}")
+        limits = replace(limits, num_blocks=blocks, max_seq_len=min(limits.max_seq_len, blocks * block_size))
+        options: dict[str, Any] = {"reuse_prefixes": reuse_prefixes, "cuda_graphs": cuda_graphs}
+        return cls(model, vocabulary, limits, group, **options, rebalance_every=rebalance_every)
 
 
-def check_cache_size(model: Decoder, limits: Limits, max_seq_len: int | None) -> None:
-    if (tokens := limits.num_blocks * limits.block_size) < (max_seq_len or 2):
-        wanted = f"max_seq_len is {max_seq_len}" if max_seq_len else "a request needs a block"
-        wanted += f" (the states of max_batch_size, {limits.max_batch_size}, come first)" * model.is_recurrent
-        raise ValueError(f"the free memory holds a cache of {tokens} tokens, but {wanted}")
+def _expert_group(group: Group, device: torch.device | str | None) -> Group:
+    """None for a single rank."""
+    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        init_distributed(device)
+    group = world_group() if group is None else group
+    if group is not None and dist.get_rank(group) < 0:
+        raise ValueError(f"rank {dist.get_rank()} is not a member of the group that it passed")
+    return group if group is not None and group.size() > 1 else None
 
 
 def blocks_that_fit(model: Decoder, limits: Limits, fraction: float, group: Group) -> int:

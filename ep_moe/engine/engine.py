@@ -4,19 +4,18 @@
 """
 
 import math
-import os
 from collections.abc import Generator, Mapping
 from contextlib import closing
 from enum import IntEnum
 from itertools import chain
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from ep_moe._utils.torch_compat import timeout_of
-from ep_moe.engine.build import check_cache_size, expert_group, load_model
+from ep_moe.engine import build
 from ep_moe.engine.rebalance import PlacementsOrPath, Rebalancer
 from ep_moe.engine.requests import Completion, Params, Progress, Prompts, Request, Token, requests_of
 from ep_moe.engine.runner import Runner, Samples
@@ -65,44 +64,7 @@ class Engine:
         self._refusal: str | None = None  # why no call can start now
         self._mixed_weights = False
 
-    @classmethod
-    @torch.inference_mode(False)
-    def from_pretrained(
-        cls,
-        name_or_path: str | os.PathLike,
-        *,
-        group: dist.ProcessGroup | None = None,
-        dtype: torch.dtype | None = None,
-        device: torch.device | str | None = None,
-        max_batch_size: int = 64,
-        max_seq_len: int | None = None,
-        max_step_tokens: int = 8192,
-        cache_tokens: int | None = None,
-        memory_fraction: float = 0.85,
-        block_size: int = 64,
-        reuse_prefixes: bool = True,
-        cuda_graphs: bool = True,
-        fp8_activations: bool = True,
-        dispatch_dtype: torch.dtype | None = None,
-        placements: PlacementsOrPath | None = None,
-        spare_slots: int = 0,
-        rebalance_every: int | None = None,
-        tokenizer: Any = None,
-        revision: str | None = None,
-    ) -> Self:
-        """Load a folder of safetensors, a model on the Hub or a GGUF file."""
-        group = expert_group(group, device)
-        model, vocabulary, limits = load_model(
-            name_or_path, group, dtype=dtype, device=device, max_batch_size=max_batch_size, max_seq_len=max_seq_len,
-            max_step_tokens=max_step_tokens, cache_tokens=cache_tokens, memory_fraction=memory_fraction,
-            block_size=block_size, fp8_activations=fp8_activations, dispatch_dtype=dispatch_dtype,
-            placements=placements, spare_slots=spare_slots, rebalance_every=rebalance_every, tokenizer=tokenizer,
-            revision=revision,
-        )  # fmt: skip
-        with fail_together(group):
-            check_cache_size(model, limits, max_seq_len)
-            options: dict[str, Any] = {"reuse_prefixes": reuse_prefixes, "cuda_graphs": cuda_graphs}
-            return cls(model, vocabulary, limits, group, **options, rebalance_every=rebalance_every)
+    from_pretrained = classmethod(build.from_pretrained)
 
     @property
     def tokenizer(self) -> Any:

@@ -80,7 +80,7 @@ class Rebalancer:
 
     @torch.inference_mode()
     def move_to(self, placements: Placements) -> None:
-        """One layer's experts travel at a time, after the steps that are already launched."""
+        """Experts move a layer at a time, after the steps that are already launched."""
         self._own_load.zero_()
         self._steps = 0
         if self._group is None:
@@ -120,7 +120,7 @@ def _moves(old: _ByRank, new: _ByRank) -> list[tuple[int, int, int, int]]:
 
 
 def _move(tensors: list[Tensor], moves: list[tuple[int, int, int, int]], group: dist.ProcessGroup) -> None:
-    """An expert travels as one row of bytes, whatever its format. All are read before any is overwritten."""
+    """An expert is sent as one row of bytes, whatever its format. All are read before any is overwritten."""
     rank, world = group.rank(), group.size()
     parts = [tensor.view(len(tensor), tensor.shape[1:].numel()).view(torch.uint8) for tensor in tensors]
     widths = [part.shape[1] for part in parts]

@@ -41,6 +41,13 @@ class Inputs:
     temperature: Tensor
     seeds: Tensor  # the bits of int64 values
 
+    def sample(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """The ids and their log-probabilities."""
+        return sample_logits(
+            logits, self.top_k, self.top_p.view(torch.float32), temperature=self.temperature.view(torch.float32),
+            min_p=self.min_p.view(torch.float32), seeds=self.seeds.view(torch.int64), positions=self.positions,
+        )  # fmt: skip
+
 
 class Samples(NamedTuple):
     """A step's sampled tokens, on their way to the host."""
@@ -95,12 +102,12 @@ class Runner:
             if decodes:
                 bucket = _bucket(decodes)
                 size = min(bucket, max_requests)
-                inputs = upload(_inputs_of(chunks, size, max_requests), self._static_buffer)
+                inputs = upload(inputs_of(chunks, size, max_requests), self._static_buffer)
                 batch = self._builder.build_static(*layout, batch_size=size)
                 with nullcontext() if self._dispatcher is None else self._dispatcher.static_shapes(bucket):
                     results = self._replay(bucket, inputs, batch) if self._cuda_graphs else self._run(inputs, batch)
             else:
-                inputs = upload(_inputs_of(chunks, None, max_requests), self._new_buffer)
+                inputs = upload(inputs_of(chunks), self._new_buffer)
                 results = self._run(inputs, self._builder.build(*layout))
             self._copy_states({chunk.saves: chunk.request.slot for chunk in chunks if chunk.saves is not None})
             ids, logprobs = (result.to("cpu", non_blocking=True) for result in results)
@@ -110,13 +117,9 @@ class Runner:
     def _run(self, inputs: Inputs, batch: BatchMetadata) -> tuple[Tensor, Tensor]:
         tokens = inputs.tokens.where(inputs.tokens >= 0, self._latest.index_select(0, (~inputs.tokens).clamp_(min=0)))
         padding = batch.slot_mapping[:, None] < 0
-        logits, routing = self._model(
-            tokens, self._caches, StepContext(batch, inputs.state_slots), inputs.rows, padding
-        )
-        ids, logprobs = sample_logits(
-            logits, inputs.top_k, inputs.top_p.view(torch.float32), temperature=inputs.temperature.view(torch.float32),
-            min_p=inputs.min_p.view(torch.float32), seeds=inputs.seeds.view(torch.int64), positions=inputs.positions,
-        )  # fmt: skip
+        step_context = StepContext(batch, inputs.state_slots)
+        logits, routing = self._model(tokens, self._caches, step_context, inputs.rows, padding)
+        ids, logprobs = inputs.sample(logits)
         self._latest[inputs.slots] = ids
         self._routing[batch.slot_mapping] = routing.to(torch.int16)
         counters = (routing + self._load_rows).flatten()
@@ -171,7 +174,7 @@ def _bucket(requests: int) -> int:
     return cdiv(requests, step) * step
 
 
-def _inputs_of(chunks: list[Chunk], padded_size: int | None, padding_slot: int) -> Inputs:
+def inputs_of(chunks: list[Chunk], padded_size: int | None = None, padding_slot: int = 0) -> Inputs:
     """With `padded_size`, the tokens, requests and samples are each padded to that many."""
     tokens: list[int] = []
     state_slots, samples = [chunk.request.slot for chunk in chunks], []

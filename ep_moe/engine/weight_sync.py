@@ -44,7 +44,7 @@ class NewWeights:
 
     @torch.no_grad()
     def copy(self) -> None:
-        """One tensor is gathered at a time. Experts that are already on the ranks that need them do not travel."""
+        """One tensor is gathered at a time. Experts that are already on the ranks that need them are not sent."""
         nearby = {name for name, piece in self._slices.items() if _is_here(self._state[name], piece)}
         nearby = nearby.intersection(*all_gather_object(nearby, self._group))
         for name, piece in self._slices.items():

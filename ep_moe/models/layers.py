@@ -83,7 +83,7 @@ class SparseMLP(nn.Module):
         self.experts = Experts(config.hidden_size, width, gate.out_features, **options)
 
     def forward(self, x: Tensor, padding: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The output, and the ids [T, K] of the experts that gave it. `padding` [T, 1] stays on this rank."""
+        """The output, and the ids [T, K] of the experts that gave it. `padding` [T, 1] is not dispatched."""
         experts = self.experts
         if experts.dispatcher is not None:
             weights, ids = self.gate.choose(x)

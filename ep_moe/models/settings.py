@@ -23,14 +23,10 @@ def require_defaults(config: Any, **defaults: object) -> None:
         require(name, getattr(config, name, default), default)
 
 
-def declared(config: Any, name: str, default: Any = None) -> Any:
-    """A setting that only some families have. The others ignore it, even if their config.json holds it."""
-    return getattr(config, name) if hasattr(type(config), name) else default
-
-
 def activation_of(config: Any) -> Activation:
     require("hidden_act", config.hidden_act, *_ACTIVATIONS)
-    limit = declared(config, "swiglu_limit")
+    # Only some families have a limit. The others ignore the key, even if their config.json holds it.
+    limit = config.swiglu_limit if hasattr(type(config), "swiglu_limit") else None
     return Activation(_ACTIVATIONS[config.hidden_act], None if limit is None else float(limit))
 
 

@@ -6,18 +6,21 @@ every setting means the same on both paths.
 
 import math
 import sys
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from ep_moe.attention.metadata import upload
 from ep_moe.cli.errors import CommandError, describe
 from ep_moe.cli.generate.answers import Collector
 from ep_moe.cli.job import Job
 from ep_moe.engine import SamplingParams
 from ep_moe.engine.requests import Progress, Request, requests_of
-from ep_moe.kernels import sample_logits
+from ep_moe.engine.runner import inputs_of
+from ep_moe.engine.scheduler import Chunk
 from ep_moe.models.loading.vocabulary import Vocabulary
 
 _LARGEST_BATCH = 16  # transformers pads the KV cache to the longest prompt, and does not size it from free memory
@@ -84,14 +87,5 @@ def _run_batch(model: Any, vocabulary: Vocabulary, batch: list[Request], collect
 
 
 def _sample(logits: Tensor, batch: list[Request]) -> tuple[Tensor, Tensor]:
-    def column(values: list[Any], dtype: torch.dtype) -> Tensor:
-        return torch.tensor(values, dtype=dtype).to(logits.device)
-
-    top_p, temperature, min_p = (
-        column([getattr(request.params, name) for request in batch], torch.float32)
-        for name in ("top_p", "temperature", "min_p")
-    )
-    top_k = column([min(request.params.top_k, 2**31 - 1) for request in batch], torch.int32)
-    seeds = column([(request.seed + 2**63) % 2**64 - 2**63 for request in batch], torch.int64)
-    positions = column([len(request.tokens) for request in batch], torch.int32)
-    return sample_logits(logits, top_k, top_p, temperature=temperature, min_p=min_p, seeds=seeds, positions=positions)
+    inputs = inputs_of([Chunk(request, request.length - 1, request.length, True) for request in batch])
+    return upload(inputs, partial(torch.empty, dtype=torch.int32, device=logits.device)).sample(logits)

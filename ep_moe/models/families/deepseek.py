@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from ep_moe.attention import Indexer
+from ep_moe.attention import Indexer, Rope
 from ep_moe.models.attention import CachedMLA, CachedSparseMLA
 from ep_moe.models.decoder import Decoder
 from ep_moe.models.layers import MLP, Gate, SparseMLP
@@ -17,21 +17,17 @@ def build_v2(config: Any) -> Decoder:
     require("norm_topk_prob", bool(config.norm_topk_prob), False)
     groups, kept = (1, 1) if config.topk_method == "greedy" else (config.n_group, config.topk_group)
     router = RouterConfig("softmax", False, config.routed_scaling_factor, groups, kept, group_voters=1)
-    options = latent_sizes(config) | {"rope": rope_of(config, interleaved=True)}
-    blocks = [
-        (CachedMLA(**options), feed_forward(config, layer >= config.first_k_dense_replace, router))
-        for layer in range(config.num_hidden_layers)
-    ]
-    return Decoder(config, blocks)
+    return Decoder(config, _blocks(config, rope_of(config, interleaved=True), router))
 
 
 def build_v3(config: Any) -> Decoder:
     rope = rope_of(config, interleaved=config.rope_interleave)
-    blocks = [
-        (CachedMLA(**latent_sizes(config), rope=rope), feed_forward(config, layer >= config.first_k_dense_replace))
-        for layer in range(config.num_hidden_layers)
-    ]
-    return Decoder(config, blocks, unused=draft_layers(config))
+    return Decoder(config, _blocks(config, rope), unused=draft_layers(config))
+
+
+def _blocks(config: Any, rope: Rope, router: RouterConfig | None = None) -> list[tuple[CachedMLA, MLP | SparseMLP]]:
+    routed = (layer >= config.first_k_dense_replace for layer in range(config.num_hidden_layers))
+    return [(CachedMLA(**latent_sizes(config), rope=rope), feed_forward(config, each, router)) for each in routed]
 
 
 def build_v32(config: Any) -> Decoder:

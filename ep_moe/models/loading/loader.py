@@ -41,9 +41,7 @@ def load(model: Decoder, checkpoint: Checkpoint, device: torch.device, dtype: to
         has_head = not stored.keys().isdisjoint(("lm_head.weight", "output.weight"))
         if model.lm_head is None and has_head:  # like transformers, we believe the tensor and not the config
             model.lm_head = Linear(model.config.hidden_size, model.config.vocab_size, False, device="meta")
-        shapes = {name: tensor.shape for name, tensor in stored.items()}
-        slices = match(model, f"'{checkpoint.name}'", shapes, checkpoint.renames)
-        _Loader(model, checkpoint.name, stored, slices, device, dtype).run()
+        _Loader(model, checkpoint, stored, device, dtype).run()
     if model.lm_head is None and isinstance(model.embed_tokens, PackedEmbedding):
         model.lm_head = model.embed_tokens.head
 
@@ -65,19 +63,14 @@ def allocate(model: Decoder, target: str, device: torch.device, dtype: torch.dty
 
 class _Loader:
     def __init__(
-        self,
-        model: Decoder,
-        source: str,
-        stored: dict[str, Stored],
-        slices: dict[str, WeightSlice],
-        device: torch.device,
-        dtype: torch.dtype,
+        self, model: Decoder, source: Checkpoint, stored: dict[str, Stored], device: torch.device, dtype: torch.dtype
     ) -> None:
-        self._model, self._source, self._stored, self._device, self._dtype = model, source, stored, device, dtype
+        self._model, self._source, self._stored, self._device, self._dtype = model, source.name, stored, device, dtype
         self._by_target: dict[str, dict[str, WeightSlice]] = defaultdict(dict)
-        for name, piece in slices.items():
+        shapes = {name: tensor.shape for name, tensor in stored.items()}
+        for name, piece in match(model, f"'{source.name}'", shapes, source.renames).items():
             if (problem := stored[name].problem) is not None:
-                raise ValueError(f"in '{source}', {name} {problem}")
+                raise ValueError(f"in '{source.name}', {name} {problem}")
             self._by_target[piece.target][name] = piece
 
     def run(self) -> None:
@@ -105,18 +98,15 @@ class _Loader:
         return can_stay_packed(path, module) and any(self._formats(f"{path}.weight"))
 
     def _formats(self, target: str) -> dict[str | None, str]:
-        """Each with the name of a stored tensor that has it."""
+        """The formats that `target` is stored in, each with the name of a tensor that has it."""
         return {self._stored[name].format: name for name in self._by_target[target]}
 
     def _packed(self, path: str, module: Any) -> nn.Module:
         if isinstance(module, Experts):
             gate_up, down = (self._stack(f"{path}.{kind}") for kind in ("gate_up_proj", "down_proj"))
-            options: dict[str, Any] = {
-                "activation": module.activation,
-                "limit": module.limit,
-                "dispatcher": module.dispatcher,
-            }
-            return QuantizedExperts(gate_up, down, **options)
+            return QuantizedExperts(
+                gate_up, down, activation=module.activation, limit=module.limit, dispatcher=module.dispatcher
+            )
         parts = [self._read(name, None) for name in self._by_target[f"{path}.weight"]]
         if isinstance(module, nn.Embedding):
             return PackedEmbedding(parts[0], self._dtype)
