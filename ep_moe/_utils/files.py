@@ -62,16 +62,12 @@ def explain_write_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        is_buried = isinstance(error, RuntimeError) and isinstance(error.__context__, OSError)
-        cause = error.__context__ if is_buried else error
+        cause = error.__context__ if isinstance(error, RuntimeError) else error
         found = re.search(r"\(os error (\d+)\)", str(error))
         code = cause.errno if isinstance(cause, OSError) else found and int(found[1])
-        if code in (errno.ENOSPC, errno.EDQUOT):
-            raise OSError(code, f"the disk is full, so '{path}' was not written ({os.strerror(code)})") from error
-        if isinstance(cause, OSError) and is_buried:
-            raise cause from None
-        if code and not isinstance(cause, OSError):
-            raise OSError(code, f"'{path}' was not written ({os.strerror(code)})") from error
+        reason = "the disk is full, so " if code in (errno.ENOSPC, errno.EDQUOT) else ""
+        if code and (reason or not isinstance(error, OSError)):
+            raise OSError(code, f"{reason}'{path}' was not written: {os.strerror(code)}") from error
         raise
 
 

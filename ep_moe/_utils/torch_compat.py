@@ -119,6 +119,11 @@ def children_of(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def allocate_meta_tensors(module: nn.Module, device: torch.device) -> None:
+    """The public `to_empty` would also discard the values of the tensors that have some."""
+    module._apply(lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor)
+
+
 def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 

@@ -120,9 +120,8 @@ def _find(name: str, filename: str, revision: str | None, **options: Any) -> Pat
         return path if (path := Path(name, filename)).is_file() else None
     try:
         # A commit never changes, so the cache also knows which files it lacks.
-        if _is_commit(revision) and (
-            known := try_to_load_from_cache(name, filename, options.get("cache_dir"), revision)
-        ):
+        known = _is_commit(revision) and try_to_load_from_cache(name, filename, options.get("cache_dir"), revision)
+        if known:
             return Path(known) if isinstance(known, str) else None
         return Path(hf_hub_download(name, filename, revision=revision, **options))
     except errors.RemoteEntryNotFoundError:

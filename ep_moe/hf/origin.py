@@ -1,4 +1,7 @@
-"""Remembers the checkpoint that a model was loaded from, so that an export can hold what training did not load."""
+"""Remembers the checkpoint that a model was loaded from, so that an export can hold what training did not load.
+
+Examples are a vision tower, multi-token prediction layers and the processor's files.
+"""
 
 import math
 import re
@@ -16,19 +19,13 @@ from ep_moe._utils.modules import layer_of, plain_name
 from ep_moe.hf.compat import conversion_rules, ignored_on_load, is_model, set_conversion_rules
 from ep_moe.hf.conversion import targets_of
 from ep_moe.hf.files import FLOATS, checksum, main_dtype, stored_tensors
-from ep_moe.hf.hub import INDEX, SINGLE_FILE, pin_revision
+from ep_moe.hf.hub import INDEX, PROCESSOR_FILES, SINGLE_FILE, pin_revision
 from ep_moe.hf.peft import family_names
 from ep_moe.moe.module_state import own_state, state_of
 
 _ADVICE = "pass source=, a folder with that checkpoint, or carry_over=False to export only what training loaded"
-_LEAST_LIKENESS = 0.25  # training leaves weights well above it, and unrelated ones are near 0
-_MOST_KEPT = 2**31  # elements: 4 GiB in 16 bits, which holds a vision tower
-_PROCESSOR_FILES = (
-    "processor_config.json",
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
-    "chat_template.json",
-)
+_MIN_SIMILARITY = 0.25  # trained weights stay well above this cosine, and unrelated ones are near 0
+_MAX_KEPT = 2**31  # elements: 4 GiB in 16 bits, which holds a vision tower
 
 
 class SourceLostError(FileNotFoundError):
@@ -41,9 +38,9 @@ class Origin:
     config: Any
     files: dict[str, bytes]  # config.json, and the processor's
     loaded: set[str]  # the stored tensors that the model holds
-    kept: dict[str, Tensor]  # the others, so that the folder may go
-    unloaded: dict[str, int]  # or their checksums, if they are too large
-    wide: dict[str, Tensor]  # the few that a 16-bit checkpoint stores in fp32, by their names in the model
+    kept: dict[str, Tensor]  # copies of the others, so that the folder may be deleted
+    unloaded: dict[str, int]  # or only their checksums, if they are too large to copy
+    stored_in_fp32: dict[str, Tensor]  # the few such tensors of a 16-bit checkpoint, by their names in the model
 
     def unloaded_tensors(self, folder: Path | None) -> Iterator[dict[str, Tensor]]:
         """A layer of experts at a time, and all others together. `folder` holds the checkpoint if it has moved."""
@@ -81,11 +78,10 @@ def note_origin(model: nn.Module) -> None:
 
 
 def origin_of(model: Any, source: Path | None) -> Origin | None:
-    """None for a model with fresh weights. `source` is the checkpoint's folder, in case it could not be found.
+    """What `note_origin` found, or None for fresh weights. `source` is the checkpoint's folder, if that has moved.
 
-    Raises SourceLostError unless all that training did not load is at hand.
+    Raises SourceLostError unless everything that training did not load can still be read.
     """
-    note_origin(model)
     origin = state_of(model).origin
     if source is not None and origin is None:
         raise ValueError(f"source is '{source}', but the model was not loaded from a checkpoint as a language model")
@@ -97,13 +93,13 @@ def origin_of(model: Any, source: Path | None) -> Origin | None:
             pass
         return origin
     if _may_be_partial(model):
-        doubt = f"the checkpoint of this {model.config.model_type} may hold more than training loaded, but {origin}"
-        raise SourceLostError(f"{doubt}: {_ADVICE}")
+        reason = f"the checkpoint of this {model.config.model_type} may hold more than training loaded, but {origin}"
+        raise SourceLostError(f"{reason}: {_ADVICE}")
     return None
 
 
 def read_origin(model: Any, folder: Path, stored: Mapping[str, Any], writes: bool = True) -> Origin:
-    """Also keeps the naming rules that this checkpoint follows. Only a rank that `writes` reads any tensors."""
+    """Also narrows the model's conversion rules to this checkpoint's. Only a rank that `writes` reads tensors."""
     import transformers
 
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -117,7 +113,7 @@ def read_origin(model: Any, folder: Path, stored: Mapping[str, Any], writes: boo
     rules = conversion_rules(model) or []
     set_conversion_rules(model, [rule for rule in rules if (id(rule) in used if _converts(rule) else rule.was_used())])
 
-    cut = config.get_text_config().num_hidden_layers != model.config.get_text_config().num_hidden_layers
+    resized = config.get_text_config().num_hidden_layers != model.config.get_text_config().num_hidden_layers
     parts = {_part_of(name) for name in tensors}
     lists = {re.sub(r"\d+\.$", "", part) for part in parts}
 
@@ -125,19 +121,19 @@ def read_origin(model: Any, folder: Path, stored: Mapping[str, Any], writes: boo
         part = _part_of(target)
         if target in tensors or target.endswith("rotary_emb.inv_freq") or (quantised and part in parts):
             return False
-        return not (cut and re.sub(r"\d+\.$", "", part) in lists)  # layers that the caller took out stay out
+        return not (resized and re.sub(r"\d+\.$", "", part) in lists)  # layers that the caller took out stay out
 
     unloaded = [key for key, (target, _, _) in targets.items() if is_unloaded(target)]
     if quantised and (packed := [key for key in unloaded if stored[key].get_dtype() not in FLOATS]):
         raise ValueError(f"{packed[0]} in '{folder}' is quantised, and cannot go into an export of plain weights")
-    narrow = main_dtype(stored) in (torch.bfloat16, torch.float16)
-    wide = {
+    is_16_bit = main_dtype(stored) in (torch.bfloat16, torch.float16)
+    stored_in_fp32 = {
         target: stored[key][...].clone()
         for key, (target, converter, _) in targets.items()
-        if writes and narrow and target in tensors and not converter and stored[key].get_dtype() == "F32"
+        if writes and is_16_bit and target in tensors and not converter and stored[key].get_dtype() == "F32"
     }
-    fits = sum(math.prod(stored[key].get_shape()) for key in unloaded) <= _MOST_KEPT
-    names = [name for name in ("config.json", *_PROCESSOR_FILES) if (folder / name).is_file()]
+    fits = sum(math.prod(stored[key].get_shape()) for key in unloaded) <= _MAX_KEPT
+    names = [name for name in ("config.json", *PROCESSOR_FILES) if (folder / name).is_file()]
     return Origin(
         folder.resolve(),
         config,
@@ -145,7 +141,7 @@ def read_origin(model: Any, folder: Path, stored: Mapping[str, Any], writes: boo
         {key for key, (target, _, _) in targets.items() if target in tensors},
         {key: stored[key][...].clone() for key in unloaded if writes and fits},
         {key: checksum({key: stored[key][...]}) for key in unloaded if writes and not fits},
-        wide,
+        stored_in_fp32,
     )
 
 
@@ -167,14 +163,14 @@ def _tensors(model: Any) -> dict[str, Tensor]:
 
 
 def _find_origin(model: Any) -> Origin | str | None:
-    """For a model that transformers loaded, which keeps only a name. A string says why there is no telling."""
+    """For a model that transformers loaded, which remembers only a name. A string is the reason for a failure."""
     name = str(model.name_or_path)
     if conversion_rules(model) is None or name in ("", "None") or not model.can_generate():
         return None
     _forget_dequantising(model)
     try:
-        scores = {folder: _likeness(model, folder) for folder in _folders(name) if _has_weights(folder)}
-        if max(scores.values(), default=0) <= _LEAST_LIKENESS:
+        scores = {folder: _similarity(model, folder) for folder in _folders(name)}
+        if max(scores.values(), default=0) <= _MIN_SIMILARITY:
             return f"no folder or cached download of '{name}' has the model's weights as safetensors"
         folder = max(scores, key=scores.__getitem__)
         if not Path(name).is_dir() and _is_multimodal(model.config):
@@ -186,7 +182,7 @@ def _find_origin(model: Any) -> Origin | str | None:
 
 
 def _forget_dequantising(model: Any) -> None:
-    """Reversed for saving, those rules would quantise the weights again."""
+    """Drop the rules that dequantised the weights: reversed for saving, they would quantise them again."""
     from transformers.conversion_mapping import get_model_conversion_mapping
 
     rules = conversion_rules(model) or []
@@ -196,21 +192,16 @@ def _forget_dequantising(model: Any) -> None:
 
 
 def _folders(name: str) -> list[Path]:
-    """The folder, or the commits of that name in the Hub's cache, the latest download first."""
+    """The folder, or the commits of that name in the Hub's cache with the latest first, if they have weights."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    if Path(name).is_dir():
-        return [Path(name)]
     commits = Path(HF_HUB_CACHE, f"models--{name.replace('/', '--')}").glob("snapshots/*")
-    return sorted(commits, key=lambda folder: -folder.stat().st_mtime)
+    folders = [Path(name)] if Path(name).is_dir() else sorted(commits, key=lambda folder: -folder.stat().st_mtime)
+    return [folder for folder in folders if (folder / INDEX).is_file() or (folder / SINGLE_FILE).is_file()]
 
 
-def _has_weights(folder: Path) -> bool:
-    return (folder / INDEX).is_file() or (folder / SINGLE_FILE).is_file()
-
-
-def _likeness(model: Any, folder: Path) -> float:
-    """The mean cosine between the first rows of the model's matrices and those in `folder`."""
+def _similarity(model: Any, folder: Path) -> float:
+    """The mean cosine similarity between the first rows of the model's matrices and those in `folder`."""
     tensors, cosines = _tensors(model), []
     with stored_tensors(str(folder)) as stored:
         for key, (target, converter, _) in targets_of(model, stored, tensors).items():
@@ -228,5 +219,5 @@ def _is_multimodal(config: Any) -> bool:
 
 
 def _may_be_partial(model: Any) -> bool:
-    predicts_more = getattr(model.config, "num_nextn_predict_layers", 0)
-    return bool(_is_multimodal(model.config) or predicts_more or ignored_on_load(model))
+    has_mtp_layers = getattr(model.config, "num_nextn_predict_layers", 0)
+    return bool(_is_multimodal(model.config) or has_mtp_layers or ignored_on_load(model))

@@ -14,7 +14,7 @@ from ep_moe.integrations.deepspeed.checkpoints import remove_latest
 from ep_moe.parallel.collectives import fail_together, is_first, world_group
 from ep_moe.trainer.loop import Hyperparameters
 from ep_moe.training.checkpoint.save_load import load_checkpoint, save_checkpoint
-from ep_moe.training.checkpoint.state_folders import has_checkpoint, named_state, new_state
+from ep_moe.training.checkpoint.state_folders import current_state, has_checkpoint, new_state
 from ep_moe.training.clipping import clip_grad_norm_
 
 _BETAS = (0.9, 0.95)
@@ -92,7 +92,7 @@ class DeepSpeed:
 
     def load(self, folder: Path) -> int:
         with fail_together(world_group()):
-            tag = named_state(folder).name if has_checkpoint(folder) else None
+            tag = current_state(folder).name if has_checkpoint(folder) else None
         self._engine.load_checkpoint(folder, tag)
         return self._engine.global_steps
 

@@ -15,6 +15,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from ep_moe._utils.checks import FLOAT_DTYPES, check_choice
 from ep_moe._utils.modules import owner_of
+from ep_moe._utils.torch_compat import allocate_meta_tensors
 from ep_moe.hf.compat import PATH_SETTING, attention_of, dtype_plan, init_layer, init_model, set_attention
 from ep_moe.hf.conversion import Source, match_sources
 from ep_moe.hf.files import check_shapes, dtype_of, main_dtype, same_values, stored_tensors
@@ -51,8 +52,8 @@ def from_pretrained(
     that `token`, `cache_dir` and `local_files_only` apply to the download.
     """
     name, hub = os.fspath(name_or_path), {key: overrides.pop(key) for key in HUB_OPTIONS if key in overrides}
-    group = _ranks_of_model(ep_size, mesh)
-    with _sharing_errors(group):
+    group = _model_group(ep_size, mesh)
+    with _fail_with_other_meshes(group):
         commit = pin_revision(name, revision, group, **hub)
         with fail_together(group):
             if commit is None and revision not in (None, "main"):
@@ -61,7 +62,7 @@ def from_pretrained(
                 raise FileNotFoundError(f"'{name}' has no config.json")
             folder = config_file.parent
             config = _read_config(name, folder, overrides)
-            _check_plain(config)
+            _check_not_quantised(config)
             weight_files(name, commit, **hub)  # downloads them into `folder`
             with stored_tensors(str(folder)) as stored:
                 model = skeleton(config, dtype or dtype_of(config) or main_dtype(stored))
@@ -105,8 +106,8 @@ def from_config(
     """A parallelized language model with fresh weights. The first rank's seed gives the same ones at any world size."""
     import transformers
 
-    group = _ranks_of_model(ep_size, mesh)
-    with _sharing_errors(group):
+    group = _model_group(ep_size, mesh)
+    with _fail_with_other_meshes(group):
         with fail_together(group):
             model, source = skeleton(config, dtype), skeleton(config, dtype)
         _check_same_config(model, group)
@@ -121,7 +122,7 @@ def from_config(
             if not tensor.is_meta:
                 fill_from(state[name], tensor)
 
-    # Each rank draws every layer whole, one at a time, and keeps its own part.
+    # Each rank initializes every layer in full, one at a time, and keeps its own shard.
     with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.no_grad():
         torch.manual_seed(seed)
         layers: set[nn.Module] = set()
@@ -142,7 +143,7 @@ def from_config(
 def skeleton(config: Any, dtype: torch.dtype | None = None) -> Any:
     """The language model of `config` on the meta device."""
     check_choice("dtype", dtype, (None, *FLOAT_DTYPES, torch.float64))
-    _check_plain(config)
+    _check_not_quantised(config)
     dtype = dtype or dtype_of(config) or torch.float32
     with torch.device("meta"):
         model = auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False)
@@ -154,25 +155,25 @@ def skeleton(config: Any, dtype: torch.dtype | None = None) -> Any:
 
 
 def auto_class(config: Any) -> Any:
-    """Some families, such as GLM-5.3, have their language head only on the multimodal class."""
+    """Some families, such as GLM-5.3-Flash, have their language head only on the multimodal class."""
     import transformers
 
     text_only = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     return transformers.AutoModelForCausalLM if text_only else transformers.AutoModelForImageTextToText
 
 
-def _check_plain(config: Any) -> None:
+def _check_not_quantised(config: Any) -> None:
     if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config())):
         raise ValueError("the model is quantised: training needs bfloat16, float16 or float32 weights")
 
 
-def _ranks_of_model(ep_size: int | None, mesh: DeviceMesh | None) -> Group:
+def _model_group(ep_size: int | None, mesh: DeviceMesh | None) -> Group:
     if not torch.distributed.is_initialized():
         init_distributed()
     return world_group() if mesh is None else build_meshes("cpu", ep_size, mesh).group
 
 
-def _sharing_errors(group: Group) -> AbstractContextManager[None]:
+def _fail_with_other_meshes(group: Group) -> AbstractContextManager[None]:
     """Around collectives of `group`, whose errors must also reach the ranks of other meshes."""
     return (
         nullcontext()
@@ -182,7 +183,7 @@ def _sharing_errors(group: Group) -> AbstractContextManager[None]:
 
 
 def _read_config(name: str, folder: Path, overrides: dict[str, Any]) -> Any:
-    """transformers drops some keywords silently, and applies others to a part of the config that training lacks."""
+    """Refuses overrides that transformers would drop silently, or apply to a part that training does not load."""
     import transformers
 
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -227,7 +228,7 @@ def _check_same_config(model: Any, group: Group) -> None:
 
 
 def _untie_what_differs(model: Any, sources: list[Source]) -> None:
-    """As in transformers, the stored values count for more than the config."""
+    """As in transformers, weights that the config ties stay apart if the checkpoint has different values for them."""
     stored = {source.target: source.only_part() for source in sources if source.converter is None}
     ties = model.all_tied_weights_keys
     for name, other in list(ties.items()):
@@ -239,7 +240,7 @@ def _untie_what_differs(model: Any, sources: list[Source]) -> None:
 
 
 def _check_complete(name: str, model: Any, stored: dict[str, torch.Size]) -> None:
-    """Of tensors that are tied, one is enough."""
+    """The checkpoint must hold every tensor of the model, but only one of those that are tied."""
     state = model.state_dict(keep_vars=True)
     found = {state[key] for key in stored if key in state}
     wanted = {key: tensor.shape for key, tensor in state.items() if key in stored or tensor not in found}
@@ -254,5 +255,5 @@ def _materialize(model: Any, **options: Any) -> torch.device:
     parallelize(model, **options)
     device = own_state(model).device
     assert device is not None
-    model._apply(lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor)
+    allocate_meta_tensors(model, device)
     return device

@@ -1,4 +1,4 @@
-"""Versioned files of tensors."""
+"""safetensors files with a format name, a version and a checksum, for adapters and recorded routing."""
 
 import os
 import zlib
@@ -29,7 +29,7 @@ def write_tensors(path: str | os.PathLike, tensors: dict[str, Tensor], name: str
 
 
 def read_tensors(path: str | os.PathLike, name: str, version: int) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The tensors and the notes."""
+    """The tensors, and the `notes` that were written with them."""
     with open_tensors(Path(path)) as file:
         header = file.metadata() or {}
         check_format(Path(path), header, name, version)

@@ -105,3 +105,12 @@ def test_template_environment_and_generation_call():
     assert environment.from_string("{{ x | tojson }}").render(x="é<") == '"é<"'  # Jinja's own would escape both
     block = environment.parse("{% generation %}a{% endgeneration %}").find(nodes.CallBlock)
     assert block.call.node.name == compat.GENERATION_CALL
+
+
+@pytest.mark.filterwarnings("error")
+def test_enable_activation_checkpointing():
+    model, calls = tiny_model("mixtral").train(), []
+    compat.enable_activation_checkpointing(model, use_reentrant=False)
+    model.model.layers[0].input_layernorm.register_forward_hook(lambda *_: calls.append(1))
+    model(torch.arange(4)[None], use_cache=False).logits.sum().backward()
+    assert len(calls) == 2

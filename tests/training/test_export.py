@@ -157,7 +157,7 @@ def test_a_temporary_source_may_go(source, tmp_path):
 
 @pytest.mark.parametrize("seen_in_time", [True, False], ids=["adapters first", "source lost first"])
 def test_a_large_source_that_has_gone_or_changed(source, tmp_path, seen_in_time, monkeypatch):
-    monkeypatch.setattr(origin, "_MOST_KEPT", 0)
+    monkeypatch.setattr(origin, "_MAX_KEPT", 0)
     model, out = load(shutil.copytree(source, tmp_path / "copy")), tmp_path / "out"
     if seen_in_time:
         add_lora(model, 2)

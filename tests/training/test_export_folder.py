@@ -87,7 +87,7 @@ def test_at_every_moment_the_folder_holds_one_whole_model(tmp_path, new):
 
 
 def _flip_at(operation, folder, seed):
-    """In a shard of the draft, counting the operations that come while it has one."""
+    """In a shard of the staged export, counting the operations that come while it has one."""
     numbers = itertools.count()
 
     def damage(needs_room):

@@ -73,9 +73,20 @@ class ChatTemplate:
         """`prompt` adds the generation prompt."""
         return self._render(messages, tools, prompt, self._form, lambda _, text: text)
 
-    def tagged(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> Tagged:
+    def tagged(
+        self, messages: list[Message], tools: Any = None, prompt: bool = False, form: _Format | None = None
+    ) -> Tagged:
         """Render with tags. The result serves only for checks, since a template may test how a string starts."""
-        return self._tagged(messages, tools, prompt, self._form)
+        parts: list[Part] = []
+
+        def enclose(part: Part, text: str) -> str:
+            if not (core := text.strip()):
+                return text
+            parts.append(part)
+            start = len(text) - len(text.lstrip())
+            return text[:start] + tag(2 * len(parts) - 2) + core + tag(2 * len(parts) - 1) + text[start + len(core) :]
+
+        return Tagged(self._render(messages, tools, prompt, form or self._form, enclose), parts)
 
     def probe(self, *messages: Message, prompt: bool = False) -> Tagged | None:
         """None if the template refuses the chat."""
@@ -124,7 +135,7 @@ class ChatTemplate:
     def _form(self) -> _Format:
         def fits(form: _Format, message: Message) -> bool:
             try:
-                tagged = self._tagged([USER, message], None, False, form)
+                tagged = self.tagged([USER, message], form=form)
             except ValueError:
                 return False
             # Given a format that it does not expect, a template may print the Python object.
@@ -133,18 +144,6 @@ class ChatTemplate:
         text_parts = not fits(_Format(), ANSWER) and fits(_Format(text_parts=True), ANSWER)
         forms = [_Format(text_parts, null, as_json) for null in (False, True) for as_json in (False, True)]
         return next((form for form in forms if fits(form, CALL)), forms[0])
-
-    def _tagged(self, messages: list[Message], tools: Any, prompt: bool, form: _Format) -> Tagged:
-        parts: list[Part] = []
-
-        def enclose(part: Part, text: str) -> str:
-            if not (core := text.strip()):
-                return text
-            parts.append(part)
-            start = len(text) - len(text.lstrip())
-            return text[:start] + tag(2 * len(parts) - 2) + core + tag(2 * len(parts) - 1) + text[start + len(core) :]
-
-        return Tagged(self._render(messages, tools, prompt, form, enclose), parts)
 
     def _render(
         self, messages: list[Message], tools: Any, prompt: bool, form: _Format, enclose: Callable[[Part, str], str]

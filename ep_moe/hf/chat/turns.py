@@ -4,6 +4,7 @@ The trace says which output belongs to which message, and probes show how the te
 check, the turns are also found in the tagged chat: each must hold all strings of its message, and none of another.
 """
 
+import os
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
@@ -218,8 +219,7 @@ class TurnFinder:
 
     def _added_prompt(self) -> str:
         without, prompt = (self._template.render([USER], prompt=on).text for on in (False, True))
-        shared = next((at for at, pair in enumerate(zip(without, prompt, strict=False)) if len(set(pair)) > 1), None)
-        return prompt[len(without) if shared is None else shared :]
+        return prompt.removeprefix(os.path.commonprefix([without, prompt]))  # noqa: RUF071 (they are no paths)
 
     def _answer_span(self, messages: list[Message], probe: Tagged, index: int) -> Span | None:
         try:

@@ -1,1 +1,1 @@
-"""Checkpoints that load at any world size."""
+"""`save_checkpoint` and `load_checkpoint`: training checkpoints that load at any world size."""

@@ -1,4 +1,4 @@
-"""The checksums of a checkpoint's files, which the ranks share the work of writing and checking."""
+"""Writes and checks the SHA-256 of a checkpoint's files, with the reading split between the ranks."""
 
 import zipfile
 import zlib
@@ -20,8 +20,8 @@ def write_checksums(folder: Path, written: Iterable[Path], group: Group) -> None
     with fail_together(group):
         for path in own:
             flush(path)
-    shares = all_gather_object(dict(zip((path.name for path in own), file_digests(own, group), strict=True)), group)
-    digests = dict(sorted(item for share in shares for item in share.items()))
+    by_rank = all_gather_object(dict(zip((path.name for path in own), file_digests(own, group), strict=True)), group)
+    digests = dict(sorted(item for theirs in by_rank for item in theirs.items()))
     with fail_together(group):
         if is_first(group):
             if unseen := [name for name in digests if not (folder / name).is_file()]:

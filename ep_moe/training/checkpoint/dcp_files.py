@@ -1,4 +1,4 @@
-"""Writes and reads the tensors of a state with torch.distributed.checkpoint, and runs nothing that its files name."""
+"""Writes and reads tensors with torch.distributed.checkpoint (DCP). Reading runs no code from the files."""
 
 import io
 import pickle
@@ -39,14 +39,14 @@ def write_state(folder: Path, tensors: dict[str, Tensor], group: Group) -> list[
     try:
         with _quietly(), nullcontext() if group is None else on_own_gpu(group):
             dcp.save(tensors, storage_writer=_Writer(folder, group), process_group=group, no_dist=group is None)
-    except dcp.CheckpointException as error:  # which is no Exception
+    except dcp.CheckpointException as error:  # a BaseException, which callers would not catch
         raise OSError(f"cannot save the checkpoint '{folder.parent}': {_first_failure(error)}") from error
     rank = 0 if group is None else group.rank()
     return [*folder.glob(f"__{rank}_*.distcp"), *([folder / _INDEX] if is_first(group) else [])]
 
 
 def read_index(folder: Path) -> Metadata:
-    """torch would unpickle it without limits."""
+    """Unpickle DCP's metadata with an allowlist of classes. torch itself would load any pickle."""
     try:
         with (folder / _INDEX).open("rb") as file:
             index = _IndexUnpickler(file).load()
@@ -61,7 +61,7 @@ def read_index(folder: Path) -> Metadata:
 
 
 def check_parts(folder: Path, index: Metadata, group: Group) -> None:
-    """For version 1, which has no checksums: check this rank's share of the stored parts by their own CRCs."""
+    """For version 1, which has no checksums: the ranks split the stored tensors, and check their CRCs."""
     rank, world = (0, 1) if group is None else (group.rank(), group.size())
     for place in list(index.storage_data.values())[rank::world]:
         with (folder / place.relative_path).open("rb") as file:

@@ -15,7 +15,7 @@ PREFIX = "optimizer/"
 
 
 def describe_optimizer(model: nn.Module, optimizer: Optimizer) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """Its tensors, under `optimizer/<parameter>/<entry>`, and everything else."""
+    """The optimizer's tensors, keyed `optimizer/<parameter>/<entry>`, and a description of the rest."""
     groups = _named_groups(model, optimizer)
     tensors: dict[str, Tensor] = {}
     values: dict[str, Any] = {}
@@ -67,7 +67,7 @@ def restore_optimizer(
     for saved, own, group in zip(
         description["groups"], optimizer.param_groups, _named_groups(model, optimizer), strict=True
     ):
-        # How the update is computed suits the machine, and is no part of the training state.
+        # These choose an implementation for this machine, so the new optimizer keeps its own.
         machine = {key: own[key] for key in ("foreach", "fused", "capturable", "param_names") if key in own}
         groups.append(saved | machine | {"params": list(group)})
     optimizer.load_state_dict({"state": state, "param_groups": groups})

@@ -1,4 +1,4 @@
-"""Checkpoints that load at any world size: a model's and an optimizer's tensors, and the plain values beside them."""
+"""Saves and loads a checkpoint: the tensors of a model and an optimizer through DCP, and the rest in one file."""
 
 import io
 import os
@@ -20,7 +20,7 @@ from ep_moe.training.balance import reset_load
 from ep_moe.training.checkpoint.checksums import CHECKSUMS, check_archive, check_checksums, write_checksums
 from ep_moe.training.checkpoint.dcp_files import check_parts, read_index, read_state, write_state
 from ep_moe.training.checkpoint.optimizer_state import PREFIX, describe_optimizer, empty_state, restore_optimizer
-from ep_moe.training.checkpoint.state_folders import named_state, new_state
+from ep_moe.training.checkpoint.state_folders import current_state, new_state
 
 _OBJECTS = "objects.pt"
 
@@ -70,7 +70,7 @@ def load_checkpoint(path: str | os.PathLike, model: nn.Module, optimizer: Optimi
     source, group = f"the checkpoint '{path}'", training_group(model)
     with fail_together(group):
         check_can_load(model)
-        folder = named_state(path)
+        folder = current_state(path)
     if has_checksums := any(all_gather_object((folder / CHECKSUMS).exists(), group)):
         check_checksums(folder, group)
     with fail_together(group):
@@ -84,7 +84,7 @@ def load_checkpoint(path: str | os.PathLike, model: nn.Module, optimizer: Optimi
             raise ValueError(
                 f"{source} has the adapters {objects['adapters']}, but the model has {adapter_settings(model)}"
             )
-        selection_biases(model)  # widens them, or the stored ones would be rounded
+        selection_biases(model)  # casts them to fp32, or loading would round the stored ones
         state = model.state_dict()
         tensors = {plain_name(key): value for key, value in state.items() if isinstance(value, Tensor)}
         tensors = {key: tensor for key, tensor in tensors.items() if key not in objects["left_out"]}

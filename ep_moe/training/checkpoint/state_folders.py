@@ -1,6 +1,6 @@
 """The folder of a checkpoint: `checkpoint.json`, and the one `state-*` folder that it names.
 
-A save writes a new state folder and then replaces the JSON file, so at every moment one whole state is named.
+A save writes a new state folder and then replaces the JSON file, so that file always names a complete state.
 """
 
 import re
@@ -26,7 +26,7 @@ def has_checkpoint(path: Path) -> bool:
 
 @contextmanager
 def new_state(path: Path, group: Group) -> Iterator[Path]:
-    """Yield an empty folder, which is the checkpoint after the block. If the block raises, it must on all ranks."""
+    """Yield an empty folder, which becomes the checkpoint after the block. If one rank raises in it, all must."""
     check_same("the checkpoint's path", str(path), group)
     folder = path / all_gather_object(f"state-{uuid.uuid4().hex}", group)[0]
     with ExitStack() as stack:
@@ -35,7 +35,7 @@ def new_state(path: Path, group: Group) -> Iterator[Path]:
                 stack.enter_context(locked_folder(path))
                 remove_orphans(path)
                 stack.callback(remove_orphans, path)
-                _mark_of(folder).touch()
+                _marker_of(folder).touch()
                 flush(path)
                 folder.mkdir()
         yield folder
@@ -49,23 +49,23 @@ def new_state(path: Path, group: Group) -> Iterator[Path]:
 
 
 def remove_orphans(path: Path) -> None:
-    """Remove what saves left beside the named state, and refuse a folder in which that cannot be told."""
+    """Remove old and unfinished states. Raises if there is a finished one but no JSON file to say which is current."""
     states = {folder for folder in path.glob("state-*") if _STATE.fullmatch(folder.name)}
     if has_checkpoint(path):
         states.remove(_read_manifest(path)[0])
-    elif unnamed := sorted(folder.name for folder in states if not _mark_of(folder).exists()):
+    elif unnamed := sorted(folder.name for folder in states if not _marker_of(folder).exists()):
         raise ValueError(
             f"'{path}' holds {unnamed[0]}, but no {_MANIFEST}: bring that file back, or move the folder away"
         )
     for folder in states:
         shutil.rmtree(folder, ignore_errors=True)  # NFS keeps a file that another machine still has open
-    for mark in path.glob(".state-*.unfinished"):
-        if has_checkpoint(path) or not (path / mark.stem[1:]).exists():
-            mark.unlink()
+    for marker in path.glob(".state-*.unfinished"):
+        if has_checkpoint(path) or not (path / marker.stem[1:]).exists():
+            marker.unlink()
 
 
-def named_state(path: Path) -> Path:
-    """The state's folder, once all its files are there with their sizes."""
+def current_state(path: Path) -> Path:
+    """The current state's folder, after checking that its files exist and have the right sizes."""
     if not has_checkpoint(path):
         raise FileNotFoundError(f"'{path}' holds no checkpoint: it has no {_MANIFEST}")
     folder, sizes = _read_manifest(path)
@@ -88,6 +88,6 @@ def _read_manifest(path: Path) -> tuple[Path, dict[str, Any]]:
     return path / state, sizes
 
 
-def _mark_of(folder: Path) -> Path:
-    """Tells a first save that was killed from a whole state that has lost its JSON file."""
+def _marker_of(folder: Path) -> Path:
+    """This file distinguishes a first save that was killed from a complete state that has lost its JSON file."""
     return folder.with_name(f".{folder.name}.unfinished")

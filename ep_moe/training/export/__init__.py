@@ -1,1 +1,1 @@
-"""Folders that stock transformers loads."""
+"""`export_pretrained`, which writes a folder that stock transformers loads."""

@@ -25,27 +25,27 @@ def save_config(model: Any, origin: Origin | None, dtype: torch.dtype, untied: b
     config.architectures = _architectures(model, origin)
     for part in (config, config.get_text_config()) if untied else ():
         part.tie_word_embeddings = False
-    for part in _parts(config):
+    for part in _all_configs(config):
         part.dtype = dtype
         for name in _DROPPED:
             vars(part).pop(name, None)
     if origin is None or _settings(config) != _settings(origin.config):
         config.save_pretrained(folder)
-    else:  # in the source's own words, which other programs may need
+    else:  # keep the source's own keys and spelling, which other programs may need
         settings = json.loads(origin.files["config.json"])
-        _update(settings, config, None if dtype == dtype_of(origin.config) else str(dtype).removeprefix("torch."))
+        _update_json(settings, config, None if dtype == dtype_of(origin.config) else str(dtype).removeprefix("torch."))
         (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
 
 def save_processor(origin: Origin, folder: Path) -> None:
-    """After the tokenizer, whose chat template replaces the processor's."""
+    """Call it after saving the tokenizer, whose chat template replaces the processor's."""
     skipped = {"config.json", *(["chat_template.json"] if (folder / "chat_template.jinja").exists() else [])}
     for name in origin.files.keys() - skipped:
         (folder / name).write_bytes(origin.files[name])
 
 
 def generation_config(model: Any, tokenizer: Any, stop_token_ids: Iterable[int]) -> Any:
-    """The model's, stopping at these tokens too. None for a model that does not generate."""
+    """The model's generation config, with these stop tokens added. None for a model that does not generate."""
     text_config = model.config.get_text_config()
     added = [*stop_token_ids, *_as_list(getattr(tokenizer, "eos_token_id", None))]
     for token in added:
@@ -61,7 +61,7 @@ def generation_config(model: Any, tokenizer: Any, stop_token_ids: Iterable[int])
 
 
 def _architectures(model: Any, origin: Origin | None) -> list[str]:
-    """The source's, by which other programs know it, unless that was a bare model or a classifier."""
+    """Keep the source's, by which other programs recognize it, unless that was a bare model or a classifier."""
     names = (origin and origin.config.architectures) or []
     generating = [name for name in names if not name.endswith(("Model", "Classification", "QuestionAnswering"))]
     return generating or [type(model).__name__.removeprefix("FSDP")]
@@ -71,13 +71,13 @@ def _as_list(ids: Any) -> list[int]:
     return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
 
 
-def _parts(config: Any) -> list[Any]:
+def _all_configs(config: Any) -> list[Any]:
     inner = [part for name in config.sub_configs if (part := getattr(config, name, None)) is not None]
-    return [config, *(each for part in inner for each in _parts(part))]
+    return [config, *(each for part in inner for each in _all_configs(part))]
 
 
 def _settings(config: Any) -> Any:
-    """Those that say what the model computes."""
+    """The settings that decide what the model computes."""
 
     def kept(settings: Any) -> Any:
         if not isinstance(settings, dict):
@@ -88,11 +88,11 @@ def _settings(config: Any) -> Any:
     return kept(config.to_dict())
 
 
-def _update(settings: dict[str, Any], config: Any, dtype: str | None) -> None:
+def _update_json(settings: dict[str, Any], config: Any, dtype: str | None) -> None:
     for name in _DROPPED:
         settings.pop(name, None)
     if dtype is not None:
         settings |= dict.fromkeys([name for name in ("dtype", "torch_dtype") if name in settings] or ["dtype"], dtype)
     for name in config.sub_configs:
         if isinstance(settings.get(name), dict):
-            _update(settings[name], getattr(config, name), dtype)
+            _update_json(settings[name], getattr(config, name), dtype)

@@ -1,8 +1,8 @@
-"""Replaces the model in a folder in one step, and deletes only what an export wrote.
+"""Atomically replaces the model in a folder, and deletes only what an export wrote.
 
 A model is many files, and the folder itself may be a mount point that cannot be renamed. So each name first becomes a
-symbolic link through `current`, which leads to the old files. One rename points `current` at the new ones, and those
-then take the links' places. Wherever a kill stops this, all names lead to one model, and the next export finishes.
+symbolic link through `current`, which points at the old files. One rename points `current` at the new files, which then
+replace the links. Wherever a kill stops this, all names lead to the same model, and the next export cleans up.
 """
 
 import errno
@@ -18,24 +18,15 @@ from torch import Tensor
 
 from ep_moe._utils.files import flush, locked_folder, read_json, write_json
 from ep_moe.hf.files import checksum
-from ep_moe.hf.hub import INDEX, SINGLE_FILE
+from ep_moe.hf.hub import INDEX, SINGLE_FILE, TOKENIZER_FILES
 from ep_moe.hf.manifest import FORMAT, MANIFEST, VERSION, file_checksum, is_inside, read_manifest
 
 _WORK = ".export.partial"
 _CONFIG = "config.json"
-# transformers reads each of these if it is there, also beside the files of another tokenizer.
-_TOKENIZER_FILES = (
-    "tokenizer_config.json",
-    "tokenizer.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-)
 
 
-class Draft:
-    """The files of the next export. They are written to `path`, and the shards through `add_shard`."""
+class StagedExport:
+    """An export that is not visible yet. Write its files to `path`, add its shards, and then publish it."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self.path = folder, folder / _WORK / "new"
@@ -56,7 +47,7 @@ class Draft:
         self._size += sum(tensor.nbytes for tensor in tensors.values())
 
     def publish(self, keep_others: bool) -> None:
-        """`keep_others` keeps what the older export wrote beside its weights, unless this one has it too."""
+        """`keep_others` keeps what the previous export wrote beside its weights, unless this one replaces it."""
         checksums: dict[str, int] = {}
         weight_map: dict[str, str] = {}
         for number, (keys, known) in enumerate(self._shards):
@@ -73,50 +64,51 @@ class Draft:
         for name in new:
             shutil.copymode(self.path / INDEX, self.path / name)  # safetensors lets only their owner read its files
         written = _written_by_export(self._folder)
-        older = {SINGLE_FILE, *_shards(self._folder), *(_TOKENIZER_FILES if "tokenizer_config.json" in new else ())}
-        older = {name for name in {*older, *new, *(() if keep_others else written)} if (self._folder / name).is_file()}
-        self._set_aside(older - written, checksums)
+        # transformers would mix the files of an old tokenizer into the new one.
+        old_tokenizer = TOKENIZER_FILES if "tokenizer_config.json" in new else ()
+        names = {SINGLE_FILE, *_shards(self._folder), *old_tokenizer, *new, *(() if keep_others else written)}
+        replaced = {name for name in names if (self._folder / name).is_file()}
+        self._set_aside(replaced - written, checksums)
         for name in _files(self.path):
             flush(self.path / name)
-        _replace(self._folder, older)
+        _swap_in(self._folder, replaced)
 
     def _set_aside(self, names: set[str], checksums: dict[str, int]) -> None:
-        """The user's own files that are in the way go to a subfolder, unless the export has the very same."""
+        """Keep the user's own files that are in the way in `replaced-N`, unless the export has an identical file."""
         folders = (self._folder / f"replaced-{number}" for number in itertools.count(1))
         aside = next(folder.name for folder in folders if not folder.is_file() and not any(folder.glob("*")))
         is_model = any(name.endswith(".safetensors") for name in names)
         for name in names:
             file, kept = self._folder / name, self.path / aside / name
             if name.endswith(".safetensors"):
-                _keep(file, kept)
+                _keep_as(file, kept)
             elif is_model or file_checksum(file) != checksums.get(name):
                 kept.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(file, kept)
 
 
 @contextmanager
-def drafting(folder: Path) -> Iterator[Draft]:
-    """Lock `folder`, and clear what a killed export left in it."""
+def stage_export(folder: Path) -> Iterator[StagedExport]:
+    """Lock `folder`, and clean up after an export that was killed in it."""
     with locked_folder(folder):
-        _settle(folder)
-        _check_replaceable(folder)
+        _resolve_links(folder)
+        if (folder / "adapter_config.json").exists():
+            raise ValueError(
+                f"'{folder}' holds PEFT adapters, which transformers would add to the export: choose another"
+            )
+        read_manifest(folder)  # refuses the export of a newer release
         try:
-            draft = Draft(folder)
-            draft.path.mkdir(parents=True)
+            staged = StagedExport(folder)
+            staged.path.mkdir(parents=True)
             if (folder / _CONFIG).exists():
                 _check_links(folder)
-            yield draft
+            yield staged
         finally:
-            _settle(folder)
-
-
-def _check_replaceable(folder: Path) -> None:
-    if (folder / "adapter_config.json").exists():
-        raise ValueError(f"'{folder}' holds PEFT adapters, which transformers would add to the export: choose another")
-    read_manifest(folder)
+            _resolve_links(folder)
 
 
 def _check_links(folder: Path) -> None:
+    """Create `current`, and fail before any weights are written if the file system has no links."""
     work = folder / _WORK
     try:
         (work / "current").symlink_to("old")
@@ -132,7 +124,7 @@ def _check_links(folder: Path) -> None:
 
 
 def _written_by_export(folder: Path) -> set[str]:
-    """A file that was edited since is the user's, but for the configs."""
+    """The files that an export may delete. One that was edited since counts as the user's, except for the configs."""
     known, index = read_manifest(folder), folder / INDEX
     names = {MANIFEST}
     # Some exports have no manifest. They all indent their index by one space, and transformers does by two.
@@ -155,16 +147,16 @@ def _files(folder: Path) -> list[str]:
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir())
 
 
-def _replace(folder: Path, older: set[str]) -> None:
+def _swap_in(folder: Path, replaced: set[str]) -> None:
     work = folder / _WORK
     new = _files(work / "new")
-    for name in {*older, *new}:
+    for name in {*replaced, *new}:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-    if not (folder / _CONFIG).exists():  # no model to keep, and none loads until the config is there
+    if not (folder / _CONFIG).exists():  # there is no model to protect, and none loads until the config is there
         first = [name for name in new if name.startswith("replaced-")]
         for name in first:
             (work / "new" / name).replace(folder / name)
-        for name in older:
+        for name in replaced:
             (folder / name).unlink()
         for name in sorted({*new} - {*first, _CONFIG}, key=lambda name: name != MANIFEST):
             (work / "new" / name).replace(folder / name)
@@ -173,10 +165,10 @@ def _replace(folder: Path, older: set[str]) -> None:
         flush(folder)
         return
 
-    names = sorted({*older, *new})
+    names = sorted({*replaced, *new})
     (work / "old").mkdir(exist_ok=True)
-    for name in older:
-        _keep(folder / name, work / "old" / name)
+    for name in replaced:
+        _keep_as(folder / name, work / "old" / name)
     for directory in (work / "old", work / "new", work):
         flush(directory)
     for name in names:
@@ -186,8 +178,8 @@ def _replace(folder: Path, older: set[str]) -> None:
     flush(work)
 
 
-def _keep(file: Path, kept: Path) -> None:
-    """Give `file` a second name."""
+def _keep_as(file: Path, kept: Path) -> None:
+    """Link `kept` to the content of `file`."""
     kept.parent.mkdir(parents=True, exist_ok=True)
     if file.is_symlink():
         kept.symlink_to(file.resolve())
@@ -204,8 +196,8 @@ def _link(work: Path, path: Path, target: str) -> None:
     (work / "link").replace(path)
 
 
-def _settle(folder: Path) -> None:
-    """Turn the links back into files, whichever model they lead to, and remove the other model."""
+def _resolve_links(folder: Path) -> None:
+    """Turn the links back into files, whichever model they point at, and remove the other model."""
     work = folder / _WORK
     if not work.exists():
         return
@@ -217,5 +209,5 @@ def _settle(folder: Path) -> None:
             else:
                 path.unlink()
     flush(folder)
-    # On NFS, an old file that a program still has open cannot go yet.
+    # On NFS, a file that a program still has open cannot be removed yet.
     shutil.rmtree(work, ignore_errors=True)

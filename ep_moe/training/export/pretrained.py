@@ -11,15 +11,16 @@ from torch import nn
 
 from ep_moe._utils.checks import FLOAT_DTYPES, check_choice
 from ep_moe._utils.files import explain_write_errors
+from ep_moe.hf.documents import transformers_model
 from ep_moe.hf.origin import Origin, SourceLostError, note_origin, origin_of
 from ep_moe.moe.module_state import state_of
 from ep_moe.parallel.collectives import Group, fail_together, is_first
 from ep_moe.sharding.state import group_of
 from ep_moe.training.export.config import generation_config, save_config, save_processor
-from ep_moe.training.export.folder import Draft, drafting
+from ep_moe.training.export.folder import StagedExport, stage_export
 from ep_moe.training.export.weights import Weights
 
-_RESCUED = "trained-only"
+_FALLBACK = "trained-only"  # the subfolder for the trained weights, if the rest of their checkpoint is lost
 
 
 def export_pretrained(
@@ -39,52 +40,50 @@ def export_pretrained(
     not load of its checkpoint is carried over, from the folder `source` if that checkpoint has moved.
     """
     path, source = Path(path), None if source is None else Path(source)
-    group, draft, origin, lost = group_of(model), None, None, None
+    group, staged, origin, lost = group_of(model), None, None, None
     with ExitStack() as stack:
         with fail_together(group), explain_write_errors(path):
             check_choice("dtype", dtype, (None, *FLOAT_DTYPES))
             if source is not None and not carry_over:
                 raise ValueError(f"source is '{source}', but carry_over is False")
-            inner = _transformers_model(model)
+            inner = _unwrap(model)
             note_origin(inner)
             try:
                 origin = origin_of(inner, source) if carry_over and is_first(group) else None
-            except SourceLostError as error:  # it may end the program, which must not cost the training
-                lost, path = error, path / _RESCUED
-            weights = Weights(inner, dtype, origin.wide if origin else {})
+            except SourceLostError as error:  # save the trained weights first, since the error may end the program
+                lost, path = error, path / _FALLBACK
+            weights = Weights(inner, dtype, origin.stored_in_fp32 if origin else {})
             generation = generation_config(inner, tokenizer, stop_token_ids)
             if is_first(group):
-                onto_source = _is_source(path, inner, source)
+                sources = (source, getattr(state_of(inner).origin, "folder", None))
+                onto_source = any(folder and folder.resolve() == path.resolve() for folder in sources)
                 if onto_source and (weights.has_adapters or not carry_over):
                     raise ValueError(f"the export would lose the base model in '{path}': choose another folder")
-                draft = stack.enter_context(drafting(path))
+                staged = stack.enter_context(stage_export(path))
                 for tensors in origin.unloaded_tensors(source) if origin else ():
-                    draft.add_shard(tensors)
+                    staged.add_shard(tensors)
         for names in weights.by_layer:
-            _write_layer(weights, names, draft, group, path)
+            _write_layer(weights, names, staged, group, path)
         with fail_together(group), explain_write_errors(path):
-            if draft is not None:
-                save_config(inner, origin, weights.dtype, weights.untied, draft.path)
+            if staged is not None:
+                save_config(inner, origin, weights.dtype, weights.untied, staged.path)
                 if generation is not None:
                     # Not its save_pretrained, which refuses some settings that published models have.
-                    generation.to_json_file(draft.path / "generation_config.json")
+                    generation.to_json_file(staged.path / "generation_config.json")
                 if tokenizer is not None:
-                    tokenizer.save_pretrained(draft.path)
+                    tokenizer.save_pretrained(staged.path)
                 if origin is not None:
-                    _check_names(inner, origin, draft.keys | weights.left_out)
-                    save_processor(origin, draft.path)
-                draft.publish(keep_others=onto_source)
+                    _check_names(inner, origin, staged.keys | weights.left_out)
+                    save_processor(origin, staged.path)
+                staged.publish(keep_others=onto_source)
                 stack.close()
             if lost is not None:
                 raise FileNotFoundError(f"{lost}. For now, what training loaded is in '{path}'") from lost
 
 
-def _transformers_model(model: nn.Module) -> Any:
-    """The model inside wrappers such as torch.compile's, PEFT's or DeepSpeed's engine."""
-    from transformers import PreTrainedModel
-
-    inner = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
-    if inner is None:
+def _unwrap(model: nn.Module) -> Any:
+    """The transformers model inside wrappers such as torch.compile's, PEFT's or DeepSpeed's engine."""
+    if (inner := transformers_model(model)) is None:
         raise TypeError(f"model is a {type(model).__name__}, expected a transformers model: use save_checkpoint")
     inside = set(inner.parameters())
     if outside := [name for name, parameter in model.named_parameters() if parameter not in inside]:
@@ -95,26 +94,21 @@ def _transformers_model(model: nn.Module) -> Any:
     return inner
 
 
-def _is_source(path: Path, model: Any, source: Path | None) -> bool:
-    folders = [source, getattr(state_of(model).origin, "folder", None)]
-    return any(folder is not None and folder.resolve() == path.resolve() for folder in folders)
-
-
-def _write_layer(weights: Weights, names: list[str], draft: Draft | None, group: Group, path: Path) -> None:
+def _write_layer(weights: Weights, names: list[str], staged: StagedExport | None, group: Group, path: Path) -> None:
     layer, failure = {}, None
     for name in names:
         gathered = weights.gather(name)
         try:
-            if draft is not None and failure is None:
+            if staged is not None and failure is None:
                 layer[name] = weights.finish(name, *gathered)
-        except Exception as error:  # the other ranks go on gathering this layer
+        except Exception as error:  # raised below, as the other ranks go on gathering this layer
             failure = error
         del gathered
     with fail_together(group), explain_write_errors(path):
         if failure is not None:
             raise failure
-        if draft is not None:
-            draft.add_shard(weights.as_on_disk(layer))
+        if staged is not None:
+            staged.add_shard(weights.as_on_disk(layer))
 
 
 def _check_names(model: Any, origin: Origin, written: set[str]) -> None:

@@ -16,31 +16,31 @@ from ep_moe.sharding.state import Adapter, adapter_names, adapters_by_matrix, lo
 
 
 class Weights:
-    """Names are the family's, in memory. `wide` is that of the model's `Origin`."""
+    """Tensors go by their names in the transformers model, without wrappers. `stored_in_fp32` comes from `Origin`."""
 
-    def __init__(self, model: Any, dtype: torch.dtype | None, wide: dict[str, Tensor]) -> None:
-        self._model, self._wide = model, wide
+    def __init__(self, model: Any, dtype: torch.dtype | None, stored_in_fp32: dict[str, Tensor]) -> None:
+        self._model, self._stored_in_fp32 = model, stored_in_fp32
         state = logical_state(model)
         parameters = {plain_name(name): p for name, p in model.named_parameters(remove_duplicate=False)}
         if meta := [name for name, tensor in state.items() if tensor.is_meta]:
             raise ValueError(f"{meta[0]} is on the meta device, and has no values to export")
         self._entries = {parameter: state[name] for name, parameter in parameters.items() if name in state}
-        ours = set(adapter_names(model))
-        names = family_names(model, [name for name in state if name not in ours])
+        adapters = set(adapter_names(model))
+        names = family_names(model, [name for name in state if name not in adapters])
         self._state = {own: state[name] for name, own in names.items()}
         self._parameters = {own: parameters[name] for name, own in names.items() if name in parameters}
         self._own_dtype = max(self._parameters.values(), key=Tensor.numel).dtype
         self.dtype = dtype or self._own_dtype
-        self._precise = list(dtype_plan(model, self.dtype))
+        self._fp32_patterns = list(dtype_plan(model, self.dtype))
 
         self._merges: Any = merges_by_weight(model)
         for name, adapter in adapters_by_matrix(model, parameters).items():
             self._merges[names[name]].append(functools.partial(_merge, adapter))
         self.has_adapters = bool(self._merges)
-        if strays := self._merges.keys() - self._state.keys():
-            raise ValueError(f"an adapter changes {min(strays)}, which the model does not store")
+        if unknown := self._merges.keys() - self._state.keys():
+            raise ValueError(f"an adapter changes {min(unknown)}, which the model does not store")
 
-        # A config ties all of its pairs or none. An adapter on one side of a pair parts it.
+        # A config ties all of its pairs of weights or none. An adapter on one side of a pair unties it.
         pairs = [pair for pair in model.get_expanded_tied_weights_keys(True).items() if {*pair} <= self._state.keys()]
         self.untied = any(
             self._parameters.get(first) is not self._parameters.get(second) or {first, second} & self._merges.keys()
@@ -54,16 +54,16 @@ class Weights:
         self.by_layer = list(layers.values())
 
     def gather(self, name: str) -> tuple[Tensor, list[Update]]:
-        """Every rank calls it."""
+        """The full tensor, and the adapters' updates to merge into it. Every rank calls it."""
         tensor = whole_value(self._state[name], self._parameters.get(name))
         return tensor, [merge(self._fetch) for merge in self._merges.get(name, ())]
 
     def finish(self, name: str, tensor: Tensor, updates: list[Update]) -> Tensor:
-        """What `gather` returned, as it is stored."""
-        parameter, stored = self._parameters.get(name), self._wide.get(name)
+        """Merge and cast what `gather` returned. Only the rank that writes calls it."""
+        parameter, stored = self._parameters.get(name), self._stored_in_fp32.get(name)
         if stored is not None and not updates and torch.equal(stored.to(self._state[name].dtype), tensor.cpu()):
             return stored  # loading rounded it, and training left it alone
-        if stored is not None or (parameter is not None and any(re.search(p, name) for p in self._precise)):
+        if stored is not None or (parameter is not None and any(re.search(p, name) for p in self._fp32_patterns)):
             dtype = torch.promote_types(self._state[name].dtype, torch.float32)
         else:
             dtype = self.dtype if parameter is not None and parameter.dtype == self._own_dtype else tensor.dtype

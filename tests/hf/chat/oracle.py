@@ -186,21 +186,21 @@ def _check_whole(name, messages, tools, date):
             needed.append(f"n{len(needed)}n")
         return text + needed[-1] if text.strip() else text
 
-    twins = []
+    copies = []
     for at, message in enumerate(messages):
-        twin, last = dict(message), at == len(messages) - 1
+        copied, last = dict(message), at == len(messages) - 1
         if not (name.startswith("gptoss") and "tool_calls" in message and not last):  # it counts as reasoning
-            twin["content"] = numbered(message["content"])
+            copied["content"] = numbered(message["content"])
         if last and message.get("weight", 1) and "reasoning_content" in message:
-            twin["reasoning_content"] = numbered(message["reasoning_content"])
+            copied["reasoning_content"] = numbered(message["reasoning_content"])
         if "tool_calls" in message:
-            twin["tool_calls"] = [
-                call | {"function": _changed(call["function"], numbered)} for call in twin["tool_calls"]
+            copied["tool_calls"] = [
+                call | {"function": _changed(call["function"], numbered)} for call in copied["tool_calls"]
             ]
-        twins.append(twin)
+        copies.append(copied)
     if tools and not is_one_of(name, "deepseekv3* deepseek_r1*"):  # which expect them in the system message
         tools = [tool | {"function": tool["function"] | {"name": numbered(tool["function"]["name"])}} for tool in tools]
-    text = _render(name, twins, tools, date)
+    text = _render(name, copies, tools, date)
     if lost := [word for word in needed if word not in text]:
         raise Refused(lost)
 

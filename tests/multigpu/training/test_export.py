@@ -139,7 +139,7 @@ def test_adapter_files_hold_whatever_else_was_trained(run_ranks, tmp_path, backe
 
 def _failures(device, folder):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("ep_moe.hf.origin._MOST_KEPT", 0)  # as if its other tensors were too large to keep
+        patch.setattr("ep_moe.hf.origin._MAX_KEPT", 0)  # as if its other tensors were too large to keep
         model = ep_moe.from_pretrained(folder / "in")
     ep_moe.export_pretrained(model, folder / "out")
     if dist.get_rank() == 0:
