@@ -16,7 +16,7 @@ from ep_moe.training import pretrained
 from tests.marks import slow_on_cpu
 from tests.stand_in_hub import NAME, connect
 from tests.tiny_models import FAMILIES, randomize, tiny_config, tiny_model
-from tests.training.exports import rewrite, save_multimodal, settings, stored
+from tests.training.export.folders import rewrite, save_multimodal, settings, stored
 from tests.training.models import (
     adamw,
     assert_equal,

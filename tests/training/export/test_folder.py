@@ -17,7 +17,7 @@ from ep_moe import export_pretrained
 from tests.faults import at_each_file_operation, contents, fill_disk_at, flip, kill_at
 from tests.processes import run_processes
 from tests.tiny_models import byte_tokenizer, tiny_model
-from tests.training.exports import assert_same_bits, stored
+from tests.training.export.folders import assert_same_bits, stored
 from tests.training.models import FIXTURES, weights_of
 
 load = transformers.AutoModelForCausalLM.from_pretrained

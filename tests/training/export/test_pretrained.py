@@ -12,7 +12,15 @@ from ep_moe._utils.rounding import round_stochastically
 from ep_moe.hf import origin
 from tests.stand_in_hub import NAME
 from tests.tiny_models import END, VOCAB, byte_tokenizer, tiny_model
-from tests.training.exports import PROCESSOR, assert_same_bits, rewrite, save_multimodal, settings, share_kept, stored
+from tests.training.export.folders import (
+    PROCESSOR,
+    assert_same_bits,
+    rewrite,
+    save_multimodal,
+    settings,
+    share_kept,
+    stored,
+)
 from tests.training.models import assert_match, batch, fill_adapters, loss_of, weights_of
 
 load = transformers.AutoModelForCausalLM.from_pretrained

@@ -11,7 +11,7 @@ from ep_moe.integrations.deepspeed import initialize
 from tests.faults import flip
 from tests.marks import slow_on_cpu
 from tests.tiny_models import tiny_model
-from tests.training.exports import assert_same_bits, save_multimodal, settings, share_kept, stored
+from tests.training.export.folders import assert_same_bits, save_multimodal, settings, share_kept, stored
 from tests.training.models import adamw, assert_match, fill_adapters, own_loss, weights_of
 
 load = transformers.AutoModelForCausalLM.from_pretrained
@@ -85,7 +85,7 @@ def test_deepspeeds_fp32_weights_are_exported(run_ranks, tmp_path, stage):
 
 
 def _peft(device, before, folder):
-    from tests.training.test_export_peft import wrapped
+    from tests.training.export.test_peft import wrapped
 
     if before:
         options = {"use_rslora": True, "modules_to_save": ["lm_head"]}

@@ -6,7 +6,7 @@ import transformers
 
 from ep_moe import export_pretrained
 from tests.tiny_models import tiny_model
-from tests.training.exports import share_kept, stored
+from tests.training.export.folders import share_kept, stored
 from tests.training.models import assert_match, batch, weights_of
 
 peft = pytest.importorskip("peft")
