@@ -25,11 +25,11 @@ from benchmarks.compile_only import H100_SHARED_BYTES, Resources, compile_only, 
 from ep_moe.bench import measure
 from ep_moe.bench.cases import SHAPES, WORKLOADS, Shape, Workload, random_routing
 from ep_moe.kernels.common.activations import Activation
-from ep_moe.kernels.gemm import product, weight_grad
+from ep_moe.kernels.gemm import mainloop, weight_grad
 from ep_moe.kernels.gemm.activation import linear_activation
 from ep_moe.kernels.gemm.activation_grad import linear_activation_grad
 from ep_moe.kernels.gemm.linear import linear
-from ep_moe.kernels.gemm.product import Product
+from ep_moe.kernels.gemm.mainloop import GroupedGemm
 from ep_moe.kernels.gemm.tiles import HopperTiles, Tiles
 from ep_moe.kernels.routing.sort import sort_pairs
 
@@ -46,12 +46,12 @@ def gemms(shape: Shape, workload: Workload, device: torch.device) -> dict[str, C
     x, activations, pre = operand(workload.tokens, hidden), operand(len(pairs), width), operand(len(pairs), 2 * width)
     silu, saved = Activation("silu"), torch.empty_like(pre) if workload.training else None
 
-    def gradient(d_result: Tensor, rows: Product) -> Tensor:
+    def gradient(d_result: Tensor, rows: GroupedGemm) -> Tensor:
         out = weight_grad.empty_weight_grad(rows.weight)
         weight_grad.weight_grad_into(out, d_result, rows)
         return out
 
-    def reading_tokens(rows: Product, suffix: str) -> dict[str, Callable[[], Tensor]]:
+    def reading_tokens(rows: GroupedGemm, suffix: str) -> dict[str, Callable[[], Tensor]]:
         back = rows._replace(weight=down.mT)
         return {
             f"up{suffix}": lambda: linear_activation(rows, None, silu, saved),
@@ -61,10 +61,10 @@ def gemms(shape: Shape, workload: Workload, device: torch.device) -> dict[str, C
         }
 
     return {
-        **reading_tokens(Product(x, gate_up, offsets, pairs, top_k), ""),
-        **reading_tokens(Product(operand(len(pairs), hidden), gate_up, offsets), "_sorted"),
-        "down": lambda: linear(Product(activations, down, offsets)),
-        "d_x": lambda: linear(Product(pre, gate_up.mT, offsets)),
+        **reading_tokens(GroupedGemm(x, gate_up, offsets, pairs, top_k), ""),
+        **reading_tokens(GroupedGemm(operand(len(pairs), hidden), gate_up, offsets), "_sorted"),
+        "down": lambda: linear(GroupedGemm(activations, down, offsets)),
+        "d_x": lambda: linear(GroupedGemm(pre, gate_up.mT, offsets)),
     }
 
 
@@ -73,7 +73,7 @@ def using(fields: dict) -> Iterator[None]:
     def choose(*_: object, **__: object) -> Tiles | HopperTiles:
         return Tiles(**fields) if "m" in fields else HopperTiles(**fields)
 
-    with mock.patch.object(product, "choose_tiles", choose), mock.patch.object(weight_grad, "choose_tiles", choose):
+    with mock.patch.object(mainloop, "choose_tiles", choose), mock.patch.object(weight_grad, "choose_tiles", choose):
         yield
 
 

@@ -1,4 +1,4 @@
-"""Triton operators, each with a PyTorch reference for CPU tensors. docs/kernels.md describes them."""
+"""Triton operators, each with a PyTorch reference for CPU tensors."""
 
 from ep_moe.kernels.attention.indexer import expand_pools, index_scores, select_pools, update_pools
 from ep_moe.kernels.attention.kda.operators import kda
@@ -10,12 +10,13 @@ from ep_moe.kernels.quant import QuantizedWeight, encode_fp8, encode_q8_0, quant
 from ep_moe.kernels.routing.expert_map import determine_expert_map
 from ep_moe.kernels.routing.gather_scatter import gather, gather_scatter_inds, scatter_add
 from ep_moe.kernels.routing.permute import (
+    MoEPermuteScratch,
+    get_moe_permute_scratch,
     moe_permute,
     moe_permute_unpermute_supported,
     moe_prepare_scatter,
     moe_unpermute,
 )
-from ep_moe.kernels.routing.scratch import MoEPermuteScratch, get_moe_permute_scratch
 from ep_moe.kernels.routing.topk import fused_topk
 from ep_moe.kernels.routing.workspace import (
     WorkspaceManager,

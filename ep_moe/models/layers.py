@@ -15,7 +15,7 @@ from ep_moe.kernels.common.activations import Activation
 from ep_moe.kernels.experts.fused import fused_inference
 from ep_moe.kernels.experts.gemv import project
 from ep_moe.kernels.quant import QuantizedWeight
-from ep_moe.kernels.quant.product import multiply
+from ep_moe.kernels.quant.weight_only import multiply
 from ep_moe.kernels.routing.topk import choose_experts
 from ep_moe.models.settings import activation_of
 from ep_moe.moe import Experts

@@ -33,7 +33,7 @@ def test_operators_compile_into_one_graph(device, operators):
 
 @pytest.mark.timeout(600)
 def test_kernels_build_for_an_h100_in_few_variants_whatever_the_token_count():
-    report = json.loads(output_of("tests.kernels.build_for_h100"))
+    report = json.loads(output_of("tests.kernels.build_experts"))
     assert len(report["variants"]) == 14
     assert max(report["variants"].values()) <= 10, report["variants"]
     assert report["new_in_second_sweep"] == 0

@@ -20,7 +20,7 @@ from tests.processes import run_processes
 
 def _build(*arguments):
     sys.argv[1:] = arguments
-    runpy.run_module("tests.kernels.build_for_other_cards", run_name="__main__")
+    runpy.run_module("tests.kernels.build_other_cards", run_name="__main__")
 
 
 def _assert_fit(card, dtype, *operators):

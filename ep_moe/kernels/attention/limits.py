@@ -1,4 +1,4 @@
-"""The limits and the operand forms that all attention kernels share."""
+"""The size limits that attention kernels share, the check of their scale, and how they take strided tensors."""
 
 import math
 

@@ -1,6 +1,7 @@
-"""The running softmax that the attention kernels share, in Triton and in Gluon.
+"""The online softmax that the attention kernels share, in Triton and in Gluon.
 
-Scores are taken in base 2, which the hardware exponentiates in one instruction.
+`peak` is a row's running maximum and `total` its running sum. Scores are taken in base 2, which the hardware
+exponentiates in one instruction.
 """
 
 import math
@@ -15,8 +16,8 @@ LOWEST = tl.constexpr(-1e30)
 
 
 @triton.jit
-def raise_peak(products, peak, scale):
-    """The factor for older sums, and the new peak, after unscaled products [rows, keys]."""
+def update_peak(products, peak, scale):
+    """The factor that rescales earlier sums, and the new peak, after the unscaled q·k `products` [rows, keys]."""
     new_peak = tl.maximum(peak, tl.max(products, 1) * scale)
     return tl.exp2(peak - new_peak), new_peak
 
@@ -28,7 +29,8 @@ def weigh(products, peak, scale):
 
 @triton.jit
 def advance(products, peak, scale):
-    decay, peak = raise_peak(products, peak, scale)
+    """One tile of keys: its unnormalised probabilities, the factor for earlier sums, and the new peak."""
+    decay, peak = update_peak(products, peak, scale)
     return weigh(products, peak, scale), decay, peak
 
 

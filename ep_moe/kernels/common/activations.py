@@ -96,8 +96,8 @@ def _gate_function(gate, NAME: tl.constexpr, PTX: tl.constexpr):
         positive = tl.where(gate < 0, 0.0, gate)
         value, slope = positive * positive, 2 * positive
     elif NAME == "gelu":
-        share = 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
-        value, slope = gate * share, share + gate * 0.3989422804014327 * tl.exp(-0.5 * gate * gate)
+        cdf = 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
+        value, slope = gate * cdf, cdf + gate * 0.3989422804014327 * tl.exp(-0.5 * gate * gate)
     else:  # gate · sigmoid(inner), where gate_d_inner is gate times the slope of inner
         if NAME == "gelu_tanh":
             cube = 0.044715 * gate * gate * gate
@@ -105,14 +105,14 @@ def _gate_function(gate, NAME: tl.constexpr, PTX: tl.constexpr):
         else:
             inner = gate * _GPT_OSS_ALPHA if NAME == "gpt_oss" else gate
             gate_d_inner = inner
-        share = _sigmoid_in_ptx(inner) if PTX else tl.sigmoid(inner)
-        value, slope = gate * share, share + gate_d_inner * share * (1 - share)
+        sigmoid = _sigmoid_in_ptx(inner) if PTX else tl.sigmoid(inner)
+        value, slope = gate * sigmoid, sigmoid + gate_d_inner * sigmoid * (1 - sigmoid)
     return value, slope
 
 
 @triton.jit
 def mark_capped(gate, up, limit):
-    """Make values past the limit infinite: rounding could otherwise bring them back and revive their gradients."""
+    """Make clamped values infinite. Rounded to 16 bits they could fall back inside the limit, and get a gradient."""
     if limit is not None:
         gate = tl.where(gate > limit, float("inf"), gate)
         up = tl.where(up > limit, float("inf"), tl.where(up < -limit, -float("inf"), up))

@@ -1,6 +1,7 @@
-"""Calls that go around torch's operator dispatch, which takes longer than a small batch's kernels.
+"""Registers functions as torch custom operators, and calls them directly where nothing needs the operator.
 
-A function stays registered as an operator for whatever must see it as one.
+torch's dispatcher takes longer than a small batch's kernels. Only torch.compile, transforms and tensor subclasses must
+go through it.
 """
 
 import functools
@@ -21,7 +22,7 @@ _T = TypeVar("_T")
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
-def is_watched(*tensors: Tensor | None) -> bool:
+def needs_custom_op(*tensors: Tensor | None) -> bool:
     """True if a compiler, a transform or a special kind of tensor must see the call as one operator."""
     return (
         torch.compiler.is_compiling()
@@ -32,24 +33,27 @@ def is_watched(*tensors: Tensor | None) -> bool:
     )
 
 
-def operator(
+def custom_op(
     name: str, fake: Callable, backward: Callable | None = None, save: Callable = lambda ctx, inputs, output: None
 ) -> Callable[[Callable[_P, _T]], Callable[_P, _T]]:
-    """`torch.library.custom_op`, with its fake and its autograd formula, for a function of positional arguments."""
+    """`torch.library.custom_op`, with its fake and its autograd formula, for a function of positional arguments.
+
+    Eager calls on plain tensors skip the registered operator, and call the function or its `autograd.Function`.
+    """
 
     def decorate(function: Callable[_P, _T]) -> Callable[_P, _T]:
         registered = torch.library.custom_op(f"ep_moe::{name}", function, mutates_args=())
         registered.register_fake(fake)
         with_grad: Callable = registered  # which refuses a backward pass that it has no formula for
         if backward:
-            formula = _refusing_tangents(backward)
+            formula = _refuse_tangents(backward)
             registered.register_autograd(formula, setup_context=save)
             with_grad = _autograd_function(name, function, save, formula).apply
 
         @functools.wraps(function)
         def call(*args: Any) -> Any:
             tensors = [argument for argument in args if isinstance(argument, Tensor)]
-            if is_watched(*tensors):
+            if needs_custom_op(*tensors):
                 return registered(*args)
             return with_grad(*args) if needs_grad(*tensors) else function(*args)  # type: ignore[call-arg]
 
@@ -78,7 +82,12 @@ def writes_into(*buffers: str) -> Callable[[Callable[_P, None]], Callable[_P, No
     return decorate
 
 
-def _refusing_tangents(backward: Callable) -> Callable:
+def contiguous(tensor: Tensor | None) -> Tensor | None:
+    """`Tensor.contiguous` for an optional operand."""
+    return None if tensor is None else tensor.contiguous()
+
+
+def _refuse_tangents(backward: Callable) -> Callable:
     def formula(ctx: Any, *gradients: Tensor | None) -> Any:
         for gradient in gradients:
             check_no_tangent("gradient", gradient)

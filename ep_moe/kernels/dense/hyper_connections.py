@@ -1,6 +1,7 @@
-"""Hyper-connections: S residual streams [T, S, H], which each block reads and writes by weights that the token chooses.
+"""Manifold-constrained hyper-connections (mHC): S residual streams [T, S, H], mixed by per-token weights.
 
-A token's S·(S + 2) weights are made in one program, Sinkhorn's iterations included. All tensors are contiguous.
+A block reads a weighted sum of the streams, and its output is added to a mix of them. A token's S·(S + 2) weights are
+made in one program, the Sinkhorn iterations included. All tensors are contiguous.
 """
 
 from typing import NamedTuple
@@ -17,23 +18,23 @@ from ep_moe.kernels.dense.norm import rms_norm
 
 
 class Mixing(NamedTuple):
-    base: Tensor  # [S·(S + 2)]: for the read, the write, and the streams' exchange
+    base: Tensor  # [S·(S + 2)]: the biases of the read, write and mix weights
     scale: Tensor  # [3]
     iterations: int
     floor: float  # keeps every weight and divisor above 0
 
 
-def read_streams(streams: Tensor, logits: Tensor, how: Mixing, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def read_streams(streams: Tensor, logits: Tensor, mixing: Mixing, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """The block's normalised input [T, H], and the weights [T, S + 1, S] for `write_streams`.
 
     `logits` [T, S·(S + 2)] are a projection of the streams as they are: their norm is applied here.
     """
     tokens, count, width = streams.shape
     if not use_kernel(streams):
-        return _read_reference(streams, logits, how, gain, eps)
+        return _read_reference(streams, logits, mixing, gain, eps)
     out, weights = streams.new_empty(tokens, width), logits.new_empty(tokens, count + 1, count)
     launch_pdl(
-        _read_kernel, tokens, streams, streams, logits, out, weights, *how, gain, eps, COUNT=count, WIDTH=width,
+        _read_kernel, tokens, streams, streams, logits, out, weights, *mixing, gain, eps, COUNT=count, WIDTH=width,
         LANES=next_power_of_2(count), TILE=next_power_of_2(width), num_warps=8,
     )  # fmt: skip
     return out, weights
@@ -52,23 +53,22 @@ def write_streams(streams: Tensor, update: Tensor, weights: Tensor) -> Tensor:
     return out
 
 
-def _read_reference(streams: Tensor, logits: Tensor, how: Mixing, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def _read_reference(streams: Tensor, logits: Tensor, mixing: Mixing, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     wide, count = widen(streams), streams.shape[1]
     sizes = [count, count, count * count]
     parts = (logits * (wide.square().mean((1, 2))[:, None] + eps).rsqrt()).split(sizes, 1)
-    read, write, swap = (part * s + b for part, s, b in zip(parts, how.scale, how.base.split(sizes), strict=True))
-    swap = swap.unflatten(1, (count, count)).softmax(2) + how.floor
-    for axis in [1, *[2, 1] * (how.iterations - 1)]:
-        swap = swap / (swap.sum(axis, keepdim=True) + how.floor)
-    out = rms_norm(((read.sigmoid() + how.floor)[..., None] * wide).sum(1), gain, eps)
-    return out.to(streams.dtype), torch.cat([swap, 2 * write.sigmoid()[:, None]], 1)
+    read, write, mix = (part * s + b for part, s, b in zip(parts, mixing.scale, mixing.base.split(sizes), strict=True))
+    mix = mix.unflatten(1, (count, count)).softmax(2) + mixing.floor
+    for axis in [1, *[2, 1] * (mixing.iterations - 1)]:
+        mix = mix / (mix.sum(axis, keepdim=True) + mixing.floor)
+    out = rms_norm(((read.sigmoid() + mixing.floor)[..., None] * wide).sum(1), gain, eps)
+    return out.to(streams.dtype), torch.cat([mix, 2 * write.sigmoid()[:, None]], 1)
 
 
 @triton.jit
 def _logit(logits, base, scale, place, exists, factor):
-    return tl.load(logits + place, exists, other=0.0) * factor * tl.load(scale) + tl.load(
-        base + place, exists, other=0.0
-    )
+    scaled = tl.load(logits + place, exists, other=0.0) * factor * tl.load(scale)
+    return scaled + tl.load(base + place, exists, other=0.0)
 
 
 @triton.jit
@@ -93,14 +93,14 @@ def _read_kernel(
     tl.store(weights + COUNT * COUNT + lane, write, real)
 
     cell, exists = lane[:, None] * COUNT + lane[None, :], real[:, None] & real[None, :]
-    swap = tl.where(real[None, :], _logit(logits, base, scale + 2, 2 * COUNT + cell, exists, factor), -float("inf"))
-    swap = tl.exp(swap - tl.max(swap, 1, keep_dims=True))
-    swap = tl.where(exists, swap / tl.sum(swap, 1, keep_dims=True) + floor, 0.0)
-    swap /= tl.sum(swap, 0, keep_dims=True) + floor
+    mix = tl.where(real[None, :], _logit(logits, base, scale + 2, 2 * COUNT + cell, exists, factor), -float("inf"))
+    mix = tl.exp(mix - tl.max(mix, 1, keep_dims=True))
+    mix = tl.where(exists, mix / tl.sum(mix, 1, keep_dims=True) + floor, 0.0)
+    mix /= tl.sum(mix, 0, keep_dims=True) + floor
     for _ in range(iterations - 1):
-        swap /= tl.sum(swap, 1, keep_dims=True) + floor
-        swap /= tl.sum(swap, 0, keep_dims=True) + floor
-    tl.store(weights + cell, swap, exists)
+        mix /= tl.sum(mix, 1, keep_dims=True) + floor
+        mix /= tl.sum(mix, 0, keep_dims=True) + floor
+    tl.store(weights + cell, mix, exists)
 
 
 @triton.jit
@@ -115,6 +115,6 @@ def _write_kernel(
     total = tl.zeros((LANES, TILE), tl.float32)
     for source in tl.static_range(COUNT + 1):
         row = update + token * WIDTH if source == COUNT else streams + (token * COUNT + source) * WIDTH
-        shares = tl.load(weights + (token * (COUNT + 1) + source) * COUNT + lane, lane < COUNT, other=0.0)
-        total += shares * tl.load(row + column, column < WIDTH, other=0.0).to(tl.float32)
+        factors = tl.load(weights + (token * (COUNT + 1) + source) * COUNT + lane, lane < COUNT, other=0.0)
+        total += factors * tl.load(row + column, column < WIDTH, other=0.0).to(tl.float32)
     tl.store(out + (token * COUNT + lane) * WIDTH + column, total, (lane < COUNT) & (column < WIDTH))

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_moe._utils.tensors import next_power_of_2, widen
+from ep_moe.kernels.common.ops import contiguous
 from ep_moe.kernels.common.pdl import launch_pdl, pdl_launch_dependents, pdl_wait
 from ep_moe.kernels.common.runtime import use_kernel
 
@@ -18,7 +19,7 @@ def add_and_norm(stream: Tensor, update: Tensor | None, scale: float, weight: Te
         return rms_norm(widen(stream), weight, eps).to(stream.dtype)
     out, tile = torch.empty_like(stream), next_power_of_2(stream.shape[1])
     launch_pdl(
-        _add_and_norm_kernel, len(stream), stream, stream, None if update is None else update.contiguous(), weight, out,
+        _add_and_norm_kernel, len(stream), stream, stream, contiguous(update), weight, out,
         scale, eps, WIDTH=stream.shape[1], TILE=tile, num_warps=min(max(tile // 512, 1), 16),
     )  # fmt: skip
     return out

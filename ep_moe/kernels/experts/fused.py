@@ -1,7 +1,7 @@
-"""The forward and backward operators behind `fused_experts`.
+"""The forward and backward passes behind `fused_experts`.
 
-Forward keeps only its inputs, the sort and the pre-activations [R, 2F]. Nothing of size [R, H] outlives a pass.
-Where R is only a worst case, it keeps those of fewer rows, and backward computes any others again.
+Forward saves only its inputs, the sort and the pre-activations [R, 2F]. Nothing of size [R, H] outlives a pass.
+Where R is only a worst case, it saves the pre-activations of fewer rows, and backward recomputes any others.
 """
 
 from collections.abc import Sequence
@@ -10,18 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ep_moe._utils.checks import check_values
 from ep_moe.kernels.common.activations import Activation
-from ep_moe.kernels.common.ops import operator
-from ep_moe.kernels.experts.gemv import few_experts, few_experts_suit
+from ep_moe.kernels.common.ops import custom_op
+from ep_moe.kernels.experts.gemv import gemv_experts, suits_gemv
 from ep_moe.kernels.gemm.activation import linear_activation
 from ep_moe.kernels.gemm.activation_grad import linear_activation_grad
 from ep_moe.kernels.gemm.linear import linear
-from ep_moe.kernels.gemm.product import Product
+from ep_moe.kernels.gemm.mainloop import GroupedGemm
 from ep_moe.kernels.gemm.tiles import gathers_on_hopper
 from ep_moe.kernels.gemm.weight_grad import bias_grad, empty_weight_grad, weight_grad_into
 from ep_moe.kernels.routing.rows import combine_into, spread_into
-from ep_moe.kernels.routing.sort import Order, empty_order, sort_pairs
+from ep_moe.kernels.routing.sort import Order, empty_order, sort_at_most
 
 _Operands = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]  # x, gate_up, down and the two biases
 
@@ -48,7 +47,7 @@ def _backward(ctx: Any, d_out: Tensor | None, *unused: None) -> tuple:
     return tuple(next(grads) if want else None for want in wanted)
 
 
-@operator("fused_experts", _empty_results, _backward, _save)
+@custom_op("fused_experts", _empty_results, _backward, _save)
 def fused_forward(
     x: Tensor,
     gate_up: Tensor,
@@ -65,9 +64,9 @@ def fused_forward(
     saved_rows: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Return the output, then what backward needs: the pre-activations and the sort."""
-    pre, order = x.new_empty(saved_rows, gate_up.shape[1]), sort_pairs(ids, down.shape[0])
+    pre, order = x.new_empty(saved_rows, gate_up.shape[1]), sort_at_most(ids, down.shape[0], num_rows)
     operands, activation = (x, gate_up, down, gate_up_bias, down_bias), Activation(name, limit, interleaved)
-    return _through_experts(operands, weights, order, activation, num_rows, expected_rows, pre), pre, *order
+    return _grouped_gemms(operands, weights, order, activation, num_rows, expected_rows, pre), pre, *order
 
 
 def fused_inference(
@@ -83,14 +82,14 @@ def fused_inference(
     x, gate_up, down, gate_up_bias, down_bias = operands
     plain = activation.gated and not activation.interleaved and gate_up_bias is None and down_bias is None
     plain = plain and gate_up.is_contiguous() and down.is_contiguous() and down.numel() > 0
-    if plain and num_rows == ids.numel() and few_experts_suit(x, ids, down.shape[0]):
-        return few_experts(x.contiguous(), gate_up, down, ids.contiguous(), weights.contiguous(), activation, add)
-    order = sort_pairs(ids, down.shape[0])
-    out = _through_experts(operands, weights, order, activation, num_rows, expected_rows, None)
+    if plain and num_rows == ids.numel() and suits_gemv(x, ids, down.shape[0]):
+        return gemv_experts(x.contiguous(), gate_up, down, ids.contiguous(), weights.contiguous(), activation, add)
+    order = sort_at_most(ids, down.shape[0], num_rows)
+    out = _grouped_gemms(operands, weights, order, activation, num_rows, expected_rows, None)
     return out if add is None else out.add_(add)
 
 
-def _through_experts(
+def _grouped_gemms(
     operands: _Operands,
     weights: Tensor,
     order: Order,
@@ -102,12 +101,11 @@ def _through_experts(
     x, gate_up, down, gate_up_bias, down_bias = operands
     offsets, positions, pairs = order
     if num_rows < pairs.numel():
-        check_values(offsets[-1] <= num_rows, "more ids are in range than max_pairs allows")
         pairs = pairs[:num_rows]
-    first = Product(x, gate_up, offsets, pairs, weights.shape[1], expected_rows)
+    first = GroupedGemm(x, gate_up, offsets, pairs, weights.shape[1], expected_rows)
     hidden = linear_activation(first, gate_up_bias, activation, pre)
     out = x.new_empty(x.shape)
-    second = Product(hidden, down, offsets, expected_rows=expected_rows)
+    second = GroupedGemm(hidden, down, offsets, expected_rows=expected_rows)
     combine_into(out, linear(second, down_bias), positions, offsets, weights)
     return out
 
@@ -117,7 +115,7 @@ def _empty_gradients(d_out: Tensor, *arguments: Any) -> list[Tensor]:
     return [empty_weight_grad(tensor) if tensor.ndim == 3 else tensor.new_empty(tensor.shape) for tensor in inputs]
 
 
-@operator("fused_experts_backward", _empty_gradients)
+@custom_op("fused_experts_backward", _empty_gradients)
 def _fused_backward(
     d_out: Tensor,
     x: Tensor,
@@ -142,23 +140,23 @@ def _fused_backward(
     want_x, want_gate_up, want_down, want_gate_up_bias, want_down_bias, want_weights = wanted
     d_x = d_gate_up = d_down = d_gate_up_bias = d_down_bias = None
     pre, offsets, pairs = pre.contiguous(), offsets.contiguous(), pairs.contiguous()  # a hook may have repacked them
-    pairs, activation, late_pre = pairs[:num_rows], Activation(name, limit, interleaved), None
+    pairs, activation, recomputed_pre = pairs[:num_rows], Activation(name, limit, interleaved), None
     if len(pre) < num_rows:
-        late_pre = x.new_empty(num_rows, pre.shape[1])
-        late = Product(x, gate_up, offsets, pairs, ids.shape[1], expected_rows).within(len(pre), num_rows)
-        linear_activation(late, gate_up_bias, activation, late_pre)
+        recomputed_pre = x.new_empty(num_rows, pre.shape[1])
+        unsaved = GroupedGemm(x, gate_up, offsets, pairs, ids.shape[1], expected_rows).within(len(pre), num_rows)
+        linear_activation(unsaved, gate_up_bias, activation, recomputed_pre)
 
-    def rows_of(tokens: Tensor, weight: Tensor, copy: bool = False) -> Product:
+    def rows_of(tokens: Tensor, weight: Tensor, copy: bool = False) -> GroupedGemm:
         """Only the Hopper kernels gather along the axis that a weight gradient sums. One copy is live at a time."""
         if not copy and gathers_on_hopper(tokens, weight, expected_rows):
-            return Product(tokens, weight, offsets, pairs, ids.shape[1], expected_rows)
+            return GroupedGemm(tokens, weight, offsets, pairs, ids.shape[1], expected_rows)
         rows = tokens.new_empty(num_rows, tokens.shape[1])
         spread_into(rows, tokens, positions, offsets)
-        return Product(rows, weight, offsets, expected_rows=expected_rows)
+        return GroupedGemm(rows, weight, offsets, expected_rows=expected_rows)
 
     d_rows = rows_of(d_out, down.mT, copy=want_down_bias)
-    d_pre, weighted, d_weights = linear_activation_grad(d_rows, pre, activation, weights, pairs, late_pre)
-    del late_pre
+    d_pre, weighted, d_weights = linear_activation_grad(d_rows, pre, activation, weights, pairs, recomputed_pre)
+    del recomputed_pre
     if want_down:
         d_down = empty_weight_grad(down)
         weight_grad_into(d_down.mT, weighted, d_rows)
@@ -178,7 +176,7 @@ def _fused_backward(
         d_gate_up_bias = bias_grad(d_pre, offsets)
     if want_x:
         d_x = x.new_empty(x.shape)
-        last = Product(d_pre, gate_up.mT, offsets, expected_rows=expected_rows)
+        last = GroupedGemm(d_pre, gate_up.mT, offsets, expected_rows=expected_rows)
         combine_into(d_x, linear(last), positions, offsets, None)
     grads = (d_x, d_gate_up, d_down, d_gate_up_bias, d_down_bias, d_weights.to(weights.dtype) if want_weights else None)
     return [grad for grad in grads if grad is not None]

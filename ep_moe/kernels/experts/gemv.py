@@ -1,7 +1,7 @@
-"""Linear layers and experts for a token or two, where the only cost is reading the weights. Inference only.
+"""GEMV kernels: linear layers and experts for a token or two, where reading the weights is all the cost. No backward.
 
-A program sums a few whole weight rows against the input, with no tensor cores, no sort and no split sums. It loads
-its weights before it waits for its input, so they travel while earlier kernels still run. All tensors are contiguous.
+A program sums a few whole weight rows against the input, with no tensor cores, no sort and no split-K. Under PDL it
+loads its weights before it waits for its input, while earlier kernels still run. All tensors are contiguous.
 """
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv, next_power_of_2, widen
 from ep_moe.kernels.common.activations import Activation, activate
+from ep_moe.kernels.common.ops import contiguous
 from ep_moe.kernels.common.pdl import launch_pdl, pdl_launch_dependents, pdl_wait
 from ep_moe.kernels.common.runtime import use_kernel
 
@@ -32,12 +33,12 @@ def project(
     return out if activation is None else activation(out)
 
 
-def few_experts_suit(x: Tensor, ids: Tensor, num_experts: int) -> bool:
-    """Each pair reads its expert anew, so pairs must seldom share one."""
+def suits_gemv(x: Tensor, ids: Tensor, num_experts: int) -> bool:
+    """Each pair reads its expert's weights by itself, which pays only if pairs seldom share an expert."""
     return use_kernel(x) and 0 < ids.shape[1] <= 32 and (x.shape[0] == 1 or 4 * ids.numel() <= num_experts)
 
 
-def few_experts(
+def gemv_experts(
     x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor, activation: Activation, add: Tensor | None
 ) -> Tensor:
     """`fused_experts` in two GEMV kernels. `add` may have any strides."""
@@ -47,7 +48,7 @@ def few_experts(
     rows, depth = _tile(width, slots)
     launch_pdl(
         _weighted_sum_kernel, len(x) * cdiv(height, rows), x,
-        hidden, down, ids, weights, None if add is None else add.contiguous(), out,
+        hidden, down, ids, weights, contiguous(add), out,
         E=experts, N=height, K=width, TOP_K=ids.shape[1], SLOTS=slots, ROWS=rows, DEPTH=depth, num_warps=_WARPS,
     )  # fmt: skip
     return out

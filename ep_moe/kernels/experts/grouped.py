@@ -7,10 +7,10 @@ from torch import Tensor
 
 from ep_moe._utils import checks
 from ep_moe._utils.tensors import autocast
-from ep_moe.kernels.common.ops import operator
+from ep_moe.kernels.common.ops import custom_op
 from ep_moe.kernels.gemm.linear import linear
-from ep_moe.kernels.gemm.product import Product
-from ep_moe.kernels.gemm.weight_grad import bias_grad, empty_weight_grad, weight_grad
+from ep_moe.kernels.gemm.mainloop import GroupedGemm
+from ep_moe.kernels.gemm.weight_grad import bias_grad, empty_weight_grad, weight_grad_into
 from ep_moe.kernels.routing.rows import zero_outside
 
 
@@ -51,20 +51,22 @@ def _backward(ctx: Any, d_out: Tensor) -> tuple:
     )
 
 
-@operator("grouped_gemm", lambda x, weight, *_: x.new_empty(x.shape[0], weight.shape[1]), _backward, _save)
+@custom_op("grouped_gemm", lambda x, weight, *_: x.new_empty(x.shape[0], weight.shape[1]), _backward, _save)
 def _grouped_gemm(x: Tensor, weight: Tensor, offsets: Tensor, bias: Tensor | None) -> Tensor:
     in_order = (offsets[1:] >= offsets[:-1]).all() & (offsets[0] >= 0) & (offsets[-1] <= len(x))
     checks.check_values(in_order, "offsets must not decrease, and must lie between 0 and the number of rows in x")
-    out = linear(Product(x, weight, offsets), bias)
+    out = linear(GroupedGemm(x, weight, offsets), bias)
     zero_outside(out, offsets)
     return out
 
 
-@operator("grouped_weight_grad", lambda d_out, x, offsets, weight: empty_weight_grad(weight))
+@custom_op("grouped_weight_grad", lambda d_out, x, offsets, weight: empty_weight_grad(weight))
 def _weight_grad(d_out: Tensor, x: Tensor, offsets: Tensor, weight: Tensor) -> Tensor:
-    return weight_grad(d_out, x, offsets, weight)
+    out = empty_weight_grad(weight)
+    weight_grad_into(out, d_out, GroupedGemm(x, weight, offsets))
+    return out
 
 
-@operator("grouped_bias_grad", lambda d_out, offsets: d_out.new_empty(offsets.shape[0] - 1, d_out.shape[1]))
+@custom_op("grouped_bias_grad", lambda d_out, offsets: d_out.new_empty(offsets.shape[0] - 1, d_out.shape[1]))
 def _bias_grad(d_out: Tensor, offsets: Tensor) -> Tensor:
     return bias_grad(d_out, offsets)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ep_moe._utils import checks
 from ep_moe._utils.tensors import autocast, needs_grad
 from ep_moe.kernels.common.activations import Activation
-from ep_moe.kernels.common.ops import is_watched
+from ep_moe.kernels.common.ops import needs_custom_op
 from ep_moe.kernels.experts.fused import fused_forward, fused_inference
 from ep_moe.kernels.experts.grouped import grouped_gemm
 from ep_moe.kernels.routing.rows import combine, spread
@@ -61,7 +61,7 @@ def fused_experts(
         checks.check_same_dtype(x=x, add=add)
         checks.check_operands(x=x, add=add)
     if not needs_grad(*operands, weights):
-        if not (needs_grad(add) or is_watched(*operands, weights, ids, add)):
+        if not (needs_grad(add) or needs_custom_op(*operands, weights, ids, add)):
             return fused_inference(operands, weights, ids, function, num_rows, expected, add)
         saved = 0
     out = fused_forward(*operands, weights, ids, activation, limit, interleaved, num_rows, expected, saved)[0]

@@ -10,10 +10,11 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_moe.kernels.common.activations import Activation, activate, mark_capped
+from ep_moe.kernels.common.ops import contiguous
 from ep_moe.kernels.common.pdl import pdl_launch_dependents, pdl_wait
 from ep_moe.kernels.common.runtime import use_kernel
 from ep_moe.kernels.gemm.blocks import column_parts, halves, spans, store_block
-from ep_moe.kernels.gemm.product import Product, add_bias, count_tiles, find_tile, multiply
+from ep_moe.kernels.gemm.mainloop import GroupedGemm, add_bias, count_tiles, find_tile, multiply
 from ep_moe.kernels.gemm.tiles import HopperTiles
 
 
@@ -25,38 +26,38 @@ def gate_and_up(pre: Tensor | None, activation: Activation) -> tuple[Tensor | No
     return gate, up
 
 
-def linear_activation(product: Product, bias: Tensor | None, activation: Activation, pre: Tensor | None) -> Tensor:
+def linear_activation(gemm: GroupedGemm, bias: Tensor | None, activation: Activation, pre: Tensor | None) -> Tensor:
     """Return the activations, and fill `pre` if it is given. It may have room for only the first rows."""
-    out = product.x.new_empty(product.num_rows, product.weight.shape[1] // activation.inputs)
+    out = gemm.x.new_empty(gemm.num_rows, gemm.weight.shape[1] // activation.inputs)
     saved = 0 if pre is None else len(pre)
     if saved:
-        _activate_into(out, pre, product.within(0, saved), bias, activation)
+        _activate_into(out, pre, gemm.within(0, saved), bias, activation)
     if saved < len(out):
-        _activate_into(out, None, product.within(saved, len(out)), bias, activation)
+        _activate_into(out, None, gemm.within(saved, len(out)), bias, activation)
     return out
 
 
 def _activate_into(
-    out: Tensor, pre: Tensor | None, product: Product, bias: Tensor | None, activation: Activation
+    out: Tensor, pre: Tensor | None, gemm: GroupedGemm, bias: Tensor | None, activation: Activation
 ) -> None:
     if not use_kernel(out):
-        for expert, rows in spans(product.offsets):
-            result = product.reference(expert, rows, bias)
+        for expert, rows in spans(gemm.offsets):
+            result = gemm.reference(expert, rows, bias)
             out[rows] = activation(result)
             if pre is not None:
                 pre[rows] = _saved_reference(result, activation)
     elif out.numel():
         gated = activation.gated and not activation.interleaved
         outputs = (out, *gate_and_up(pre, activation))
-        tiles = product.tiles(*outputs, gated=gated)
-        bias = None if bias is None else bias.contiguous()
+        tiles = gemm.tiles(*outputs, gated=gated)
+        bias = contiguous(bias)
         if isinstance(tiles, HopperTiles):
             from ep_moe.kernels.gemm.hopper import launches
 
-            launches.linear_activation(outputs, product, bias, activation, tiles)
+            launches.linear_activation(outputs, gemm, bias, activation, tiles)
         else:
             epilogue = bias, activation.limit, out.shape[1], *outputs
-            product.launch(
+            gemm.launch(
                 _activation_kernel, tiles, *epilogue, gated=gated, NAME=activation.name, INPUTS=activation.inputs
             )
 

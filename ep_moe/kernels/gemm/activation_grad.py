@@ -18,51 +18,51 @@ from ep_moe.kernels.common.pdl import pdl_launch_dependents, pdl_wait
 from ep_moe.kernels.common.runtime import use_kernel
 from ep_moe.kernels.gemm.activation import gate_and_up
 from ep_moe.kernels.gemm.blocks import column_parts, load_block, spans, store_block
-from ep_moe.kernels.gemm.product import Product, count_tiles, find_tile, multiply
+from ep_moe.kernels.gemm.mainloop import GroupedGemm, count_tiles, find_tile, multiply
 from ep_moe.kernels.gemm.tiles import HopperTiles
 
 
 def linear_activation_grad(
-    product: Product,
+    gemm: GroupedGemm,
     pre: Tensor,
     activation: Activation,
     weights: Tensor,
     row_pairs: Tensor,
-    late_pre: Tensor | None = None,
+    recomputed_pre: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return d_pre [R, 2F] in the weight's layout, the weighted activations [R, F], and d_weights [T, K] unrounded.
 
-    Where `pre` has room for only the first rows, `late_pre` [R, 2F] holds the others.
+    Where `pre` has room for only the first rows, `recomputed_pre` [R, 2F] holds the others.
     """
-    num_rows, width = product.num_rows, product.weight.shape[1]
+    num_rows, width = gemm.num_rows, gemm.weight.shape[1]
     d_pre, weighted = pre.new_empty(num_rows, pre.shape[1]), pre.new_empty(num_rows, width)
-    shares = [(product.within(0, len(pre)), pre)] if len(pre) else []
-    if late_pre is not None:
-        shares.append((product.within(len(pre), num_rows), late_pre))
+    parts = [(gemm.within(0, len(pre)), pre)] if len(pre) else []
+    if recomputed_pre is not None:
+        parts.append((gemm.within(len(pre), num_rows), recomputed_pre))
     if not use_kernel(pre) or not d_pre.numel():
-        d_weights, halved = widen(weights.new_zeros(weights.shape)), replace(activation, interleaved=False)
-        for share, source in shares:
-            for expert, rows in spans(share.offsets):
-                grad, scale = share.reference(expert, rows), weights.flatten()[row_pairs[rows], None]
-                values, d_rows = halved.with_gradient(widen(source[rows]), grad * scale)
+        d_weights, gate_first = widen(weights.new_zeros(weights.shape)), replace(activation, interleaved=False)
+        for part, source in parts:
+            for expert, rows in spans(part.offsets):
+                grad, scale = part.reference(expert, rows), weights.flatten()[row_pairs[rows], None]
+                values, d_rows = gate_first.with_gradient(widen(source[rows]), grad * scale)
                 d_pre[rows] = torch.stack(d_rows.chunk(2, 1), 2).flatten(1) if activation.interleaved else d_rows
                 weighted[rows] = values * scale
                 d_weights.view(-1)[row_pairs[rows]] = (grad * values).sum(1).to(d_weights.dtype)
         return d_pre, weighted, d_weights
 
     grads = (d_pre, None) if activation.interleaved else gate_and_up(d_pre, activation)
-    tiles = product.tiles(weighted, *gate_and_up(shares[0][1], activation), *grads, tall=False)
+    tiles = gemm.tiles(weighted, *gate_and_up(parts[0][1], activation), *grads, tall=False)
     partial_sums = weights.new_zeros(*weights.shape, cdiv(width, tiles.n), dtype=torch.float32)
-    for share, source in shares:
+    for part, source in parts:
         matrices = weighted, *gate_and_up(source, activation), *grads
         routing = row_pairs, weights.contiguous(), partial_sums
         if isinstance(tiles, HopperTiles):
             from ep_moe.kernels.gemm.hopper import launches
 
-            launches.linear_activation_grad(matrices, share, routing, activation, tiles)
+            launches.linear_activation_grad(matrices, part, routing, activation, tiles)
         else:
             epilogue = *matrices, *routing, activation.limit
-            share.launch(_activation_grad_kernel, tiles, *epilogue, NAME=activation.name, INPUTS=activation.inputs)
+            part.launch(_activation_grad_kernel, tiles, *epilogue, NAME=activation.name, INPUTS=activation.inputs)
     return d_pre, weighted, partial_sums.sum(2)
 
 
@@ -94,7 +94,7 @@ def _activation_grad_kernel(
             up = load_block(saved_up, (stride, 1), width, span, row, first, PLAN.m, COLUMNS)
         value, by_gate, by_up = activate(gate.to(tl.float32), up.to(tl.float32), limit, NAME)
         d_weight += tl.sum(grads[part] * value, 1)
-        # Always `value`. Naming the accumulator stops Triton from computing it again in another layout.
+        # This always selects `value`. Depending on the accumulator keeps Triton from recomputing it in another layout.
         value = tl.where(row >= 0, value, grads[part])
         store_block(weighted, width, width, span, row, first, value * scale)
         grad = grads[part] * scale

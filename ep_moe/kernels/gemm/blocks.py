@@ -18,8 +18,8 @@ def spans(offsets: Tensor) -> list[tuple[int, slice]]:
     return [(e, slice(ends[e], ends[e + 1])) for e in range(len(ends) - 1) if ends[e + 1] > ends[e]]
 
 
-def wide_product(left: Tensor, right: Tensor) -> Tensor:
-    """For the references: a product that is not rounded, as in the kernels' accumulators."""
+def wide_matmul(left: Tensor, right: Tensor) -> Tensor:
+    """For the references: a matmul that is not rounded, as in the kernels' accumulators."""
     with torch.autocast(left.device.type, enabled=False):
         return widen(left) @ widen(right)
 

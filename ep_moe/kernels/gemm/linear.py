@@ -1,29 +1,33 @@
-"""out[rows of e] = x[rows of e] @ weight[e].T + bias[e]."""
+"""The plain grouped GEMM: out[rows of e] = x[rows of e] @ weight[e].T + bias[e].
+
+x [R, K], weight [E, N, K] -> [R, N]. One launch covers all experts, and their row counts never come to the host.
+"""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ep_moe.kernels.common.ops import contiguous
 from ep_moe.kernels.common.pdl import pdl_launch_dependents, pdl_wait
 from ep_moe.kernels.common.runtime import use_kernel
 from ep_moe.kernels.gemm.blocks import column_parts, spans, store_block
-from ep_moe.kernels.gemm.product import Product, add_bias, count_tiles, find_tile, multiply
+from ep_moe.kernels.gemm.mainloop import GroupedGemm, add_bias, count_tiles, find_tile, multiply
 from ep_moe.kernels.gemm.tiles import HopperTiles
 
 
-def linear(product: Product, bias: Tensor | None = None) -> Tensor:
-    out = product.x.new_empty(product.num_rows, product.weight.shape[1])
+def linear(gemm: GroupedGemm, bias: Tensor | None = None) -> Tensor:
+    out = gemm.x.new_empty(gemm.num_rows, gemm.weight.shape[1])
     if not use_kernel(out):
-        for expert, rows in spans(product.offsets):
-            out[rows] = product.reference(expert, rows, bias)
+        for expert, rows in spans(gemm.offsets):
+            out[rows] = gemm.reference(expert, rows, bias)
     elif out.numel():
-        tiles, bias = product.tiles(out), None if bias is None else bias.contiguous()
+        tiles, bias = gemm.tiles(out), contiguous(bias)
         if isinstance(tiles, HopperTiles):
             from ep_moe.kernels.gemm.hopper import launches
 
-            launches.linear(out, product, bias, tiles)
+            launches.linear(out, gemm, bias, tiles)
         else:
-            product.launch(_linear_kernel, tiles, bias, out)
+            gemm.launch(_linear_kernel, tiles, bias, out)
     return out
 
 

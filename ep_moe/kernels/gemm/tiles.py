@@ -28,10 +28,10 @@ class HopperTiles:
 
     warpgroups: int = 2
     stages: int = 4
-    slots: int = 2  # boxes of results that a warpgroup can have on their way out
+    slots: int = 2  # TMA stores that a warpgroup can have in flight
     group: int = 16
-    # A warpgroup without rows multiplies zeros. All tiles then take equally long, so programs load shared operands
-    # at the same moment, which costs L2 less.
+    # If set, a warpgroup without rows multiplies zeros. All tiles then take equally long, so programs load the
+    # operands that they share at the same moment, and hit L2.
     in_step: bool = False
 
     n = 256
@@ -43,9 +43,9 @@ class HopperTiles:
 
 _FP32 = Tiles(64, 64, 32, 4, 3)
 _PORTABLE = Tiles(128, 128, 64, 8, 3, parts=2)
-_WIDE_TOKENS = 6144  # sixteen tiles of wider ones would not stay in L2
-_MANY_ROWS = 2048  # for an expert, beside which half a tile of zeros is little
-_TALL_ROWS = 384  # for an expert. Tall tiles were faster at 512, and slower at 256.
+_WIDE_TOKENS = 6144  # of tokens wider than this, 16 row tiles would not stay in L2
+_MANY_ROWS = 2048  # per expert. From here on, the half tile of zeros that `in_step` may add is cheap.
+_TALL_ROWS = 384  # per expert. Tall tiles were faster at 512, and slower at 256.
 
 # Few rows per expert: the time goes to reading weights, so tiles are narrow and deep, to keep many bytes in flight.
 _DECODE = ((8, Tiles(16, 64, 256, 4, 3)), (40, Tiles(32, 128, 128, 4, 3)))
@@ -56,7 +56,7 @@ def choose_tiles(
 ) -> Tiles | HopperTiles:
     """`matrices` are all that a kernel moves, each viewed so that its last axis should be the contiguous one.
 
-    The first may be `gathered` by rows. A weight's gradient `sums_rows`, and has no small tiles.
+    The first may be `gathered` by rows. `sums_rows` is for a weight gradient, which has no decode tiles.
     Tiles may be `tall` if the epilogue can do with the few registers that three warpgroups leave it.
     """
     first, *others = [matrix for matrix in matrices if matrix is not None]
@@ -78,7 +78,7 @@ def choose_tiles(
 
 
 def gathers_on_hopper(tokens: Tensor, weight: Tensor, num_rows: int) -> bool:
-    """True if so many rows of `tokens` meet `weight` [E, N, K] in the Hopper kernels, forward and backward."""
+    """True if the Hopper kernels multiply `num_rows` gathered tokens by `weight` [E, N, K], forward and backward."""
     experts, n, _ = weight.shape
     tiles = choose_tiles(num_rows / experts, tokens, weight if weight.stride(2) == 1 else weight.mT, gathered=True)
     return isinstance(tiles, HopperTiles) and n % 8 == 0

@@ -1,4 +1,4 @@
-"""out[e] = left[rows of e].T @ right[rows of e]: [R, N], [R, K] -> [E, N, K].
+"""A grouped GEMM's weight gradient: out[e] = left[rows of e].T @ right[rows of e]. [R, N], [R, K] -> [E, N, K].
 
 A program sums over all of an expert's rows by itself, so there are no atomics, and an expert with no rows gets zeros.
 """
@@ -16,10 +16,10 @@ from ep_moe.kernels.gemm.blocks import (
     load_span,
     spans,
     store_block,
-    wide_product,
+    wide_matmul,
 )
+from ep_moe.kernels.gemm.mainloop import GroupedGemm
 from ep_moe.kernels.gemm.plan import make_plan
-from ep_moe.kernels.gemm.product import Product
 from ep_moe.kernels.gemm.tiles import HopperTiles, choose_tiles
 
 
@@ -29,24 +29,18 @@ def empty_weight_grad(weight: Tensor) -> Tensor:
     return weight.new_empty(experts, k, n).mT if weight.stride(2) != 1 else weight.new_empty(experts, n, k)
 
 
-def weight_grad(left: Tensor, right: Tensor, offsets: Tensor, weight: Tensor) -> Tensor:
-    out = empty_weight_grad(weight)
-    weight_grad_into(out, left, Product(right, weight, offsets))
-    return out
-
-
-def weight_grad_into(out: Tensor, d_result: Tensor, product: Product) -> None:
-    """The gradient of the product's weight. Its rows may be gathered only where `gathers_on_hopper` holds."""
-    if product.pairs is not None:
-        tiles = choose_tiles(product.rows_per_expert, product.x, d_result, gathered=True, sums_rows=True)
+def weight_grad_into(out: Tensor, d_result: Tensor, gemm: GroupedGemm) -> None:
+    """The gradient of the GEMM's weight. Its rows may be gathered only where `gathers_on_hopper` holds."""
+    if gemm.pairs is not None:
+        tiles = choose_tiles(gemm.rows_per_expert, gemm.x, d_result, gathered=True, sums_rows=True)
         assert isinstance(tiles, HopperTiles)
         from ep_moe.kernels.gemm.hopper import launches
 
-        launches.weight_grad(out.mT, product, d_result, tiles)
+        launches.weight_grad(out.mT, gemm, d_result, tiles)
     elif out.is_contiguous():
-        _multiply_into(out, d_result, product.x, product.offsets, product.rows_per_expert)
+        _multiply_into(out, d_result, gemm.x, gemm.offsets, gemm.rows_per_expert)
     else:
-        _multiply_into(out.mT, product.x, d_result, product.offsets, product.rows_per_expert)
+        _multiply_into(out.mT, gemm.x, d_result, gemm.offsets, gemm.rows_per_expert)
 
 
 def bias_grad(rows: Tensor, offsets: Tensor, scale: Tensor | None = None) -> Tensor:
@@ -61,14 +55,14 @@ def _multiply_into(out: Tensor, left: Tensor, right: Tensor, offsets: Tensor, ro
     if not use_kernel(out):
         out.zero_()
         for expert, rows in spans(offsets):
-            out[expert] = wide_product(left[rows].T, right[rows])
+            out[expert] = wide_matmul(left[rows].T, right[rows])
         return
     experts, n, k = out.shape
     tiles = choose_tiles(rows_per_expert, left, right, out, sums_rows=True)
     if isinstance(tiles, HopperTiles):
         from ep_moe.kernels.gemm.hopper import launches
 
-        launches.weight_grad(out, Product(left, out, offsets), right, tiles)
+        launches.weight_grad(out, GroupedGemm(left, out, offsets), right, tiles)
     else:
         launch(
             _weight_grad_kernel, experts * cdiv(n, tiles.m) * cdiv(k, tiles.n), out,

@@ -1,4 +1,4 @@
-"""Weights that stay packed in memory, and the operators that multiply by them. docs/quantization.md describes them."""
+"""Quantised weights that stay packed in memory, and the operators that multiply by them."""
 
 from ep_moe.kernels.quant.encoders import encode_fp8, encode_q8_0
 from ep_moe.kernels.quant.operators import quantized_experts, quantized_linear

@@ -1,4 +1,4 @@
-"""Encoders that return what a file would store."""
+"""Quantises weights to FP8 or Q8_0, in the layout that a checkpoint stores."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The product of FP8 rows [R, K] and an FP8 weight [E, N, K] or [N, K] on Hopper's tensor cores, in Gluon.
+"""The block-scaled GEMM of FP8 rows [R, K] and an FP8 weight [E, N, K] or [N, K] on Hopper, in Gluon.
 
 A tile is 128 rows by two blocks of 128 columns: gate and up, or neighbours. One warp loads by TMA, and two warpgroups
 take 64 rows each. Every 128 channels a product must be scaled and added in fp32; the tensor cores work for one
@@ -153,7 +153,7 @@ def _multiply_rows(
                 rows = buffers[0].index(stage).slice(HALF * _ROWS, _ROWS)
                 product = _product(rows, buffers[1].index(stage), gl.zeros([_ROWS, _BLOCK], gl.float32, MMA), False)
                 left = warpgroup_mma_wait(0, [left + product * left_factor[:, None]])
-                # A false that the assembler cannot see keeps both products in the same registers. Apart, they spill.
+                # `num_rows < 0` is false, but ptxas cannot tell. Both products then share registers, and do not spill.
                 product = _product(rows, buffers[2].index(stage), product, num_rows < 0)
                 signal(used.index(stage))
                 right += product * right_factor[:, None]

@@ -9,15 +9,15 @@ from torch import Tensor
 from ep_moe._utils import checks
 from ep_moe._utils.tensors import autocast
 from ep_moe.kernels.common.activations import Activation
-from ep_moe.kernels.common.ops import operator
+from ep_moe.kernels.common.ops import contiguous, custom_op
 from ep_moe.kernels.common.runtime import gpu_of, use_kernel
 from ep_moe.kernels.quant.fp8_rows import Fp8Rows, quantize_rows
-from ep_moe.kernels.quant.product import multiply
 from ep_moe.kernels.quant.weight import QuantizedWeight, check_weight
-from ep_moe.kernels.routing.rows import _contiguous, combine_into
-from ep_moe.kernels.routing.sort import Order, sort_pairs
+from ep_moe.kernels.quant.weight_only import multiply
+from ep_moe.kernels.routing.rows import combine_into
+from ep_moe.kernels.routing.sort import sort_at_most
 
-# Up to so many rows for each matrix, the time goes to reading weights, and FP8 activations would gain nothing.
+# Up to this many rows for each matrix, the time goes to reading weights, and FP8 activations would gain nothing.
 _FEW_TOKENS = 128
 _FEW_ROWS_PER_EXPERT = 8
 
@@ -129,12 +129,12 @@ def _refuse_backward(ctx: Any, d_out: Tensor) -> NoReturn:
     raise RuntimeError("quantised weights are for inference and have no backward pass: dequantize them to train")
 
 
-@operator("quantized_linear", lambda x, format, values, *_: x.new_empty(x.shape[0], values.shape[0]), _refuse_backward)
+@custom_op("quantized_linear", lambda x, format, values, *_: x.new_empty(x.shape[0], values.shape[0]), _refuse_backward)
 def _linear(
     x: Tensor, format: str, values: Tensor, scales: Tensor, block: Sequence[int], bias: Tensor | None, fp8: bool
 ) -> Tensor:
     weight = QuantizedWeight(format, values, scales, (block[0], block[1]))
-    x, bias = x.contiguous(), _contiguous(bias)
+    x, bias = x.contiguous(), contiguous(bias)
     if not (fp8 and len(x) > _FEW_TOKENS and _suits_fp8_gemm(x, weight)):
         return multiply(x, weight, bias)
     from ep_moe.kernels.quant import fp8_hopper
@@ -144,7 +144,7 @@ def _linear(
     return out
 
 
-@operator("quantized_experts", lambda x, *_: x.new_empty(x.shape), _refuse_backward)
+@custom_op("quantized_experts", lambda x, *_: x.new_empty(x.shape), _refuse_backward)
 def _experts(
     x: Tensor, ids: Tensor, weights: Tensor,
     up_format: str, up_values: Tensor, up_scales: Tensor, up_block: Sequence[int], up_bias: Tensor | None,
@@ -157,10 +157,10 @@ def _experts(
     if fp8 and takes_fp8_activations(x, gate_up, down, expected_rows):
         layer = gate_up, down, up_bias, down_bias, activation
         return experts_on_fp8_rows(quantize_rows(x), x.dtype, ids, weights, *layer, num_rows)
-    offsets, positions, pairs = _sorted(ids, down.shape[0], num_rows)
+    offsets, positions, pairs = sort_at_most(ids, down.shape[0], num_rows)
     gather = pairs[:num_rows], ids.shape[1]
-    rows = multiply(x, gate_up, _contiguous(up_bias), offsets, activation, *gather, expected_rows=expected_rows)
-    rows = multiply(rows, down, _contiguous(down_bias), offsets, expected_rows=expected_rows)
+    rows = multiply(x, gate_up, contiguous(up_bias), offsets, activation, *gather, expected_rows=expected_rows)
+    rows = multiply(rows, down, contiguous(down_bias), offsets, expected_rows=expected_rows)
     out = x.new_empty(x.shape)
     combine_into(out, rows, positions, offsets, weights)
     return out
@@ -174,19 +174,12 @@ def experts_on_fp8_rows(
     from ep_moe.kernels.quant import fp8_hopper
 
     experts, hidden, width = down.shape
-    offsets, positions, _ = _sorted(ids, experts, num_rows)
+    offsets, positions, _ = sort_at_most(ids, experts, num_rows)
     inputs, inner = x.spread(positions, offsets, num_rows), Fp8Rows.empty(x.values, num_rows, width)
-    fp8_hopper.multiply_into(inner, inputs, gate_up, _contiguous(up_bias), offsets, activation)
+    fp8_hopper.multiply_into(inner, inputs, gate_up, contiguous(up_bias), offsets, activation)
     del inputs
     rows = x.values.new_empty(num_rows, hidden, dtype=dtype)
-    fp8_hopper.multiply_into(rows, inner, down, _contiguous(down_bias), offsets)
+    fp8_hopper.multiply_into(rows, inner, down, contiguous(down_bias), offsets)
     out = rows.new_empty(x.values.shape)
     combine_into(out, rows, positions, offsets, weights)
     return out
-
-
-def _sorted(ids: Tensor, experts: int, num_rows: int) -> Order:
-    order = sort_pairs(ids, experts)
-    if num_rows < ids.numel():
-        checks.check_values(order.offsets[-1] <= num_rows, "more ids are in range than max_pairs allows")
-    return order

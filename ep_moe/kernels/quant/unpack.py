@@ -25,7 +25,7 @@ def load_weights(values, scales, rows, scale_rows, depth, PLAN: tl.constexpr):
 
 @triton.jit
 def _load(data, TYPE: tl.constexpr, row_starts, depth, WEIGHTS: tl.constexpr, PLAN: tl.constexpr):
-    """This step's elements of an array that has one for so many WEIGHTS."""
+    """This step's elements of an array that has one for every WEIGHTS weights."""
     column = depth // PLAN.k * (PLAN.k // WEIGHTS) + tl.arange(0, PLAN.k // WEIGHTS)[None, :]
     addresses = data.to(tl.pointer_type(TYPE)) + row_starts + column
     if PLAN.depth % PLAN.k == 0:

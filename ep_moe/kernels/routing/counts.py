@@ -1,4 +1,4 @@
-"""Counts the pairs that go to each expert. ids and served are [T, K], and padding [T, 1] marks tokens to leave out."""
+"""Counts the pairs that go to each expert. ids and served are [T, K]. Tokens in padding [T, 1] are left out."""
 
 import torch
 import triton
@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv
+from ep_moe.kernels.common.ops import contiguous
 from ep_moe.kernels.common.runtime import launch, use_kernel
 
 _BLOCK = tl.constexpr(512)
@@ -20,9 +21,9 @@ def count_pairs(ids: Tensor, padding: Tensor | None, num_experts: int) -> Tensor
 
 
 def add_load(counts: Tensor, ids: Tensor, served: Tensor | None, padding: Tensor | None) -> None:
-    """Add to `counts` [E + 1] each expert's pairs, and last the pairs that are -1 in `served`."""
+    """Add to `counts` [E + 1] each expert's pairs, and in its last entry the dropped ones: -1 in `served`."""
     if use_kernel(ids):
-        operands = (None if tensor is None else tensor.contiguous() for tensor in (ids, served, padding))
+        operands = (contiguous(tensor) for tensor in (ids, served, padding))
         sizes = ids.numel(), ids.shape[1], counts.shape[0] - 1
         launch(_load_kernel, cdiv(ids.numel(), _BLOCK.value), ids, counts, *operands, *sizes)
         return

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv, next_power_of_2, widen
-from ep_moe.kernels.common.ops import operator, writes_into
+from ep_moe.kernels.common.ops import contiguous, custom_op, writes_into
 from ep_moe.kernels.common.pdl import launch_pdl, pdl_wait
 from ep_moe.kernels.common.runtime import launch, use_kernel
 
@@ -35,7 +35,7 @@ def spread_into(rows: Tensor, x: Tensor, positions: Tensor, offsets: Tensor | No
 def combine_into(out: Tensor, rows: Tensor, positions: Tensor, offsets: Tensor | None, weights: Tensor | None) -> None:
     """out[t] = sum over j of weights[t, j] · rows[positions[t, j]]."""
     if use_kernel(rows):
-        _launch_by_token(_combine_kernel, out, rows, positions, offsets, _contiguous(weights))
+        _launch_by_token(_combine_kernel, out, rows, positions, offsets, contiguous(weights))
         return
     token, slot = _kept(positions, offsets, rows)
     terms = widen(rows[positions[token, slot]])
@@ -89,21 +89,21 @@ def _combine_backward(ctx: Any, d_out: Tensor) -> tuple:
     return d_rows, None, None, d_weights
 
 
-@operator("spread", _empty_rows, _spread_backward, _save_spread)
+@custom_op("spread", _empty_rows, _spread_backward, _save_spread)
 def spread(x: Tensor, positions: Tensor, offsets: Tensor | None, num_rows: int) -> Tensor:
     rows = _empty_rows(x, positions, offsets, num_rows)
     spread_into(rows, x, positions, offsets)
     return rows
 
 
-@operator("combine", _empty_tokens, _combine_backward, _save_combine)
+@custom_op("combine", _empty_tokens, _combine_backward, _save_combine)
 def combine(rows: Tensor, positions: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
     out = _empty_tokens(rows, positions, offsets, weights)
     combine_into(out, rows, positions, offsets, weights)
     return out
 
 
-@operator("combine_grad", _empty_gradients)
+@custom_op("combine_grad", _empty_gradients)
 def _combine_grad(
     d_out: Tensor, rows: Tensor, positions: Tensor, offsets: Tensor | None, weights: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -117,10 +117,6 @@ def _combine_grad(
         d_rows[positions[token, slot]] = (d_terms * weights[token, slot, None]).to(rows.dtype)
         d_weights[token, slot] = (d_terms * rows[positions[token, slot]]).sum(1).to(weights.dtype)
     return d_rows, d_weights
-
-
-def _contiguous(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()
 
 
 def _kept(positions: Tensor, offsets: Tensor | None, rows: Tensor) -> tuple[Tensor, ...]:

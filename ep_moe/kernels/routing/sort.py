@@ -12,8 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ep_moe._utils.checks import check_values
 from ep_moe._utils.tensors import cdiv
-from ep_moe.kernels.common.ops import writes_into
+from ep_moe.kernels.common.ops import contiguous, writes_into
 from ep_moe.kernels.common.pdl import launch_pdl, pdl_launch_dependents, pdl_wait
 from ep_moe.kernels.common.runtime import launch, use_kernel
 
@@ -36,6 +37,14 @@ def sort_pairs(ids: Tensor, num_experts: int, num_local: int | None = None, expe
     num_local = num_experts if num_local is None else num_local
     order = empty_order(ids, num_local)
     sort_into(*order, None, ids, num_experts, expert_map)
+    return order
+
+
+def sort_at_most(ids: Tensor, num_experts: int, max_pairs: int) -> Order:
+    """`sort_pairs` for buffers of `max_pairs` rows, which must hold all the pairs whose ids are in range."""
+    order = sort_pairs(ids, num_experts)
+    if max_pairs < ids.numel():
+        check_values(order.offsets[-1] <= max_pairs, "more ids are in range than max_pairs allows")
     return order
 
 
@@ -63,7 +72,7 @@ def sort_into(
         return
 
     first_remote = 0 if expert_map is None else num_local  # without a map, every id is its own key
-    expert_map = None if expert_map is None else expert_map.contiguous()
+    expert_map = contiguous(expert_map)
     keys = (ids.contiguous(), expert_map, num_pairs, (num_experts, num_local, first_remote))
     if num_pairs <= _DIRECT_PAIRS:
         programs = cdiv(num_pairs + num_local + 1, 16)

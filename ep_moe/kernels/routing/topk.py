@@ -1,7 +1,7 @@
 """Score the experts and choose the best K for each token, in one kernel.
 
 logits [T, E] -> weights fp32 [T, K] and ids [T, K], best first, lower id first on ties.
-A row stays in registers while K rounds of argmax each strike one expert, so the ids are distinct whatever the logits.
+A row stays in registers while K rounds of argmax each mask out one expert, so the ids are distinct whatever the logits.
 NaN ranks highest: it reaches the weights instead of being routed around.
 """
 
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ep_moe._utils import checks
 from ep_moe._utils.tensors import cdiv, next_power_of_2, widen
-from ep_moe.kernels.common.ops import operator
+from ep_moe.kernels.common.ops import contiguous, custom_op
 from ep_moe.kernels.common.pdl import launch_pdl, pdl_launch_dependents, pdl_wait
 from ep_moe.kernels.common.runtime import use_kernel
 
@@ -49,7 +49,7 @@ def fused_topk(
     return weights.float(), ids, indices.T.contiguous()
 
 
-def _empty_choice(
+def _empty_results(
     logits: Tensor, bias: Tensor | None, forced: Tensor | None, top_k: int, *options: Any
 ) -> tuple[Tensor, Tensor]:
     shape, dtype = (logits.shape[0], top_k), torch.promote_types(logits.dtype, torch.float32)
@@ -67,8 +67,8 @@ def _backward(ctx: Any, d_weights: Tensor, d_ids: Tensor | None) -> tuple:
     chosen, d_chosen = scores.gather(1, ids), d_weights * ctx.scale
     # Gradients by log-score, which stay finite however small the scores are.
     if ctx.normalize:
-        share = chosen / _divisor(chosen)
-        d_log = share * (d_chosen - (d_chosen * share).sum(-1, keepdim=True))
+        normalized = chosen / _divisor(chosen)
+        d_log = normalized * (d_chosen - (d_chosen * normalized).sum(-1, keepdim=True))
     else:
         d_log = chosen * d_chosen
     d_logits = torch.zeros_like(scores).scatter(1, ids, d_log)
@@ -79,7 +79,7 @@ def _backward(ctx: Any, d_weights: Tensor, d_ids: Tensor | None) -> tuple:
     return d_logits.to(logits.dtype), *[None] * 10
 
 
-@operator("choose_experts", _empty_choice, _backward, _save)
+@custom_op("choose_experts", _empty_results, _backward, _save)
 def choose_experts(
     logits: Tensor,
     bias: Tensor | None,
@@ -93,19 +93,19 @@ def choose_experts(
     group_voters: int,
     id_dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
-    """Choose by score + bias, inside the `top_groups` groups whose best sum highest; weight by score alone.
+    """Choose by score + bias within the `top_groups` best groups, and weight by score alone.
 
-    The best `group_voters` (1 or 2) of a group count.
+    A group ranks by the sum of its `group_voters` (1 or 2) best experts.
     A token takes its row of `forced` [T, K] instead, unless that holds -1.
     """
     if use_kernel(logits):
-        weights, ids = _empty_choice(logits, bias, forced, top_k, id_dtype)
+        weights, ids = _empty_results(logits, bias, forced, top_k, id_dtype)
         tokens, experts = logits.shape
         groups, members = next_power_of_2(num_groups), next_power_of_2(experts // num_groups)
         rows = max(1, 512 // (groups * members))
         launch_pdl(
             _choose_kernel, cdiv(tokens, rows), logits,
-            logits.contiguous(), None if bias is None else bias.contiguous(), weights, ids, tokens, scale,
+            logits.contiguous(), contiguous(bias), weights, ids, tokens, scale,
             EXPERTS=experts, TOP_K=top_k, SIGMOID=score == "sigmoid", NORMALIZE=normalize,
             NUM_GROUPS=num_groups, TOP_GROUPS=top_groups, VOTERS=min(group_voters, experts // num_groups),
             ROWS=rows, GROUPS=groups, MEMBERS=members, SLOTS=next_power_of_2(top_k),
@@ -143,38 +143,38 @@ def _choose_reference(
     def best(values: Tensor, count: int) -> Tensor:
         return values.argsort(dim=-1, descending=True, stable=True)[..., :count]
 
-    merit = (scores if bias is None else scores + bias).nan_to_num(_FLOAT_MAX.value)
+    biased = (scores if bias is None else scores + bias).nan_to_num(_FLOAT_MAX.value)
     if top_groups < num_groups:
-        merit = merit.unflatten(1, (num_groups, -1))
-        group_merit = merit.gather(2, best(merit, voters)).sum(2).nan_to_num()
-        kept = torch.zeros_like(group_merit, dtype=torch.bool).scatter_(1, best(group_merit, top_groups), True)
-        merit = merit.where(kept[..., None], -torch.inf).flatten(1)
-    return best(merit, top_k)
+        biased = biased.unflatten(1, (num_groups, -1))
+        group_score = biased.gather(2, best(biased, voters)).sum(2).nan_to_num()
+        kept = torch.zeros_like(group_score, dtype=torch.bool).scatter_(1, best(group_score, top_groups), True)
+        biased = biased.where(kept[..., None], -torch.inf).flatten(1)
+    return best(biased, top_k)
 
 
 @triton.jit
-def _finite(merit):
-    """NaN becomes the highest value, and -inf is left free to mean "struck"."""
-    return tl.where(merit != merit, _FLOAT_MAX, tl.minimum(tl.maximum(merit, -_FLOAT_MAX), _FLOAT_MAX))
+def _finite(biased):
+    """NaN becomes the highest value, and -inf is left free to mean "masked out"."""
+    return tl.where(biased != biased, _FLOAT_MAX, tl.minimum(tl.maximum(biased, -_FLOAT_MAX), _FLOAT_MAX))
 
 
 @triton.jit
-def _first_best(merit, index, AXIS: tl.constexpr):
-    best = tl.max(merit, AXIS, keep_dims=True)
-    return tl.min(tl.where(merit == best, index, 1 << 30), AXIS, keep_dims=True)
+def _first_best(biased, index, AXIS: tl.constexpr):
+    best = tl.max(biased, AXIS, keep_dims=True)
+    return tl.min(tl.where(biased == best, index, 1 << 30), AXIS, keep_dims=True)
 
 
 @triton.jit
-def _limit_to_groups(merit, group, member, NUM_GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, VOTERS: tl.constexpr):
-    group_merit = tl.max(merit, 2, keep_dims=True)
+def _limit_to_groups(biased, group, member, NUM_GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, VOTERS: tl.constexpr):
+    group_score = tl.max(biased, 2, keep_dims=True)
     if VOTERS > 1:
-        group_merit += tl.max(
-            tl.where(member == _first_best(merit, member, 2), -float("inf"), merit), 2, keep_dims=True
+        group_score += tl.max(
+            tl.where(member == _first_best(biased, member, 2), -float("inf"), biased), 2, keep_dims=True
         )
-    group_merit = tl.where(group < NUM_GROUPS, _finite(group_merit), -float("inf"))
+    group_score = tl.where(group < NUM_GROUPS, _finite(group_score), -float("inf"))
     for _ in range(TOP_GROUPS):
-        group_merit = tl.where(group == _first_best(group_merit, group, 1), -float("inf"), group_merit)
-    return tl.where(group_merit == -float("inf"), merit, -float("inf"))
+        group_score = tl.where(group == _first_best(group_score, group, 1), -float("inf"), group_score)
+    return tl.where(group_score == -float("inf"), biased, -float("inf"))
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -199,22 +199,22 @@ def _choose_kernel(
         scores = tl.exp(row - tl.max(row, 1, keep_dims=True))
         scores /= tl.sum(scores, 1, keep_dims=True)
 
-    merit = scores
+    biased = scores
     if bias is not None:
-        merit += tl.load(bias + expert, exists, other=0.0).to(tl.float32)
-    merit = tl.where(exists, _finite(merit), -float("inf"))
+        biased += tl.load(bias + expert, exists, other=0.0).to(tl.float32)
+    biased = tl.where(exists, _finite(biased), -float("inf"))
     if TOP_GROUPS < NUM_GROUPS:
         group, member = tl.arange(0, GROUPS)[None, :, None], tl.arange(0, MEMBERS)[None, None, :]
-        merit = _limit_to_groups(merit.reshape(ROWS, GROUPS, MEMBERS), group, member, NUM_GROUPS, TOP_GROUPS, VOTERS)
-        merit = merit.reshape(ROWS, GROUPS * MEMBERS)
+        biased = _limit_to_groups(biased.reshape(ROWS, GROUPS, MEMBERS), group, member, NUM_GROUPS, TOP_GROUPS, VOTERS)
+        biased = biased.reshape(ROWS, GROUPS * MEMBERS)
 
     slot = tl.arange(0, SLOTS)[None, :]
     chosen, chosen_lane = tl.zeros((ROWS, SLOTS), tl.float32), tl.zeros((ROWS, SLOTS), tl.int32)
     for turn in range(TOP_K):
-        best = _first_best(merit, lane, 1)
+        best = _first_best(biased, lane, 1)
         chosen = tl.where(slot == turn, tl.sum(tl.where(lane == best, scores, 0.0), 1, keep_dims=True), chosen)
         chosen_lane = tl.where(slot == turn, best, chosen_lane)
-        merit = tl.where(lane == best, -float("inf"), merit)
+        biased = tl.where(lane == best, -float("inf"), biased)
     if NORMALIZE:
         total = tl.sum(chosen, 1, keep_dims=True)
         chosen /= tl.where(total != 0, total, 1.0)

@@ -1,12 +1,12 @@
-"""One program for each row: take the first proposal that top-p keeps, or else settle the row from its live chunks."""
+"""One program for each row: take the first proposal that top-p keeps, or else sample from its candidate chunks."""
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_wait
 
+from ep_moe.kernels.common.pdl import pdl_wait
 from ep_moe.kernels.sampling.candidate_chunks import weigh_from
 from ep_moe.kernels.sampling.draws import draw, pick
-from ep_moe.kernels.sampling.propose import DOUBT, first_of
+from ep_moe.kernels.sampling.propose import SUM_ERROR, first_of
 from ep_moe.kernels.sampling.tokens import (
     INF,
     NO_KEY,
@@ -52,8 +52,8 @@ def _draw_by_rejection(row, scratch, maxima, key, masses, floor, limit, least, s
 
 
 @triton.jit
-def _settle(row, scratch, maxima, k, proposal, limit, PLAN: tl.constexpr):
-    """`proposal` is a close call, or else the best that was rejected, or else NO_KEY."""
+def _draw_from_candidates(row, scratch, maxima, k, proposal, limit, PLAN: tl.constexpr):
+    """`proposal` is too close to the limit to decide in fp32, or else the best rejected one, or else NO_KEY."""
     p, stream = tl.load(scratch.p + row.number).to(tl.float64), tl.load(scratch.stream + row.number)
     least = min_p_floor(row, scratch, PLAN)
     key, floor = tl.full((), NO_KEY, tl.int64), tl.maximum(proposal + 1, least)
@@ -84,9 +84,8 @@ def _logprob(scratch, number, vocab, key, PLAN: tl.constexpr):
 
 
 @triton.jit(do_not_specialize_on_alignment=["bad_rows"])
-def finish_kernel(scores, row_step, step, vocab, scratch, ids, logprobs, bad_rows, PLAN: tl.constexpr):
-    if PLAN.overlap:
-        gdc_wait()
+def finish_kernel(scores, row_stride, stride, vocab, scratch, ids, logprobs, bad_rows, PLAN: tl.constexpr):
+    pdl_wait(PLAN.pdl)
     number = tl.program_id(0).to(tl.int64)
     TILES: tl.constexpr = PLAN.chunks // PLAN.propose_tile
     tile, attempt = tl.arange(0, TILES)[:, None], tl.arange(0, PLAN.proposals)
@@ -95,14 +94,16 @@ def finish_kernel(scores, row_step, step, vocab, scratch, ids, logprobs, bad_row
     before = scratch.before + (number * TILES + tile) * PLAN.proposals + attempt[None, :]
     before = tl.sum(tl.load(before, tile * (PLAN.propose_tile * PLAN.width) < vocab, other=0.0).to(tl.float64), 0)
     before = tl.where(limit < INF, before, 0.0)  # else nothing was weighed
-    key = first_of(tl.where(before - DOUBT * before <= limit, proposals, NO_KEY))
-    certain = tl.max(((proposals == key) & (before + DOUBT * before <= limit)).to(tl.int32))
+    key = first_of(tl.where(before - SUM_ERROR * before <= limit, proposals, NO_KEY))
+    certain = tl.max(((proposals == key) & (before + SUM_ERROR * before <= limit)).to(tl.int32))
 
     if (key == NO_KEY) | (certain == 0):
         maxima = load_maxima(scratch, number, vocab, PLAN)
-        row = Row(number, scores + number * row_step, step, vocab, tl.max(maxima), tl.load(scratch.scale + number))
+        row = Row(number, scores + number * row_stride, stride, vocab, tl.max(maxima), tl.load(scratch.scale + number))
         if (k >= 0) & (row.top > PLAN.nothing) & (row.top < INF):
-            key = _settle(row, scratch, maxima, k, tl.where(key == NO_KEY, tl.max(proposals), key), limit, PLAN)
+            key = _draw_from_candidates(
+                row, scratch, maxima, k, tl.where(key == NO_KEY, tl.max(proposals), key), limit, PLAN
+            )
 
     tl.store(ids + number, tl.where(key == NO_KEY, 0, token_of(key)))
     if bad_rows is not None:

@@ -126,6 +126,6 @@ def _run_kernels(ids: Tensor, logprobs: Tensor | None, bad_rows: Tensor | None, 
     launch(summarize_kernel, rows * tiles, scores, *shared, *settings, plan, num_warps=4)
     # A small batch splits each row over enough programs to fill the card.
     parts = min(cdiv(vocab, plan.propose_tile * plan.width), cdiv(_PROGRAMS_PER_SM * gpu.multiprocessors, max(rows, 1)))
-    pdl = {"launch_pdl": True} if plan.overlap else {}
+    pdl = {"launch_pdl": True} if plan.pdl else {}
     launch(propose_kernel, rows * parts, scores, *shared, parts, plan, num_warps=8, **pdl)
     launch(finish_kernel, rows, scores, *shared, ids, logprobs, bad_rows, plan, num_warps=16, **pdl)

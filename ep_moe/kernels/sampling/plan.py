@@ -18,7 +18,7 @@ class Plan:
 
     logits: bool  # the scores are logits, not probabilities
     nothing: float  # the score of a token that cannot be drawn
-    overlap: bool  # a kernel starts while the one before it ends: Hopper's dependent launch
+    pdl: bool  # programmatic dependent launch
     width: int  # tokens in a chunk
     chunks: int  # in a row, padded to a power of two
     summarize_tile: int  # chunks that a program of each kernel reads at a time
@@ -29,11 +29,11 @@ class Plan:
 
 
 @functools.cache
-def plan_for(vocab: int, logits: bool, overlap: bool) -> Plan:
+def plan_for(vocab: int, logits: bool, pdl: bool) -> Plan:
     span = max(next_power_of_2(vocab), 8192)
     width = max(128, span // 2048)  # a program holds one value per chunk in registers
     tiles = [tokens // width for tokens in (2048, 4096, 8192)]
-    return Plan(logits, -torch.inf if logits else 0.0, overlap, width, span // width, *tiles)
+    return Plan(logits, -torch.inf if logits else 0.0, pdl, width, span // width, *tiles)
 
 
 class Scratch(NamedTuple):
@@ -48,7 +48,7 @@ class Scratch(NamedTuple):
     proposals: Tensor  # [B, proposals] keys
     before: Tensor  # [B, tiles, proposals] the mass that ranks before each
     limit: Tensor  # [B] the most mass that may rank before a kept token
-    live: Tensor  # [B, chunks] the chunks that still matter
+    candidates: Tensor  # [B, chunks] the chunks that can still hold the token
     shortlist: Tensor  # [B, 2, shortlist] keys as found, and sorted
 
 
@@ -68,6 +68,6 @@ def new_scratch(scores: Tensor, plan: Plan) -> Scratch:
         proposals=new(torch.int64, plan.proposals),
         before=new(torch.float32, plan.chunks // plan.propose_tile * plan.proposals),
         limit=new(torch.float64),
-        live=new(torch.int32, plan.chunks),
+        candidates=new(torch.int32, plan.chunks),
         shortlist=new(torch.int64, 2 * plan.shortlist),
     )

@@ -1,13 +1,13 @@
 """Top-p by rejection: draw from the whole row, and keep the token if the mass that ranks before it is at most p.
 
 Several tokens are drawn at once, so that one more pass settles nearly every row. The programs of a row all draw the
-same ones, and each weighs its own tiles. Often the chunks' masses already prove the first draw, and nothing is read.
+same ones, and each sums its own tiles. Often the chunks' masses show that the first is kept, and nothing is read.
 """
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from ep_moe.kernels.common.pdl import pdl_launch_dependents, pdl_wait
 from ep_moe.kernels.sampling.draws import draw
 from ep_moe.kernels.sampling.tokens import (
     INF,
@@ -25,7 +25,7 @@ from ep_moe.kernels.sampling.tokens import (
     weight_of,
 )
 
-DOUBT = tl.constexpr(1e-5)  # above the relative error of a tile's fp32 sum. A closer call is weighed again in fp64.
+SUM_ERROR = tl.constexpr(1e-5)  # above the relative error of a tile's fp32 sum. Within it, the sum is redone in fp64.
 
 
 @triton.jit
@@ -41,25 +41,24 @@ def _weigh_before(row, scratch, keys, part, parts, PLAN: tl.constexpr):
     TOKENS: tl.constexpr = PLAN.propose_tile * PLAN.width
     TILES: tl.constexpr = PLAN.chunks // PLAN.propose_tile
     before = scratch.before + row.number * TILES * PLAN.proposals + tl.arange(0, PLAN.proposals)
-    home = token_of(keys) // TOKENS
+    own_tile = token_of(keys) // TOKENS
     for tile in range(part, tl.cdiv(row.vocab, TOKENS), parts):
         token = tile * TOKENS + tl.arange(0, TOKENS)[None, :]
-        score = load_scores(row.scores, row.step, row.vocab, token, PLAN)
+        score = load_scores(row.scores, row.stride, row.vocab, token, PLAN)
         weights = fp32_weight_of(row, score, PLAN)
-        if tl.min(tl.abs(home - tile)) == 0:
+        if tl.min(tl.abs(own_tile - tile)) == 0:
             masses = tl.sum(tl.where(key_of(score, token) > keys[:, None], weights, 0.0), 1)
         else:
             # The pass is bound by arithmetic. In any other tile ties fall all one way, so scores alone decide.
-            bar = score_of(tl.where(tile < home, keys - (1 << 32), keys))
+            bar = score_of(tl.where(tile < own_tile, keys - (1 << 32), keys))
             masses = tl.sum((score > bar[:, None]).to(tl.float32) * weights, 1)
         tl.store(before + tile * PLAN.proposals, masses)
 
 
 @triton.jit(do_not_specialize=["parts"])
-def propose_kernel(scores, row_step, step, vocab, scratch, parts, PLAN: tl.constexpr):
-    if PLAN.overlap:
-        gdc_launch_dependents()
-        gdc_wait()
+def propose_kernel(scores, row_stride, stride, vocab, scratch, parts, PLAN: tl.constexpr):
+    pdl_launch_dependents(PLAN.pdl)
+    pdl_wait(PLAN.pdl)
     program = tl.num_programs(0) - 1 - tl.program_id(0)  # the last rows are still in L2
     number, part = (program // parts).to(tl.int64), program % parts
     chunk, attempt = tl.arange(0, PLAN.chunks), tl.arange(0, PLAN.proposals)
@@ -70,7 +69,7 @@ def propose_kernel(scores, row_step, step, vocab, scratch, parts, PLAN: tl.const
 
     keys, limit = tl.full(attempt.shape, NO_KEY, tl.int64), p.to(tl.float64)
     if k == 0:
-        row = Row(number, scores + number * row_step, step, vocab, tl.max(maxima), scale)
+        row = Row(number, scores + number * row_stride, stride, vocab, tl.max(maxima), scale)
         if PLAN.logits:
             masses *= weight_of(row, maxima, PLAN)
         total = tl.sum(masses)
@@ -83,7 +82,7 @@ def propose_kernel(scores, row_step, step, vocab, scratch, parts, PLAN: tl.const
         # Whatever ranks before it lies in the chunks that reach it.
         most = tl.sum(tl.where(reaches(maxima, first, PLAN), masses, 0.0)) - weight_of(row, score_of(first), PLAN)
         if first != NO_KEY:
-            if most + DOUBT * total <= limit:
+            if most + SUM_ERROR * total <= limit:
                 limit = tl.full((), INF, tl.float64)  # so the first proposal stands
             else:
                 _weigh_before(row, scratch, keys, part, parts, PLAN)

@@ -54,12 +54,12 @@ def draw_tokens(
         logprobs.masked_fill_(~good, torch.nan)
 
 
-def _draw(scores: numpy.ndarray, logits: bool, k: int, p: float, heat: float, min_p: float, u: float) -> int:
-    if p <= 0 or heat == 0:
+def _draw(scores: numpy.ndarray, logits: bool, k: int, p: float, temp: float, min_p: float, u: float) -> int:
+    if p <= 0 or temp == 0:
         return int(scores.argmax())
     cut = 0 < k < len(scores)
     ranked = numpy.sort(numpy.partition(scores, -k)[-k:] if cut else scores)[::-1].astype(numpy.float64)
-    weights = numpy.exp((ranked - ranked[0]) / heat) if logits else ranked
+    weights = numpy.exp((ranked - ranked[0]) / temp) if logits else ranked
     running = weights.cumsum()
     kept = numpy.count_nonzero((weights > 0) & (weights >= min_p))
     if p < 1:

@@ -18,7 +18,7 @@ LAST_ID = tl.constexpr(2**31 - 1)
 class Row(NamedTuple):
     number: Any  # int64
     scores: Any  # a pointer to the first
-    step: Any
+    stride: Any
     vocab: Any
     top: Any  # the highest score
     scale: Any  # log2(e) / temperature
@@ -87,13 +87,13 @@ def reaches(maxima, floor, PLAN: tl.constexpr):
 
 
 @triton.jit
-def load_scores(scores, step, vocab, token, PLAN: tl.constexpr):
-    return tl.load(scores + token.to(tl.int64) * step, token < vocab, other=PLAN.nothing).to(tl.float32)
+def load_scores(scores, stride, vocab, token, PLAN: tl.constexpr):
+    return tl.load(scores + token.to(tl.int64) * stride, token < vocab, other=PLAN.nothing).to(tl.float32)
 
 
 @triton.jit
 def load_chunks(row, chunk, PLAN: tl.constexpr):
     """Scores and keys [chunks, width]."""
     token = chunk[:, None] * PLAN.width + tl.arange(0, PLAN.width)[None, :]
-    score = load_scores(row.scores, row.step, row.vocab, token, PLAN)
+    score = load_scores(row.scores, row.stride, row.vocab, token, PLAN)
     return score, key_of(score, token)

@@ -7,7 +7,7 @@ If they are too many, the range of keys is halved until the part around the k-th
 import triton
 import triton.language as tl
 
-from ep_moe.kernels.sampling.candidate_chunks import count_from, list_live, shortlist_between
+from ep_moe.kernels.sampling.candidate_chunks import count_from, list_candidates, shortlist_between
 from ep_moe.kernels.sampling.tokens import INF, LAST_ID, NO_KEY, key_of, lowest_key
 
 _SORT_BLOCK = tl.constexpr(64)
@@ -58,22 +58,22 @@ def select(row, scratch, maxima, k, PLAN: tl.constexpr):
     """
     high = key_of(row.top, 0) + 1
     low = _floor_from_maxima(maxima, k, high, PLAN)
-    live = list_live(row, scratch, maxima, low, PLAN)
-    hopeful = k <= PLAN.shortlist // 2  # else the tokens will hardly fit, and counting them is much cheaper
-    if hopeful:
-        count = shortlist_between(row, scratch, live, low, high, PLAN)
+    listed = list_candidates(row, scratch, maxima, low, PLAN)
+    likely_fits = k <= PLAN.shortlist // 2  # else the tokens will hardly fit, and counting them is much cheaper
+    if likely_fits:
+        count = shortlist_between(row, scratch, listed, low, high, PLAN)
     else:
-        count = count_from(row, scratch, live, low, PLAN)
+        count = count_from(row, scratch, listed, low, PLAN)
     k, skipped = tl.minimum(k, count), tl.full((), 0, tl.int32)
-    if count > tl.where(hopeful, PLAN.shortlist, 0):
+    if count > tl.where(likely_fits, PLAN.shortlist, 0):
         while count - skipped > PLAN.shortlist:
             middle = _middle(low, high)
-            found = count_from(row, scratch, live, middle, PLAN)
+            found = count_from(row, scratch, listed, middle, PLAN)
             if found >= k:
                 low, count = middle, found
             else:
                 high, skipped = middle, found
-        shortlist_between(row, scratch, live, low, high, PLAN)
+        shortlist_between(row, scratch, listed, low, high, PLAN)
     keys = scratch.shortlist + row.number * 2 * PLAN.shortlist
     _sort(keys, keys + PLAN.shortlist, count - skipped)
     return keys + PLAN.shortlist, skipped, k

@@ -53,7 +53,7 @@ def test_decode(any_device, dtype, lengths, heads, kv_heads, width, block_size, 
     assert_near(out, expected)
 
 
-def test_decode_joins_more_pieces_than_it_loads_at_once(triton_device, half, change_gpu):
+def test_decode_reduces_more_splits_than_it_loads_at_once(triton_device, half, change_gpu):
     change_gpu(multiprocessors=20)
     queries, context, expected = attention_case([1], [34 * 64], 1, 1, 16, 64, None, triton_device, half)
     out = torch.empty_like(queries)

@@ -155,7 +155,7 @@ def test_boundaries_must_cover_the_tokens_in_order(any_device, starts):
 
 def _build(*options):
     # In a process of its own, where the kernels are not interpreted.
-    command = [sys.executable, "-m", "tests.kernels.attention.build_kda_for_h100", *options]
+    command = [sys.executable, "-m", "tests.kernels.attention.build_kda", *options]
     return json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[3]))
 
 

@@ -29,7 +29,7 @@ def test_it_equals_dense_attention(any_device, dtype, lengths, heads, rank, rope
 @pytest.mark.parametrize(
     ("workers", "lengths"), [(8, [650]), (1, [0, 70, 1]), (3, [0, 0, 97, 1, 300, 0]), (5, [33] * 5)]
 )
-def test_any_number_of_workers_shares_the_keys(triton_device, half, change_gpu, workers, lengths):
+def test_any_number_of_workers_splits_the_keys(triton_device, half, change_gpu, workers, lengths):
     change_gpu(multiprocessors=workers)
     case = decode_case(lengths, 2, 16, 0, 16, triton_device, half, (2,))
     assert_attention(mla_decode(**case), decode(**case))
@@ -130,8 +130,8 @@ def test_backward_raises(device):
 
 
 def test_the_mla_kernels_build_for_an_h100_in_few_variants_whatever_the_lengths():
-    report = json.loads(output_of("tests.kernels.attention.build_mla_for_h100"))
-    assert report["variants"].pop("_join_kernel") <= 3
+    report = json.loads(output_of("tests.kernels.attention.build_mla"))
+    assert report["variants"].pop("_reduce_kernel") <= 3
     assert report["variants"] == {
         "_hopper_decode_kernel": 1,
         "_hopper_prefill_kernel": 1,

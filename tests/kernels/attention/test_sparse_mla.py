@@ -100,9 +100,9 @@ def test_bad_arguments_are_named(name, spoil):
 @pytest.mark.parametrize("mode", ["count", pytest.param("build", marks=pytest.mark.slow)])
 def test_the_sparse_kernels_build_for_an_h100_once_whatever_the_lengths(mode):
     # In a process of its own, where the kernels are not interpreted.
-    command = [sys.executable, "-m", "tests.kernels.attention.build_sparse_for_h100", mode]
+    command = [sys.executable, "-m", "tests.kernels.attention.build_sparse", mode]
     report = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[3]))
-    assert report["variants"].pop("_join_kernel") <= 3
+    assert report["variants"].pop("_reduce_kernel") <= 3
     assert report["variants"].pop("_score_kernel") == 2  # for decodes and for prefills
     assert report["variants"] == {
         f"_{name}_kernel": 1 for name in ("pool", "tail", "select", "expand", "pack", "hopper_decode")

@@ -14,7 +14,7 @@ import triton.language as tl
 from benchmarks.compile_only import compile_only
 from ep_moe.kernels.dense.norm import add_and_norm
 from ep_moe.kernels.gemm.linear import linear
-from ep_moe.kernels.gemm.product import Product
+from ep_moe.kernels.gemm.mainloop import GroupedGemm
 
 
 @triton.jit
@@ -37,7 +37,7 @@ if __name__ == "__main__":
             add_and_norm(x, x, 0.5, x[0], 1e-6)
         with compile_only("H100") as nvidia:
             add_and_norm(x, x, 0.5, x[0], 1e-6)
-            linear(Product(x, x[None], torch.tensor([0, 128])))
+            linear(GroupedGemm(x, x[None], torch.tensor([0, 128])))
             report["bare"][default] = describe(multiply_add_kernel.warmup(x.float(), grid=(1,)))[0]
         assert nvidia[1].src.fn.is_gluon()
         report["ours"][default] = [describe(kernel) for kernel in amd + nvidia]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ep_moe.kernels import fused_experts, unfused_experts
-from ep_moe.kernels.gemm import product, tiles, weight_grad
+from ep_moe.kernels.gemm import mainloop, tiles, weight_grad
 from tests.kernels.cases import check_experts, experts_case
 from tests.marks import slow_on_cpu
 from tests.oracles import activate, assert_all_near, assert_near, experts_loop, in_fp64, with_gradients
@@ -197,7 +197,7 @@ def test_large_tiles_with_rows_past_the_expected_ones(expected):
 
 def test_every_gemm_has_tiles_for_the_expected_rows_and_not_for_the_room(triton_device, many_tokens, monkeypatch):
     choose = mock.Mock(wraps=tiles.choose_tiles)
-    for module in (product, weight_grad):
+    for module in (mainloop, weight_grad):
         monkeypatch.setattr(module, "choose_tiles", choose)
     case = experts_case(19, 40, 24, 3, 2, triton_device)
     case["ids"][6:] = -1

@@ -8,7 +8,7 @@ import torch
 from ep_moe.kernels import fused_experts
 from ep_moe.kernels.common.activations import Activation
 from ep_moe.kernels.dense.norm import add_and_norm
-from ep_moe.kernels.experts.gemv import few_experts, project
+from ep_moe.kernels.experts.gemv import gemv_experts, project
 from tests.kernels.cases import experts_case
 from tests.oracles import activate, assert_near
 from tests.processes import output_of
@@ -39,7 +39,7 @@ def test_project(any_device, dtype, form, tokens, height, width):
     ("tokens", "top_k", "hidden", "width", "has_base"),
     [(1, 3, 33, 17, True), (2, 1, 20, 40, False), pytest.param(2, 6, 2048, 1408, True, marks=gpu)],
 )
-def test_few_experts(triton_device, half, tokens, top_k, hidden, width, has_base):
+def test_gemv_experts(triton_device, half, tokens, top_k, hidden, width, has_base):
     torch.manual_seed(0)
     gate_up, down = randn(triton_device, half, 7, 2 * width, hidden), randn(triton_device, half, 7, hidden, width)
     x, base = randn(triton_device, half, 2 * tokens * hidden).view(2, tokens, hidden)
@@ -49,7 +49,7 @@ def test_few_experts(triton_device, half, tokens, top_k, hidden, width, has_base
         for expert, weight in zip(ids[token], weights[token], strict=True):
             inner = activate(x[token, None].double() @ gate_up[expert].double().T)[0]
             expected[token] += weight * (down[expert].double() @ inner)
-    out = few_experts(x, gate_up, down, ids.int(), weights, Activation("silu"), base if has_base else None)
+    out = gemv_experts(x, gate_up, down, ids.int(), weights, Activation("silu"), base if has_base else None)
     assert_near(out, expected)
 
 
@@ -86,8 +86,19 @@ def test_add_and_norm(any_device, dtype, width):
 
 
 def test_a_steps_kernels_build_for_an_h100_once_whatever_the_tokens():
-    report = json.loads(output_of("tests.kernels.build_decode_for_h100"))
-    kernels = ["add_and_norm", "join", "pieces", "prefill", "read", "rows", "rows", "store", "weighted_sum", "write"]
+    report = json.loads(output_of("tests.kernels.experts.build_decode_step"))
+    kernels = [
+        "add_and_norm",
+        "prefill",
+        "read",
+        "reduce",
+        "rows",
+        "rows",
+        "split_kv",
+        "store",
+        "weighted_sum",
+        "write",
+    ]
     assert sorted(name for name, *_ in report) == [f"_{name}_kernel" for name in kernels]
     # The sine's slow path, which our angles never take, has 32 bytes of stack.
     assert all(spilled <= 32 and shared <= 227 * 1024 for _, _, spilled, shared in report)

@@ -21,7 +21,7 @@ EVERY_TILE = [f"{format}:{tokens}" for format in FORMATS for tokens in (1, 64, 1
 )
 def test_kernels_build_for_an_h100_in_few_variants_whatever_the_token_count(cases):
     # In a process of its own, where the kernels are not interpreted.
-    command = [sys.executable, "-m", "tests.kernels.quant.build_for_h100", *cases]
+    command = [sys.executable, "-m", "tests.kernels.quant.build_quant", *cases]
     report = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[3]))
     assert report["variants"]["_weight_only_kernel"] <= 2 * 3 * 3  # formats, tiles, and products
     assert (report["variants"]["_fp8_kernel"], report["variants"]["_quantize_kernel"]) == (3, 1)

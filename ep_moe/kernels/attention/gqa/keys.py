@@ -1,4 +1,4 @@
-"""What decode and prefill share: the walk over a request's cached keys, and the reference of both."""
+"""What decode and prefill share: the loop over a request's keys in the KV cache, and the reference of both."""
 
 from typing import NamedTuple
 
@@ -22,14 +22,14 @@ class Context(NamedTuple):
     table: Tensor  # [B, blocks]
     seq_lens: Tensor  # [B]
     scale: float
-    window: int | None  # a query sees only so many keys, its own included
+    window: int | None  # the sliding window: how many keys a query sees, its own included
 
 
 def plan_for(tiles: Tiles, queries: Tensor, context: Context) -> object:
-    """`tiles.m` rows meet `tiles.n` keys at a time."""
+    """A tile is `tiles.m` query rows by `tiles.n` keys."""
     _, _, kv_heads, block_size, width = context.cache.shape
     return make_plan(
-        tiles, kv_heads=kv_heads, sharers=queries.shape[1] // kv_heads, width=width, block_size=block_size,
+        tiles, kv_heads=kv_heads, q_per_kv=queries.shape[1] // kv_heads, width=width, block_size=block_size,
         columns=max(next_power_of_2(width), 16), lanes=max(next_power_of_2(len(context.seq_lens)), 128),
         window=context.window or 0,
     )  # fmt: skip
@@ -61,7 +61,7 @@ def first_visible(position, PLAN: tl.constexpr):
 
 
 @triton.jit
-def walk_keys(q, positions, cache, blocks, head, first, end, scale, PLAN: tl.constexpr):
+def attend_keys(q, positions, cache, blocks, head, first, end, scale, PLAN: tl.constexpr):
     """Attend q [m, columns] at `positions` [m] to keys `first` to `end`. Return the output and its log-sum-exp."""
     HEAD: tl.constexpr = PLAN.block_size * PLAN.width
     column = tl.arange(0, PLAN.columns)[None, :]

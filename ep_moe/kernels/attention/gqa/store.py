@@ -1,9 +1,8 @@
-"""All that lies between the projections and attention, in one kernel: norms, clipping, RoPE and the cache's update.
+"""QK norm, clipping, RoPE and the KV cache's update, in one kernel between the projections and attention.
 
 qkv [T, (N + 2M)·D] -> queries [T, N, D]. Keys and values go to `slots` [T] of the cache, unless the slot is -1.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -12,16 +11,14 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_moe._utils.tensors import next_power_of_2, widen
-from ep_moe.kernels.attention.rope import rotate
+from ep_moe.kernels.attention.rope import TWO_PI, rotate
 from ep_moe.kernels.common.pdl import launch_pdl, pdl_launch_dependents, pdl_wait
 from ep_moe.kernels.common.runtime import use_kernel
 from ep_moe.kernels.dense.norm import rms_norm
 
-_TURN = tl.constexpr(2 * math.pi)
-
 
 class Preparation(NamedTuple):
-    """In the order in which they apply. A norm's weight is [D] for each head alone, or as wide as all its heads."""
+    """The steps, in the order in which they apply. A norm's weight is [D] for each head, or spans all heads."""
 
     q_norm: Tensor | None
     k_norm: Tensor | None
@@ -103,8 +100,8 @@ def _store_kernel(
     token, part, pair = (tl.program_id(0) // 3).to(tl.int64), tl.program_id(0) % 3, tl.arange(0, HALF_TILE)
     rates = tl.load(turns + pair, pair < WIDTH // 2, other=0.0)
     pdl_wait(PDL)
-    slot, turned = tl.load(slots + token).to(tl.int64), tl.load(positions + token).to(tl.float64) * rates
-    angles = (turned - tl.floor(turned + 0.5)).to(tl.float32) * _TURN
+    slot, cycles = tl.load(slots + token).to(tl.int64), tl.load(positions + token).to(tl.float64) * rates
+    angles = (cycles - tl.floor(cycles + 0.5)).to(tl.float32) * TWO_PI
     source, STRIDE = qkv + token * ((HEADS + 2 * KV_HEADS) * WIDTH), BLOCK_SIZE * WIDTH
     keys = cache + slot // BLOCK_SIZE * (2 * KV_HEADS * STRIDE) + slot % BLOCK_SIZE * WIDTH
     if part == 0:

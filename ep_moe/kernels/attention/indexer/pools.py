@@ -39,18 +39,18 @@ def store_pools(
         launch(_tail_kernel, len(k), k, *shared, **sizes, num_warps=1)
         return
 
-    def came_now(token: Tensor, step: Tensor) -> Tensor:
+    def in_this_call(token: Tensor, step: Tensor) -> Tensor:
         other = token + step
         return (other >= 0) & (other < len(k)) & (slots[other.clamp(0, len(k) - 1)] == slots[token] + step)
 
     new, token = torch.stack([k, gates], 1), torch.nonzero(slots >= 0)[:, 0]
     last, back = token[slots[token] % pool == pool - 1], torch.arange(1 - pool, 1, device=k.device)
     members = new[(last[:, None] + back).clamp(min=0)].transpose(1, 2)
-    members = members.where(came_now(last[:, None], back)[:, None, :, None], tail[slots[last] // block_size])
+    members = members.where(in_this_call(last[:, None], back)[:, None, :, None], tail[slots[last] // block_size])
     raw, logits = widen(members).unbind(1)
     normed = F.layer_norm(raw, [width], eps=eps) * norm_weight + norm_bias
     keys.view(-1, width)[slots[last] // pool] = ((logits + ape).softmax(1) * normed).sum(1).to(keys.dtype)
-    waiting = token[~came_now(token, pool - 1 - slots[token] % pool)]
+    waiting = token[~in_this_call(token, pool - 1 - slots[token] % pool)]
     tail[slots[waiting] // block_size, :, slots[waiting] % pool] = new[waiting]
 
 

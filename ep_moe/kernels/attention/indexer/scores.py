@@ -83,9 +83,8 @@ def _score_reference(
         for token in own.split(max(1, 2**24 // (len(key) * q.shape[1]))):
             with torch.autocast("cpu", enabled=False):
                 summed = ((widen(q[token]) @ seen.T * scale).relu() * weights[token, :, None]).sum(1)
-            scores[token, : len(key)] = summed.to(scores.dtype).where(
-                key < counts[token, None], scores[token, : len(key)]
-            )
+            visible = key < counts[token, None]
+            scores[token, : len(key)] = summed.to(scores.dtype).where(visible, scores[token, : len(key)])
 
 
 @triton.jit(

@@ -19,7 +19,7 @@ class Contexts(NamedTuple):
     table: Tensor  # [B, blocks of a request]
     requests: Tensor | None  # [T]: rows of the table; None if token t has row t
     lengths: Tensor  # [T]: the position plus 1, or 0 for padding
-    decodes: int  # so many tokens at the front have row t, whatever `requests` is
+    decodes: int  # among this many tokens at the front, token t has row t whatever `requests` is
 
 
 def search(q: Tensor, weights: Tensor, keys: Tensor, contexts: Contexts, top_k: int, pool: int, tail: bool) -> Tensor:

@@ -1,7 +1,8 @@
 """The k best of each row's visible scores [T, pools] -> their indices [T, k], ascending, then -1.
 
-A long row is read twice. Folded into a few times k lanes, its k-th best lane maximum is a floor that at least k scores
-reach, and usually few more. Those are shortlisted, and the exact threshold is found among them in registers.
+A long row is read twice. The first pass keeps a running maximum in each of about 4k lanes. The k-th best of those is a
+floor that at least k scores reach, and usually few more. The second pass shortlists these scores, and the exact
+threshold is found among them in registers.
 """
 
 import torch
@@ -69,16 +70,13 @@ def _count_from(source, low, LANES: tl.constexpr):
 
 @triton.jit
 def _raise_floor(source, low, high, reached, k, most, LANES: tl.constexpr):
-    """`reached` keys reach `low`, and fewer than k `high`. Return a floor that k to `most` reach, or the k-th key."""
+    """Bisect for a floor that k to `most` keys reach, or the k-th key. `reached` keys reach `low`, under k `high`."""
     while (reached > most) & (low + 1 < high):
         middle = (low & high) + ((low ^ high) >> 1)  # low + high may overflow
         found = _count_from(source, middle, LANES)
         enough = found >= k
-        low, reached, high = (
-            tl.where(enough, middle, low),
-            tl.where(enough, found, reached),
-            tl.where(enough, high, middle),
-        )
+        low, reached = tl.where(enough, middle, low), tl.where(enough, found, reached)
+        high = tl.where(enough, high, middle)
     return low
 
 

@@ -1,6 +1,6 @@
 """Stores one key for each token, as DeepSeek-V3.2 does: k [T, D] -> keys [blocks, block_size, D].
 
-One kernel normalises the key, rotates its first channels, and turns those of the queries [T, N, D] in place.
+One kernel normalises the key, rotates its first channels, and rotates those of the queries [T, N, D] in place.
 """
 
 import torch.nn.functional as F
@@ -11,7 +11,7 @@ from torch import Tensor
 from ep_moe._utils.tensors import next_power_of_2, widen
 from ep_moe.kernels.attention.indexer.pools import normalise, row_moments
 from ep_moe.kernels.attention.limits import with_strides
-from ep_moe.kernels.attention.rope import rotate, rotation_at, turn_queries
+from ep_moe.kernels.attention.rope import rotate, rotate_queries, rotation_at
 from ep_moe.kernels.common.ops import writes_into
 from ep_moe.kernels.common.runtime import launch, use_kernel
 
@@ -70,4 +70,4 @@ def _token_keys_kernel(
         own = normalise(own, moments, norm_weight, norm_bias, lane, lane < ROPE)
         other = normalise(other, moments, norm_weight, norm_bias, partner, lane < ROPE)
         tl.store(target + lane, own * cos + other * sin, kept & (lane < ROPE))
-        turn_queries(q, token, rotation, HEADS, ROPE)
+        rotate_queries(q, token, rotation, HEADS, ROPE)

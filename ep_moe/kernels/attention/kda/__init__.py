@@ -1,1 +1,1 @@
-"""Kimi Delta Attention: the recurrence, and the kernels of a whole layer around it. docs/kda.md describes it."""
+"""Kimi Delta Attention (KDA): the gated delta rule, and the fused kernels of a whole layer around it."""

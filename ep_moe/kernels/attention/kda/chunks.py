@@ -1,11 +1,11 @@
-"""All that a chunk of C tokens can compute without the state, for all chunks at once.
+"""The intra-chunk half of the chunked delta rule: all that C tokens can compute without the state, for all chunks.
 
 With P[i, j] the decay from after token j through token i, a vector over the key channels:
 scores[i, j] = Σ q_i·k_j·P[i, j] for j ≤ i, overlaps[i, j] = β_i·Σ k_i·k_j·P[i, j] for j < i,
 and solver = (I + overlaps)⁻¹·diag(β).
 
-To be a matrix product, P must split into a factor for i and one for j, and over a fixed point one of them overflows.
-So the chunk is halved again and again, and each pair is split at the cut that parts it. Both factors are then decays,
+To be a matrix product, P must split into a factor for i and one for j, and around a fixed token one of them overflows.
+So the chunk is halved again and again, and each pair is split at the cut between them. Both factors are then decays,
 at most 1, and their exponents are sums of g without a subtraction. The same halving inverts the triangular matrix.
 """
 

@@ -1,8 +1,8 @@
-"""One token of each request through all that lies between a layer's projections, in one launch.
+"""A KDA layer's decode step in one launch: short convolution, gates, delta rule and gated output norm.
 
 Projections: q, k, v, f, z [B, N·D] and b [B, N]. Weights: taps [3·N·D, 1, taps], A_log [N], dt_bias [N·D], norm [D].
 States: recurrent [slots, N, D, D] and history [slots, taps - 1, 3·N·D].
-A program takes one head of one request, and asks for its state first: the rest is computed while that arrives.
+A program takes one head of one request, and loads its state first: the rest is computed while that arrives.
 """
 
 from collections.abc import Sequence

@@ -11,7 +11,7 @@ from ep_moe.kernels.attention.kda.chunks import prepare_chunks
 from ep_moe.kernels.attention.kda.packing import MAX_HEAD_DIM, MAX_HEADS, MAX_TOKENS, check_starts
 from ep_moe.kernels.attention.kda.scan import scan_chunks
 from ep_moe.kernels.attention.kda.stepwise import step_through
-from ep_moe.kernels.common.ops import operator
+from ep_moe.kernels.common.ops import contiguous, custom_op
 from ep_moe.kernels.common.runtime import use_kernel
 
 
@@ -64,7 +64,7 @@ def _empty_results(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tenso
     return v.new_empty(v.shape), v.new_empty(shape, dtype=torch.promote_types(v.dtype, torch.float32))
 
 
-@operator("kda", _empty_results)
+@custom_op("kda", _empty_results)
 def _kda(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor | None, cu_seqlens: Tensor | None
 ) -> tuple[Tensor, Tensor]:
@@ -82,7 +82,7 @@ def _kda(
         return out, final
 
     q, k, v, g, beta = inputs = [tensor.contiguous() for tensor in (q, k, v, g, beta)]
-    state = None if state is None else state.contiguous()
+    state = contiguous(state)
     if decoding or cu_seqlens is not None:
         step_through(out, final, state, inputs, starts, tokens if decoding else 1)
     if not decoding:

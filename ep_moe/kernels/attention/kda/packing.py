@@ -1,4 +1,4 @@
-"""Which tokens and which state a program takes. Sequence s holds the tokens from `starts[s]` to `starts[s + 1]`."""
+"""Finds a program's tokens and state in a packed batch. Sequence s spans `starts[s]` to `starts[s + 1]`."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""Packed requests through all that lies between a layer's projections, with the operands that decode.py describes.
+"""A KDA layer's prefill of packed requests, between its projections. The operands are those of decode.py.
 
 Four launches: the convolution with the norms and gates, the chunks, the scan, and the output norm. The program of a
 request's first tokens is the only one that reads its convolution history, and so it also writes the new one.

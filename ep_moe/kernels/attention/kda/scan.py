@@ -1,4 +1,4 @@
-"""Carries the state S [key, value] through a sequence's prepared chunks, and writes the outputs.
+"""The inter-chunk half of the chunked delta rule: carries the state S [key, value] along, and writes the outputs.
 
 For each chunk: u = solver·(v - keys·S), out = queries·S + scores·u, and S ← decay·S + keys_at_endᵀ·u.
 Everything is transposed. The state and u are then left operands, which stay in registers from product to product.

@@ -1,4 +1,4 @@
-"""Absorbed attention of a few queries for each request over a paged cache of latents.
+"""Absorbed attention of a few queries for each request over a paged KV cache of latents.
 
 All heads and query tokens of a request read the same keys, so they are the rows of one matrix product, and a latent
 that is loaded once serves as both key and value.
@@ -13,7 +13,7 @@ from ep_moe._utils.tensors import widen
 from ep_moe.kernels.attention.limits import check_scale
 from ep_moe.kernels.attention.mla import decode_portable
 from ep_moe.kernels.attention.mla.operands import Pages, check_fp8_cache, check_queries, checked_pages
-from ep_moe.kernels.common.ops import operator
+from ep_moe.kernels.common.ops import contiguous, custom_op
 from ep_moe.kernels.common.runtime import suits_hopper_kernels, use_kernel
 
 
@@ -49,7 +49,7 @@ def _empty_results(q_latent: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     return q_latent.new_empty(q_latent.shape), q_latent.new_empty(q_latent.shape[:-1], dtype=wide)
 
 
-@operator("mla_decode", _empty_results)
+@custom_op("mla_decode", _empty_results)
 def attend_pages(
     q_latent: Tensor,
     q_rope: Tensor | None,
@@ -67,7 +67,7 @@ def attend_pages(
     if scales is not None:
         check_fp8_cache(latent.device)
     if out.numel():
-        table = None if table is None else table.contiguous()
+        table = contiguous(table)
         pages = Pages(latent, rope, scales, table, seq_lens.contiguous(), by_slot)
         if not (use_kernel(q_latent) and use_kernel(latent)):
             attend = _attend_reference

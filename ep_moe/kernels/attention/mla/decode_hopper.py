@@ -2,7 +2,7 @@
 
 Shared memory holds 64 rows of queries and two tiles of 64 keys, which other warps keep filled. The output is too wide
 for one warpgroup's registers, so two take half of its columns each. The first also computes the softmax weights, and
-hands them to the second through shared memory. Their products then follow each other on the tensor cores.
+hands them to the second through shared memory. Their matmuls then follow each other on the tensor cores.
 """
 
 from typing import Any
@@ -58,19 +58,19 @@ def attend(
         batch, rows, heads, len(pages.latent), pages.capacity, scale * softmax.LOG2_E,
         BLOCK_SIZE=pages.block_size, BY_SLOT=pages.by_slot, TMA=tma, num_warps=4,
     )  # fmt: skip
-    split_kv.join_pieces(results, workers)
+    split_kv.reduce_partials(results, workers)
 
 
 @gluon.jit
 def _blocks_exist(table, table_width, request, first_key, end_key, blocks, BLOCK_SIZE: gl.constexpr):
-    """The loader reads zeros from a block that does not, which would pass for a result."""
-    strays = gl.zeros([128], gl.int32, gl.BlockedLayout([1], [32], [4], [0]))
+    """The loader reads zeros from a block that does not exist, and those would pass for a result."""
+    bad_blocks = gl.zeros([128], gl.int32, gl.BlockedLayout([1], [32], [4], [0]))
     end = gl.cdiv(end_key, BLOCK_SIZE)
     for base in range(first_key // BLOCK_SIZE, end, 128):
-        entry = base + gl.arange(0, 128, strays.type.layout)
+        entry = base + gl.arange(0, 128, bad_blocks.type.layout)
         block = split_kv.block_of(table, table_width, request, entry, entry < end, 1)
-        strays += ((block < 0) | (block >= blocks)).to(gl.int32)
-    return gl.sum(strays, 0) == 0
+        bad_blocks += ((block < 0) | (block >= blocks)).to(gl.int32)
+    return gl.sum(bad_blocks, 0) == 0
 
 
 @gluon.jit
@@ -90,61 +90,61 @@ def _places(first_row, SECOND: gl.constexpr, LAYOUT: gl.constexpr):
 
 
 @gluon.jit
-def _store_half(results, share, request, start, length, out, lse, first_row, rows, SECOND: gl.constexpr):
-    if split_kv.record_span(results, share, request, start, length, TILE):
+def _store_half(results, split, request, start, length, out, lse, first_row, rows, SECOND: gl.constexpr):
+    if split_kv.record_span(results, split, request, start, length, TILE):
         row, column = _places(first_row, SECOND, _STORED)
         rounded = gl.convert_layout(out.to(results.out.dtype.element_ty), _STORED)
         split_kv.store_whole(
             results, request, rounded, gl.convert_layout(lse, row.type.layout), row, column, rows, RANK
         )
     else:
-        piece_row, piece_column = _places(first_row, SECOND, _OUT)
-        split_kv.store_piece(results, share, start, out, lse, piece_row, piece_column, rows, RANK)
+        partial_row, partial_column = _places(first_row, SECOND, _OUT)
+        split_kv.store_partial(results, split, start, out, lse, partial_row, partial_column, rows, RANK)
 
 
 @gluon.jit
 def _sum_half(
-    results, table, queries, keys, mail, work, sizes,
+    results, table, queries, keys, handoff, work, sizes,
     BLOCK_SIZE: gl.constexpr, BY_SLOT: gl.constexpr, HAS_ROPE: gl.constexpr, SECOND: gl.constexpr,
 ):  # fmt: skip
     SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TILE, 16])
     SCORE_ROWS: gl.constexpr = gl.SliceLayout(1, SCORES)
     OUT_ROWS: gl.constexpr = gl.SliceLayout(1, _OUT)
-    share, request, start, first_row, seq_lens, capacity, table_width, blocks = work
+    split, request, start, first_row, seq_lens, capacity, table_width, blocks = work
     rows, heads, scale = sizes
     queries_filled, queries_freed = queries[2], queries[3]
     latents, keys_filled, keys_freed = keys[0], keys[2], keys[3]
-    # A letter holds a tile's decay, which its weights follow, or at the end of a piece its totals and peaks.
-    mailed_weights, mailed_rows, sent, weighed, read = mail
-    pieces_done, tiles_done, letters = 0, 0, 0  # they give the barriers' phases
-    while start < share[2]:
-        length, possible = split_kv.read_length(seq_lens, request, True, capacity)
-        first, end, has_result = split_kv.find_piece(share, start, length, TILE)
+    # The first warpgroup hands over each tile's decay and then its weights, and after a request its totals and peaks.
+    shared_weights, shared_rows, sent, weighed, read = handoff
+    requests_done, tiles_done, handoffs = 0, 0, 0  # they give the barriers' phases
+    while start < split[2]:
+        length, in_range = split_kv.read_length(seq_lens, request, True, capacity)
+        first, end, has_result = split_kv.request_tiles(split, start, length, TILE)
         if has_result:
             if not BY_SLOT:
                 end_key = gl.minimum(end * TILE, length)
-                possible &= _blocks_exist(table, table_width, request, first * TILE, end_key, blocks, BLOCK_SIZE)
+                in_range &= _blocks_exist(table, table_width, request, first * TILE, end_key, blocks, BLOCK_SIZE)
             summed = gl.zeros([TILE, _HALF], gl.float32, _OUT)
             if SECOND:
                 for _ in range(first, end):
                     mbarrier.wait(keys_filled.index(tiles_done % 2), tiles_done // 2 % 2)
-                    mbarrier.wait(sent.index(0), letters % 2)
-                    summed *= mailed_rows.index(0).load(OUT_ROWS)[:, None]
+                    mbarrier.wait(sent.index(0), handoffs % 2)
+                    summed *= shared_rows.index(0).load(OUT_ROWS)[:, None]
                     values = matrix_at(latents, tiles_done % 2).slice(_HALF, _HALF, 1)
                     mbarrier.wait(weighed.index(0), tiles_done % 2)
-                    summed = warpgroup_mma_wait(0, [warpgroup_mma(mailed_weights, values, summed, is_async=True)])
+                    summed = warpgroup_mma_wait(0, [warpgroup_mma(shared_weights, values, summed, is_async=True)])
                     signal(keys_freed.index(tiles_done % 2))
                     signal(read.index(0))
-                    tiles_done, letters = tiles_done + 1, letters + 1
-                mbarrier.wait(sent.index(0), letters % 2)
-                total, peak = mailed_rows.index(0).load(OUT_ROWS), mailed_rows.index(1).load(OUT_ROWS)
+                    tiles_done, handoffs = tiles_done + 1, handoffs + 1
+                mbarrier.wait(sent.index(0), handoffs % 2)
+                total, peak = shared_rows.index(0).load(OUT_ROWS), shared_rows.index(1).load(OUT_ROWS)
                 signal(read.index(0))
             else:
                 seen = length - gl.maximum(rows - 1 - first_row - gl.arange(0, TILE, SCORE_ROWS), 0) // heads
                 seen_by_all = length - (rows - 1) // heads
                 peak = gl.full([TILE], softmax.LOWEST, gl.float32, SCORE_ROWS)
                 total = gl.zeros([TILE], gl.float32, SCORE_ROWS)
-                mbarrier.wait(queries_filled.index(0), pieces_done % 2, first < end)
+                mbarrier.wait(queries_filled.index(0), requests_done % 2, first < end)
                 for tile in range(first, end):
                     mbarrier.wait(keys_filled.index(tiles_done % 2), tiles_done // 2 % 2)
                     if BY_SLOT:
@@ -153,34 +153,34 @@ def _sum_half(
                     if (tile + 1) * TILE > seen_by_all:
                         key = gl.arange(0, TILE, gl.SliceLayout(0, SCORES))[None, :] - overhang(tile, length)
                         products = gl.where((key >= 0) & (key < seen[:, None] - tile * TILE), products, -float("inf"))
-                    decay, peak = softmax.raise_peak(products, peak, scale)
-                    mbarrier.wait(read.index(0), letters % 2 ^ 1)
-                    mailed_rows.index(0).store(decay)
+                    decay, peak = softmax.update_peak(products, peak, scale)
+                    mbarrier.wait(read.index(0), handoffs % 2 ^ 1)
+                    shared_rows.index(0).store(decay)
                     signal(sent.index(0))
                     weights = softmax.weigh(products, peak, scale)
-                    rounded = weights.to(mailed_weights.dtype)
+                    rounded = weights.to(shared_weights.dtype)
                     summed *= gl.convert_layout(decay, OUT_ROWS)[:, None]
                     operand = gl.convert_layout(rounded, gl.DotOperandLayout(0, _OUT, 2))
                     values = matrix_at(latents, tiles_done % 2).slice(0, _HALF, 1)
                     summing = warpgroup_mma(operand, values, summed, is_async=True)
-                    mailed_weights.store(rounded)
+                    shared_weights.store(rounded)
                     fence_async_shared()
                     signal(weighed.index(0))  # so every warp is also done with the queries
                     mbarrier.arrive(queries_freed.index(0), pred=tile == end - 1)
                     total = total * decay + gl.sum(weights, 1)
                     summed, operand = warpgroup_mma_wait(0, [summing, operand])
                     signal(keys_freed.index(tiles_done % 2))
-                    tiles_done, letters = tiles_done + 1, letters + 1
+                    tiles_done, handoffs = tiles_done + 1, handoffs + 1
                 if first < end:
-                    pieces_done += 1
-                mbarrier.wait(read.index(0), letters % 2 ^ 1)
-                mailed_rows.index(0).store(total)
-                mailed_rows.index(1).store(peak)
+                    requests_done += 1
+                mbarrier.wait(read.index(0), handoffs % 2 ^ 1)
+                shared_rows.index(0).store(total)
+                shared_rows.index(1).store(peak)
                 signal(sent.index(0))
-            letters += 1
-            checked = gl.where(possible, gl.convert_layout(total, OUT_ROWS), float("nan"))
+            handoffs += 1
+            checked = gl.where(in_range, gl.convert_layout(total, OUT_ROWS), float("nan"))
             out, lse = softmax.finish(summed, checked, gl.convert_layout(peak, OUT_ROWS))
-            _store_half(results, share, request, start, length, out, lse, first_row, rows, SECOND)
+            _store_half(results, split, request, start, length, out, lse, first_row, rows, SECOND)
         start += split_kv.cost_of(length, TILE)
         request += 1
 
@@ -192,7 +192,7 @@ def _hopper_decode_kernel(
 ):  # fmt: skip
     WRITERS: gl.constexpr = 128 if BY_SLOT and scales is None else 1
     queries, keys = new_ring(q_latent, q_rope, 1, 1, 1), new_ring(q_latent, q_rope, 2, WRITERS, 2)
-    mail = (
+    handoff = (
         gl.allocate_shared_memory(q_latent.dtype, [TILE, TILE], gl.NVMMASharedLayout(128, 16)),
         gl.allocate_shared_memory(gl.float32, [2, TILE], gl.SwizzledSharedLayout(1, 1, 1, [0])),
         new_barriers(1, 1),
@@ -204,14 +204,14 @@ def _hopper_decode_kernel(
     row_tiles = gl.cdiv(rows, TILE)
     worker, workers = gl.program_id(0) // row_tiles, gl.num_programs(0) // row_tiles
     lane = gl.arange(0, split_kv.LANES, gl.BlockedLayout([2], [32], [4], [0]))
-    share, request, start = split_kv.find_share(seq_lens, batch, capacity, worker, workers, lane, TILE)
-    work = share, request, start, gl.program_id(0) % row_tiles * TILE, seq_lens, capacity, table_width, blocks
+    split, request, start = split_kv.find_split(seq_lens, batch, capacity, worker, workers, lane, TILE)
+    work = split, request, start, gl.program_id(0) % row_tiles * TILE, seq_lens, capacity, table_width, blocks
     sizes = rows, heads, scale
     HAS_ROPE: gl.constexpr = rope is not None
     gl.warp_specialize(
         [
-            (_sum_half, (results, table, queries, keys, mail, work, sizes, BLOCK_SIZE, BY_SLOT, HAS_ROPE, 0)),
-            (_sum_half, (results, table, queries, keys, mail, work, sizes, BLOCK_SIZE, BY_SLOT, HAS_ROPE, 1)),
+            (_sum_half, (results, table, queries, keys, handoff, work, sizes, BLOCK_SIZE, BY_SLOT, HAS_ROPE, 0)),
+            (_sum_half, (results, table, queries, keys, handoff, work, sizes, BLOCK_SIZE, BY_SLOT, HAS_ROPE, 1)),
             (
                 load_tiles,
                 (q_latent, q_rope, latent, rope, scales, table, queries, keys, work, BLOCK_SIZE, BY_SLOT, TMA),

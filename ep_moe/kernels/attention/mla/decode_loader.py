@@ -91,14 +91,14 @@ def load_tiles(
     BLOCK_SIZE: gl.constexpr, BY_SLOT: gl.constexpr, TMA: gl.constexpr,
 ):  # fmt: skip
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    share, request, start, first_row, seq_lens, capacity, table_width, blocks = work
-    pieces_done, tiles_done = 0, 0
-    while start < share[2]:
+    split, request, start, first_row, seq_lens, capacity, table_width, blocks = work
+    requests_done, tiles_done = 0, 0
+    while start < split[2]:
         length, _ = split_kv.read_length(seq_lens, request, True, capacity)
-        first, end, _ = split_kv.find_piece(share, start, length, TILE)
+        first, end, _ = split_kv.request_tiles(split, start, length, TILE)
         if first < end:
-            _copy(queries, q_latent, q_rope, pieces_done, request, first_row)
-            pieces_done += 1
+            _copy(queries, q_latent, q_rope, requests_done, request, first_row)
+            requests_done += 1
         for tile in range(first, end):
             if TMA:
                 block = split_kv.block_of(table, table_width, request, tile * TILE, True, BLOCK_SIZE).to(gl.int32)
@@ -107,7 +107,7 @@ def load_tiles(
                 key = tile * TILE - overhang(tile, length) + gl.arange(0, TILE, gl.SliceLayout(1, LAYOUT))
                 if BY_SLOT:
                     key = gl.maximum(key, 0)  # the first key stands in, and is given no weight
-                block, offset = split_kv.place_of(table, table_width, request, key, key >= 0, BLOCK_SIZE, BY_SLOT)
+                block, offset = split_kv.block_and_row(table, table_width, request, key, key >= 0, BLOCK_SIZE, BY_SLOT)
                 block, offset = block.to(gl.int64), offset.to(gl.int64)
                 if BY_SLOT and scales is None:
                     _copy_slots(keys, latent, rope, tiles_done, block, offset, LAYOUT)

@@ -1,4 +1,7 @@
-"""The decode kernel for any GPU, dtype, width, block size and strides. It looks up the block of each key."""
+"""The split-KV decode kernel for any GPU, dtype, width, block size and strides: q [B, rows, ·] -> out [B, rows, r].
+
+It looks up the block of each key, and uses each tile of latents as both keys and values.
+"""
 
 from typing import NamedTuple
 
@@ -51,7 +54,7 @@ def attend(
         RANK_TILE=max(16, next_power_of_2(rank)), ROPE_TILE=max(16, next_power_of_2(rope_dim)),
         num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
-    split_kv.join_pieces(results, workers)
+    split_kv.reduce_partials(results, workers)
 
 
 @triton.jit
@@ -75,21 +78,23 @@ def _decode_kernel(
     row = tl.program_id(0) % row_tiles * ROWS + tl.arange(0, ROWS)
     tokens_after = tl.maximum(rows - 1 - row, 0) // heads
     lane = tl.arange(0, split_kv.LANES)
-    share, request, start = split_kv.find_share(seq_lens, batch, capacity, worker, workers, lane, KEYS)
-    while start < share[2]:
-        length, possible = split_kv.read_length(seq_lens, request, True, capacity)
-        first, end, has_result = split_kv.find_piece(share, start, length, KEYS)
+    split, request, start = split_kv.find_split(seq_lens, batch, capacity, worker, workers, lane, KEYS)
+    while start < split[2]:
+        length, in_range = split_kv.read_length(seq_lens, request, True, capacity)
+        first, end, has_result = split_kv.request_tiles(split, start, length, KEYS)
         if has_result:
             queries = _load_rows(q_latent, request, row, row < rows, RANK, RANK_TILE)
             if ROPE:
                 rope_queries = _load_rows(q_rope, request, row, row < rows, ROPE, ROPE_TILE)
             peak, total = tl.full((ROWS,), softmax.LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
-            summed, strays = tl.zeros((ROWS, RANK_TILE), tl.float32), tl.zeros((KEYS,), tl.int32)
+            summed, bad_blocks = tl.zeros((ROWS, RANK_TILE), tl.float32), tl.zeros((KEYS,), tl.int32)
             for tile in range(first, end):
                 key = tile * KEYS + tl.arange(0, KEYS)
-                block, offset = split_kv.place_of(table, table_width, request, key, key < length, BLOCK_SIZE, BY_SLOT)
+                block, offset = split_kv.block_and_row(
+                    table, table_width, request, key, key < length, BLOCK_SIZE, BY_SLOT
+                )
                 known = (block >= 0) & (block < blocks)
-                strays += tl.where(known, 0, 1)
+                bad_blocks += tl.where(known, 0, 1)
                 exists = known & (key < length)
                 latents = _load_rows(latent, block, offset, exists, RANK, RANK_TILE)
                 if scales is not None:
@@ -104,11 +109,11 @@ def _decode_kernel(
                 weights, decay, peak = softmax.advance(products, peak, scale)
                 total = total * decay + tl.sum(weights, 1)
                 summed = tl.dot(weights.to(queries.dtype), latents, summed * decay[:, None], input_precision="ieee")
-            out, lse = softmax.finish(summed, tl.where(possible & (tl.sum(strays) == 0), total, float("nan")), peak)
+            out, lse = softmax.finish(summed, tl.where(in_range & (tl.sum(bad_blocks) == 0), total, float("nan")), peak)
             column = tl.arange(0, RANK_TILE)
-            if split_kv.record_span(results, share, request, start, length, KEYS):
+            if split_kv.record_span(results, split, request, start, length, KEYS):
                 split_kv.store_whole(results, request, out, lse, row, column, rows, RANK)
             else:
-                split_kv.store_piece(results, share, start, out, lse, row, column, rows, RANK)
+                split_kv.store_partial(results, split, start, out, lse, row, column, rows, RANK)
         start += split_kv.cost_of(length, KEYS)
         request += 1

@@ -1,4 +1,4 @@
-"""Joins the attention over two disjoint sets of keys: out [T, N, D] and lse [T, N] of each, in one pass."""
+"""Merges the attention states of two disjoint sets of keys: out [T, N, D] and lse [T, N] of each, in one pass."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ep_moe._utils import checks
 from ep_moe._utils.tensors import cdiv, next_power_of_2
-from ep_moe.kernels.common.ops import operator
+from ep_moe.kernels.common.ops import custom_op
 from ep_moe.kernels.common.runtime import launch, use_kernel
 
 
@@ -34,7 +34,7 @@ def _empty_merged(out_a: Tensor, lse_a: Tensor, *others: Any) -> tuple[Tensor, T
     return out_a.new_empty(out_a.shape), lse_a.new_empty(lse_a.shape)
 
 
-@operator("merge_attention", _empty_merged)
+@custom_op("merge_attention", _empty_merged)
 def _merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
     out, lse = _empty_merged(out_a, lse_a)
     if not use_kernel(out_a):

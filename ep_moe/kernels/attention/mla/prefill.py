@@ -15,7 +15,7 @@ from torch import Tensor
 from ep_moe._utils.tensors import next_power_of_2, widen
 from ep_moe.kernels.attention import softmax
 from ep_moe.kernels.attention.mla.prefill_tiles import count_programs, find_tile
-from ep_moe.kernels.common.ops import operator
+from ep_moe.kernels.common.ops import custom_op
 from ep_moe.kernels.common.runtime import launch, suits_hopper_kernels, use_kernel
 
 _REFERENCE_ROWS = 256  # bounds the scores that the reference holds
@@ -26,7 +26,7 @@ def _empty_results(q: Tensor, kv: Tensor, k_rope: Tensor, *others: Any) -> tuple
     return q.new_empty(*q.shape[:2], value_dim), q.new_empty(q.shape[:2], dtype=wide)
 
 
-@operator("mla_prefill", _empty_results)
+@custom_op("mla_prefill", _empty_results)
 def mla_prefill(
     q: Tensor, kv: Tensor, k_rope: Tensor, query_starts: Tensor, key_starts: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor]:

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-_HEADS_TOGETHER = tl.constexpr(4)  # few enough that their keys stay in L2
+_HEADS_TOGETHER = tl.constexpr(4)  # heads that run together, few enough that their keys stay in L2
 
 
 def count_programs(tokens: int, batch: int, heads: int, rows: int) -> int:

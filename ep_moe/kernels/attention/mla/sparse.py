@@ -1,7 +1,7 @@
 """Absorbed attention of each query [T, N, ·] over its own list of cache slots [T, S].
 
 One pass moves the slots that exist to the front of each list and counts them. Each query is then a decode of that many
-keys: an empty slot costs nothing more, and the decode's shares spread a few queries over the card.
+keys: an empty slot costs nothing more, and split-KV spreads a few queries over the card.
 """
 
 import torch

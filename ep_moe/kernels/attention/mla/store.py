@@ -1,7 +1,7 @@
 """Normalises the latents, rotates the RoPE parts and writes both to their cache slots, in one kernel.
 
 kv [T, r + dr] -> latent [slots, r], rope [slots, dr], and for FP8 latents scales [slots]. The queries' RoPE parts
-[T, N, dr] turn in place in the same launch, by the sines and cosines that a token's program already holds.
+[T, N, dr] rotate in place in the same launch, by the sines and cosines that a token's program already holds.
 """
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from ep_moe._utils.tensors import next_power_of_2, widen
 from ep_moe.kernels.attention.limits import with_strides
 from ep_moe.kernels.attention.mla.operands import FP8
-from ep_moe.kernels.attention.rope import rotate, rotation_at, turn_queries, turned
+from ep_moe.kernels.attention.rope import load_rotated, rotate, rotate_queries, rotation_at
 from ep_moe.kernels.common.ops import writes_into
 from ep_moe.kernels.common.runtime import launch, use_kernel
 
@@ -96,7 +96,7 @@ def _store_kernel(
             key = tl.load(source + lane * kv[2], lane < ROPE)
         else:
             rotation = rotation_at(tl.load(positions + token), turns, magnitude, lane, ROPE, INTERLEAVED)
-            key = turned(source, kv[2], lane < ROPE, rotation)
+            key = load_rotated(source, kv[2], lane < ROPE, rotation)
             if q_rope is not None:
-                turn_queries(q_rope, token, rotation, HEADS, ROPE)
+                rotate_queries(q_rope, token, rotation, HEADS, ROPE)
         tl.store(rope + slot * ROPE + lane, key, kept & (lane < ROPE))

@@ -1,4 +1,4 @@
-"""The four kernels, which differ in what they do with a tile's boxes. Their portable forms explain the arithmetic."""
+"""The four Hopper GEMM kernels, which differ only in their epilogues. The portable ones explain the arithmetic."""
 
 from typing import Any, NamedTuple
 
@@ -33,8 +33,8 @@ class _Backward(NamedTuple):
 
 
 @gluon.jit
-def _store(matrix, tile, column, box, outbox, sent):
-    return store_box(matrix, tile.start, tile.length, tile.row, column, box, outbox, sent)
+def _store(matrix, tile, column, box, staging, stores):
+    return store_box(matrix, tile.start, tile.length, tile.row, column, box, staging, stores)
 
 
 @gluon.jit
@@ -44,13 +44,13 @@ def _add_bias(box, bias, first, width, STRIDE: gl.constexpr):
 
 
 @gluon.jit
-def _finish_linear(operands, sizes, tile, boxes, outbox, sent, begun, GROUP: gl.constexpr, PLAN: gl.constexpr):
+def _finish_linear(operands, sizes, tile, boxes, staging, stores, begun, GROUP: gl.constexpr, PLAN: gl.constexpr):
     for number in gl.static_range(len(boxes)):
         box, column = boxes[number][0], tile.column + number * BOX
         if operands[1] is not None:
             box = _add_bias(box, operands[1] + tile.expert.to(gl.int64) * sizes.n, column, sizes.n, 1)
-        sent = _store(operands[0], tile, column, box, outbox, sent)
-    return sent
+        stores = _store(operands[0], tile, column, box, staging, stores)
+    return stores
 
 
 @_kernel
@@ -60,13 +60,13 @@ def linear_kernel(x, pairs, stride, width, weight, offsets, counter, experts, n,
 
 
 @gluon.jit
-def _finish_weight_grad(operands, sizes, tile, boxes, outbox, sent, begun, GROUP: gl.constexpr, PLAN: gl.constexpr):
+def _finish_weight_grad(operands, sizes, tile, boxes, staging, stores, begun, GROUP: gl.constexpr, PLAN: gl.constexpr):
     for number in gl.static_range(len(boxes)):
         box, row, column, height = boxes[number][0], tile.row, tile.column + number * BOX, sizes.k
         if PLAN.flipped:
             box, row, column, height = box.permute(1, 0), column, row, sizes.n
-        sent = store_box(operands[0], tile.expert * height, height, row, column, box, outbox, sent)
-    return sent
+        stores = store_box(operands[0], tile.expert * height, height, row, column, box, staging, stores)
+    return stores
 
 
 @_kernel
@@ -76,7 +76,7 @@ def weight_grad_kernel(left, pairs, stride, width, right, offsets, counter, expe
 
 
 @gluon.jit
-def _finish_activation(operands, sizes, tile, boxes, outbox, sent, begun, GROUP: gl.constexpr, PLAN: gl.constexpr):
+def _finish_activation(operands, sizes, tile, boxes, staging, stores, begun, GROUP: gl.constexpr, PLAN: gl.constexpr):
     INPUTS: gl.constexpr = len(boxes[0])
     STRIDE: gl.constexpr = 2 if PLAN.interleaved else 1
     width = sizes.n // INPUTS
@@ -89,12 +89,12 @@ def _finish_activation(operands, sizes, tile, boxes, outbox, sent, begun, GROUP:
                 up = _add_bias(up, bias + (1 if PLAN.interleaved else width), column, width, STRIDE)
         if operands.saved_gate is not None:
             gate, up = mark_capped(gate, up, operands.limit)
-            sent = _store(operands.saved_gate, tile, column, gate, outbox, sent)
+            stores = _store(operands.saved_gate, tile, column, gate, staging, stores)
             if INPUTS == 2:
-                sent = _store(operands.saved_up, tile, column, up, outbox, sent)
+                stores = _store(operands.saved_up, tile, column, up, staging, stores)
         value = activate(gate, up, operands.limit, PLAN.activation, PTX=True)[0]
-        sent = _store(operands.out, tile, column, value, outbox, sent)
-    return sent
+        stores = _store(operands.out, tile, column, value, staging, stores)
+    return stores
 
 
 @_kernel
@@ -115,7 +115,9 @@ def _begin_activation_grad(operands, tile, ring, turn):
 
 
 @gluon.jit
-def _finish_activation_grad(operands, sizes, tile, boxes, outbox, sent, begun, GROUP: gl.constexpr, PLAN: gl.constexpr):
+def _finish_activation_grad(
+    operands, sizes, tile, boxes, staging, stores, begun, GROUP: gl.constexpr, PLAN: gl.constexpr
+):
     pair, scale, ring, turn = begun
     scale = scale.to(gl.float32)[:, None]
     d_weight = gl.zeros([BOX], gl.float32, gl.SliceLayout(1, BOX_LAYOUT))
@@ -125,19 +127,19 @@ def _finish_activation_grad(operands, sizes, tile, boxes, outbox, sent, begun, G
         value, by_gate, by_up = activate(gate, up, operands.limit, PLAN.activation, PTX=True)
         d_weight += gl.sum(grad * value, 1)
         grad *= scale
-        d_gate, d_up = (grad * by_gate).to(outbox.dtype), (grad * by_up).to(outbox.dtype)
-        sent = _store(operands.weighted, tile, column, value * scale, outbox, sent)
+        d_gate, d_up = (grad * by_gate).to(staging.dtype), (grad * by_up).to(staging.dtype)
+        stores = _store(operands.weighted, tile, column, value * scale, staging, stores)
         if PLAN.inputs == 2 and operands.d_up is None:
             left, right = halves(gl.join(d_gate, d_up).reshape(BOX, 2 * BOX))
-            sent = _store(operands.d_gate, tile, 2 * column, left, outbox, sent)
-            sent = _store(operands.d_gate, tile, 2 * column + BOX, right, outbox, sent)
+            stores = _store(operands.d_gate, tile, 2 * column, left, staging, stores)
+            stores = _store(operands.d_gate, tile, 2 * column + BOX, right, staging, stores)
         else:
-            sent = _store(operands.d_gate, tile, column, d_gate, outbox, sent)
+            stores = _store(operands.d_gate, tile, column, d_gate, staging, stores)
             if PLAN.inputs == 2:
-                sent = _store(operands.d_up, tile, column, d_up, outbox, sent)
+                stores = _store(operands.d_up, tile, column, d_up, staging, stores)
     sums = operands.partial_sums + pair.to(gl.int64) * gl.cdiv(sizes.n, PLAN.n) + tile.column // PLAN.n
     gl.store(sums, d_weight, tile.row + gl.arange(0, BOX, d_weight.type.layout) < tile.length)
-    return sent
+    return stores
 
 
 @_kernel

@@ -1,4 +1,4 @@
-"""Describes the operands to TMA, and starts the kernels."""
+"""Builds the TMA descriptors of the Hopper GEMMs' operands, and launches the kernels."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,24 +12,24 @@ from ep_moe.kernels.common.gluon import describe, describe_rows
 from ep_moe.kernels.common.runtime import gpu_of, launch
 from ep_moe.kernels.gemm.hopper import epilogues
 from ep_moe.kernels.gemm.hopper.schedule import BOX
+from ep_moe.kernels.gemm.mainloop import GroupedGemm
 from ep_moe.kernels.gemm.plan import make_plan
-from ep_moe.kernels.gemm.product import Product
 from ep_moe.kernels.gemm.tiles import HopperTiles
 
 _BOX = BOX.value
 _DEFAULTS = {"sums_rows": False, "gated": False, "interleaved": False, "saved_steps": 0}
 
 
-def linear(out: Tensor, product: Product, bias: Tensor | None, tiles: HopperTiles) -> None:
-    _multiply_rows(epilogues.linear_kernel, product, tiles, _boxes(out), bias)
+def linear(out: Tensor, gemm: GroupedGemm, bias: Tensor | None, tiles: HopperTiles) -> None:
+    _multiply_rows(epilogues.linear_kernel, gemm, tiles, _boxes(out), bias)
 
 
 def linear_activation(
-    outputs: Sequence[Tensor | None], product: Product, bias: Tensor | None, activation: Activation, tiles: HopperTiles
+    outputs: Sequence[Tensor | None], gemm: GroupedGemm, bias: Tensor | None, activation: Activation, tiles: HopperTiles
 ) -> None:
     """`outputs` are the activations, and the gates and up values to save."""
     _multiply_rows(
-        epilogues.activation_kernel, product, tiles, *map(_boxes, outputs), bias, activation.limit,
+        epilogues.activation_kernel, gemm, tiles, *map(_boxes, outputs), bias, activation.limit,
         gated=activation.gated and not activation.interleaved, interleaved=activation.interleaved,
         activation=activation.name,
     )  # fmt: skip
@@ -37,7 +37,7 @@ def linear_activation(
 
 def linear_activation_grad(
     matrices: Sequence[Tensor | None],
-    product: Product,
+    gemm: GroupedGemm,
     routing: Sequence[Tensor],
     activation: Activation,
     tiles: HopperTiles,
@@ -47,12 +47,12 @@ def linear_activation_grad(
     `routing` holds each row's pair, the routing weights, and room for the parts of their gradient.
     """
     _multiply_rows(
-        epilogues.activation_grad_kernel, product, tiles, *map(_boxes, matrices), *routing, activation.limit,
+        epilogues.activation_grad_kernel, gemm, tiles, *map(_boxes, matrices), *routing, activation.limit,
         activation=activation.name, inputs=activation.inputs, saved_steps=tiles.n // _BOX,
     )  # fmt: skip
 
 
-def weight_grad(out: Tensor, left: Product, right: Tensor, tiles: HopperTiles) -> None:
+def weight_grad(out: Tensor, left: GroupedGemm, right: Tensor, tiles: HopperTiles) -> None:
     """out[e] = left[rows of e].T @ right[rows of e], where `out` or its transpose is contiguous."""
     experts, k, n = out.shape
     flipped = not out.is_contiguous()
@@ -66,19 +66,19 @@ def _boxes(matrix: Tensor | None, columns: int = _BOX) -> Any:
     return None if matrix is None else describe_rows(matrix, [_BOX, columns])
 
 
-def _multiply_rows(kernel: Any, product: Product, tiles: HopperTiles, *epilogue: Any, **constants: Any) -> None:
-    weight, transposed = product.weight, product.weight.stride(2) != 1
+def _multiply_rows(kernel: Any, gemm: GroupedGemm, tiles: HopperTiles, *epilogue: Any, **constants: Any) -> None:
+    weight, transposed = gemm.weight, gemm.weight.stride(2) != 1
     if constants.get("gated"):
         right = describe(weight.unflatten(1, (2, -1)), [1, 2, tiles.n // 2, _BOX])
     else:
         right = describe(weight.mT, [1, _BOX, tiles.n]) if transposed else describe(weight, [1, tiles.n, _BOX])
-    row_tiles = product.most_row_tiles(tiles.m)
-    _launch(kernel, product, right, weight.shape, row_tiles, tiles, *epilogue, transposed=transposed, **constants)
+    row_tiles = gemm.max_row_tiles(tiles.m)
+    _launch(kernel, gemm, right, weight.shape, row_tiles, tiles, *epilogue, transposed=transposed, **constants)
 
 
 def _launch(
     kernel: Any,
-    left: Product,
+    left: GroupedGemm,
     right: Any,
     sizes: Sequence[int],
     row_tiles: int,

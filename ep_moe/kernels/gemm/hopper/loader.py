@@ -1,6 +1,6 @@
 """The warps that keep a ring of operands in shared memory full. A stage holds one step of 64 along the summed axis.
 
-All comes by TMA, except rows that are gathered from their tokens, which come by asynchronous copies of 16 bytes.
+TMA loads everything but rows that are gathered from their tokens, which come by asynchronous copies of 16 bytes.
 Rows past an expert's last are zeros either way. Boxes that the epilogue reads follow a tile's steps through the ring.
 """
 
@@ -22,8 +22,8 @@ _RENAMED = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinterpret"))  # 
 class Sources(NamedTuple):
     left: Any  # a descriptor of sorted rows, or with `PLAN.gathers` a pointer to tokens
     pairs: Any
-    stride: Any  # of a token, and
-    width: Any  # its width, both in eights so that the compiler knows them aligned
+    stride: Any  # of a token, in units of 8 elements so that the compiler knows it is aligned
+    width: Any  # likewise
     right: Any
     saved: Any  # descriptors of the matrices that the epilogue reads
 
@@ -63,7 +63,7 @@ def saved_buffer(ring, stage, GROUP: gl.constexpr, SIDE: gl.constexpr, PLAN: gl.
 
 @gluon.jit
 def _claim(ring, turn, BOXES: gl.constexpr, PLAN: gl.constexpr):
-    """Wait until the stage is free, and announce so many boxes by TMA."""
+    """Wait until the stage is free, and tell its barrier to expect `BOXES` TMA boxes."""
     stage, phase = stage_and_phase(turn, PLAN)
     mbarrier.wait(ring.freed.index(stage), phase ^ 1)
     mbarrier.expect(ring.filled.index(stage), 2 * BOX * BOX * BOXES)
@@ -152,11 +152,11 @@ def _load_saved(saved, ring, tile, turn, PLAN: gl.constexpr):
 
 
 @gluon.jit
-def load_tiles(sources, offsets, counter, sizes, ring, mailbox, PLAN: gl.constexpr):
+def load_tiles(sources, offsets, counter, sizes, ring, queue, PLAN: gl.constexpr):
     index = gl.program_id(0)
     tile, cursor = schedule.find_tile(index, schedule.first_cursor(offsets), offsets, sizes, PLAN)
     number, turn = gl.to_tensor(0), gl.to_tensor(0)
-    schedule.post(mailbox, number, tile)
+    schedule.push(queue, number, tile)
     while tile.expert < sizes.experts:
         steps = schedule.height_and_steps(sizes, tile.length, PLAN)[1]
         _load_steps(sources, ring, tile, steps, turn, PLAN)
@@ -165,4 +165,4 @@ def load_tiles(sources, offsets, counter, sizes, ring, mailbox, PLAN: gl.constex
         index = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
         tile, cursor = schedule.find_tile(index, cursor, offsets, sizes, PLAN)
         number, turn = number + 1, turn + steps + PLAN.saved_steps
-        schedule.post(mailbox, number, tile)
+        schedule.push(queue, number, tile)

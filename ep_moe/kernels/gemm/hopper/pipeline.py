@@ -1,6 +1,6 @@
-"""The main loop that the Hopper GEMMs share. Each warpgroup takes 64 rows of a tile, and may rest if there are none.
+"""The main loop that the Hopper GEMMs share. Each warpgroup takes 64 rows of a tile, and idles if there are none.
 
-A kernel supplies its epilogue as `FINISH`, which gets results in boxes of 64 by 64, and sends them on with `store_box`.
+A kernel supplies its epilogue as `FINISH`, which gets results in boxes of 64 by 64, and stores them with `store_box`.
 """
 
 from triton.experimental import gluon
@@ -26,18 +26,18 @@ _start_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_glo
 
 
 @gluon.jit
-def store_box(matrix, start, length, row, column, box, outbox, sent):
-    """Store `box` among `length` rows from `start`, and return how many boxes the warpgroup has now `sent`."""
-    slot = (sent.to(gl.uint32) % outbox.shape[0]).to(gl.int32)
+def store_box(matrix, start, length, row, column, box, staging, stores):
+    """Store `box` among `length` rows from `start`, through shared memory. Return the new count of `stores`."""
+    slot = (stores.to(gl.uint32) % staging.shape[0]).to(gl.int32)
     box = box.to(matrix.dtype)
-    tma.store_wait(outbox.shape[0] - 1)
+    tma.store_wait(staging.shape[0] - 1)
     sync_warps()
-    matrix_at(outbox, slot).store(box)
+    matrix_at(staging, slot).store(box)
     fence_async_shared()
     sync_warps()
     outer, middle, inner = to_ragged_indices(start, length, row)
-    _start_store(matrix, [outer, middle, inner, column], outbox.index(slot))
-    return sent + 1
+    _start_store(matrix, [outer, middle, inner, column], staging.index(slot))
+    return stores + 1
 
 
 @gluon.jit
@@ -94,13 +94,14 @@ def _end_step(running, ring, turn, PLAN: gl.constexpr):
 
 @gluon.jit
 def _work(
-    sizes, ring, mailbox, outbox, operands,
+    sizes, ring, queue, staging, operands,
     BEGIN: gl.constexpr, FINISH: gl.constexpr, GROUP: gl.constexpr, PLAN: gl.constexpr,
 ):  # fmt: skip
-    # ptxas holds an instruction to the registers that a thread starts with: beside three warpgroups, too few for 256.
+    # ptxas limits an instruction to the registers that a thread starts with. With three warpgroups, 256 columns
+    # do not fit in those.
     COLUMNS: gl.constexpr = 256 if PLAN.warpgroups == 2 else 128
-    number, turn, sent = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
-    tile = schedule.take(mailbox, number, GROUP * BOX)
+    number, turn, stores = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
+    tile = schedule.pop(queue, number, GROUP * BOX)
     while tile.expert < sizes.experts:
         height, steps = schedule.height_and_steps(sizes, tile.length, PLAN)
         end = turn + steps
@@ -111,29 +112,29 @@ def _work(
             total = _end_step(running, ring, turn, PLAN)
             for step in range(turn + 1, end):
                 total = _end_step(_start_step(total, ring, step, True, GROUP, PLAN), ring, step, PLAN)
-            sent = FINISH(operands, sizes, tile, _boxes(total, PLAN), outbox, sent, begun, GROUP, PLAN)
+            stores = FINISH(operands, sizes, tile, _boxes(total, PLAN), staging, stores, begun, GROUP, PLAN)
         else:
             for step in range(turn, end + PLAN.saved_steps):
                 stage, phase = stage_and_phase(step, PLAN)
                 mbarrier.wait(ring.filled.index(stage), phase)
                 _free(ring, step, PLAN)
         number, turn = number + 1, end + PLAN.saved_steps
-        tile = schedule.take(mailbox, number, GROUP * BOX)
+        tile = schedule.pop(queue, number, GROUP * BOX)
     tma.store_wait(0)
 
 
 @gluon.jit
 def run(sources, offsets, counter, sizes, operands, BEGIN: gl.constexpr, FINISH: gl.constexpr, PLAN: gl.constexpr):
     """The epilogue's `operands` start with a descriptor of boxes. `BEGIN` may add to them as each tile starts."""
-    ring, mailbox = new_ring(operands[0], sources.right, PLAN), schedule.new_mailbox(PLAN.warpgroups)
-    outboxes = [new_buffers(operands[0], PLAN.slots) for _ in ring.lefts]
+    ring, queue = new_ring(operands[0], sources.right, PLAN), schedule.new_queue(PLAN.warpgroups)
+    stagings = [new_buffers(operands[0], PLAN.slots) for _ in ring.lefts]
     fence_async_shared()
     LOADERS: gl.constexpr = 4 if PLAN.gathers else 1
     gl.warp_specialize(
         [
-            (_work, (sizes, ring, mailbox, outboxes[group], operands, BEGIN, FINISH, group, PLAN))
+            (_work, (sizes, ring, queue, stagings[group], operands, BEGIN, FINISH, group, PLAN))
             if group < PLAN.warpgroups
-            else (load_tiles, (sources, offsets, counter, sizes, ring, mailbox, PLAN))
+            else (load_tiles, (sources, offsets, counter, sizes, ring, queue, PLAN))
             for group in (0, 1, 2, 3)[: PLAN.warpgroups + 1]
         ],
         [4, LOADERS] if PLAN.warpgroups == 2 else [4, 4, LOADERS],

@@ -1,7 +1,7 @@
-"""Which tile a program computes next. Its loading warps decide, and tell the warpgroups through shared memory.
+"""The tile scheduler. The loading warps pick a program's next tile, and queue it for the warpgroups in shared memory.
 
-Programs draw tile numbers from one counter, so uneven tiles leave none idle, and tiles that share operands run at
-the same time. A tile's value does not depend on who computes it.
+Programs are persistent and draw tile numbers from one counter, so uneven tiles leave none idle, and tiles that share
+operands run at the same time. A tile's value does not depend on which program computes it.
 """
 
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from ep_moe.kernels.common.gluon import new_barriers, signal
 from ep_moe.kernels.gemm.blocks import grouped_order, load_span
 
-BOX = gl.constexpr(64)  # operands and results move in squares of this side
+BOX = gl.constexpr(64)  # the side of a TMA box, in which operands and results move
 
 
 class Sizes(NamedTuple):
@@ -69,36 +69,37 @@ def find_tile(index, cursor, offsets, sizes, PLAN: gl.constexpr):
 
 
 @gluon.jit
-def new_mailbox(READERS: gl.constexpr):
-    letters = gl.allocate_shared_memory(gl.int32, [2, 8], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    return letters, new_barriers(2, 1), new_barriers(2, READERS)
+def new_queue(READERS: gl.constexpr):
+    """Two `Tile`s in shared memory, with the barriers that say when each was pushed and when all have popped it."""
+    entries = gl.allocate_shared_memory(gl.int32, [2, 8], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return entries, new_barriers(2, 1), new_barriers(2, READERS)
 
 
 @gluon.jit
 def _fields():
-    """Every thread holds all eight."""
+    """The indices of an entry's fields. Every thread holds all eight."""
     return gl.arange(0, 8, gl.BlockedLayout([8], [32], [gl.num_warps()], [0]))
 
 
 @gluon.jit
-def post(mailbox, number, tile):
-    letters, posted, taken = mailbox
+def push(queue, number, tile):
+    entries, pushed, popped = queue
     fields = _fields()
-    letter = gl.zeros_like(fields)
+    entry = gl.zeros_like(fields)
     for field in gl.static_range(len(tile)):
-        letter = gl.where(fields == field, tile[field], letter)
-    mbarrier.wait(taken.index(number % 2), number // 2 % 2 ^ 1)
-    letters.index(number % 2).store(letter)
-    signal(posted.index(number % 2))
+        entry = gl.where(fields == field, tile[field], entry)
+    mbarrier.wait(popped.index(number % 2), number // 2 % 2 ^ 1)
+    entries.index(number % 2).store(entry)
+    signal(pushed.index(number % 2))
 
 
 @gluon.jit
-def take(mailbox, number, FIRST_ROW: gl.constexpr):
+def pop(queue, number, FIRST_ROW: gl.constexpr):
     """The part of the program's tile `number` that starts at its `FIRST_ROW`."""
-    letters, posted, taken = mailbox
+    entries, pushed, popped = queue
     fields = _fields()
-    mbarrier.wait(posted.index(number % 2), number // 2 % 2)
-    letter = letters.index(number % 2).load(fields.type.layout)
-    signal(taken.index(number % 2))
-    expert, start, length, row, column = [gl.sum(gl.where(fields == field, letter, 0), 0) for field in (0, 1, 2, 3, 4)]
+    mbarrier.wait(pushed.index(number % 2), number // 2 % 2)
+    entry = entries.index(number % 2).load(fields.type.layout)
+    signal(popped.index(number % 2))
+    expert, start, length, row, column = [gl.sum(gl.where(fields == field, entry, 0), 0) for field in (0, 1, 2, 3, 4)]
     return Tile(expert, start, length, row + FIRST_ROW, column)

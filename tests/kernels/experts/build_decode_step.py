@@ -12,7 +12,7 @@ from ep_moe.kernels.attention.gqa.store import Preparation, store_keys
 from ep_moe.kernels.common.activations import Activation
 from ep_moe.kernels.dense.hyper_connections import Mixing, read_streams, write_streams
 from ep_moe.kernels.dense.norm import add_and_norm
-from ep_moe.kernels.experts.gemv import few_experts, project
+from ep_moe.kernels.experts.gemv import gemv_experts, project
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -36,7 +36,7 @@ def build():
         streams, mixing = empty(2, 4, 4096), Mixing(empty(24).float(), empty(3).float(), 20, 1e-6)
         write_streams(streams, *read_streams(streams, empty(2, 24).float(), mixing, empty(4096), 1e-5))
         project(x[:1], empty(5120, 2048))
-        few_experts(x[:1], empty(8, 1536, 2048), empty(8, 2048, 768), ids, ids.float(), silu, None)
+        gemv_experts(x[:1], empty(8, 1536, 2048), empty(8, 2048, 768), ids, ids.float(), silu, None)
     return list({kernel.hash: (kernel.name, *resources(kernel)) for kernel in set(compiled)}.values())
 
 

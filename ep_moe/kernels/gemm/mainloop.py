@@ -1,4 +1,4 @@
-"""The main loop that the row GEMMs share: tiles of x[rows] @ weight[expert].T, left in the accumulator.
+"""The operands of a grouped GEMM, and the main loop of its portable kernels: a tile of x[rows] @ weight[expert].T.
 
 x [rows or tokens, K], weight [E, N, K] with any strides. A program finds its tile from the offsets by itself, so the
 host needs only an upper bound on the tiles. With `pairs`, row r is token pairs[r] // top_k, gathered inside the loads.
@@ -13,18 +13,18 @@ from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv, next_power_of_2
 from ep_moe.kernels.common.pdl import launch_pdl
-from ep_moe.kernels.gemm.blocks import grouped_order, load_block, load_span, wide_product
+from ep_moe.kernels.gemm.blocks import grouped_order, load_block, load_span, wide_matmul
 from ep_moe.kernels.gemm.plan import make_plan
 from ep_moe.kernels.gemm.tiles import HopperTiles, Tiles, choose_tiles
 
 
-class Product(NamedTuple):
+class GroupedGemm(NamedTuple):
     x: Tensor
     weight: Tensor
     offsets: Tensor
     pairs: Tensor | None = None
     top_k: int = 1
-    expected_rows: int | None = None  # where most of the rows are only room for the worst case
+    expected_rows: int | None = None  # chooses the tiles, where the buffers are sized for the worst case
 
     @property
     def num_rows(self) -> int:
@@ -34,11 +34,11 @@ class Product(NamedTuple):
     def rows_per_expert(self) -> float:
         return (self.num_rows if self.expected_rows is None else self.expected_rows) / self.weight.shape[0]
 
-    def most_row_tiles(self, height: int) -> int:
+    def max_row_tiles(self, height: int) -> int:
         return min(self.num_rows, (self.num_rows + self.weight.shape[0] * (height - 1)) // height)
 
-    def within(self, start: int, end: int) -> "Product":
-        """The same, with no expert owning a row outside these."""
+    def within(self, start: int, end: int) -> "GroupedGemm":
+        """The same GEMM, restricted to the rows from `start` to `end`."""
         whole = start == 0 and end >= self.num_rows
         return self if whole else self._replace(offsets=self.offsets.clamp(start, end))
 
@@ -46,7 +46,7 @@ class Product(NamedTuple):
         return self.x[rows] if self.pairs is None else self.x[self.pairs[rows] // self.top_k]
 
     def reference(self, expert: int, rows: slice, bias: Tensor | None = None) -> Tensor:
-        result = wide_product(self.inputs(rows), self.weight[expert].T)
+        result = wide_matmul(self.inputs(rows), self.weight[expert].T)
         return result if bias is None else result + bias[expert]
 
     def tiles(self, *others: Tensor | None, gated: bool = False, tall: bool = True) -> Tiles | HopperTiles:
@@ -59,7 +59,7 @@ class Product(NamedTuple):
         lanes = max(next_power_of_2(experts), 128)
         plan = make_plan(tiles, gated=gated, even_k=k % tiles.k == 0, expert_lanes=lanes)
         sizes = _Sizes(experts, n, k, self.top_k, *self.x.stride(), *self.weight.stride())
-        programs = self.most_row_tiles(tiles.m) * cdiv(n, tiles.n)
+        programs = self.max_row_tiles(tiles.m) * cdiv(n, tiles.n)
         arguments = (self.x, self.weight, self.offsets, self.pairs, sizes, *epilogue, plan)
         launch_pdl(kernel, programs, self.x, *arguments, **constants, **tiles.launch_options)
 

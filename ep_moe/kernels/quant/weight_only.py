@@ -1,8 +1,8 @@
-"""The weight-only product: out[rows of e] = activation(x[rows of e] @ weight[e].T + bias[e]).
+"""The weight-only quantised GEMM: out[rows of e] = activation(x[rows of e] @ weight[e].T + bias[e]).
 
 x [rows or tokens, K], a packed weight [E, N, K], or [N, K] with no offsets. With `pairs`, row r is token
 pairs[r] // top_k. The tile is computed transposed: the weight is then the operand that tensor cores take from
-registers, where it is decoded, and the few rows of a decode step fill their narrow side.
+registers, where it is dequantised, and the few rows of a decode step fill their narrow side.
 """
 
 import math
@@ -18,9 +18,9 @@ from ep_moe._utils.tensors import cdiv, next_power_of_2
 from ep_moe.kernels.common.activations import Activation, activate
 from ep_moe.kernels.common.pdl import launch_pdl, pdl_launch_dependents, pdl_wait
 from ep_moe.kernels.common.runtime import gpu_of, use_kernel
-from ep_moe.kernels.gemm.blocks import grouped_order, halves, spans, store_block, wide_product
+from ep_moe.kernels.gemm.blocks import grouped_order, halves, spans, store_block, wide_matmul
+from ep_moe.kernels.gemm.mainloop import count_tiles, find_tile
 from ep_moe.kernels.gemm.plan import make_plan
-from ep_moe.kernels.gemm.product import count_tiles, find_tile
 from ep_moe.kernels.quant.tiles import choose_tiles
 from ep_moe.kernels.quant.unpack import load_weights
 from ep_moe.kernels.quant.weight import QuantizedWeight
@@ -82,7 +82,7 @@ def _reference(
         weight = replace(weight, values=weight.values[None], scales=weight.scales[None])
     for expert, rows in [(0, slice(None))] if offsets is None else spans(offsets):
         matrix = replace(weight, values=weight.values[expert], scales=weight.scales[expert])
-        result = wide_product(x[rows], matrix.dequantize(x.dtype).T)
+        result = wide_matmul(x[rows], matrix.dequantize(x.dtype).T)
         if bias is not None:
             result += bias if offsets is None else bias[expert]
         out[rows] = result if activation is None else activation(result)

@@ -26,7 +26,7 @@ from ep_moe.kernels.comm.buffers import Peers
 from ep_moe.kernels.common.activations import Activation
 from ep_moe.kernels.dense.hyper_connections import Mixing, read_streams, write_streams
 from ep_moe.kernels.dense.norm import add_and_norm
-from ep_moe.kernels.experts.gemv import few_experts, project
+from ep_moe.kernels.experts.gemv import gemv_experts, project
 from ep_moe.parallel.placement.layer import Placement
 from tests.kernels.quant.cases import FORMATS, random_weight
 
@@ -96,7 +96,7 @@ def one_token(empty):
     streams, mixing = empty(2, 4, 4096), Mixing(torch.empty(24), torch.empty(3), 20, 1e-6)
     write_streams(streams, *read_streams(streams, torch.empty(2, 24), mixing, empty(4096), 1e-5))
     project(x, empty(5120, 2048))
-    few_experts(x, empty(8, 1536, 2048), empty(8, 2048, 768), ids, ids.float(), Activation("silu"), None)
+    gemv_experts(x, empty(8, 1536, 2048), empty(8, 2048, 768), ids, ids.float(), Activation("silu"), None)
 
 
 def sampling(empty):
