@@ -37,7 +37,7 @@ def run_case(shape: Shape, workload: Workload, device: torch.device, peers: Sequ
         return [out, *torch.autograd.grad(out, leaves, d_out.to(out.dtype))] if workload.training else [out]
 
     wide = Inputs(*(t.detach().float().requires_grad_(t.requires_grad) if t.is_floating_point() else t for t in inputs))
-    expected = [result.detach() for result in step(partial(_loop, *wide), wide.leaves)]
+    expected = [result.detach() for result in step(partial(experts_loop, *wide), wide.leaves)]
     del wide
 
     def to_time(forward: Callable[[], Tensor], leaves: list[Tensor] = inputs.leaves) -> Callable[[], list[Tensor]]:
@@ -83,7 +83,7 @@ def _interleaved(gate_up: Tensor) -> Tensor:
     return torch.stack(gate_up.detach().chunk(2, 1), 2).flatten(1, 2).requires_grad_(gate_up.requires_grad)
 
 
-def _loop(x: Tensor, gate_up_proj: Tensor, down_proj: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+def experts_loop(x: Tensor, gate_up_proj: Tensor, down_proj: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     out = torch.zeros_like(x)
     for expert, (gate_up, down) in enumerate(zip(gate_up_proj.unbind(), down_proj.unbind(), strict=True)):
         token, slot = torch.where(ids == expert)
@@ -115,7 +115,7 @@ def _reading_us(inputs: Inputs) -> float:
 
 
 def _balanced_gemms(inputs: Inputs, training: bool) -> Callable[[], list[Tensor]]:
-    """The same products in cuBLAS, with equal rows for every expert and nothing else to do."""
+    """The same GEMMs in cuBLAS, with equal rows for every expert and nothing else to do."""
     gate_up, down = inputs.gate_up_proj.detach(), inputs.down_proj.detach()
     experts, hidden, width = down.shape
     rows = max(1, inputs.ids.numel() // experts)

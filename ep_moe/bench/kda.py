@@ -83,11 +83,8 @@ def _time_layer(heads: int, batch: int, length: int, device: torch.device) -> It
     state = KDAState(batch, heads, _WIDTH, **bf16)
 
     (weights, eps), projections = layer._mixing_weights(x), layer._project(x)
-    out, requests, starts = (
-        torch.empty_like(projections[0]),
-        Requests(slots, metadata.seq_lens),
-        metadata.query_start_loc,
-    )
+    out = torch.empty_like(projections[0])
+    requests, starts = Requests(slots, metadata.seq_lens), metadata.query_start_loc
     mixed, final = out.float(), first.recurrent.clone()
     reference.mix(mixed, final, first.conv.clone(), projections, weights, requests, starts.tolist(), _LOWER_BOUND, eps)
 

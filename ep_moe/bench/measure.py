@@ -23,7 +23,7 @@ class WrongResultError(RuntimeError):
 
 
 def microseconds(call: Callable[[], Any], milliseconds: int = 200) -> float:
-    """The median by CUDA events over about so many `milliseconds` of calls, with L2 flushed before each."""
+    """The median by CUDA events over about this many `milliseconds` of calls, with L2 flushed before each."""
     return 1000 * do_bench(call, warmup=milliseconds // 4, rep=milliseconds, return_mode="median")
 
 
@@ -41,13 +41,13 @@ def sustained_microseconds(call: Callable[[], Any]) -> float:
         end.record()
         spans.append((start, end))
         if len(spans) > 2:
-            spans[-3][1].synchronize()  # or the host would run far ahead of the second
+            spans[-3][1].synchronize()  # or the host would queue far more than a second of calls
     torch.cuda.synchronize()
     return 1000 * fmean(start.elapsed_time(end) for start, end in spans)
 
 
 def in_turns(calls: Sequence[Callable[[], Any]], sustained: bool = False) -> list[float]:
-    """The time of each, there and back after a lead-in, because the card slows as it heats."""
+    """Each call's mean time over a round in order and one in reverse, because the card slows as it heats."""
     clock = sustained_microseconds if sustained else microseconds
     times = [clock(call) for call in (calls[-1], *calls, *reversed(calls))][1:]
     return [(times[index] + times[~index]) / 2 for index in range(len(calls))]

@@ -1,4 +1,4 @@
-"""`moe_permute`, its sort included, and `moe_unpermute`, as shares of the card's copy bandwidth."""
+"""`moe_permute`, its sort included, and `moe_unpermute`, as fractions of the card's copy bandwidth."""
 
 from dataclasses import dataclass
 

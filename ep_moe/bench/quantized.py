@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ep_moe.bench import measure
 from ep_moe.bench.cases import Inputs, Shape, Workload, random_inputs
-from ep_moe.bench.experts import _loop
+from ep_moe.bench.experts import experts_loop
 from ep_moe.kernels import fused_experts
 from ep_moe.kernels.quant import QuantizedWeight, encode_fp8, encode_q8_0, quantized_experts
 from ep_moe.kernels.quant.operators import takes_fp8_activations
@@ -47,7 +47,7 @@ def _run_case(inputs: Inputs, gate_up: QuantizedWeight, down: QuantizedWeight) -
     ]
     ours, bf16 = map(measure.graphed, calls) if Workload(len(x)).decoding else calls
     wide = x.float(), gate_up.dequantize(), down.dequantize(), ids, weights
-    expected = _loop(*wide)
+    expected = experts_loop(*wide)
     measure.checked_error("bf16", [bf16()], [expected])
     rounds = takes_fp8_activations(x, gate_up, down, ids.numel())
     error = measure.checked_error(down.format, [ours()], [_loop_in_fp8(*wide) if rounds else expected])

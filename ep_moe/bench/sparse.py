@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv
 from ep_moe.bench import measure, mla
-from ep_moe.bench.mla import _BLOCK, _RANK, _SCALE, Result, _random
+from ep_moe.bench.mla import BLOCK, RANK, SCALE, Result, random_bf16
 from ep_moe.bench.peers import time_beside, try_each
 from ep_moe.kernels.attention.indexer.search import Contexts, search
 from ep_moe.kernels.attention.mla import sparse_mla
@@ -28,28 +28,28 @@ def run_attention(
     peers: Sequence[str] = (),
 ) -> Result:
     """Each query attends to `top_k` random keys of `length`. Decodes have a context each, and are graph replays."""
-    width, contexts, top_k = _RANK + rope_dim, tokens if decodes else 1, min(top_k, length)
-    q, cache = _random(device, tokens, heads, width), _random(device, contexts * length, width)
+    width, contexts, top_k = RANK + rope_dim, tokens if decodes else 1, min(top_k, length)
+    q, cache = random_bf16(device, tokens, heads, width), random_bf16(device, contexts * length, width)
     slots = torch.rand(tokens, length, device=device).topk(top_k).indices.int()
     slots += length * torch.arange(contexts, device=device, dtype=torch.int32)[:, None]
-    q_latent, q_rope = q.tensor_split([_RANK], 2)
-    latent, rope = cache.tensor_split([_RANK], 1)
+    q_latent, q_rope = q.tensor_split([RANK], 2)
+    latent, rope = cache.tensor_split([RANK], 1)
 
     def plain(dtype: torch.dtype) -> Tensor:
         def attend(queries: Tensor, chosen: Tensor) -> Tensor:
             keys = cache.index_select(0, chosen.flatten()).view(-1, top_k, width).to(dtype)
-            return (queries.to(dtype) * _SCALE @ keys.mT).softmax(-1) @ keys[..., :_RANK]
+            return (queries.to(dtype) * SCALE @ keys.mT).softmax(-1) @ keys[..., :RANK]
 
         return torch.cat([*map(attend, q.split(_PLAIN_ROWS), slots.split(_PLAIN_ROWS))])
 
     def peer_call(adapter: Any) -> Callable[[], Tensor]:
-        return measure.checked("it", adapter.sparse_prefill(q, cache, slots, _SCALE), expected)
+        return measure.checked("it", adapter.sparse_prefill(q, cache, slots, SCALE), expected)
 
-    ours = _replayed(lambda: sparse_mla(q_latent, q_rope, latent, rope, slots, _SCALE)[0], decodes)
-    theirs, expected = _replayed(lambda: plain(q.dtype), decodes), [plain(torch.float32)]
+    ours = _graphed_if(lambda: sparse_mla(q_latent, q_rope, latent, rope, slots, SCALE)[0], decodes)
+    theirs, expected = _graphed_if(lambda: plain(q.dtype), decodes), [plain(torch.float32)]
     error = measure.checked_error("ep_moe", [ours()], expected)
     measure.checked_error("PyTorch", [theirs()], expected)
-    floor_us = _floor_us(2 * width * len(slots.unique()), 2 * tokens * heads * top_k * (width + _RANK))
+    floor_us = _floor_us(2 * width * len(slots.unique()), 2 * tokens * heads * top_k * (width + RANK))
     calls = {} if decodes else try_each(peers, "sparse-prefill", peer_call)
     (us, torch_us), peer_times = time_beside([ours, theirs], calls, sustained=not decodes)
     return Result(us, torch_us, floor_us, error, peer_times)
@@ -60,9 +60,9 @@ def run_indexer(tokens: int, length: int, top_k: int, decodes: bool, device: tor
 
     Near-ties may fall either way, so what is checked is the fp32 scores of the pools that were chosen.
     """
-    contexts, blocks = tokens if decodes else 1, cdiv(length, _BLOCK)
-    q, weights = _random(device, tokens, _INDEX_HEADS, _INDEX_WIDTH), _random(device, tokens, _INDEX_HEADS)
-    keys = _random(device, contexts * blocks, _BLOCK // _POOL, _INDEX_WIDTH)
+    contexts, blocks = tokens if decodes else 1, cdiv(length, BLOCK)
+    q, weights = random_bf16(device, tokens, _INDEX_HEADS, _INDEX_WIDTH), random_bf16(device, tokens, _INDEX_HEADS)
+    keys = random_bf16(device, contexts * blocks, BLOCK // _POOL, _INDEX_WIDTH)
     table = torch.randperm(len(keys), device=device).int().view(contexts, blocks)
     token = torch.arange(tokens, device=device, dtype=torch.int32)
     lengths = 0 * token + length if decodes else token + length - tokens + 1
@@ -78,10 +78,10 @@ def run_indexer(tokens: int, length: int, top_k: int, decodes: bool, device: tor
             parts.append((weights[part, None].to(dtype) @ (q[part].to(dtype) @ pooled.mT).relu_())[:, 0])
         return torch.cat(parts).masked_fill_(pools >= lengths[:, None] // _POOL, -torch.inf)
 
-    ours = _replayed(lambda: search(q, weights, keys, seen, count * _POOL, _POOL, True), decodes)
-    theirs = _replayed(lambda: plain_scores(q.dtype).topk(count).indices, decodes)
+    ours = _graphed_if(lambda: search(q, weights, keys, seen, count * _POOL, _POOL, True), decodes)
+    theirs = _graphed_if(lambda: plain_scores(q.dtype).topk(count).indices, decodes)
     exact, slots = plain_scores(torch.float32), ours()[:, : count * _POOL : _POOL]
-    chosen = table.flatten().argsort()[slots // _BLOCK] % blocks * keys.shape[1] + slots % _BLOCK // _POOL
+    chosen = table.flatten().argsort()[slots // BLOCK] % blocks * keys.shape[1] + slots % BLOCK // _POOL
 
     def ranked(scores: Tensor) -> list[Tensor]:
         return [scores.sort().values.nan_to_num(torch.nan, neginf=0.0)]
@@ -94,7 +94,7 @@ def run_indexer(tokens: int, length: int, top_k: int, decodes: bool, device: tor
     return Result(us, torch_us, _floor_us(keys.nbytes, flops), error)
 
 
-def _replayed(call: Callable[[], Tensor], decodes: bool) -> Callable[[], Tensor]:
+def _graphed_if(call: Callable[[], Tensor], decodes: bool) -> Callable[[], Tensor]:
     return measure.graphed(call) if decodes else call
 
 

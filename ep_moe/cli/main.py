@@ -4,14 +4,7 @@ import sys
 
 import typer
 
-from ep_moe.cli.bench import experts as bench
-from ep_moe.cli.bench.decode import decode
-from ep_moe.cli.bench.dispatch import dispatch
-from ep_moe.cli.bench.kda import kda
-from ep_moe.cli.bench.mla import mla
-from ep_moe.cli.bench.quantized import quantized
-from ep_moe.cli.bench.sampling import sampling
-from ep_moe.cli.bench.sparse import sparse
+from ep_moe.cli.bench.command import bench
 from ep_moe.cli.doctor import doctor
 from ep_moe.cli.generate.command import generate
 from ep_moe.cli.plan import plan
@@ -28,14 +21,7 @@ app.command()(generate)
 app.command()(train)
 app.command()(plan)
 app.command()(doctor)
-bench.app.command()(sampling)
-bench.app.command()(mla)
-bench.app.command()(decode)
-bench.app.command()(sparse)
-bench.app.command()(kda)
-bench.app.command()(quantized)
-bench.app.command()(dispatch)
-app.add_typer(bench.app, name="bench")
+app.add_typer(bench, name="bench")
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""`ep-moe bench`: times the kernels on this machine's GPU."""
+"""`ep-moe bench experts`, `permute`, `quantized` and `train`: the commands that take a layer's `--shape`."""
 
 import re
 from collections.abc import Callable
@@ -11,10 +11,7 @@ import typer
 
 from ep_moe.cli.bench.common import JsonOption, PeersOption, ShapesOption, find_peers, parse_shape, start_table
 
-app = typer.Typer(help="Time the kernels on one GPU, and check what they compute.", no_args_is_help=True)
 
-
-@app.command()
 def experts(
     shapes: ShapesOption = None,
     workloads: Annotated[
@@ -42,7 +39,6 @@ def experts(
     _run(partial(run_case, peers=[*peers]), shapes, cases, columns, cells, json_path, peers)
 
 
-@app.command()
 def permute(
     shapes: ShapesOption = None, tokens: Annotated[int, typer.Option(min=1)] = 8192, json_path: JsonOption = None
 ) -> None:
@@ -57,7 +53,37 @@ def permute(
     _run(run_case, shapes, {f"permute-{tokens}": tokens}, columns, cells, json_path)
 
 
-@app.command()
+def quantized(
+    shapes: ShapesOption = None,
+    tokens: Annotated[list[int] | None, typer.Option(min=1, help="Default: 8192, 256, 32 and 1.")] = None,
+    formats: Annotated[
+        list[str] | None, typer.Option("--format", help="FP8, Q8_0, Q4_K or Q6_K. Default: all four.")
+    ] = None,
+    json_path: JsonOption = None,
+) -> None:
+    """Time experts with quantised weights beside fused_experts in bf16."""
+    from ep_moe.bench.cases import SHAPES
+    from ep_moe.bench.quantized import FORMATS, run_shape
+    from ep_moe.kernels.quant.repack import BLOCKS
+
+    cases = {name: parse_shape(name) for name in shapes or SHAPES}
+    for format in formats or FORMATS:
+        if format not in FORMATS:
+            raise typer.BadParameter(f"'{format}', expected one of {', '.join(FORMATS)}", param_hint="--format")
+        block = BLOCKS[format].weights if format in BLOCKS else 1
+        for name, shape in cases.items():
+            if shape.hidden % block or shape.width % block:
+                problem = f"'{name}', expected HIDDEN and WIDTH to be multiples of {block} for {format}"
+                raise typer.BadParameter(problem, param_hint="--shape")
+    columns = ["tokens", "format", "activations", "µs", "bf16 µs", "speed-up", "error"]
+    device, record = start_table(json_path, "shape", columns)
+    for name, shape in cases.items():
+        for count, result in run_shape(shape, tokens or [8192, 256, 32, 1], formats or FORMATS, device):
+            case = [str(count), result.format, "FP8" if result.fp8_activations else "bf16"]
+            times = [f"{result.us:.0f}", f"{result.bf16_us:.0f}", f"{result.bf16_us / result.us:.2f}"]
+            record(name, [*case, *times, f"{result.error:.1e}"], {"shape": name, "tokens": count, **asdict(result)})
+
+
 def train(
     layers: Annotated[int | None, typer.Option(min=1, help="Default: as many as stock transformers fits.")] = None,
     shape: Annotated[str, typer.Option(help="The experts, as for the other benchmarks.")] = "qwen3",
@@ -76,13 +102,9 @@ def train(
     device, record = start_table(json_path, "model", ["compiled", "layers", "ms", "tokens/s", "peak GiB", "loss"])
     try:
         for result in run_case(case, layers or layers_that_fit(case, device), compile_too, device):
-            cells = [
-                f"{result.ms:.1f}",
-                f"{result.tokens_per_second:.0f}",
-                f"{result.peak_gib:.1f}",
-                f"{result.loss:.4f}",
-            ]
-            record(result.who, ["yes" if result.compiled else "no", str(result.layers), *cells], asdict(result))
+            setup = ["yes" if result.compiled else "no", str(result.layers)]
+            speed = [f"{result.ms:.1f}", f"{result.tokens_per_second:.0f}"]
+            record(result.who, [*setup, *speed, f"{result.peak_gib:.1f}", f"{result.loss:.4f}"], asdict(result))
     finally:
         if dist.is_initialized():
             dist.destroy_process_group()
@@ -109,8 +131,7 @@ def _run(
 
 
 def _workload(text: str) -> Any:
-    from ep_moe.bench.cases import Workload
-    from ep_moe.bench.skew import SKEWS
+    from ep_moe.bench.cases import SKEWS, Workload
 
     parts = re.fullmatch(rf"(train|forward)-([1-9]\d*)(?:-({'|'.join(SKEWS)}))?", text)
     if not parts:

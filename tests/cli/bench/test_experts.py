@@ -8,7 +8,7 @@ import torch
 from typer.testing import CliRunner
 
 from ep_moe.bench import experts, measure, permute
-from ep_moe.bench.skew import skewed_ids
+from ep_moe.bench.cases import skewed_ids
 from ep_moe.cli.main import app
 from ep_moe.hf import experts as hf_experts
 
