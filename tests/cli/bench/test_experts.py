@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 from ep_moe.bench import experts, measure, permute
 from ep_moe.bench.cases import skewed_ids
 from ep_moe.cli.main import app
-from ep_moe.hf import experts as hf_experts
+from ep_moe.moe import expert_parallel
 
 
 @pytest.fixture
@@ -65,8 +65,8 @@ def test_a_whole_model_is_checked_and_timed_beside_transformers(run, tmp_path, m
     stock, ours = json.loads((tmp_path / "out.json").read_text())["results"]
     assert (stock["who"], ours["who"]) == ("transformers", "ep_moe")
     assert ours["tokens_per_second"] == pytest.approx(64_000 / ours["ms"])
-    real = hf_experts.fused_experts
-    monkeypatch.setattr(hf_experts, "fused_experts", lambda *args, **kwargs: -real(*args, **kwargs))
+    real = expert_parallel.fused_experts
+    monkeypatch.setattr(expert_parallel, "fused_experts", lambda *args, **kwargs: -real(*args, **kwargs))
     with pytest.raises(measure.WrongResultError):
         run("train", *SMALL_MODEL)
 
