@@ -9,7 +9,7 @@ from ep_moe.sharding.split import plan_splits
 
 MAX_TOKENS = 300 if torch.cuda.is_available() else 6  # the interpreter runs a program for each row
 TRANSPORTS = {
-    "exact": {"peer_memory": False},
+    "variable": {"peer_memory": False},
     "padded": {"peer_memory": False, "max_tokens": MAX_TOKENS},
     "peer": {"peer_memory": True},
     "peer_static": {"peer_memory": True, "max_tokens": MAX_TOKENS},

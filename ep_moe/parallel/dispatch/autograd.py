@@ -1,4 +1,4 @@
-"""Makes a trip differentiable. A transfer is two nodes, where it starts and where it is awaited.
+"""Makes an exchange differentiable. A transfer is two autograd nodes: one where it starts, one where it is awaited.
 
 In backward they swap roles, so the work that overlapped with a transfer overlaps with its gradient's too.
 Both directions run outside selective checkpointing, which must not skip or cache part of a transfer.
@@ -12,82 +12,79 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ep_moe._utils.torch_compat import outside_selective_checkpoint
-from ep_moe.parallel.dispatch.pending import Pending
-from ep_moe.parallel.dispatch.transports.base import Arrival, Marks, Trip
+from ep_moe.parallel.dispatch.types import Arrival, Exchange, Pending, SavedRouting
 
 
-def send(trip: Trip, x: Tensor, ids: Tensor, weights: Tensor) -> Pending[Arrival]:
-    with torch.no_grad(), outside_selective_checkpoint():
-        flight = trip.send(x.detach(), ids, weights.detach())
-    transfer = _Transfer(trip.gather, (x, weights), trip.differentiable)
-
-    def land(arrival: Arrival) -> Arrival:
-        return Arrival(*transfer.land(arrival.marks, arrival[:2]), *arrival[2:])  # type: ignore[arg-type,call-arg]
-
-    return _awaited(flight).then(land)
-
-
-def send_back(trip: Trip, marks: Marks, out: Tensor) -> Pending[Tensor]:
-    with torch.no_grad(), outside_selective_checkpoint():
-        flight = trip.gather(marks, out.detach())
-    # Another rank's experts may need a gradient although no token does, and this rank must then send it one.
-    transfer = _Transfer(lambda *sent: trip.scatter(*sent).then(lambda rows: [rows]), (out,), torch.is_grad_enabled())
-    return _awaited(flight).then(lambda sums: transfer.land(marks, sums)[0])
-
-
-def _awaited(flight: Pending) -> Pending:
-    @torch.compiler.disable
-    def wait() -> Any:
+class DispatchTransfer:
+    def __init__(self, exchange: Exchange, x: Tensor, ids: Tensor, weights: Tensor) -> None:
         with torch.no_grad(), outside_selective_checkpoint():
-            return flight.wait()
-
-    return Pending(wait)
-
-
-class _Transfer:
-    def __init__(self, reverse: Callable[..., Pending], inputs: Sequence[Tensor], differentiable: bool) -> None:
-        self._way_back, self._ticket = _WayBack(reverse), None
-        if differentiable:
-            self._ticket = _Start.apply(self._way_back, inputs[0].new_empty(0).requires_grad_(), *inputs)
+            self._pending = exchange.dispatch(x.detach(), ids, weights.detach())
+        self._nodes = _Nodes(exchange.combine, x, weights) if exchange.differentiable else None
 
     @torch.compiler.disable
-    def land(self, marks: Marks, results: Sequence[Tensor]) -> Sequence[Tensor]:
-        if self._ticket is None:
-            return results
-        with torch.enable_grad():  # the other ranks count on a backward pass, whatever the mode is by now
-            return _Finish.apply(self._way_back, self._ticket, marks, [result.detach() for result in results])
+    def wait(self) -> Arrival:
+        with torch.no_grad(), outside_selective_checkpoint():
+            arrival = self._pending.wait()
+        if self._nodes is None:
+            return arrival
+        values, weights = self._nodes.finish(arrival.routing, [arrival.values, arrival.weights])
+        return arrival._replace(values=values, weights=weights)
 
 
-class _WayBack:
-    """All that the two nodes share. It must not refer to them, or they would outlive their graph."""
+class CombineTransfer:
+    def __init__(self, exchange: Exchange, routing: SavedRouting, out: Tensor) -> None:
+        with torch.no_grad(), outside_selective_checkpoint():
+            self._pending, self._routing = exchange.combine(routing, out.detach()), routing
+        # Another rank's experts may need a gradient although no token does, and this rank must then send it one.
+        self._nodes = _Nodes(exchange.dispatch_grad, out) if torch.is_grad_enabled() else None
 
-    def __init__(self, reverse: Callable[..., Pending]) -> None:
-        self.reverse = reverse
-        self.flights: list[Pending] = []
+    @torch.compiler.disable
+    def wait(self) -> Tensor:
+        with torch.no_grad(), outside_selective_checkpoint():
+            sums = self._pending.wait()
+        return sums[0] if self._nodes is None else self._nodes.finish(self._routing, sums)[0]
+
+
+class _Nodes:
+    """A transfer's two nodes, joined by an empty tensor. `reverse` starts the transfer of its gradients."""
+
+    def __init__(self, reverse: Callable[..., Pending], *inputs: Tensor) -> None:
+        self._reverse = reverse
+        self._in_flight: list[Pending] = []  # The nodes share this list. Holding `self` would be a reference cycle.
+        anchor = inputs[0].new_empty(0).requires_grad_()  # records the node even if no input needs a gradient
+        self._edge = _Start.apply(self._in_flight, anchor, *inputs)
+
+    def finish(self, routing: SavedRouting, results: Sequence[Tensor]) -> Sequence[Tensor]:
+        with torch.enable_grad():  # the other ranks count on a backward pass, whatever the grad mode is by now
+            detached = [result.detach() for result in results]
+            return _Finish.apply(self._in_flight, self._reverse, self._edge, routing, detached)
 
 
 class _Start(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, way_back: _WayBack, anchor: Tensor, *inputs: Tensor) -> Tensor:
-        ctx.way_back = way_back
+    def forward(ctx: Any, in_flight: list[Pending], anchor: Tensor, *inputs: Tensor) -> Tensor:
+        ctx.in_flight = in_flight
         return anchor.new_empty(0)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, d_ticket: Tensor) -> tuple:
-        return None, None, *ctx.way_back.flights.pop().wait()
+    def backward(ctx: Any, d_edge: Tensor) -> tuple:
+        grads = ctx.in_flight.pop().wait()
+        return None, None, *([grads] if isinstance(grads, Tensor) else grads)
 
 
 class _Finish(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, way_back: _WayBack, ticket: Tensor, marks: Marks, results: list[Tensor]) -> tuple:
-        ctx.way_back = way_back
-        ctx.save_for_backward(*marks)
+    def forward(
+        ctx: Any, in_flight: list[Pending], reverse: Callable, edge: Tensor, routing: SavedRouting, results: list
+    ) -> tuple:
+        ctx.in_flight, ctx.reverse = in_flight, reverse
+        ctx.save_for_backward(*routing)
         return tuple(results)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple:
-        marks = Marks(*(saved.contiguous() for saved in ctx.saved_tensors))  # a hook may have repacked them
-        ctx.way_back.flights.append(ctx.way_back.reverse(marks, *grads))
-        return None, grads[0].new_empty(0), None, None
+        routing = SavedRouting(*(saved.contiguous() for saved in ctx.saved_tensors))  # a hook may have repacked them
+        ctx.in_flight.append(ctx.reverse(routing, *grads))
+        return None, None, grads[0].new_empty(0), None, None

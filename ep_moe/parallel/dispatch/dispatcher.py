@@ -1,10 +1,14 @@
 """Moves tokens to the ranks that hold their experts, and their results back.
 
 A token travels once per destination rank, with the slots of its experts there (-1 for the others) and its weights.
+`Dispatcher` checks the input and gets an `Exchange` from its transport (transports/). The exchange launches the kernels
+of kernels/comm, and autograd.py records its transfers for backward.
+
 Shapes: T tokens here, N rows that arrive, K experts a token, H hidden size.
 """
 
 import copy
+import functools
 import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -20,13 +24,10 @@ from ep_moe._utils.tensors import needs_grad
 from ep_moe._utils.torch_compat import outside_selective_checkpoint
 from ep_moe.kernels.comm.address import locate
 from ep_moe.kernels.routing.workspace import current_slot, use_workspace_lane
-from ep_moe.parallel.dispatch import autograd
-from ep_moe.parallel.dispatch.header import DTYPES, PEER_MEMORY_CHOICES, Terms
-from ep_moe.parallel.dispatch.pending import Pending
-from ep_moe.parallel.dispatch.transports.base import Arrival, Trip
-from ep_moe.parallel.dispatch.transports.peer import BriefPeerTrip
-from ep_moe.parallel.dispatch.transports.select import Link
-from ep_moe.parallel.dispatch.types import Dispatched, Handle
+from ep_moe.parallel.dispatch.autograd import CombineTransfer, DispatchTransfer
+from ep_moe.parallel.dispatch.header import DTYPES, PEER_MEMORY_CHOICES, DispatchHeader
+from ep_moe.parallel.dispatch.transports.select import TransportSelector
+from ep_moe.parallel.dispatch.types import Dispatched, Exchange, Handle, Pending
 from ep_moe.parallel.placement.layer import Placement
 
 _MAX_TOKENS = 2**22
@@ -37,7 +38,7 @@ class Dispatcher:
     """A differentiable dispatch, by peer memory where the ranks have it, or else by all-to-all.
 
     With one rank, or no process group, nothing moves. Every rank of `group` makes every call, forward and backward,
-    also when it has no tokens. docs/dispatch.md describes the options.
+    also when it has no tokens.
     """
 
     def __init__(
@@ -64,13 +65,13 @@ class Dispatcher:
         if timeout is not None and not 0 < timeout < math.inf:
             raise ValueError(f"timeout is {timeout}, expected a positive number of seconds")
         self.placement, self._layer = Placement(num_experts, self.world, placement), 0
-        self._settings = Terms(
+        self._options = DispatchHeader(
             max_tokens=max_tokens or 0,
             fp8=dispatch_dtype is not None,
             micro_batches=micro_batches,
             peer_memory=PEER_MEMORY_CHOICES.index(peer_memory),
         )
-        self._link = Link(group or dist.group.WORLD, self._settings, timeout)  # type: ignore[arg-type]
+        self._selector = TransportSelector(group or dist.group.WORLD, max_tokens or 0, peer_memory, timeout)  # type: ignore[arg-type]
 
     def for_layer(self, name: str, placement: Iterable[Iterable[int]] | None = None) -> Self:
         """A copy whose dispatch fails if another rank's has a different name, instead of using its experts."""
@@ -90,22 +91,20 @@ class Dispatcher:
         if self.world == 1:
             return "none: there is one rank"
         device = torch.empty(0, device=device).device
-        self._link.open(device)
-        if (obstacle := self._link.obstacle(device)) is None:
-            return "peer memory: the ranks are on one host, and their GPUs reach each other"
-        return f"all-to-all: {obstacle}"
+        self._selector.open(device, self._options)
+        return self._selector.describe(device)
 
     def dispatch(self, x: Tensor, ids: Tensor, weights: Tensor) -> Pending[Dispatched]:
         """Start sending x [T, H] to the experts in ids [T, K]. Ids that are out of range go nowhere."""
         self._check(x, ids, weights)
         if self.world > 1:
-            return self._send(x, ids, weights)
-        here = self._at_home(x, ids, weights)
+            return self._start_dispatch(x, ids, weights)
+        here = self._on_one_rank(x, ids, weights)
         return Pending(lambda: here)
 
     def combine(self, out: Tensor, handle: Handle | None) -> Pending[Tensor]:
-        """Start sending the weighted results [N, H] home. Waiting gives each token's sum [T, H]."""
-        return Pending(lambda: out) if handle is None else _send_back(out, handle)
+        """Start sending the weighted results [N, H] back. Waiting gives each token's sum [T, H]."""
+        return Pending(lambda: out) if handle is None else _start_combine(out, handle)
 
     def run(
         self,
@@ -122,26 +121,26 @@ class Dispatcher:
         """
         self._check(x, ids, weights)
         if self.world > 1:
-            return self._run_across(experts, x, ids, weights, meanwhile)
-        out = experts(self._at_home(x, ids, weights))
+            return self._run_across_ranks(experts, x, ids, weights, meanwhile)
+        out = experts(self._on_one_rank(x, ids, weights))
         if meanwhile is not None:
             meanwhile()
         return out
 
     def check(self, *, wait: bool = True) -> None:
         """Raise if a dispatch has failed on the device. Without `wait`, only the finished ones are seen."""
-        self._link.check(wait=wait)
+        self._selector.check(wait=wait)
 
     def static_shapes(self, max_tokens: int) -> AbstractContextManager[None]:
         """A block that a CUDA graph can capture, for this dispatcher and all its `for_layer` copies.
 
         The caller has made sure that all ranks enter it with the same `max_tokens`, and run the same layers.
         """
-        return self._link.promising(max_tokens)
+        return self._selector.static_shapes(max_tokens)
 
     def uses_collectives(self, device: torch.device) -> bool:
         """Whether a CUDA graph of a dispatch on `device` holds NCCL collectives. Ask after the first dispatch."""
-        return self._link.obstacle(device) is not None
+        return self._selector.current(device).uses_collectives
 
     @contextmanager
     def checking_input(self, device: torch.device) -> Iterator[None]:
@@ -150,7 +149,7 @@ class Dispatcher:
             yield
         except (TypeError, ValueError):
             if self.world > 1:
-                self._link.refuse(device)
+                self._selector.refuse(device)
             raise
 
     def __deepcopy__(self, memo: dict) -> "Dispatcher":
@@ -159,22 +158,51 @@ class Dispatcher:
     def _check(self, x: Tensor, ids: Tensor, weights: Tensor) -> None:
         with self.checking_input((x if isinstance(x, Tensor) else ids).device):
             check_routed(x, ids, weights)
-            if self._link.max_tokens:
-                check_range("the number of tokens", x.shape[0], 0, self._link.max_tokens, "max_tokens")
-            if self._settings.fp8:
+            if self._selector.max_tokens:
+                check_range("the number of tokens", x.shape[0], 0, self._selector.max_tokens, "max_tokens")
+            if self._options.fp8:
                 _check_fp8(x, weights)
 
-    def _at_home(self, x: Tensor, ids: Tensor, weights: Tensor) -> Dispatched:
+    def _on_one_rank(self, x: Tensor, ids: Tensor, weights: Tensor) -> Dispatched:
         slots = ids if self.placement.is_identity else locate(ids, self.placement.replica_table(ids.device), 0)[1]
         return Dispatched(x, slots, weights, ids.numel())
 
     @torch.compiler.disable
-    def _send(
-        self, x: Tensor, ids: Tensor, weights: Tensor, parts: int = 1, brief: ExitStack | None = None
+    def _run_across_ranks(
+        self,
+        experts: Callable[[Dispatched], Tensor],
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        meanwhile: Callable[[], None] | None,
+    ) -> Tensor:
+        count = self._options.micro_batches
+        batches = zip(*(t.tensor_split(count) if count > 1 else [t] for t in (x, ids, weights)), strict=True)
+        with ExitStack() as stack:
+            scope = None if torch.is_grad_enabled() else stack
+            dispatches, combines = [], []
+            for index, batch in enumerate(batches):
+                with _workspace_of(index, count):
+                    dispatches.append(self._start_dispatch(*batch, micro_batches=count, scope=scope))
+            with nullcontext() if scope is None else self._selector.abort_on_error(x.device):
+                if meanwhile is not None:
+                    meanwhile()
+                for index in range(count):
+                    with _workspace_of(index, count):
+                        here = dispatches.pop(0).wait()
+                        out = experts(here) if self.placement.by_rank[self.rank] else here.dequantized()
+                        combines.append(self.combine(out, here.handle))
+                        del here, out  # before the next micro-batch allocates
+            outs = [pending.wait() for pending in combines]
+        return torch.cat(outs) if count > 1 else outs[0]
+
+    @torch.compiler.disable
+    def _start_dispatch(
+        self, x: Tensor, ids: Tensor, weights: Tensor, *, micro_batches: int = 1, scope: ExitStack | None = None
     ) -> Pending[Dispatched]:
-        """With `brief`, the tokens may stay in the memory that they landed in, which is held until it closes."""
+        """With a `scope`, the tokens may stay in the transport's own buffer, which is held until the scope closes."""
         weights = weights.to(torch.promote_types(x.dtype, torch.float32))
-        terms = self._settings._replace(
+        header = self._options._replace(
             needs_grad=needs_grad(x, weights),
             grad_enabled=torch.is_grad_enabled(),
             hidden_size=x.shape[1],
@@ -184,56 +212,31 @@ class Dispatcher:
             layer=self._layer,
         )
         with outside_selective_checkpoint():
-            trip = self._link.trip(
-                terms, self.placement.replica_table(x.device), x, ids, weights, parts, brief is not None
-            )
-        if brief is not None and isinstance(trip, BriefPeerTrip):
-            brief.enter_context(trip.holding())
-        dtype, may_wait = x.dtype, not self._link.max_tokens
-        return autograd.send(trip, x, ids, weights).then(lambda arrival: self._deliver(trip, arrival, dtype, may_wait))
+            exchange = self._selector.prepare(header, self.placement, x, weights, micro_batches, scope)
+        transfer, may_wait = DispatchTransfer(exchange, x, ids, weights), not self._selector.max_tokens
+        return Pending(functools.partial(self._finish_dispatch, exchange, transfer, x.dtype, may_wait))
 
-    def _deliver(self, trip: Trip, arrival: Arrival, dtype: torch.dtype, may_wait: bool) -> Dispatched:
-        values, weights, scales, marks = arrival
-        most = marks.slots.numel()
-        expected: int | None = int(most * self.placement.fractions[self.rank])
-        if trip.pairs is not None:
-            most, expected = trip.pairs, None
-        handle = Handle(trip, marks, dtype, values.shape[1], may_wait)
-        return Dispatched(values, marks.slots, weights, most, expected, scales, handle)
-
-    @torch.compiler.disable
-    def _run_across(
-        self,
-        experts: Callable[[Dispatched], Tensor],
-        x: Tensor,
-        ids: Tensor,
-        weights: Tensor,
-        meanwhile: Callable[[], None] | None,
-    ) -> Tensor:
-        parts = self._settings.micro_batches
-        batches = zip(*(t.tensor_split(parts) if parts > 1 else [t] for t in (x, ids, weights)), strict=True)
-        with ExitStack() as held:
-            brief = None if torch.is_grad_enabled() else held
-            sent = []
-            for index, (tokens, chosen, shares) in enumerate(batches):
-                with _lane_of(index, parts):
-                    sent.append(self._send(tokens, chosen, shares, parts, brief))
-            returning = []
-            with self._link.abandoning(x.device) if brief is not None else nullcontext():
-                if meanwhile is not None:
-                    meanwhile()
-                for index in range(parts):
-                    with _lane_of(index, parts):
-                        here = sent.pop(0).wait()
-                        out = experts(here) if self.placement.by_rank[self.rank] else here.dequantized()
-                        returning.append(self.combine(out, here.handle))
-                        del here, out
-            outs = [pending.wait() for pending in returning]
-        return torch.cat(outs) if parts > 1 else outs[0]
+    def _finish_dispatch(
+        self, exchange: Exchange, transfer: DispatchTransfer, dtype: torch.dtype, may_wait: bool
+    ) -> Dispatched:
+        values, weights, scales, routing = transfer.wait()
+        max_pairs, expected_pairs = exchange.pairs, None
+        if max_pairs is None:
+            max_pairs = routing.slots.numel()
+            expected_pairs = int(max_pairs * self.placement.fractions[self.rank])
+        handle = Handle(exchange, routing, dtype, values.shape[1], may_wait)
+        return Dispatched(values, routing.slots, weights, max_pairs, expected_pairs, scales, handle)
 
 
-def _lane_of(micro_batch: int, parts: int) -> AbstractContextManager:
-    return use_workspace_lane(current_slot()[1], ubatch=micro_batch) if parts > 1 else nullcontext()
+@torch.compiler.disable
+def _start_combine(out: Tensor, handle: Handle) -> Pending[Tensor]:
+    check_shape("out", out, handle.exchange.rows, handle.hidden_size)  # the only width that all ranks agreed on
+    check_operands(**{"the dispatched tokens": handle.routing.slots, "out": out})
+    return Pending(CombineTransfer(handle.exchange, handle.routing, out.to(handle.dtype)).wait)
+
+
+def _workspace_of(micro_batch: int, count: int) -> AbstractContextManager:
+    return use_workspace_lane(current_slot()[1], ubatch=micro_batch) if count > 1 else nullcontext()
 
 
 def _check_fp8(x: Tensor, weights: Tensor) -> None:
@@ -246,10 +249,3 @@ def _check_fp8(x: Tensor, weights: Tensor) -> None:
 @torch.compiler.assume_constant_result
 def _has_fp8(device: torch.device) -> bool:
     return torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 9)
-
-
-@torch.compiler.disable
-def _send_back(out: Tensor, handle: Handle) -> Pending[Tensor]:
-    check_shape("out", out, handle.trip.rows, handle.hidden_size)  # the only width that all ranks agreed on
-    check_operands(**{"the dispatched tokens": handle.marks.slots, "out": out})
-    return autograd.send_back(handle.trip, handle.marks, out.to(handle.dtype))

@@ -1,21 +1,87 @@
-"""What a dispatch delivers. Shapes: N rows, K experts a token, H hidden size."""
+"""What a transport gives the dispatcher, and what the dispatcher gives its caller.
+
+Shapes: T tokens here, N rows that arrive, K experts a token, H hidden size, W any width.
+"""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
+from ep_moe.kernels.comm.buffers import Destinations
 from ep_moe.kernels.comm.transfer import unpack_into
-from ep_moe.parallel.dispatch.transports.base import Marks, Trip
 
-_SPARE_SHARE = 1 / 16  # of a card's memory: the most that experts take for pairs that will probably not come
+_T = TypeVar("_T")
+
+_SPARE_FRACTION = 1 / 16  # of a card's memory: the most that experts take for pairs that will probably not come
+
+
+class Pending(Generic[_T]):
+    """A transfer in flight. Work that is issued before `wait` overlaps with it, and must not change what is sent."""
+
+    def __init__(self, finish: Callable[[], _T], join: Callable[[], None] | None = None) -> None:
+        """`join` makes the current stream wait for the transfer. `finish` then gives the result."""
+        self._finish, self._join = finish, join
+
+    def wait(self) -> _T:
+        """On a GPU the current stream waits, and the host does not."""
+        self._join_once()
+        result = self._finish()
+        self._finish = lambda: result
+        return result
+
+    def _join_once(self) -> None:
+        join, self._join = self._join, None
+        if join is not None:
+            join()
+
+    def __del__(self) -> None:
+        self._join_once()  # or the memory of a dropped transfer could be reused while it is in flight
+
+
+class SavedRouting(NamedTuple):
+    """What combine and backward need to know of a dispatch. Autograd saves these tensors."""
+
+    dest_ranks: Tensor  # int32 [T, K]
+    dest_rows: Tensor  # int32 [T, K]
+    slots: Tensor  # int32 [N, K]
+
+    @property
+    def destinations(self) -> Destinations:
+        return Destinations(self.dest_ranks, self.dest_rows)
+
+
+class Arrival(NamedTuple):
+    values: Tensor  # [N, H]
+    weights: Tensor  # [N, K]
+    scales: Tensor | None  # fp32 [N, ceil(H / 128)] for FP8 values
+    routing: SavedRouting
+
+
+class Exchange(Protocol):
+    """All the transfers that belong to one dispatch, over one transport. It records no gradients."""
+
+    # These three are read once `dispatch` has been called.
+    rows: int  # N
+    pairs: int | None  # that arrive, if the host knows
+    differentiable: bool  # some rank needs gradients, so this one joins in backward even if its own tensors need none
+
+    def dispatch(self, x: Tensor, ids: Tensor, weights: Tensor) -> Pending[Arrival]:
+        """Send the tokens. It is called first, and once. Rows that hold no token are zero, and their slots are -1."""
+
+    def combine(self, routing: SavedRouting, *parts: Tensor) -> Pending[list[Tensor]]:
+        """Each part [N, W] -> [T, W]: the sum of each token's rows. It is also the backward of `dispatch`."""
+
+    def dispatch_grad(self, routing: SavedRouting, grad: Tensor) -> Pending[Tensor]:
+        """[T, W] -> [N, W]: the backward of `combine`, which sends each token's gradient to the token's rows."""
 
 
 class Handle(NamedTuple):
-    trip: Trip
-    marks: Marks
+    exchange: Exchange
+    routing: SavedRouting
     dtype: torch.dtype
     hidden_size: int
     may_wait: bool  # for the device, to count the pairs
@@ -23,15 +89,15 @@ class Handle(NamedTuple):
 
 @dataclass(frozen=True)
 class Dispatched:
-    """The tokens that reached this rank, in the form that `fused_experts` takes. A row may hold none."""
+    """The tokens that reached this rank, in the form that `fused_experts` takes. A row may be empty."""
 
     x: Tensor  # [N, H]
     ids: Tensor  # [N, K]: local slots, or -1
     weights: Tensor  # [N, K]
     max_pairs: int  # no more ids than this are in range
-    expected_pairs: int | None = None  # so many would be with even routing; None if `max_pairs` is a count
+    expected_pairs: int | None = None  # with even routing; None if `max_pairs` is an exact count
     scales: Tensor | None = None  # fp32 [N, ceil(H / 128)], if x is FP8
-    handle: Handle | None = None  # the way back
+    handle: Handle | None = None  # for `Dispatcher.combine`
 
     def dequantized(self) -> Tensor:
         """x in the dtype that it was sent in."""
@@ -56,7 +122,7 @@ class Dispatched:
 
 @functools.cache
 def _spare_bytes(device: torch.device) -> float:
-    return torch.cuda.get_device_properties(device).total_memory * _SPARE_SHARE if device.type == "cuda" else 2**30
+    return torch.cuda.get_device_properties(device).total_memory * _SPARE_FRACTION if device.type == "cuda" else 2**30
 
 
 def bytes_for_pair(hidden_size: int, width: int, itemsize: int) -> int:

@@ -85,7 +85,7 @@ def _spoil_rank_1(device, fault):
     dtype = torch.bfloat16 if here("model dtype") else torch.float32
     layer = small_moe(device, dtype, top_k=3 if here("top_k") else 2)
     split_for_training(
-        layer, "exact", peer_memory=None, placement=[range(4, 8), range(4)] if here("placement") else None
+        layer, "variable", peer_memory=None, placement=[range(4, 8), range(4)] if here("placement") else None
     )
     x = random_tokens(5, device, torch.float16 if here("input dtype") else dtype)
     with pytest.raises((ValueError, RuntimeError)) as error:

@@ -53,7 +53,7 @@ def _dispatch(device, fault):
         out[0, -1] = 0
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(peer_buffers, "_channels", {})
+        patch.setattr(peer_buffers, "_opened", {})
         if dist.get_rank() == 1 and fault == "written by":
             patch.setattr(symmetric_memory, "allocate", lose_writes)
         if dist.get_rank() == 1 and fault == "read from":

@@ -13,6 +13,7 @@ from ep_moe.kernels import WorkspaceManager
 from ep_moe.parallel import Dispatcher
 from ep_moe.parallel.dispatch import types
 from ep_moe.parallel.dispatch.transports import symmetric_memory
+from ep_moe.parallel.dispatch.transports.base import TransportUnavailableError
 from tests.moe.layers import expected_of, random_tokens, results_of, small_moe
 from tests.multigpu.moe.test_layer import expected_here
 from tests.multigpu.transports import MAX_TOKENS, TRANSPORTS, WORLDS, split_for_training
@@ -84,7 +85,7 @@ def _results_by_transport(device):
         layer = split_for_training(_layer(device, DTYPE), transport)
         x[transport] = results_of(layer, _own_tokens(counts, device, DTYPE), seed=dist.get_rank())
     for transport in TRANSPORTS:
-        torch.testing.assert_close(x[transport], x["exact"], atol=0, rtol=0)
+        torch.testing.assert_close(x[transport], x["variable"], atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("world", WORLDS)
@@ -121,8 +122,8 @@ def _interleave(device, transport):
     first, second = map(start, xs)
     start(xs[0])  # never awaited
     assert second.wait() is second.wait()
-    homeward = [dispatcher.combine(experts(sent.wait()), sent.wait().handle) for sent in (second, first)]
-    outs = [pending.wait() for pending in reversed(homeward)]
+    combines = [dispatcher.combine(experts(sent.wait()), sent.wait().handle) for sent in (second, first)]
+    outs = [pending.wait() for pending in reversed(combines)]
     sum(out.sum() for out in outs).backward()
     for x, out in zip(xs, outs, strict=True):
         factors = torch.tensor([[7.0], [3.0]], device=device).repeat(len(x) // 2, 3)
@@ -184,7 +185,7 @@ def test_pairs_are_counted_only_if_the_worst_case_is_too_large(run_with_peers):
 
 def _run_out_of_peer_memory(device):
     def refuse(*unused):
-        raise symmetric_memory.NoPeerMemoryError("no room")
+        raise TransportUnavailableError("no room")
 
     layer, x = shard_experts(small_moe(device), micro_batches=8), _own_tokens([3, 2], device)
     dispatcher = layer.experts.dispatcher
@@ -284,7 +285,7 @@ def _stay_away(device, transport):
     with torch.no_grad():
         layer(x)
         dispatcher.check()
-        dispatcher._link._timeout = 0.2  # only now, as the first call compiles
+        dispatcher._selector.current(device)._timeout = 0.2  # only now, as the first call compiles
         if dist.get_rank() == 0:
             with pytest.raises((RuntimeError, TimeoutError), match="rank 1 of the expert group did not come within"):
                 assert layer(x).isnan().all()

@@ -1,116 +1,114 @@
-"""Trips by NCCL's or gloo's all-to-all."""
-
-from collections.abc import Sequence
+"""The transport that works everywhere: NCCL's or gloo's all-to-all."""
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ep_moe.kernels.comm.address import (
-    ReplicaTable,
-    SenderRows,
-    address_into,
-    empty_destinations,
-    locate,
-    without_repeats,
-)
-from ep_moe.kernels.comm.buffers import Destinations, Peers
+from ep_moe.kernels.comm.address import SenderRows, address_into, empty_destinations, locate, without_repeats
+from ep_moe.kernels.comm.buffers import Destinations, Layout, Peers
 from ep_moe.kernels.comm.transfer import collect_into, pack_into
 from ep_moe.kernels.routing.sort import sort_pairs
-from ep_moe.parallel.dispatch.handshake import shake_hands
-from ep_moe.parallel.dispatch.header import Terms
-from ep_moe.parallel.dispatch.pending import Pending
-from ep_moe.parallel.dispatch.transports.base import Arrival, Marks, Message, message_layout
+from ep_moe.parallel.dispatch.header import agree_on_device, handshake, refuse_handshake
+from ep_moe.parallel.dispatch.transports.base import DispatchSpec, Message, Transport, message_layout
+from ep_moe.parallel.dispatch.types import Arrival, Exchange, Pending, SavedRouting
 
 
-class _AllToAllTrip:
-    def __init__(self, group: dist.ProcessGroup, terms: Terms, sent: list[int], received: list[int]) -> None:
-        self._group, self._fp8, self._sent, self._received = group, bool(terms.fp8), sent, received
-        self.rows = sum(received)
+class AllToAllTransport(Transport):
+    name = "all-to-all"
 
-    def send(self, x: Tensor, ids: Tensor, weights: Tensor) -> Pending[Arrival]:
-        layout = message_layout(x, weights, self._fp8)
-        buffer = self._new_box(x, layout.row_bytes, torch.uint8)
-        message = Message(*layout.views(buffer, len(buffer)))
-        destinations = self._address(message, ids, weights)
+    def prepare(self, spec: DispatchSpec, x: Tensor, weights: Tensor) -> Exchange:
+        return PaddedAllToAll(self.group, spec) if spec.capacity else VariableAllToAll(self.group, spec)
+
+    def refuse(self, *, static: bool, agreed: bool) -> None:
+        if not agreed:
+            refuse_handshake(self.group, self.device)
+
+
+class _AllToAll(Exchange):
+    _sent: list[int]  # rows for each rank
+    _received: list[int]
+
+    def __init__(self, group: dist.ProcessGroup, spec: DispatchSpec) -> None:
+        self._group, self._spec = group, spec
+
+    def dispatch(self, x: Tensor, ids: Tensor, weights: Tensor) -> Pending[Arrival]:
+        layout = message_layout(x, weights, bool(self._spec.header.fp8))
+        buffer, message, destinations = self._address(layout, ids, weights)
         pack_into(message.values, message.scales, Peers(), x, destinations)
+        transfer = self._start(buffer, self._sent, self._received)
 
-        def unpack(arrived: Tensor) -> Arrival:
-            values, weights, slots, scales = Message(*layout.views(arrived, self.rows))
-            return Arrival(values, weights.contiguous(), scales, Marks(*destinations, slots.contiguous()))
+        def finish() -> Arrival:
+            values, weights, slots, scales = Message(*layout.views(transfer.wait(), self.rows))
+            return Arrival(values, weights.contiguous(), scales, SavedRouting(*destinations, slots.contiguous()))
 
-        return self._start(buffer, self._sent, self._received).then(unpack)
+        return Pending(finish)
 
-    def scatter(self, marks: Marks, x: Tensor) -> Pending[Tensor]:
-        buffer = self._new_box(x, x.shape[1], x.dtype)
-        pack_into(buffer, None, Peers(), x, marks.destinations)
+    def combine(self, routing: SavedRouting, *parts: Tensor) -> Pending[list[Tensor]]:
+        transfers = [self._start(part.contiguous(), self._received, self._sent) for part in parts]
+
+        def finish() -> list[Tensor]:
+            sums = []
+            for transfer in transfers:
+                buffer = transfer.wait()
+                sums.append(buffer.new_empty(len(routing.dest_ranks), buffer.shape[1]))
+                collect_into(sums[-1], buffer, Peers(), routing.destinations)
+            return sums
+
+        return Pending(finish)
+
+    def dispatch_grad(self, routing: SavedRouting, grad: Tensor) -> Pending[Tensor]:
+        buffer = (grad.new_zeros if self._spec.capacity else grad.new_empty)(sum(self._sent), grad.shape[1])
+        pack_into(buffer, None, Peers(), grad, routing.destinations)
         return self._start(buffer, self._sent, self._received)
 
-    def gather(self, marks: Marks, *parts: Tensor) -> Pending[list[Tensor]]:
-        def collect(buffer: Tensor) -> Tensor:
-            out = buffer.new_empty(len(marks.dest_ranks), buffer.shape[1])
-            collect_into(out, buffer, Peers(), marks.destinations)
-            return out
+    def _start(self, rows: Tensor, sent: list[int], received: list[int]) -> Pending[Tensor]:
+        arriving = rows.new_empty(sum(received), rows.shape[1])
+        work = dist.all_to_all_single(arriving, rows, received, sent, self._group, async_op=True)
 
-        sums = [self._start(part.contiguous(), self._received, self._sent).then(collect) for part in parts]
-        return Pending(lambda: [each.wait() for each in sums])
+        def finish() -> Tensor:
+            work.wait()
+            return arriving
 
-    def _start(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Pending[Tensor]:
-        arrival = rows.new_empty(sum(received), rows.shape[1])
-        work = dist.all_to_all_single(arrival, rows, received, sent, self._group, async_op=True)
-        return Pending(work.wait).then(lambda _: arrival)
+        return Pending(finish)
 
-    def _new_box(self, like: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-        raise NotImplementedError
-
-    def _address(self, message: Message, ids: Tensor, weights: Tensor) -> Destinations:
-        """Fill in the weights and the slots."""
+    def _address(self, layout: Layout, ids: Tensor, weights: Tensor) -> tuple[Tensor, Message, Destinations]:
+        """Agree on the numbers of rows, and make the buffer to send, with its weights and slots filled in."""
         raise NotImplementedError
 
 
-class ExactTrip(_AllToAllTrip):
+class VariableAllToAll(_AllToAll):
     """Only real rows travel, so the host waits for the device once, to count them."""
 
-    def __init__(self, group: dist.ProcessGroup, terms: Terms, replicas: ReplicaTable, ids: Tensor) -> None:
-        world = group.size()
-        ranks, slots = locate(ids, replicas, group.rank())
-        leaders = without_repeats(ranks).contiguous()
-        order = sort_pairs(leaders, world)
+    def _address(self, layout: Layout, ids: Tensor, weights: Tensor) -> tuple[Tensor, Message, Destinations]:
+        world = self._group.size()
+        ranks, slots = locate(ids, self._spec.replicas, self._group.rank())
+        dest_ranks = without_repeats(ranks).contiguous()
+        order = sort_pairs(dest_ranks, world)
         pairs = (ranks.flatten() == torch.arange(world, device=ids.device)[:, None]).sum(1)
-        counts = shake_hands(group, torch.stack([order.offsets.diff(), pairs], 1), terms)
-        super().__init__(group, terms, counts.sent, counts.received)
-        self.pairs: int | None = counts.pairs
-        self.differentiable = counts.needs_grad
-        self._plan = ranks, slots, Destinations(leaders, order.positions), order.pairs[: sum(counts.sent)]
+        counts = handshake(self._group, torch.stack([order.offsets.diff(), pairs], 1), self._spec.header)
+        self._sent, self._received, self.pairs, self.differentiable = counts
+        self.rows = sum(self._received)
 
-    def _new_box(self, like: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-        return like.new_empty(sum(self._sent), width, dtype=dtype)
-
-    def _address(self, message: Message, ids: Tensor, weights: Tensor) -> Destinations:
-        ranks, slots, destinations, leaders = self._plan
-        del self._plan  # the trip lives until backward
-        tokens = leaders // ids.shape[1]
+        pair_of_row = order.pairs[: sum(self._sent)]
+        buffer = layout.new_buffer(ids, len(pair_of_row))
+        message, tokens = Message(*layout.views(buffer, len(buffer))), pair_of_row // ids.shape[1]
         message.weights.copy_(weights[tokens])
-        message.slots.copy_(slots[tokens].where(ranks[tokens] == ranks.flatten()[leaders, None], -1))
-        return destinations
+        message.slots.copy_(slots[tokens].where(ranks[tokens] == ranks.flatten()[pair_of_row, None], -1))
+        return buffer, message, Destinations(dest_ranks, order.positions)
 
 
-class PaddedTrip(_AllToAllTrip):
-    """Every rank sends every rank `length` rows, whatever the routing."""
+class PaddedAllToAll(_AllToAll):
+    """Every rank sends every rank `spec.capacity` rows, whatever the routing. Those without a token are zero."""
 
-    def __init__(self, group: dist.ProcessGroup, terms: Terms, replicas: ReplicaTable, length: int) -> None:
-        world = group.size()
-        super().__init__(group, terms, [length] * world, [length] * world)
-        self._replicas, self._sender_rows = replicas, SenderRows(group.rank(), world, length, first=0, step=length)
-        self.pairs: int | None = None
-        self.differentiable = bool(terms.grad_enabled and not terms.fp8)
+    def _address(self, layout: Layout, ids: Tensor, weights: Tensor) -> tuple[Tensor, Message, Destinations]:
+        spec, world = self._spec, self._group.size()
+        if not spec.agreed:
+            agree_on_device(self._group, ids.device, spec.header)
+        self._sent = self._received = [spec.capacity] * world
+        self.rows, self.pairs, self.differentiable = spec.capacity * world, None, spec.header.may_need_grad
 
-    def _new_box(self, like: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-        return like.new_zeros(self.rows, width, dtype=dtype)
-
-    def _address(self, message: Message, ids: Tensor, weights: Tensor) -> Destinations:
-        destinations = empty_destinations(ids)
-        address_into(
-            destinations, message.weights, message.slots, Peers(), self._sender_rows, ids, weights, self._replicas
-        )
-        return destinations
+        buffer = ids.new_zeros(self.rows, layout.row_bytes, dtype=torch.uint8)
+        message, destinations = Message(*layout.views(buffer, self.rows)), empty_destinations(ids)
+        own_rows = SenderRows(self._group.rank(), world, spec.capacity, first=0, step=spec.capacity)
+        address_into(destinations, message.weights, message.slots, Peers(), own_rows, ids, weights, spec.replicas)
+        return buffer, message, destinations

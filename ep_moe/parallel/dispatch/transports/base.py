@@ -1,40 +1,82 @@
-"""A trip is one dispatch's way out and back, over some transport. It knows nothing of gradients.
+"""What transports have in common. To add one, subclass `Transport` and list it in select.py."""
 
-Shapes: T tokens here, N rows that arrive, K experts a token, H hidden size.
-"""
-
-from typing import NamedTuple, Protocol
+from contextlib import ExitStack
+from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv
-from ep_moe.kernels.comm.buffers import Destinations, Layout
+from ep_moe.kernels.comm.address import ReplicaTable
+from ep_moe.kernels.comm.buffers import Layout
 from ep_moe.kernels.quant.fp8_rows import GROUP
-from ep_moe.parallel.dispatch.pending import Pending
+from ep_moe.parallel.collectives import all_gather_object
+from ep_moe.parallel.dispatch.header import DispatchHeader
+from ep_moe.parallel.dispatch.types import Exchange
 
 
-class Marks(NamedTuple):
-    """What the device remembers of a trip."""
-
-    dest_ranks: Tensor
-    dest_rows: Tensor
-    slots: Tensor  # int32 [N, K]
-
-    @property
-    def destinations(self) -> Destinations:
-        return Destinations(self.dest_ranks, self.dest_rows)
+class TransportUnavailableError(RuntimeError):
+    """Raised on all ranks of the group together."""
 
 
-class Arrival(NamedTuple):
-    values: Tensor  # [N, H]
-    weights: Tensor  # [N, K]
-    scales: Tensor | None  # fp32 [N, ceil(H / 128)] for FP8 values
-    marks: Marks
+class DispatchSpec(NamedTuple):
+    header: DispatchHeader
+    replicas: ReplicaTable
+    capacity: int  # the most tokens of any rank, if shapes are static: then the host must not wait. Otherwise 0.
+    agreed: bool  # the ranks' headers are known to be equal
+    scope: ExitStack | None  # if given, one dispatch and one combine without gradients happen before it closes
+
+
+class Transport:
+    """One way to move rows between the ranks of a group. All ranks call a method together, unless it says otherwise."""
+
+    name: str
+    uses_peer_memory = False  # which the option `peer_memory` demands or forbids
+    uses_collectives = True  # even with static shapes, so that a CUDA graph holds them
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        self.group, self.device = group, device
+
+    @staticmethod
+    def obstacle(group: dist.ProcessGroup, device: torch.device) -> str | None:
+        """What rules the transport out, or None. All ranks must give the same answer: see `first_obstacle`."""
+        return None
+
+    def open(self, timeout: float) -> None:
+        """Set it up, or raise TransportUnavailableError. It may wait for the device."""
+
+    def prepare(self, spec: DispatchSpec, x: Tensor, weights: Tensor) -> Exchange:
+        """Make one dispatch's exchange, or raise TransportUnavailableError. It or `dispatch` compares headers."""
+        raise NotImplementedError
+
+    def refuse(self, *, static: bool, agreed: bool) -> None:
+        """A rank with bad input calls this instead of dispatching, so that the others fail and do not wait."""
+        raise NotImplementedError
+
+    def abort(self) -> None:
+        """A rank calls this if it raises inside a spec's `scope`, where the others may wait for its combine."""
+
+    def check(self, *, wait: bool) -> None:
+        """Raise if a transfer has failed on the device. A rank may call it alone."""
+
+    def failure(self) -> str | None:
+        """Why `prepare` has raised TransportUnavailableError. While there is a reason, dispatches go by all-to-all."""
+        return None
+
+
+def first_obstacle(obstacle: str | None, group: dist.ProcessGroup) -> str | None:
+    """The obstacle of the lowest rank that has one, on all ranks."""
+    return next(filter(None, all_gather_object(obstacle, group)), None)
+
+
+def raise_together(obstacle: str | None, group: dist.ProcessGroup) -> None:
+    if found := first_obstacle(obstacle, group):
+        raise TransportUnavailableError(found)
 
 
 class Message(NamedTuple):
-    """The parts of the rows in a buffer."""
+    """The parts of the rows in a dispatch's buffer, as `message_layout` lays them out."""
 
     values: Tensor
     weights: Tensor
@@ -46,19 +88,3 @@ def message_layout(x: Tensor, weights: Tensor, fp8: bool) -> Layout:
     hidden, top_k = x.shape[1], weights.shape[1]
     parts = [(torch.float8_e4m3fn if fp8 else x.dtype, hidden), (weights.dtype, top_k), (torch.int32, top_k)]
     return Layout(*parts, *[(torch.float32, cdiv(hidden, GROUP.value))] * fp8)
-
-
-class Trip(Protocol):
-    rows: int  # N
-    pairs: int | None  # that arrive, if the host knows
-    # Some rank will send gradients back, so this one must join in backward even if its own tensors need none.
-    differentiable: bool
-
-    def send(self, x: Tensor, ids: Tensor, weights: Tensor) -> Pending[Arrival]:
-        """It comes first, once. Rows that hold no token are zero, and their slots are -1."""
-
-    def scatter(self, marks: Marks, x: Tensor) -> Pending[Tensor]:
-        """[T, W] -> [N, W]: other values for the same rows."""
-
-    def gather(self, marks: Marks, *parts: Tensor) -> Pending[list[Tensor]]:
-        """Each [N, W] -> [T, W]: the sum of each token's rows."""

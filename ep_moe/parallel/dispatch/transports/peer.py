@@ -1,183 +1,162 @@
-"""Trips through peer memory: a sender writes its tokens into the other ranks' buffers, and reads their results."""
+"""The transport within a host: a sender writes its tokens into the other GPUs' buffers, and reads their results."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from enum import IntEnum, auto
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from ep_moe.kernels.comm.address import ReplicaTable, SenderRows, address_into, empty_destinations
+from ep_moe.kernels.comm.address import SenderRows, address_into, empty_destinations
 from ep_moe.kernels.comm.barrier import Verdict, as_tag
-from ep_moe.kernels.comm.buffers import Destinations, Layout, Peers
+from ep_moe.kernels.comm.buffers import Layout, Peers
 from ep_moe.kernels.comm.transfer import collect_into, pack_into, publish_into, unpack_into
-from ep_moe.parallel.dispatch.header import Terms
-from ep_moe.parallel.dispatch.pending import Pending
-from ep_moe.parallel.dispatch.transports.base import Arrival, Marks, Message, message_layout
-from ep_moe.parallel.dispatch.transports.peer_buffers import Channel, raise_reported
+from ep_moe.parallel.dispatch.header import REFUSAL, DispatchHeader, check_headers
+from ep_moe.parallel.dispatch.transports import symmetric_memory
+from ep_moe.parallel.dispatch.transports.base import DispatchSpec, Message, Transport, first_obstacle, message_layout
+from ep_moe.parallel.dispatch.transports.peer_buffers import PeerBuffers, check_status, open_peer_buffers
+from ep_moe.parallel.dispatch.types import Arrival, Exchange, Pending, SavedRouting
+
+
+class PeerTransport(Transport):
+    """Without static shapes, the hosts compare headers through shared memory. With them, the barriers' tags do it."""
+
+    name, uses_peer_memory, uses_collectives = "peer memory", True, False
+
+    @staticmethod
+    def obstacle(group: dist.ProcessGroup, device: torch.device) -> str | None:
+        return first_obstacle(symmetric_memory.obstacle_here(device, group.size()), group)
+
+    def open(self, timeout: float) -> None:
+        self._buffers, self._timeout = open_peer_buffers(self.group, self.device), timeout
+
+    def prepare(self, spec: DispatchSpec, x: Tensor, weights: Tensor) -> Exchange:
+        if spec.capacity:
+            check_status(self._buffers.status)
+            lengths, differentiable = [spec.capacity] * self._buffers.ranks, spec.header.may_need_grad
+        else:
+            messages = self._buffers.hosts.all_gather((len(x), self._buffers.status, *spec.header), self._timeout)
+            check_status(max(message[1] for message in messages))
+            headers = [DispatchHeader(*message[2:]) for message in messages]
+            check_headers(headers)
+            lengths, differentiable = [message[0] for message in messages], any(each.needs_grad for each in headers)
+        exchange = PeerExchange(self._buffers, spec, lengths, differentiable, self._timeout)
+        exchange.reserve(x, weights, spec.scope)
+        return exchange
+
+    def refuse(self, *, static: bool, agreed: bool) -> None:
+        if static:
+            self.abort()
+        else:
+            self._buffers.hosts.all_gather((0, 0, *REFUSAL), self._timeout)
+
+    def failure(self) -> str | None:
+        return self._buffers.failure
+
+    def abort(self) -> None:
+        """Join the others' next barrier with the tag REFUSED. It then fails on all ranks, unless all of them refuse."""
+        self._buffers.barrier_alone(Verdict.REFUSED, self._timeout)
+
+    def check(self, *, wait: bool) -> None:
+        if wait:
+            self._buffers.synchronize()
+        check_status(self._buffers.status)
 
 
 class _Stage(IntEnum):
-    """Part of a barrier's terms, so that ranks at different stages do not pass it."""
+    """Part of a barrier's tag, so that ranks in different transfers do not pass it."""
 
-    SEND = 0
-    SCATTER = auto()
-    GATHER = auto()
-    GATHER_TWO = auto()
-    SEND_BRIEFLY = auto()
-    RETURN_BRIEFLY = auto()
-
-
-class PeerTrip:
-    """Each transfer is whole: write, barrier, read, barrier. So any number of trips can be open, in any order."""
-
-    def __init__(
-        self,
-        channel: Channel,
-        terms: Terms,
-        replicas: ReplicaTable,
-        lengths: list[int],
-        differentiable: bool,
-        seconds: float,
-    ) -> None:
-        """Each rank's tokens take `lengths[rank]` rows of every buffer."""
-        self._channel, self._replicas, self._seconds = channel, replicas, seconds
-        self._fp8, self._checksum = bool(terms.fp8), terms.checksum
-        self._sender_rows = SenderRows(
-            channel.rank, channel.ranks, lengths[channel.rank], sum(lengths[: channel.rank]), step=0
-        )
-        self.rows, self.differentiable = sum(lengths), differentiable
-        self.pairs: int | None = None
-
-    def reserve(self, x: Tensor, weights: Tensor) -> None:
-        """Get the memory now, while the dispatch can still take another transport."""
-        self._views("in", message_layout(x, weights, fp8=False))
-
-    def send(self, x: Tensor, ids: Tensor, weights: Tensor) -> Pending[Arrival]:
-        message, destinations, write = self._posting(x, ids, weights)
-        kept = Message(*(None if part is None else part.new_empty(part.shape) for part in message))  # type: ignore[arg-type]
-
-        def read() -> None:
-            kept.slots.copy_(message.slots)
-            kept.weights.copy_(message.weights)
-            if kept.scales is None or message.scales is None:
-                self._unpack(kept.values, message.values, kept.slots)
-            else:
-                self._unpack(kept.values.view(torch.uint8), message.values.view(torch.uint8), kept.slots)
-                self._unpack(kept.scales, message.scales, kept.slots)
-
-        arrival = Arrival(kept.values, kept.weights, kept.scales, Marks(*destinations, kept.slots))
-        return self._channel.start(self._whole(_Stage.SEND, write, read), arrival)
-
-    def scatter(self, marks: Marks, x: Tensor) -> Pending[Tensor]:
-        raise_reported(self._channel.report)
-        (buffer,), peers = self._views("in", Layout.of(x))
-        out = x.new_empty(buffer.shape)
-        steps = (
-            lambda: pack_into(buffer, None, peers, x, marks.destinations),
-            lambda: self._unpack(out, buffer, marks.slots),
-        )
-        return self._channel.start(self._whole(_Stage.SCATTER, *steps), out)
-
-    def gather(self, marks: Marks, *parts: Tensor) -> Pending[list[Tensor]]:
-        sums, write, read = self._returning("in", marks, parts)
-        return self._channel.start(self._whole(_Stage.GATHER_TWO if parts[1:] else _Stage.GATHER, write, read), sums)
-
-    def _whole(self, stage: _Stage, write: Callable[[], None], read: Callable[[], None]) -> Callable[[], None]:
-        def transfer() -> None:
-            for step in (write, read):
-                step()
-                self._barrier(stage)
-
-        return transfer
-
-    def _posting(self, x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Message, Destinations, Callable[[], None]]:
-        parts, peers = self._views("in", message_layout(x, weights, self._fp8))
-        message, destinations = Message(*parts), empty_destinations(ids)
-
-        def write() -> None:
-            address_into(
-                destinations, message.weights, message.slots, peers, self._sender_rows, ids, weights, self._replicas
-            )
-            pack_into(message.values, message.scales, peers, x, destinations)
-
-        return message, destinations, write
-
-    def _returning(
-        self, area: str, marks: Marks, parts: tuple[Tensor, ...]
-    ) -> tuple[list[Tensor], Callable[[], None], Callable[[], None]]:
-        buffers, peers = self._views(area, Layout.of(*parts))
-        sums = [part.new_empty(len(marks.dest_ranks), part.shape[1]) for part in parts]
-
-        def write() -> None:
-            for buffer, part in zip(buffers, parts, strict=True):
-                publish_into(buffer, part, marks.slots, peers.failed)
-
-        def read() -> None:
-            for out, buffer in zip(sums, buffers, strict=True):
-                collect_into(out, buffer, peers, marks.destinations)
-
-        return sums, write, read
-
-    def _views(self, area: str, layout: Layout) -> tuple[list[Tensor], Peers]:
-        buffer, peers = self._channel.area((area, self._lane()), self.rows * layout.row_bytes)
-        return layout.views(buffer, self.rows), peers
-
-    def _lane(self) -> int:
-        return self._channel.free_lane()
-
-    def _unpack(self, out: Tensor, buffer: Tensor, slots: Tensor) -> None:
-        unpack_into(out, buffer, None, slots, self._channel.failed)
-
-    def _barrier(self, stage: _Stage) -> None:
-        self._channel.barrier(as_tag(self._checksum + stage), self._seconds)
+    DISPATCH = 0
+    DISPATCH_GRAD = auto()
+    COMBINE = auto()
+    COMBINE_TWO = auto()
+    IN_PLACE = auto()  # added to the others
 
 
-class BriefPeerTrip(PeerTrip):
-    """For one `send` and one `gather` without gradients, inside `holding`. It takes two barriers, not four.
+class PeerExchange(Exchange):
+    """A transfer writes to the buffer "in", passes a barrier, reads, and passes a second barrier to free the buffer.
 
-    The experts read the tokens where they landed, so rows that hold none have any values. Results go through a second
-    area, and each barrier then also frees the area that the other transfer uses.
+    So any number of exchanges can be open, and their transfers may come in any order.
+
+    An exchange with a `scope` works in place, which saves a copy and both second barriers. The experts read the tokens
+    in "in", where rows that hold none have arbitrary values, and the results go through another buffer, "out". The
+    combine's barrier then frees "in", and the next dispatch's barrier frees "out".
     """
 
-    def reserve(self, x: Tensor, weights: Tensor) -> None:
-        self._own_lane = self._channel.free_lane()
-        self._views("in", message_layout(x, weights, self._fp8))
-        self._views("out", Layout.of(x))
+    def __init__(
+        self, buffers: PeerBuffers, spec: DispatchSpec, lengths: list[int], differentiable: bool, timeout: float
+    ) -> None:
+        """Each rank's tokens take `lengths[rank]` rows of every rank's buffer."""
+        self._buffers, self._replicas, self._timeout, rank = buffers, spec.replicas, timeout, buffers.rank
+        self._fp8, self._in_place, self._lane = bool(spec.header.fp8), spec.scope is not None, buffers.free_lane()
+        self._checksum = spec.header.checksum + _Stage.IN_PLACE * self._in_place
+        self._own_rows = SenderRows(rank, buffers.ranks, lengths[rank], first=sum(lengths[:rank]), step=0)
+        self.rows, self.pairs, self.differentiable = sum(lengths), None, differentiable
 
-    @contextmanager
-    def holding(self) -> Iterator[None]:
-        with self._channel.holding(self._own_lane):
-            yield
+    def reserve(self, x: Tensor, weights: Tensor, scope: ExitStack | None) -> None:
+        """Get the memory now, while the dispatch can still take another transport."""
+        self._views("in", message_layout(x, weights, self._fp8 and self._in_place))  # results are never FP8
+        if scope is not None:
+            self._views("out", Layout.of(x))
+            self._buffers.hold(self._lane, scope)
 
-    def send(self, x: Tensor, ids: Tensor, weights: Tensor) -> Pending[Arrival]:
-        message, destinations, write = self._posting(x, ids, weights)
-        slots, weights_here = (part.new_empty(part.shape) for part in (message.slots, message.weights))
+    def dispatch(self, x: Tensor, ids: Tensor, weights: Tensor) -> Pending[Arrival]:
+        parts, peers = self._views("in", message_layout(x, weights, self._fp8))
+        message, dests = Message(*parts), empty_destinations(ids)
+        if self._in_place:
+            kept = message._replace(slots=_empty_like(message.slots), weights=_empty_like(message.weights))
+        else:
+            kept = Message(*map(_empty_like, parts))
+        with self._buffers.on_stream():
+            address_into(dests, message.weights, message.slots, peers, self._own_rows, ids, weights, self._replicas)
+            pack_into(message.values, message.scales, peers, x, dests)
+            self._barrier(_Stage.DISPATCH)
+            kept.slots.copy_(message.slots)
+            kept.weights.copy_(message.weights)
+            if not self._in_place:
+                values, arrived = kept.values, message.values
+                if self._fp8:
+                    values, arrived = values.view(torch.uint8), arrived.view(torch.uint8)
+                unpack_into(values, arrived, None, kept.slots, peers.failed)
+                if kept.scales is not None and message.scales is not None:
+                    unpack_into(kept.scales, message.scales, None, kept.slots, peers.failed)
+                self._barrier(_Stage.DISPATCH)
+        arrival = Arrival(kept.values, kept.weights, kept.scales, SavedRouting(*dests, kept.slots))
+        return self._buffers.pending(arrival, inputs=(x, ids, weights, self._replicas))
 
-        def transfer() -> None:
-            write()
-            self._barrier(_Stage.SEND_BRIEFLY)
-            slots.copy_(message.slots)
-            weights_here.copy_(message.weights)
+    def combine(self, routing: SavedRouting, *parts: Tensor) -> Pending[list[Tensor]]:
+        buffers, peers = self._views("out" if self._in_place else "in", Layout.of(*parts))
+        sums = [part.new_empty(len(routing.dest_ranks), part.shape[1]) for part in parts]
+        stage = _Stage.COMBINE_TWO if parts[1:] else _Stage.COMBINE
+        with self._buffers.on_stream():
+            for buffer, part in zip(buffers, parts, strict=True):
+                publish_into(buffer, part, routing.slots, peers.failed)
+            self._barrier(stage)
+            for out, buffer in zip(sums, buffers, strict=True):
+                collect_into(out, buffer, peers, routing.destinations)
+            if not self._in_place:
+                self._barrier(stage)
+        return self._buffers.pending(sums, inputs=(parts, routing))
 
-        return self._channel.start(
-            transfer, Arrival(message.values, weights_here, message.scales, Marks(*destinations, slots))
-        )
+    def dispatch_grad(self, routing: SavedRouting, grad: Tensor) -> Pending[Tensor]:
+        check_status(self._buffers.status)
+        (buffer,), peers = self._views("in", Layout.of(grad))
+        out = grad.new_empty(buffer.shape)
+        with self._buffers.on_stream():
+            pack_into(buffer, None, peers, grad, routing.destinations)
+            self._barrier(_Stage.DISPATCH_GRAD)
+            unpack_into(out, buffer, None, routing.slots, peers.failed)
+            self._barrier(_Stage.DISPATCH_GRAD)
+        return self._buffers.pending(out, inputs=(grad, routing))
 
-    def gather(self, marks: Marks, *parts: Tensor) -> Pending[list[Tensor]]:
-        sums, write, read = self._returning("out", marks, parts)
+    def _views(self, name: str, layout: Layout) -> tuple[list[Tensor], Peers]:
+        lane = self._lane if self._in_place else self._buffers.free_lane()
+        memory, peers = self._buffers.get((name, lane), self.rows * layout.row_bytes)
+        return layout.views(memory, self.rows), peers
 
-        def transfer() -> None:
-            write()
-            self._barrier(_Stage.RETURN_BRIEFLY)
-            read()
-
-        return self._channel.start(transfer, sums)
-
-    def _lane(self) -> int:
-        return self._own_lane
+    def _barrier(self, stage: _Stage) -> None:
+        self._buffers.barrier(as_tag(self._checksum + stage), self._timeout)
 
 
-def refuse(channel: Channel, seconds: float) -> None:
-    """Take the place of the next barrier, which then fails on all ranks, unless all of them refuse."""
-    channel.start(lambda: channel.barrier(Verdict.REFUSED, seconds), None).wait()
+def _empty_like(part: Tensor) -> Tensor:
+    return part.new_empty(part.shape)  # contiguous, unlike the view into a buffer

@@ -11,18 +11,15 @@ from torch import Tensor
 from ep_moe._utils.torch_compat import symmetric_bytes, symmetric_memory
 from ep_moe.kernels.comm.barrier import MAX_RANKS
 from ep_moe.parallel.collectives import all_gather_object
+from ep_moe.parallel.dispatch.transports.base import TransportUnavailableError, raise_together
 
 _NO_MULTICAST = "TORCH_SYMM_MEM_DISABLE_MULTICAST"
 
 _rendezvous = 0  # so far in this process
 
 
-class NoPeerMemoryError(RuntimeError):
-    """Raised on all ranks of the group together."""
-
-
 def obstacle_here(device: torch.device, ranks: int) -> str | None:
-    """What rules peer memory out, of the things that one rank can know."""
+    """What rules peer memory out, as far as this rank can tell alone."""
     if os.environ.get("EP_MOE_PEER_MEMORY") == "0":
         return "EP_MOE_PEER_MEMORY is 0"
     # Administrators set these where transfers between cards hang or corrupt data.
@@ -53,19 +50,14 @@ def obstacle_between(group: dist.ProcessGroup, device: torch.device) -> str | No
     return None
 
 
-def raise_together(obstacle: str | None, group: dist.ProcessGroup) -> None:
-    if found := next(filter(None, all_gather_object(obstacle, group)), None):
-        raise NoPeerMemoryError(found)
-
-
 def allocate(size: int, group: dist.ProcessGroup, device: torch.device) -> tuple[Tensor, list[int]]:
-    """Bytes on each rank. Returns this rank's, and the address of every rank's in this process."""
+    """Allocate `size` bytes on each rank. Returns this rank's, and every rank's address in this process."""
     global _rendezvous
     if len(set(all_gather_object(size, group))) > 1:
         raise ValueError("the ranks of the expert group disagree on the size of a dispatch")
-    # torch numbers a process's rendezvous, whatever their group, and ranks whose numbers differ would never meet.
+    # torch counts a process's rendezvous across all groups, and ranks whose counts differ would never meet.
     if len(set(all_gather_object(_rendezvous, group))) > 1:
-        raise NoPeerMemoryError("some of the ranks also use peer memory in another group")
+        raise TransportUnavailableError("some of the ranks also use peer memory in another group")
     obstacle = None
     torch.cuda.empty_cache()  # this memory does not come from torch's allocator
     try:
