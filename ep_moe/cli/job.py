@@ -17,8 +17,7 @@ from ep_moe.cli.errors import CommandError
 from ep_moe.cli.options import DEFAULT_TIMEOUT, Device
 from ep_moe.cli.terminal import shown
 from ep_moe.parallel import init_distributed
-from ep_moe.parallel.collectives import all_gather_object, world_group
-from ep_moe.parallel.timeouts import SlowBlock
+from ep_moe.parallel.collectives import SlowBlock, all_gather_object, world_group
 
 _T = TypeVar("_T")
 
@@ -44,8 +43,8 @@ class Job:
                 yield
             except CommandError as error:
                 message = str(error)
-        if block and (abandoned := self._meet(block, message)) is not None:
-            _report(abandoned)
+        if block and (failure := self._wait_for_others(block, message)) is not None:
+            _report(failure)
             raise typer.Exit(1)  # without leaving the group, which would wait for the others too
         messages = self.gather(message)
         if block:
@@ -59,10 +58,10 @@ class Job:
         self.gather(None)  # torchrun stops every rank as soon as one exits, so let rank 0 print first.
         _exit_failed()
 
-    def _meet(self, block: SlowBlock, failure: str | None) -> str | None:
-        """Return the failure of a rank that has given up waiting for the others to end the block, if one has.
+    def _wait_for_others(self, block: SlowBlock, failure: str | None) -> str | None:
+        """Wait until all ranks have left the block. If a rank gives up waiting, return its failure on all that wait.
 
-        They may be in one of the block's collectives, where a different one would hang, so this uses the store.
+        This uses the store: the others may be inside one of the block's collectives, so another would hang.
         """
         deadline = time.monotonic() + (math.inf if failure is None else _PATIENCE)
         try:

@@ -68,7 +68,7 @@ def _bound_gpu() -> torch.device | None:
 
 
 def _gpu_in_use() -> int:
-    """Where the current device is 0, by choice or by default. `set_device` and tensors leave a context on a card."""
+    """Device 0 may be current by choice or by default. `set_device` and tensors leave a CUDA context, which tells."""
     gpus = torch.cuda.device_count()
     used = list(filter(has_cuda_context, range(gpus)))
     usual = int(os.environ.get("LOCAL_RANK", dist.get_rank())) % gpus

@@ -1,4 +1,4 @@
-"""Moves between a whole tensor and this rank's part of it. Each function takes plain tensors too."""
+"""Moves between a DTensor's full value and this rank's shard. Each function takes plain tensors too."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -12,19 +12,19 @@ from ep_moe._utils.torch_compat import local_chunk
 
 
 def local_tensor(tensor: Tensor) -> Tensor:
-    """This rank's part, sharing its memory, outside autograd."""
+    """This rank's shard, sharing its memory, outside autograd."""
     tensor = tensor.detach()
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def full_tensor(tensor: Tensor) -> Tensor:
-    """All ranks' parts, gathered on each."""
+    """All ranks' shards, gathered on each."""
     tensor = tensor.detach()
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def own_slices(tensor: Tensor) -> tuple[slice, ...]:
-    """Where this rank's part lies in the whole."""
+    """Where this rank's shard lies in the full tensor."""
     if not isinstance(tensor, DTensor):
         return tuple(slice(0, size) for size in tensor.shape)
     chunk = local_chunk(tensor)
@@ -32,7 +32,7 @@ def own_slices(tensor: Tensor) -> tuple[slice, ...]:
 
 
 def fill_from(tensor: Tensor, source: Any) -> None:
-    """Copy in this rank's part of `source`: a whole tensor, or anything that slices like one."""
+    """Copy in this rank's shard of `source`: a full tensor, or anything that slices like one."""
     part = local_tensor(tensor)
     if part.numel():
         part.copy_(source[own_slices(tensor)])
@@ -48,7 +48,7 @@ def copy_from_first(tensors: Iterable[Tensor], device: torch.device, group: dist
 
 def uniform_(tensor: Tensor, bound: float) -> None:
     if isinstance(tensor, DTensor) and tensor.device.type == "cpu":
-        # There each rank would draw its part from its own generator, and equal seeds would give equal experts.
+        # On the CPU each rank would draw its shard from its own generator, and equal seeds would give equal experts.
         fill_from(tensor, torch.empty(tensor.shape, dtype=tensor.dtype).uniform_(-bound, bound))
     else:
         torch.nn.init.uniform_(tensor, -bound, bound)

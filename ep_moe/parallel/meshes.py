@@ -13,9 +13,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from ep_moe._utils.checks import check_range
-from ep_moe.parallel.collectives import all_gather_object, fail_together, world_group
+from ep_moe.parallel.collectives import all_gather_object, fail_together, inherit_timeout, world_group
 from ep_moe.parallel.devices import own_gpu
-from ep_moe.parallel.timeouts import inherit_timeout
 
 
 @dataclass(frozen=True)

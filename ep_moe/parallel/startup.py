@@ -35,7 +35,7 @@ def init_distributed(device: torch.device | str | None = None, *, timeout: float
         return device
 
     timeout, alone = timeout or _DEFAULT_TIMEOUT, "RANK" not in os.environ
-    store, rank, world = (dist.HashStore(), 0, 1) if alone else _meet(timeout)
+    store, rank, world = (dist.HashStore(), 0, 1) if alone else _rendezvous(timeout)
     if on_gpu:
         device = keep_gpu(_claim_gpu(device.index, store, rank, world))
         torch.cuda.set_device(device)
@@ -45,13 +45,13 @@ def init_distributed(device: torch.device | str | None = None, *, timeout: float
         store=store,
         rank=rank,
         world_size=world,
-        # It starts NCCL at once, which one rank may never need. Without it, torch 2.15 binds one rank to card 0.
+        # A device_id starts NCCL at once, which a lone rank may never need. Without it, torch 2.15 takes card 0.
         device_id=device if on_gpu and (device.index or not alone) else None,
     )
     return device
 
 
-def _meet(timeout: float) -> tuple[dist.Store, int, int]:
+def _rendezvous(timeout: float) -> tuple[dist.Store, int, int]:
     """An unused part of the launcher's store, this rank, and the number of ranks.
 
     torchrun keeps its store when it restarts the ranks, with the dead ones' addresses in it, and its count of restarts
@@ -74,7 +74,7 @@ def _hand_out_name(store: dist.Store, world: int, timeout: float) -> str:
         if time.monotonic() > deadline:
             raise TimeoutError(f"only {present} of {world} ranks started within {timeout:g} seconds")
         asked = store.add("asked", 0)
-        for ticket in range(answered + 1, asked + 1):  # those of dead ranks too, which look the same
+        for ticket in range(answered + 1, asked + 1):  # requests of dead ranks too, which cannot be told apart
             store.set(f"answer/{ticket}", name)
         answered = asked
         time.sleep(0.01)
@@ -103,7 +103,7 @@ def _claim_gpu(index: int | None, store: dist.Store, rank: int, world: int) -> t
         has_chosen = any(currents[other] for other in neighbours)
         local_rank = int(os.environ.get("LOCAL_RANK", neighbours.index(rank)))
         index = current if has_chosen else local_rank % torch.cuda.device_count()
-    # Numbers say nothing between processes: Slurm and Ray show each rank its own card as device 0.
+    # Compare UUIDs and not numbers: Slurm and Ray show each rank its own card as device 0.
     cards = gather("card", str(torch.cuda.get_device_properties(index).uuid))
     if len({cards[other] for other in neighbours}) < len(neighbours):
         # NCCL refuses two ranks on one card of a host, so each rank poses as a host of its own.

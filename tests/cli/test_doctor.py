@@ -5,7 +5,7 @@ import torch
 import transformers
 from typer.testing import CliRunner
 
-from ep_moe.cli import _checks, tested
+from ep_moe.cli import doctor, tested
 from ep_moe.cli.main import app
 from ep_moe.kernels import describe_path
 from tests.cli.commands import ROOT
@@ -23,7 +23,7 @@ def test_alone_it_reports_versions_and_the_path(device):
 
 
 def test_it_names_a_release_that_the_tests_have_not_run_on(monkeypatch):
-    monkeypatch.setattr(_checks, "_version", lambda package: "3.9.1" if package == "triton" else "5.2.0.dev0")
+    monkeypatch.setattr(doctor, "_version", lambda package: "3.9.1" if package == "triton" else "5.2.0.dev0")
     result = CliRunner().invoke(app, ["doctor"], catch_exceptions=False)
     notes = [line[14:] for line in result.stdout.splitlines() if line.startswith("not tested")]
     assert result.exit_code == 0

@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from ep_moe.parallel.placement.planner import plan_placements
-from ep_moe.parallel.placement.relabel import keep_in_place
+from ep_moe.parallel.placement.planner import keep_in_place, plan_placements
 from ep_moe.parallel.placement.table import Placements
 
 

@@ -3,11 +3,16 @@
 from dataclasses import asdict, astuple
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
+import torch
 import typer
 
+from ep_moe.bench.cases import Shape
+from ep_moe.bench.dispatch import between_ranks, on_one_card
 from ep_moe.cli.bench.common import JsonOption, check_json_path, gpu, parse_sizes, start_table
+from ep_moe.cli.errors import CommandError
+from ep_moe.cli.job import Job, start_job
 from ep_moe.cli.options import DEFAULT_TIMEOUT, TimeoutOption
 
 _FORM = "HIDDEN,EXPERTS,TOP_K"
@@ -23,11 +28,6 @@ def dispatch(
     timeout: TimeoutOption = DEFAULT_TIMEOUT,
 ) -> None:
     """Under torchrun, time dispatch and combine beside all_to_all_single. Alone, time their kernels on one card."""
-    import torch
-
-    from ep_moe.bench.cases import Shape
-    from ep_moe.cli.job import start_job
-
     hidden, experts, top_k = parse_sizes(shape, "--shape", _FORM)
     if top_k > experts:
         raise typer.BadParameter(f"'{shape}', expected TOP_K of at most EXPERTS", param_hint="--shape")
@@ -36,30 +36,23 @@ def dispatch(
         has_fp8 = all(job.gather(torch.cuda.get_device_capability() >= (8, 9)))
         cases = list(product(tokens or [4096, 128], ["fp8", "bf16"] if has_fp8 else ["bf16"]))
         if job.world == 1:
-            _on_one_card(Shape(hidden, 0, experts, top_k), cases, boxes, json_path)
+            _report_one_card(Shape(hidden, 0, experts, top_k), cases, boxes, json_path)
         else:
-            _between_ranks(Shape(hidden, 0, experts, top_k), cases, job, json_path)
+            _report_ranks(Shape(hidden, 0, experts, top_k), cases, job, json_path)
 
 
-def _on_one_card(shape: Any, cases: list[tuple[int, str]], boxes: int, json_path: Path | None) -> None:
-    from ep_moe.bench.transfer import run_case
-
+def _report_one_card(shape: Shape, cases: list[tuple[int, str]], ranks: int, json_path: Path | None) -> None:
     columns = ["dtype", "pack µs", "of copy", "combine µs", "of copy", "bytes ratio"]
     device, record = start_table(json_path, "tokens", columns)
     for tokens, dtype in cases:
-        result = run_case(shape, tokens, boxes, dtype == "fp8", device)
+        result = on_one_card(shape, tokens, ranks, dtype == "fp8", device)
         times = (result.pack_us, result.pack_copy_us), (result.combine_us, result.combine_copy_us)
         cells = [cell for us, copy_us in times for cell in (f"{us:.0f}", f"{copy_us / us:.0%}")]
-        entry = {"tokens": tokens, "dtype": dtype, "ranks": boxes, **asdict(result)}
+        entry = {"tokens": tokens, "dtype": dtype, "ranks": ranks, **asdict(result)}
         record(str(tokens), [dtype, *cells, f"{result.bytes_ratio:.3f}"], entry)
 
 
-def _between_ranks(shape: Any, cases: list[tuple[int, str]], job: Any, json_path: Path | None) -> None:
-    import torch
-
-    from ep_moe.bench.dispatch import run_case
-    from ep_moe.cli.errors import CommandError
-
+def _report_ranks(shape: Shape, cases: list[tuple[int, str]], job: Job, json_path: Path | None) -> None:
     with job.together():
         try:
             check_json_path(json_path if job.rank == 0 else None)
@@ -70,7 +63,7 @@ def _between_ranks(shape: Any, cases: list[tuple[int, str]], job: Any, json_path
         columns = ["dtype", "dispatch µs", "GB/s", "combine µs", "GB/s", "both µs", "plain µs", "GB/s"]
         _, record = start_table(json_path, "tokens", columns)
     for tokens, dtype in cases:
-        result = run_case(shape, tokens, dtype == "fp8", job.device)
+        result = between_ranks(shape, tokens, dtype == "fp8", job.device)
         if job.rank == 0:
             entry = {"tokens": tokens, "dtype": dtype, "ranks": job.world, "gpus": len(cards), **asdict(result)}
             record(str(tokens), [dtype, *(f"{number:.0f}" for number in astuple(result)[1:])], entry)

@@ -20,12 +20,11 @@ from ep_moe.integrations.deepspeed.checkpoints import guard_checkpoints
 from ep_moe.integrations.deepspeed.gradients import GradientGuard
 from ep_moe.integrations.deepspeed.saving import prepare_saving
 from ep_moe.parallel import Dispatcher, init_distributed
-from ep_moe.parallel.collectives import check_same, fail_together, world_group
+from ep_moe.parallel.collectives import check_same, fail_together, inherit_timeout, world_group
 from ep_moe.parallel.cpu_group import cpu_group
 from ep_moe.parallel.devices import own_gpu
 from ep_moe.parallel.dtensor import copy_from_first
 from ep_moe.parallel.meshes import check_ep_size
-from ep_moe.parallel.timeouts import inherit_timeout
 from ep_moe.sharding.split import Split, attach_dispatcher, check_even, forbid_save_pretrained, plan_splits
 from ep_moe.sharding.state import LOCAL_EXPERTS
 

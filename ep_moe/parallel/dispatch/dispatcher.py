@@ -23,6 +23,7 @@ from ep_moe._utils.checks import check_choice, check_operands, check_range, chec
 from ep_moe._utils.tensors import needs_grad
 from ep_moe._utils.torch_compat import outside_selective_checkpoint
 from ep_moe.kernels.comm.address import locate
+from ep_moe.kernels.common.runtime import gpu_of
 from ep_moe.kernels.routing.workspace import current_slot, use_workspace_lane
 from ep_moe.parallel.dispatch.autograd import CombineTransfer, DispatchTransfer
 from ep_moe.parallel.dispatch.header import DTYPES, PEER_MEMORY_CHOICES, DispatchHeader
@@ -248,4 +249,4 @@ def _check_fp8(x: Tensor, weights: Tensor) -> None:
 
 @torch.compiler.assume_constant_result
 def _has_fp8(device: torch.device) -> bool:
-    return torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 9)
+    return torch.version.hip is None and gpu_of(device).has_fp8

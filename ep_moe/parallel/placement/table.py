@@ -44,8 +44,8 @@ class Placements:
         counts = checked_load(load, len(self.layers), self.num_experts)
         ratios = []
         for layer, tokens in zip(self.layers, counts, strict=True):
-            shares = tokens / np.bincount([expert for held in layer for expert in held])
-            busiest = max(shares[list(held)].sum() for held in layer)
+            per_replica = tokens / np.bincount([expert for held in layer for expert in held])
+            busiest = max(per_replica[list(held)].sum() for held in layer)
             ratios.append(busiest * len(layer) / tokens.sum() if busiest else 1.0)
         return torch.tensor(ratios, dtype=torch.float64, device="cpu")
 
