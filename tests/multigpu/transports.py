@@ -1,4 +1,4 @@
-"""The four ways that tokens travel."""
+"""The dispatcher options that select each transport, with and without static shapes. A new transport adds its own."""
 
 import pytest
 import torch

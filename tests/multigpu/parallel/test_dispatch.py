@@ -52,19 +52,19 @@ def _check_sharded(device, placement=None, group=None):
         [[5, 0], [], [7, 6, 4, 3, 2, 1]],
         [[0, 1, 2], [0, 3, 3], [0, 4, 5], [7, 6, 1]],
     ],
-    ids=["reversed", "round_robin", "uneven", "copies"],
+    ids=["reversed", "round_robin", "uneven", "replicas"],
 )
 def test_placements(run_ranks, placement):
     assert run_ranks(len(placement), _check_sharded, placement) == list(map(len, placement))
 
 
-def _rows_for_each_copy(device):
+def _rows_for_each_replica(device):
     x, ids = torch.ones(6, 1, device=device), torch.zeros(6, 1, dtype=torch.int32, device=device)
     return int((Dispatcher(1, placement=[[0], [0]]).dispatch(x, ids, x).wait().ids >= 0).sum())
 
 
-def test_copies_share_an_experts_tokens(run_ranks):
-    assert run_ranks(2, _rows_for_each_copy) == [6, 6]
+def test_replicas_share_an_experts_tokens(run_ranks):
+    assert run_ranks(2, _rows_for_each_replica) == [6, 6]
 
 
 def _in_two_groups(device):

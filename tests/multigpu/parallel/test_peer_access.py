@@ -75,6 +75,6 @@ def _dispatch(device, fault):
     ],
     ids=["sound", "lost writes", "stale reads"],
 )
-def test_a_link_that_loses_rows_is_not_used(run_with_peers, fault, expected):
+def test_peer_memory_that_loses_rows_is_not_used(run_with_peers, fault, expected):
     for description in run_with_peers(2, _dispatch, fault):
         assert description.startswith(expected)

@@ -35,8 +35,8 @@ def _dense(experts, x, ids, weights):
     """Every expert on every token, in fp64."""
     gate, up = torch.einsum("th,enh->etn", x.double(), experts.gate_up_proj.double()).chunk(2, 2)
     outs = torch.einsum("etf,ehf->eth", F.silu(gate) * up, experts.down_proj.double())
-    shares = ((ids[None] == torch.arange(len(outs), device=x.device)[:, None, None]) * weights).sum(2)
-    return (outs * shares[..., None]).sum(0)
+    gates = ((ids[None] == torch.arange(len(outs), device=x.device)[:, None, None]) * weights).sum(2)
+    return (outs * gates[..., None]).sum(0)
 
 
 @torch.no_grad()
@@ -48,7 +48,7 @@ def _replay(device, transport, micro_batches):
     ids, weights = torch.zeros(len(x), 3, dtype=torch.int64, device=device), torch.zeros(len(x), 3, device=device)
 
     def step():
-        """Each layer keeps another rank from reading its box for a while."""
+        """Each layer keeps another rank from reading its buffer for a while."""
         pause = functools.partial(torch.cuda._sleep, MILLISECOND // 4)
         first = split(x, ids, weights, meanwhile=pause if rank == 0 else None)
         return first, split(x.flip(0), ids.flip(1), weights, meanwhile=pause if rank == 1 else None)
@@ -127,13 +127,16 @@ def _profile(device):
     layer = small_moe(device)
     layer.shared = torch.nn.Sigmoid()
     shard_experts(layer, max_tokens=64, micro_batches=2, peer_memory=True)
-    x, serve, delays = random_tokens(64, device), layer.experts._serve, []
+    x, run, delays = random_tokens(64, device), layer.experts.dispatcher.run, []
 
-    def slowly(here):
-        time.sleep(delays.pop() if delays else 0)
-        return serve(here)
+    def run_slowly(experts, *args, **options):
+        def slowly(here):
+            time.sleep(delays.pop() if delays else 0)
+            return experts(here)
 
-    layer.experts._serve = slowly
+        return run(slowly, *args, **options)
+
+    layer.experts.dispatcher.run = run_slowly
     expected = layer(x)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         dist.barrier()
@@ -143,6 +146,7 @@ def _profile(device):
         out = layer(x)
         torch.cuda.synchronize()
     assert torch.equal(out, expected)
+    assert not delays
     with tempfile.NamedTemporaryFile("r", suffix=".json") as file:
         profile.export_chrome_trace(file.name)
         with open(file.name) as written:

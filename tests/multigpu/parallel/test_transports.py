@@ -1,7 +1,9 @@
 """Every transport passes the same tests, against one per-expert loop over all ranks' tokens."""
 
 import functools
+import gc
 import time
+import weakref
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from ep_moe import shard_experts
 from ep_moe.kernels import WorkspaceManager
 from ep_moe.parallel import Dispatcher
 from ep_moe.parallel.dispatch import types
+from ep_moe.parallel.dispatch.header import DispatchHeader
 from ep_moe.parallel.dispatch.transports import symmetric_memory
 from ep_moe.parallel.dispatch.transports.base import TransportUnavailableError
 from tests.moe.layers import expected_of, random_tokens, results_of, small_moe
@@ -101,7 +104,7 @@ def _infer(device, transport, placement):
     assert_near(out, expected_of(small_moe(device), x)["out"])
 
 
-@pytest.mark.parametrize("placement", [[[7, 0, 0, 1, 2, 3], [0, 3, 4, 5, 6]], [[], range(8)]], ids=["copies", "empty"])
+@pytest.mark.parametrize("placement", [[[7, 0, 0, 1, 2, 3], [0, 3, 4, 5, 6]], [[], range(8)]], ids=["replicas", "none"])
 @every_transport
 def test_placements(run_with_peers, transport, placement):
     run_with_peers(2, _infer, transport, placement)
@@ -181,6 +184,35 @@ def _count_when_memory_is_short(device):
 
 def test_pairs_are_counted_only_if_the_worst_case_is_too_large(run_with_peers):
     assert run_with_peers(2, _count_when_memory_is_short)[0] == ((12, 6), (6, None), (4 * MAX_TOKENS, 2 * MAX_TOKENS))
+
+
+def _drop_inputs_in_flight(device):
+    """Whether the exchange keeps each input before the wait, and after it."""
+    dispatcher, ids = Dispatcher(2, peer_memory=True), torch.tensor([[0, 1]], device=device)
+    x, weights = torch.ones(1, 8, device=device), torch.ones(1, 2, device=device)
+    dispatcher.describe(device)
+    exchange = dispatcher._selector.prepare(DispatchHeader(), dispatcher.placement, x, weights, 1, None)
+    kept = []
+
+    def transfer(start, *tensors):
+        inputs = [tensor.clone() for tensor in tensors]
+        pending, references = start(*inputs), list(map(weakref.ref, inputs))
+        del inputs
+        gc.collect()
+        before = all(reference() is not None for reference in references)
+        result = pending.wait()
+        kept.append((before, any(reference() is not None for reference in references)))
+        return result
+
+    values, arrived_weights, _, routing = transfer(exchange.dispatch, x, ids, weights)
+    transfer(lambda *t: exchange.combine(types.SavedRouting(*t[:3]), *t[3:]), *routing, values, arrived_weights)
+    transfer(lambda *t: exchange.dispatch_grad(types.SavedRouting(*t[:3]), t[3]), *routing, x)
+    return kept
+
+
+def test_a_peer_transfer_keeps_its_inputs_until_it_is_awaited(run_with_peers):
+    """It runs on another stream, which torch's allocator knows nothing of."""
+    assert run_with_peers(2, _drop_inputs_in_flight) == [[(True, False)] * 3] * 2
 
 
 def _run_out_of_peer_memory(device):
