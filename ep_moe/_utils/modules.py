@@ -4,7 +4,9 @@ import re
 
 from torch import nn
 
-_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")
+from ep_moe._utils.torch_compat import WRAPPED_NAMES
+
+_WRAPPERS = re.compile(rf"\b({'|'.join(WRAPPED_NAMES)})\.")
 _LAYER = re.compile(r".*?\.\d+\.")
 
 

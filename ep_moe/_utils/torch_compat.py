@@ -15,6 +15,9 @@ from torch.utils import _python_dispatch, _pytree
 
 _OnAnyRank = Callable[[list[bool]], list[bool]]
 
+# Under these names, the wrappers of torch.compile and of activation checkpointing hold their module.
+WRAPPED_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
+
 # DCP pickles these into a checkpoint's index, so the unpickler must allow them.
 PRIVATE_DCP_RECORDS = {
     ("torch.serialization", "_get_layout"),

@@ -22,7 +22,7 @@ from ep_moe.models.loading.loader import open_checkpoint
 from ep_moe.models.loading.vocabulary import Vocabulary, try_tokenizer
 from ep_moe.models.settings import UnsupportedModelError
 from ep_moe.parallel.collectives import world_group
-from ep_moe.sharding.inference import InferenceDispatcher, keep_shares
+from ep_moe.sharding.inference import InferenceDispatcher, keep_local_experts
 from ep_moe.sharding.split import plan_splits
 from ep_moe.training.pretrained import auto_class
 
@@ -115,7 +115,8 @@ def load_model(name: str, config: Any, dtype: str, job: Job, revision: str | Non
     """The model on this rank's device, with this rank's experts only."""
     model = load_whole_model(name, config, dtype, job, revision)
     with failing_as(f"cannot split the experts of '{name}'"):
-        keep_shares(plan_splits(model, InferenceDispatcher))  # no collective: another rank may have failed to load
+        splits = plan_splits(model, InferenceDispatcher)  # no collective: another rank may have failed to load
+        keep_local_experts(splits)
     return model.to(job.device)
 
 

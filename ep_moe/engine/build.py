@@ -27,7 +27,7 @@ from ep_moe.moe.quantized import QuantizedExperts, QuantizedLinear
 from ep_moe.parallel import Dispatcher, init_distributed
 from ep_moe.parallel.collectives import Group, all_gather_object, check_same, fail_together, world_group
 from ep_moe.parallel.devices import device_for
-from ep_moe.sharding.inference import keep_shares
+from ep_moe.sharding.inference import keep_local_experts
 from ep_moe.sharding.split import plan_splits
 
 if TYPE_CHECKING:
@@ -98,7 +98,7 @@ def from_pretrained(
     with fail_together(group):
         if group is not None:
             dispatcher_for = functools.partial(Dispatcher, group=group, dispatch_dtype=dispatch_dtype)
-            keep_shares(plan_splits(model, dispatcher_for, placements))
+            keep_local_experts(plan_splits(model, dispatcher_for, placements))
         load(model, checkpoint, device, dtype)
         for module in model.modules():
             if isinstance(module, (QuantizedLinear, QuantizedExperts)):

@@ -17,7 +17,8 @@ from ep_moe.models.loading.weight_map import EMBEDDING, HEAD, WeightSlice, match
 from ep_moe.moe.quantized import QuantizedExperts
 from ep_moe.parallel.collectives import Group, all_gather_object, check_same, fail_together
 from ep_moe.parallel.dtensor import full_tensor, local_tensor, own_slices
-from ep_moe.sharding.state import Adapter, adapter_names, adapters_by_matrix, deepspeed_experts, group_of, logical_state
+from ep_moe.sharding.adapters import Adapter, adapter_names, adapters_by_matrix
+from ep_moe.sharding.state import deepspeed_experts, group_of, logical_state
 
 
 class NewWeights:

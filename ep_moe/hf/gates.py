@@ -1,5 +1,6 @@
-"""Decides whether the gate of a transformers experts module is one that our kernels can fuse.
+"""Decides whether our kernels can fuse the gate of a transformers experts module.
 
+The gate is transformers' word for all that lies between the two projections: the activation, not the router.
 Names prove nothing (families clamp before or after the activation under the same attribute names), so we run the
 gate and compare values and gradients with each of our activations.
 

@@ -1,7 +1,7 @@
 """Puts transformers' routers behind a `Tracker`, as ours are.
 
 Each family keeps its own routing code. All of them return logits, weights and ids with the weights in the middle, and
-choose with `topk`, so one wrapper can both read their choice and steer it.
+choose with `topk`, so one wrapper can both read their choice and force another.
 """
 
 import functools
@@ -28,7 +28,7 @@ _CHOICE_NAMES = ("n_routed_experts", "num_router_classes")  # LongCat's and Zaya
 
 def watch_routers(model: nn.Module) -> list[Tracker]:
     """The trackers of all routers in `model`, in order. transformers' routers get one if they have none."""
-    batch = _Batch()
+    batch = _BatchLayout()
     unwatched = [(router, experts) for _, router, experts in _blocks(model) if state_of(router).tracker is None]
     for router, experts in unwatched:
         tracker = own_state(router).tracker = Tracker(len(experts.down_proj), experts.down_proj.device)
@@ -64,18 +64,18 @@ def _blocks(model: nn.Module) -> Iterator[tuple[nn.Module, Any, Any]]:
         children = dict(block.named_children())
         router = children.get("router", children.get("gate"))
         experts = [child for child in children.values() if is_experts(child)]
-        if experts and router is not None and type(router) is not nn.Linear:  # that leaves the choice to the block
+        if experts and router is not None and type(router) is not nn.Linear:  # with a bare Linear, the block chooses
             yield block, router, experts[0]
 
 
 class _Input(NamedTuple):
     size: int = 0
     mask: Tensor | None = None
-    overrides: bool = False  # the attention masks further in
+    overrides: bool = False  # it is a `routing_mask`, which wins over the attention masks of inner models
 
 
-class _Batch:
-    """The input of the running model, which its routers see only flattened. A nested model may know more of it."""
+class _BatchLayout:
+    """The batch size and mask of the running model, whose routers see only flat tokens. Models nest, hence a stack."""
 
     def __init__(self) -> None:
         self._inputs = [_Input()]
@@ -85,10 +85,10 @@ class _Batch:
         self._inputs.append(outer)
         given = dict(zip(names, args, strict=False)) | kwargs
         first = next((given[name] for name in ("input_ids", "inputs_embeds") if given.get(name) is not None), None)
-        own, mask = kwargs.get("routing_mask"), given.get("attention_mask")
-        if own is not None and first is not None:  # for packed rows, which can have no attention mask
-            check_shape("routing_mask", own, *first.shape[:2])
-            self._inputs[-1] = _Input(first.shape[0], own, overrides=True)
+        routing_mask, mask = kwargs.get("routing_mask"), given.get("attention_mask")
+        if routing_mask is not None and first is not None:  # for packed rows, which can have no attention mask
+            check_shape("routing_mask", routing_mask, *first.shape[:2])
+            self._inputs[-1] = _Input(first.shape[0], routing_mask, overrides=True)
         elif first is not None and not outer.overrides:
             usable = isinstance(mask, Tensor) and mask.ndim == 2
             self._inputs[-1] = _Input(first.shape[0], mask if usable else outer.mask)
@@ -110,8 +110,9 @@ class _Batch:
 
 @torch.compiler.disable
 def _tracked_forward(
-    router: nn.Module, forward: Callable, tracker: Tracker, batch: _Batch, x: Tensor, *args: Any, **kwargs: Any
+    router: nn.Module, forward: Callable, tracker: Tracker, batch: _BatchLayout, x: Tensor, *args: Any, **kwargs: Any
 ) -> tuple:
+    """Replaces the router's `forward`: runs that through the tracker, and returns its outputs with the final ids."""
     if tracker.needs_probe:
         tracker.scoring, tracker.needs_probe = scoring_of(router, forward, x, args, kwargs), False
     outputs: list[Tensor] = []
@@ -120,7 +121,7 @@ def _tracked_forward(
     def choose(forced: Tensor | None) -> Routing:
         with ExitStack() as modes:
             if forced is not None:
-                modes.enter_context(_Steering(forced, tracker.num_experts))
+                modes.enter_context(_ForcedTopK(forced, tracker.num_experts))
             softmax = modes.enter_context(_SoftmaxInput()) if tracker.scoring.returns_probabilities else None
             outputs.extend(forward(x, *args, **kwargs))
         ids, weights, logits = routing_of(outputs)
@@ -134,8 +135,8 @@ def _tracked_forward(
     ids = tracker.route(choose, x, router.training).ids
     with outside_selective_checkpoint():
         ids = ids.masked_fill(skips[0], 0) if skips else ids
-    place = 2 if outputs[0].is_floating_point() else 0
-    outputs[place] = ids.view_as(outputs[place])
+    ids_at = 2 if outputs[0].is_floating_point() else 0
+    outputs[ids_at] = ids.view_as(outputs[ids_at])
     return tuple(outputs)
 
 
@@ -150,11 +151,11 @@ class _SoftmaxInput(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class _Steering(TorchFunctionMode):
+class _ForcedTopK(TorchFunctionMode):
     """Hides from `topk` all experts, and groups of experts, but those in `forced` [T, K].
 
-    Adding -inf keeps the scores that remain exact, and saves nothing for backward, so a steered recomputation fits a
-    forward pass that was not steered.
+    Adding -inf keeps the scores that remain exact, and saves nothing for backward, so a forced recomputation matches
+    a forward pass that chose freely.
     """
 
     def __init__(self, forced: Tensor, num_experts: int) -> None:

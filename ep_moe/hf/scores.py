@@ -37,7 +37,7 @@ def scoring_of(router: nn.Module, forward: Callable, *call: Any) -> Scoring:
     with ThreadPoolExecutor(1) as thread:
         try:
             return thread.submit(_probe, router, function, *call).result()
-        except Exception:  # It cannot run on a copy. Training goes on, and `aux_loss` raises.
+        except Exception:  # The router cannot run on a copy. Training goes on, and `aux_loss` raises.
             return Scoring()
 
 
@@ -45,7 +45,7 @@ def scoring_of(router: nn.Module, forward: Callable, *call: Any) -> Scoring:
 def _probe(router: nn.Module, forward: Callable, x: Tensor, args: tuple, kwargs: dict[str, Any]) -> Scoring:
     generator = torch.Generator().manual_seed(0)
     stand_in, tokens = _stand_in(router, generator), (*[1] * (x.ndim - 2), _TOKENS)
-    if getattr(stand_in, "top_k", None) == 1:  # one weight has no proportions
+    if getattr(stand_in, "top_k", None) == 1:  # a single weight is in proportion to any score
         stand_in.top_k = 2
 
     def zeroed(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The layers. docs/layers.md describes them."""
+"""The MoE layer and its parts: the router, and the experts on plain or quantised weights."""
 
 from ep_moe.moe.experts import Experts
 from ep_moe.moe.layer import MoE

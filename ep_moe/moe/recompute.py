@@ -1,8 +1,8 @@
 """Makes activation checkpointing repeat the routing of the forward pass.
 
 Recomputation need not give the same bits, and a near-tie that flips changes how many rows each rank receives. So a
-router keeps its choices while their backward pass can still come. Several may be waiting, as with two forward passes
-under one loss, and the one that is being repeated is recognised by its input.
+router saves its expert ids for as long as their backward pass can still come. Several calls may be waiting, as with two
+forward passes under one loss, and the one that is being recomputed is recognised by its input.
 """
 
 import weakref
@@ -14,57 +14,57 @@ from torch import Tensor
 
 from ep_moe._utils.torch_compat import in_reentrant_checkpoint, next_node_number, running_node_number
 
-_MARK_COLUMNS = 4
-# Reentrant checkpointing builds no graph whose end would tell when a choice can go, so the newest ones are kept.
+_SAMPLED_COLUMNS = 4
+# Reentrant checkpointing builds no graph whose end would tell when a route can go, so the newest ones are kept.
 _KEPT_WITHOUT_GRAPH = 8
 
 
 @dataclass(eq=False)
-class _Choice:
-    mark: Tensor  # the first columns of the input
+class _Route:
+    sample: Tensor  # the first columns of the router's input
     ids: Tensor
     padding: Tensor | None
-    moment: int  # autograd's count of nodes
+    node_number: int  # how many nodes autograd had made by then
     reentrant: bool
 
 
-class Choices:
+class SavedRoutes:
     def __init__(self) -> None:
-        self._waiting: weakref.WeakSet[_Choice] = weakref.WeakSet()
-        self._without_graph: deque[_Choice] = deque(maxlen=_KEPT_WITHOUT_GRAPH)
+        self._waiting: weakref.WeakSet[_Route] = weakref.WeakSet()
+        self._without_graph: deque[_Route] = deque(maxlen=_KEPT_WITHOUT_GRAPH)
 
-    def remember(self, tokens: Tensor, ids: Tensor, weights: Tensor, padding: Tensor | None) -> None:
+    def save(self, tokens: Tensor, ids: Tensor, weights: Tensor, padding: Tensor | None) -> None:
         reentrant = in_reentrant_checkpoint()
         if not (reentrant or torch.is_grad_enabled()):
             return
-        choice = _Choice(_mark(tokens), ids, padding, next_node_number(), reentrant)
-        self._waiting.add(choice)
+        route = _Route(_sample(tokens), ids, padding, next_node_number(), reentrant)
+        self._waiting.add(route)
         if weights.grad_fn is None:
-            self._without_graph.append(choice)
-        else:
-            weights.grad_fn.metadata["ep_moe"] = choice  # type: ignore[index]
+            self._without_graph.append(route)
+        else:  # the graph owns it, so it goes when the graph does
+            weights.grad_fn.metadata["ep_moe"] = route  # type: ignore[index]
 
-    def recall(self, tokens: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    def find(self, tokens: Tensor) -> tuple[Tensor | None, Tensor | None]:
         """The ids and padding of the forward pass on `tokens`. The ids are None or -1 if it is not known."""
-        mark = _mark(tokens)
-        choices = [choice for choice in self._waiting if choice.mark.shape == mark.shape]
-        if not choices:
+        sample = _sample(tokens)
+        routes = [route for route in self._waiting if route.sample.shape == sample.shape]
+        if not routes:
             return None, None
         if (now := running_node_number()) is not None:
-            # For equal inputs: a reentrant checkpoint's node precedes its forward pass, and any other node follows.
-            choices.sort(key=lambda choice: ((choice.moment > now) != choice.reentrant, abs(choice.moment - now)))
+            # Of equal inputs the nearest wins. A reentrant checkpoint's node precedes its forward pass; others follow.
+            routes.sort(key=lambda route: ((route.node_number > now) != route.reentrant, abs(route.node_number - now)))
         # Decided on the device, so that the host does not wait.
-        distance, best = (torch.stack([choice.mark for choice in choices]) - mark).abs().sum((1, 2)).min(0, True)
-        known = distance <= 0.05 * mark.abs().sum() + 1e-4 * mark.numel()
-        ids = torch.stack([choice.ids for choice in choices])[best][0].where(known, -1)
-        if all(choice.padding is None for choice in choices):
+        distance, best = (torch.stack([route.sample for route in routes]) - sample).abs().sum((1, 2)).min(0, True)
+        known = distance <= 0.05 * sample.abs().sum() + 1e-4 * sample.numel()
+        ids = torch.stack([route.ids for route in routes])[best][0].where(known, -1)
+        if all(route.padding is None for route in routes):
             return ids, None
-        nothing = mark.new_zeros(len(mark), 1, dtype=torch.bool)
-        return ids, torch.stack([nothing if c.padding is None else c.padding for c in choices])[best][0] & known
+        no_padding = sample.new_zeros(len(sample), 1, dtype=torch.bool)
+        return ids, torch.stack([no_padding if r.padding is None else r.padding for r in routes])[best][0] & known
 
     def __reduce__(self) -> tuple:
-        return Choices, ()  # they belong to graphs, which are not copied
+        return SavedRoutes, ()  # routes belong to graphs, which are not copied
 
 
-def _mark(tokens: Tensor) -> Tensor:
-    return tokens.detach()[:, :_MARK_COLUMNS].float().nan_to_num(0, 0, 0)
+def _sample(tokens: Tensor) -> Tensor:
+    return tokens.detach()[:, :_SAMPLED_COLUMNS].float().nan_to_num(0, 0, 0)

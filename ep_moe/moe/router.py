@@ -84,6 +84,7 @@ class Router(nn.Module):
         bias = torch.empty(num_experts, device=device, dtype=torch.float32) if selection_bias else None
         self.register_buffer("bias", bias)
         self._tracker = own_state(self).tracker = Tracker(num_experts, self.weight.device, Scoring(score))
+        self.register_load_state_dict_post_hook(_keep_bias_in_fp32)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -121,32 +122,32 @@ class Router(nn.Module):
         self._tracker.move_to(self.weight.device)
         return self
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
-        if self.bias is not None:  # `assign=True` brings the checkpoint's dtype
-            self.bias = self.bias.float()
+
+def _keep_bias_in_fp32(router: Router, *unused: object) -> None:
+    if router.bias is not None:  # `load_state_dict(assign=True)` brings the checkpoint's dtype
+        router.bias = router.bias.float()
 
 
 def _logits(x: Tensor, weight: Tensor) -> Tensor:
     """Never rounded to 16 bits, where ties are common and would favour low ids."""
     with torch.autocast(x.device.type, enabled=False):
         if x.is_cuda and x.dtype == weight.dtype and x.itemsize == 2:
-            return _WideLinear.apply(x, weight) if needs_grad(x, weight) else _wide_product(x, weight)
+            return _LinearToFp32.apply(x, weight) if needs_grad(x, weight) else _mm_to_fp32(x, weight)
         x = widen(x)
         return x @ weight.to(x.dtype).T
 
 
-def _wide_product(x: Tensor, weight: Tensor) -> Tensor:
+def _mm_to_fp32(x: Tensor, weight: Tensor) -> Tensor:
     return torch.mm(x, weight.T, out_dtype=torch.float32)
 
 
-class _WideLinear(torch.autograd.Function):
+class _LinearToFp32(torch.autograd.Function):
     """16-bit operands on tensor cores with an fp32 result. It spares an fp32 copy of x, kept until backward."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return _wide_product(x, weight)
+        return _mm_to_fp32(x, weight)
 
     @staticmethod
     def backward(ctx: Any, d_logits: Tensor) -> tuple[Tensor | None, Tensor | None]:

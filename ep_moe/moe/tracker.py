@@ -1,8 +1,13 @@
-"""What stands between a router's choice and the experts: load counts, capacity, record and replay.
+"""Each router has a `Tracker`, which counts its load, applies the capacity, and records or replays its choices.
+
+It also keeps the router's calls of the last forward pass, for the balancing losses. For that it must tell a layer that
+runs twice in one pass from a layer that runs in two passes. Any module may be the model, and we first hear which when a
+loss is asked for, too late for a hook. So each call notes the module calls that are on the Python stack.
 
 Shapes: T tokens, K experts a token, E experts.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 from weakref import WeakSet
@@ -15,13 +20,19 @@ from ep_moe._utils.torch_compat import (
     in_backward,
     in_func_transform,
     in_reentrant_checkpoint,
+    notes_of_trace,
     outside_selective_checkpoint,
+    running_module_calls,
 )
 from ep_moe.kernels.common.ops import writes_into
 from ep_moe.kernels.routing.counts import add_load
 from ep_moe.kernels.routing.sort import sort_pairs
-from ep_moe.moe.passes import Stack, running_calls, seen_in_graph, with_call_of
-from ep_moe.moe.recompute import Choices
+from ep_moe.moe.recompute import SavedRoutes
+
+# The module calls that are running, outermost first: each module's id, and a number that is higher for a later call.
+Stack = tuple[tuple[int, int], ...]
+_call_numbers = itertools.count()
+_CANNOT_REPLAY = "the router cannot take the replayed experts: its groups forbid them, or it has no top-k"
 
 
 class Routing(NamedTuple):
@@ -30,13 +41,13 @@ class Routing(NamedTuple):
     logits: Tensor  # fp32 [..., E]
 
 
-class Forward(NamedTuple):
+class RouterCall(NamedTuple):
     """What the balancing losses need of one call of a router."""
 
     ids: Tensor  # [T, K], before any drop
     logits: Tensor  # [T, E]
     padding: Tensor | None  # [T, 1]
-    cut_off: bool  # training goes on, but the logits have no graph
+    lacks_graph: bool  # the model is training, but the logits have no autograd graph
     stack: Stack = ()
 
 
@@ -55,10 +66,10 @@ class Scoring(NamedTuple):
 class Tracker:
     _all: ClassVar[WeakSet["Tracker"]] = WeakSet()
     _graph_stack: ClassVar[Stack | None] = ()  # of the compiled graph that ran last; None if that was a recomputation
-    traced: list[Forward]  # the calls in one compiled graph, until `collect_traced`
+    traced: list[RouterCall]  # the calls in one compiled graph, until `collect_traced`
 
     def __new__(cls, *unused: object) -> Self:
-        tracker = super().__new__(cls)  # a copy comes here too
+        tracker = super().__new__(cls)  # unlike `__init__`, this also runs for a copy
         tracker.traced = []
         cls._all.add(tracker)
         return tracker
@@ -72,13 +83,13 @@ class Tracker:
         self.counts = torch.zeros(num_experts + 1, dtype=torch.int64, device=device)
         self.capacity_factor: float | None = None
         self.group: dist.ProcessGroup | None = None  # the ranks that train this layer
-        self.eager = False  # the layer breaks torch.compile's graph in any case
-        self.calls: list[Forward] = []  # within the last call of the outermost module
-        self._mark: Tensor | None = None
-        self.record: list[Tensor] | None = None
-        self.replay: Callable[[Sequence[int]], Tensor] | None = None
+        self.eager = False  # route outside torch.compile's graph, which a dispatch breaks in any case
+        self.calls: list[RouterCall] = []  # within the last call of the outermost module
+        self._graph_note: Tensor | None = None
+        self.record: list[Tensor] | None = None  # inside `record_routing`
+        self.replay: Callable[[Sequence[int]], Tensor] | None = None  # the next ids for tokens of a shape
         self._batch: tuple[Sequence[int], Tensor | None] | None = None
-        self._choices = Choices()
+        self._saved = SavedRoutes()
 
     def expect(self, shape: Sequence[int], padding: Tensor | None) -> None:
         """Say how the next call's flattened tokens were laid out, and which of them [T, 1] are padding."""
@@ -92,15 +103,18 @@ class Tracker:
             return self._route_eagerly(choose, x, shape, padding, training)
         if _is_exporting():
             return choose(None)
-        routing, cut_off = choose(None), training and not torch.is_grad_enabled()
+        routing, lacks_graph = choose(None), training and not torch.is_grad_enabled()
         earlier = self.traced if seen_in_graph(self.counts, True) else []
-        self.traced = [*earlier, Forward(routing.ids, routing.logits, padding, cut_off)]
-        self._mark = _note_graph(routing.ids)  # the compiler drops an operator whose result is not kept
-        return self._observe(routing, padding, training)
+        self.traced = [*earlier, RouterCall(routing.ids, routing.logits, padding, lacks_graph)]
+        self._graph_note = _note_graph(routing.ids)  # the compiler drops an operator whose result is not kept
+        return self._drop_and_count(routing, padding, training)
 
     @classmethod
     def collect_traced(cls) -> None:
-        """A graph cannot look at the stack, and leaves its calls only when it ends. So whatever runs next adds them."""
+        """Move the calls that a compiled graph has left in `traced` to `calls`.
+
+        A graph cannot read the stack, and sets attributes only when it ends, so whatever runs next does this.
+        """
         stack, cls._graph_stack = cls._graph_stack, ()
         for tracker in cls._all:
             if tracker.traced:
@@ -108,10 +122,14 @@ class Tracker:
                 if stack is not None:
                     tracker._add(calls, stack)
 
-    def _add(self, calls: list[Forward], stack: Stack) -> None:
-        stack = with_call_of(self, stack)
+    def _add(self, calls: list[RouterCall], stack: Stack) -> None:
+        stack = *stack, (id(self), next(_call_numbers))
         earlier = self.calls if self.calls and self.calls[-1].stack[0] == stack[0] else []
         self.calls = [*earlier, *(call._replace(stack=stack) for call in calls)]
+
+    def train_across(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
+        self.group, self.eager = group, True
+        self.move_to(device)
 
     def move_to(self, device: torch.device) -> None:
         if self.counts.device != device:
@@ -125,34 +143,31 @@ class Tracker:
         return self.__dict__ | {"calls": [], "traced": [], "record": None, "replay": None, "group": None}
 
     @torch.compiler.disable
-    def _route_eagerly(self, choose: Choose, *call: Any) -> Routing:
+    def _route_eagerly(
+        self, choose: Choose, x: Tensor, shape: Sequence[int], padding: Tensor | None, training: bool
+    ) -> Routing:
         if in_func_transform():  # their tensors must not outlive the call
             return choose(None)
         with outside_selective_checkpoint():
-            return self._route_or_repeat(choose, *call)
+            tokens = x.reshape(-1, x.shape[-1])
+            if in_backward():  # activation checkpointing is recomputing
+                forced, known_padding = self._saved.find(tokens)
+                return self._drop(choose(forced), known_padding if padding is None else padding, training)
 
-    def _route_or_repeat(
-        self, choose: Choose, x: Tensor, shape: Sequence[int], padding: Tensor | None, training: bool
-    ) -> Routing:
-        tokens = x.reshape(-1, x.shape[-1])
-        if in_backward():
-            forced, known_padding = self._choices.recall(tokens)
-            return self._drop(choose(forced), known_padding if padding is None else padding, training)
+            forced = None if self.replay is None else self.replay(shape).to(x.device, torch.int64)
+            routing = choose(forced)
+            if forced is not None and not _follows(routing.ids, forced):
+                raise ValueError(_CANNOT_REPLAY)
+            if self.record is not None:
+                self.record.append(routing.ids.to(torch.int16).view(*shape, routing.ids.shape[1]))
+            self._saved.save(tokens, routing.ids, routing.weights, padding)
+            self.move_to(x.device)
+            if self.traced:
+                self.collect_traced()
+            self._add([RouterCall(routing.ids, routing.logits, padding, in_reentrant_checkpoint())], _running_calls())
+            return self._drop_and_count(routing, padding, training)
 
-        forced = None if self.replay is None else self.replay(shape).to(x.device, torch.int64)
-        routing = choose(forced)
-        if forced is not None and not _follows(routing.ids, forced):
-            raise ValueError("the router cannot take the replayed experts: its groups forbid them, or it has no top-k")
-        if self.record is not None:
-            self.record.append(routing.ids.to(torch.int16).view(*shape, routing.ids.shape[1]))
-        self._choices.remember(tokens, routing.ids, routing.weights, padding)
-        self.move_to(x.device)
-        if self.traced:
-            self.collect_traced()
-        self._add([Forward(routing.ids, routing.logits, padding, in_reentrant_checkpoint())], running_calls())
-        return self._observe(routing, padding, training)
-
-    def _observe(self, routing: Routing, padding: Tensor | None, training: bool) -> Routing:
+    def _drop_and_count(self, routing: Routing, padding: Tensor | None, training: bool) -> Routing:
         served = self._drop(routing, padding, training)
         if training:
             _count_pairs(self.counts, routing.ids, None if served is routing else served.ids, padding)
@@ -165,8 +180,24 @@ class Tracker:
         ids = routing.ids if padding is None else routing.ids.masked_fill(padding, -1)
         offsets, positions, _ = sort_pairs(ids, self.num_experts)
         capacity = (offsets[-1].double() * self.capacity_factor / self.num_experts - 1e-9).ceil()
-        place = positions - offsets[ids.clamp(0, self.num_experts)]
-        return routing._replace(ids=ids.masked_fill((place >= capacity) & (ids < self.num_experts), -1))
+        rank_in_expert = positions - offsets[ids.clamp(0, self.num_experts)]
+        return routing._replace(ids=ids.masked_fill((rank_in_expert >= capacity) & (ids < self.num_experts), -1))
+
+
+def _running_calls() -> Stack:
+    # The number is stored in the call's frame, whose address is reused and which we must not keep alive.
+    calls = [(id(m), names.setdefault("_ep_moe_call", next(_call_numbers))) for m, names in running_module_calls()]
+    return tuple(reversed(calls))
+
+
+@torch.compiler.assume_constant_result
+def seen_in_graph(counts: Tensor, add: bool) -> bool:
+    """Whether the graph that torch.compile is tracing has already added the tracker that owns `counts`."""
+    seen = notes_of_trace().setdefault("_ep_moe_seen", {})
+    found = id(counts) in seen
+    if add:
+        seen[id(counts)] = counts
+    return found
 
 
 @torch.compiler.assume_constant_result  # when traced, torch 2.11's is_exporting() is true under torch.compile too
@@ -176,8 +207,9 @@ def _is_exporting() -> bool:
 
 @torch.library.custom_op("ep_moe::note_graph", mutates_args=())
 def _note_graph(ids: Tensor) -> Tensor:
+    """Runs inside a compiled graph, and notes the stack that the graph was called from."""
     Tracker.collect_traced()
-    Tracker._graph_stack = None if in_backward() else running_calls()
+    Tracker._graph_stack = None if in_backward() else _running_calls()
     return ids.new_empty(1)
 
 
@@ -188,7 +220,7 @@ _note_graph.register_fake(lambda ids: ids.new_empty(1))
 def routed_before_graph() -> bool:
     """Whether a router has already run in the module call that torch.compile is tracing, as before a graph break."""
     stacks = [Tracker._graph_stack or (), *(call.stack for tracker in Tracker._all for call in tracker.calls)]
-    return any(innermost in stack for innermost in running_calls()[-1:] for stack in stacks)
+    return any(innermost in stack for innermost in _running_calls()[-1:] for stack in stacks)
 
 
 def _follows(ids: Tensor, forced: Tensor) -> bool:
@@ -197,5 +229,5 @@ def _follows(ids: Tensor, forced: Tensor) -> bool:
 
 @writes_into("counts")
 def _count_pairs(counts: Tensor, ids: Tensor, served: Tensor | None, padding: Tensor | None) -> None:
-    if not in_backward():  # where a compiled graph is only being recomputed
+    if not in_backward():  # a compiled graph that is being recomputed must not count again
         add_load(counts, ids, served, padding)

@@ -46,22 +46,23 @@ def shard_experts(
     }
     ranks = world_group() if group is None else group
     with fail_together(ranks):
-        in_all = None if isinstance(placement, Placements) else placement
+        common = None if isinstance(placement, Placements) else placement
         dispatcher_for = functools.partial(
-            InferenceDispatcher, group=group, placement=in_all, timeout=timeout, **options
+            InferenceDispatcher, group=group, placement=common, timeout=timeout, **options
         )
         splits = plan_splits(model, dispatcher_for, by_layer)
     for name, value in options.items():
         check_same(name, value, ranks)
     layout = [split.dispatcher.placement.fingerprint for split in splits]
     check_same("the checksum of the experts' placement", zlib.crc32(repr(layout).encode()), ranks)
-    for module in keep_shares(splits):
-        module.register_forward_hook(_forbid_backward, with_kwargs=True)
+    keep_local_experts(splits)
+    for split in splits:
+        split.module.register_forward_hook(_forbid_backward, with_kwargs=True)
     return model
 
 
-def keep_shares(splits: list[Split]) -> list[nn.Module]:
-    """Give each experts module its dispatcher and its share of the tensors."""
+def keep_local_experts(splits: list[Split]) -> None:
+    """Give each experts module its dispatcher, and drop the other ranks' experts."""
     for module, names, dispatcher in splits:
         if dispatcher.local_experts != list(range(len(module.down_proj))):
             for name in names:
@@ -69,14 +70,13 @@ def keep_shares(splits: list[Split]) -> list[nn.Module]:
             module.register_state_dict_pre_hook(_forbid_state_dict)
             module.register_load_state_dict_pre_hook(_forbid_state_dict)
         attach_dispatcher(module, dispatcher)
-    return [split.module for split in splits]
 
 
 def _keep_slots(module: nn.Module, name: str, experts: list[int]) -> None:
     owner, attribute = owner_of(module, name)
-    whole = getattr(owner, attribute)
-    share = whole.detach()[experts]  # a copy, so that the other experts' memory is freed
-    setattr(owner, attribute, nn.Parameter(share, whole.requires_grad) if isinstance(whole, nn.Parameter) else share)
+    full = getattr(owner, attribute)
+    local = full.detach()[experts]  # a copy, so that the other experts' memory is freed
+    setattr(owner, attribute, nn.Parameter(local, full.requires_grad) if isinstance(full, nn.Parameter) else local)
 
 
 def _forbid_state_dict(module: nn.Module, *unused: object) -> None:
@@ -87,6 +87,8 @@ def _forbid_state_dict(module: nn.Module, *unused: object) -> None:
 
 
 class InferenceDispatcher(Dispatcher):
+    """Dispatches with gradients off, so that nothing is saved. `meanwhile` keeps the caller's mode."""
+
     def run(self, *args: Any, meanwhile: Callable[[], None] | None = None) -> Tensor:  # type: ignore[override]
         if meanwhile is not None and torch.is_grad_enabled():
             meanwhile = torch.enable_grad()(meanwhile)

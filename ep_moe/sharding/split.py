@@ -1,21 +1,41 @@
-"""Plans how each experts module is split, and gives it its dispatcher."""
+"""Finds a model's experts modules, ours or transformers', plans how each is split, and gives it its dispatcher."""
 
 import functools
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch.distributed as dist
 from torch import nn
 
 from ep_moe.hf.experts import is_experts, per_expert_tensors, use_our_kernels
+from ep_moe.moe import Experts, QuantizedExperts
 from ep_moe.parallel import Dispatcher, Placements
-from ep_moe.sharding.find import find_experts
 
 
 class Split(NamedTuple):
     module: Any
     names: list[str]  # of its tensors whose first axis is the expert
     dispatcher: Dispatcher
+
+
+def find_experts(model: nn.Module) -> dict[str, Any]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}, expected an nn.Module")
+    for name, module in model.named_modules():
+        if isinstance(module, QuantizedExperts):
+            raise ValueError(
+                f"{name or 'model'} is quantised: it cannot train, and is split by its `dispatcher` argument"
+            )
+    found = {
+        name: module for name, module in model.named_modules() if isinstance(module, Experts) or is_experts(module)
+    }
+    if not found:
+        raise ValueError(
+            f"{type(model).__name__} has no experts: expected ep_moe.Experts, or a transformers model whose experts "
+            "support `experts_implementation`"
+        )
+    return found
 
 
 def plan_splits(
@@ -41,6 +61,16 @@ def plan_splits(
         dispatcher = dispatcher_for(num_experts).for_layer(f"{type(model).__name__}.{path}", placement)
         splits.append(Split(module, names, dispatcher))
     return splits
+
+
+def plan_even_splits(model: nn.Module, group: dist.ProcessGroup, **options: Any) -> list[Split]:
+    """For training, where each rank of `group` holds equally many experts. `options` are those of `Dispatcher`."""
+
+    def dispatcher_for(num_experts: int) -> Dispatcher:
+        check_even(num_experts, group.size())
+        return Dispatcher(num_experts, group, **options)
+
+    return plan_splits(model, dispatcher_for)
 
 
 def check_even(num_experts: int, ep_size: int) -> None:

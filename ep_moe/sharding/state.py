@@ -1,22 +1,21 @@
 """A model's tensors as the unsharded model has them: under its own keys, and with experts in logical order."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ep_moe._utils.modules import plain_name
-from ep_moe.hf.experts import matrix_layout
-from ep_moe.moe.lora import LoRA
 from ep_moe.moe.module_state import training_group
 from ep_moe.parallel.collectives import Group, world_group
 from ep_moe.parallel.dtensor import full_tensor
-from ep_moe.sharding.find import find_experts
-from ep_moe.sharding.master_weights import master_of
 
-LOCAL_EXPERTS = "deepspeed_moe.experts.deepspeed_experts."
+LOCAL_EXPERTS = "deepspeed_moe.experts.deepspeed_experts."  # in a state dict, DeepSpeed wants this and the slot
+# Each parameter that DeepSpeed trains, with its fp32 master weights. Those are None under ZeRO, which shards them.
+deepspeed_masters = WeakIdKeyDictionary()
 
 
 def group_of(model: nn.Module) -> Group:
@@ -35,10 +34,16 @@ def logical_state(model: nn.Module) -> dict[str, Any]:
     return {plain_name(key): value for key, value in state.items()}
 
 
-def whole_value(tensor: Tensor, parameter: Tensor | None) -> Tensor:
-    """Gather `parameter`'s entry in `logical_state`, in fp32 if DeepSpeed trains such a copy. Every rank calls it."""
-    if parameter is None or (master := master_of(parameter)) is None:
+def full_value(tensor: Tensor, parameter: Any) -> Tensor:
+    """Gather `parameter`'s entry in `logical_state`, from its master weights if it has any. Every rank calls it."""
+    if parameter is None or parameter.itemsize > 2:
         return full_tensor(tensor)
+    under_zero = hasattr(parameter, "get_full_hp_param")
+    if (master := parameter.get_full_hp_param() if under_zero else deepspeed_masters.get(parameter)) is None:
+        return full_tensor(tensor)
+    # Where the caller has since written into the parameter, its own value counts.
+    master, parameter = master.detach().view(parameter.shape), parameter.detach()
+    master = torch.where(master.to(parameter.dtype) == parameter, master, parameter)
     return full_tensor(
         DTensor.from_local(master, tensor.device_mesh, tensor.placements) if isinstance(tensor, DTensor) else master
     )
@@ -54,38 +59,3 @@ def check_can_load(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
         if parameter.is_meta:
             raise ValueError(f"{name} is on the meta device: call model.to_empty(device=...) before loading")
-
-
-def adapter_names(model: nn.Module) -> list[str]:
-    adapters = [(path, module) for path, module in model.named_modules() if isinstance(module, LoRA)]
-    return [plain_name(name) for path, module in adapters for name, _ in module.named_parameters(path)]
-
-
-class Adapter(NamedTuple):
-    b: Tensor
-    a: Tensor
-    scale: float
-    transposed: bool
-
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Adapter":
-        return self._replace(b=function(self.b), a=function(self.a))
-
-    def update(self, experts: int | slice) -> Tensor:
-        """What it adds to the matrices of those experts, in fp64."""
-        update = self.scale * self.b[experts].double() @ self.a[experts].double()
-        return update.mT if self.transposed else update
-
-    def merged(self, matrices: Tensor, expert: int) -> Tensor:
-        return matrices[expert] + self.update(expert)
-
-
-def adapters_by_matrix(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Adapter]:
-    """By the name of the matrices that each one changes. `state` holds the model's tensors by their plain names."""
-    adapters = {}
-    for path, module in find_experts(model).items():
-        if (lora := getattr(module, "lora", None)) is not None:
-            *matrices, transposed = matrix_layout(module)
-            for matrix, name in zip(matrices, ("gate_up", "down"), strict=True):
-                b, a = (state[plain_name(f"{path}.lora.{name}_{side}")] for side in "ba")
-                adapters[plain_name(f"{path}.{matrix}")] = Adapter(b, a, lora.scale, transposed)
-    return adapters

@@ -2,11 +2,16 @@
 
 import math
 import os
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ep_moe._utils.checks import check_range
+from ep_moe._utils.modules import plain_name
 from ep_moe._utils.rounding import cast_weight
 from ep_moe._utils.torch_compat import children_of
 from ep_moe.hf.experts import matrix_layout, use_our_kernels
@@ -17,23 +22,16 @@ from ep_moe.moe.lora import LoRA
 from ep_moe.moe.module_state import state_of
 from ep_moe.parallel.collectives import all_gather_object, fail_together, is_first
 from ep_moe.parallel.dtensor import fill_from
-from ep_moe.sharding.find import find_experts
-from ep_moe.sharding.split import forbid_save_pretrained
-from ep_moe.sharding.state import (
-    adapter_names,
-    check_can_load,
-    group_of,
-    logical_state,
-    plain_name,
-    whole_value,
-)
-from ep_moe.training.changes import changed_names, note_changed, watch_changes
-from ep_moe.training.fsdp.expert_shards import as_dtensor
-from ep_moe.training.stale_optimizers import refuse_optimizers_without
+from ep_moe.sharding.adapters import adapter_names
+from ep_moe.sharding.split import find_experts, forbid_save_pretrained
+from ep_moe.sharding.state import check_can_load, deepspeed_masters, full_value, group_of, logical_state
+from ep_moe.training.fsdp.parameters import as_dtensor
+from ep_moe.training.optimizer_checks import refuse_optimizers_without, register_once
 from ep_moe.training.tensor_files import read_tensors, write_tensors
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _FORMAT, _VERSION = "ep_moe adapter file", 2  # version 1 holds only adapters
+_changed = WeakIdKeyDictionary()  # parameters that were stepped or loaded since `add_lora`, even if frozen again
 
 
 def add_lora(model: _Model, rank: int, *, alpha: float | None = None) -> _Model:
@@ -52,7 +50,9 @@ def add_lora(model: _Model, rank: int, *, alpha: float | None = None) -> _Model:
         raise ValueError("the experts are already split: add adapters before shard_experts or deepspeed.initialize")
     note_origin(model)
     model.requires_grad_(False)
-    watch_changes(model)
+    register_once(register_optimizer_step_post_hook, _note_step)
+    for parameter in model.parameters():
+        _changed.pop(parameter, None)
     for module in found.values():
         use_our_kernels(module)
         module.lora = _adapter_for(module, rank, alpha)
@@ -70,9 +70,9 @@ def save_adapters(path: str | os.PathLike, model: nn.Module) -> None:
     if not (settings := adapter_settings(model)):
         raise ValueError(f"{type(model).__name__} has no adapters: call add_lora first")
     state, parameters = logical_state(model), {plain_name(name): p for name, p in model.named_parameters()}
-    changed = {*adapter_names(model), *changed_names(model)}.intersection(state)
+    changed = {*adapter_names(model), *_changed_names(model)}.intersection(state)
     for name in sorted(changed.union(*all_gather_object(changed, group))):
-        gathered = whole_value(state[name], parameters.get(name))
+        gathered = full_value(state[name], parameters.get(name))
         if is_first(group):
             tensors[name] = gathered.to("cpu", copy=True)
     with fail_together(group):
@@ -103,7 +103,7 @@ def load_adapters(path: str | os.PathLike, model: _Model) -> _Model:
     state = logical_state(model)
     for name, tensor in tensors.items():
         fill_from(state[name], cast_weight(name, tensor, state[name].dtype))
-    note_changed(parameter for name, parameter in model.named_parameters() if plain_name(name) in tensors)
+    _note_changed(parameter for name, parameter in model.named_parameters() if plain_name(name) in tensors)
     return model
 
 
@@ -131,3 +131,23 @@ def _adapter_for(module: Any, rank: int, alpha: float) -> LoRA:
     for name, parameter in list(lora.named_parameters()):
         setattr(lora, name, as_dtensor(parameter, mesh, device, by_expert=True))
     return lora
+
+
+def _changed_names(model: nn.Module) -> list[str]:
+    """What training may have changed. Buffers and selection biases change without an optimizer, so all count."""
+    biases = set(selection_biases(model).values())
+    parameters = [
+        name
+        for name, p in model.named_parameters()
+        if p.requires_grad or p in _changed or p in deepspeed_masters or p in biases
+    ]
+    return [plain_name(name) for name in (*parameters, *dict(model.named_buffers()))]
+
+
+def _note_step(optimizer: Optimizer, *unused: object) -> None:
+    _note_changed(p for group in optimizer.param_groups for p in group["params"] if p.grad is not None)
+
+
+def _note_changed(parameters: Iterable[Tensor]) -> None:
+    for parameter in parameters:
+        _changed[parameter] = None

@@ -19,9 +19,8 @@ from ep_moe.hf.experts import use_our_kernels
 from ep_moe.hf.routers import selection_biases, watch_routers
 from ep_moe.kernels.routing.counts import count_pairs
 from ep_moe.moe.module_state import ModuleState, own_state, routers_in, state_of, states_in, trackers_of
-from ep_moe.moe.passes import seen_in_graph
-from ep_moe.moe.tracker import Forward, Tracker, routed_before_graph
-from ep_moe.sharding.find import find_experts
+from ep_moe.moe.tracker import RouterCall, Tracker, routed_before_graph, seen_in_graph
+from ep_moe.sharding.split import find_experts
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -29,18 +28,18 @@ _Model = TypeVar("_Model", bound=nn.Module)
 def track_routing(model: _Model) -> _Model:
     """Let the functions here see the routers of a transformers model that is not parallelized. Returns the model."""
     watch_routers(model)
-    watched(model)
+    require_trackers(model)
     return model
 
 
 def aux_loss(model: nn.Module) -> Tensor:
     """The balance loss of this rank's last forward pass, as a mean over layers. It is 1 at perfect balance.
 
-    In a layer it is E times the sum over experts of (share of the choices) · (mean probability), without padding.
+    In a layer it is E times the sum over experts of (fraction of the pairs) · (mean probability), without padding.
     A layer that ran twice counts as two.
     """
 
-    def balance(tracker: Tracker, call: Forward, logits: Tensor) -> Tensor:
+    def balance(tracker: Tracker, call: RouterCall, logits: Tensor) -> Tensor:
         counts = count_pairs(call.ids, call.padding, logits.shape[1])
         return (probabilities(tracker, logits) * counts).sum(1) * logits.shape[1] / counts.sum().clamp(min=1)
 
@@ -74,7 +73,7 @@ def expert_load(model: nn.Module) -> Tensor:
 
 
 def dropped_tokens(model: nn.Module) -> Tensor:
-    """int64 [layers]: the choices in `expert_load` that found their expert full. Every rank calls it."""
+    """int64 [layers]: the pairs in `expert_load` that found their expert full. Every rank calls it."""
     return _counts(model)[:, -1]
 
 
@@ -91,7 +90,7 @@ def update_balance(model: nn.Module, rate: float = 1e-3) -> None:
     """
     if not 0 <= rate < math.inf:
         raise ValueError(f"rate is {rate}, expected a finite number of at least 0")
-    trackers = watched(model)
+    trackers = require_trackers(model)
     biases = {state_of(router).tracker: bias for router, bias in selection_biases(model).items()}
     if not biases:
         raise ValueError(
@@ -109,13 +108,13 @@ def set_capacity(model: _Model, factor: float | None) -> _Model:
     if factor is not None and not 0 < factor < math.inf:
         raise ValueError(f"factor is {factor}, expected a positive number or None")
     for module in find_experts(model).values():
-        use_our_kernels(module)  # they skip an id of -1
-    for tracker in watched(track_routing(model)):
+        use_our_kernels(module)  # which skip the id -1 of a dropped pair
+    for tracker in require_trackers(track_routing(model)):
         tracker.capacity_factor = factor
     return model
 
 
-def watched(model: nn.Module) -> list[Tracker]:
+def require_trackers(model: nn.Module) -> list[Tracker]:
     if trackers := trackers_of(model):
         return trackers
     raise ValueError(
@@ -190,9 +189,9 @@ class _Zero(torch.autograd.Function):
         return (None,) * len(ctx.needs_input_grad)
 
 
-def _last_pass(model: nn.Module) -> list[tuple[Tracker, Forward]]:
+def _last_pass(model: nn.Module) -> list[tuple[Tracker, RouterCall]]:
     """The routers' calls in the last call of `model`, or if it is not called itself, of the outermost modules in it."""
-    trackers = watched(model)
+    trackers = require_trackers(model)
     if torch.compiler.is_compiling() and not routed_before_graph():
         here = [tracker for tracker in trackers if seen_in_graph(tracker.counts, False)]
         if here and not any(tracker.calls or tracker.traced for tracker in trackers if tracker not in here):
@@ -201,7 +200,7 @@ def _last_pass(model: nn.Module) -> list[tuple[Tracker, Forward]]:
 
 
 @torch.compiler.disable
-def _latest(model: nn.Module, trackers: list[Tracker]) -> list[tuple[Tracker, Forward]]:
+def _latest(model: nn.Module, trackers: list[Tracker]) -> list[tuple[Tracker, RouterCall]]:
     Tracker.collect_traced()
     calls = [(tracker, call) for tracker in trackers for call in tracker.calls]
     if not calls:
@@ -213,11 +212,11 @@ def _latest(model: nn.Module, trackers: list[Tracker]) -> list[tuple[Tracker, Fo
 
 
 def _mean_over_tokens(
-    model: nn.Module, calls: list[tuple[Tracker, Forward]], by_token: Callable[[Tracker, Forward, Tensor], Tensor]
+    model: nn.Module, calls: list[tuple[Tracker, RouterCall]], by_token: Callable[[Tracker, RouterCall, Tensor], Tensor]
 ) -> Tensor:
     losses = []
     for tracker, call in calls:
-        if call.cut_off and torch.is_grad_enabled():
+        if call.lacks_graph and torch.is_grad_enabled():
             raise RuntimeError(
                 "the router ran without a graph, as it does under reentrant checkpointing, so this loss would have no "
                 "gradient: pass use_reentrant=False"
@@ -226,15 +225,15 @@ def _mean_over_tokens(
         if call.padding is None:
             losses.append(by_token(tracker, call, logits).sum() / max(len(logits), 1))
         else:
-            terms = by_token(tracker, call, logits.masked_fill(call.padding, 0)).masked_fill(call.padding[:, 0], 0)
-            losses.append(terms.sum() / (~call.padding).sum().clamp(min=1))
+            by_row = by_token(tracker, call, logits.masked_fill(call.padding, 0)).masked_fill(call.padding[:, 0], 0)
+            losses.append(by_row.sum() / (~call.padding).sum().clamp(min=1))
     mean = torch.stack([loss.to(losses[0].device) for loss in losses]).mean()
     return sum((state.anchor.zero for state in states_in(model) if state.anchor is not None), mean)
 
 
 def _counts(model: nn.Module) -> Tensor:
     """[layers, E + 1] over all ranks. Layers with fewer experts are filled with zeros before the last column."""
-    trackers = watched(model)
+    trackers = require_trackers(model)
     most = max(tracker.num_experts for tracker in trackers)
     rows = [(tracker.counts.to(trackers[0].counts.device), most - tracker.num_experts) for tracker in trackers]
     counts = torch.stack([torch.cat([F.pad(row[:-1], (0, gap)), row[-1:]]) if gap else row for row, gap in rows])

@@ -13,22 +13,21 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from ep_moe.hf.documents import guard_packed_rows
 from ep_moe.hf.origin import note_origin
-from ep_moe.hf.packed_rows import guard_packed_rows
 from ep_moe.hf.routers import selection_biases, watch_routers
 from ep_moe.moe.module_state import own_state, routers_in
-from ep_moe.parallel import Dispatcher, init_distributed
+from ep_moe.parallel import init_distributed
 from ep_moe.parallel.collectives import check_same, fail_together, world_group
 from ep_moe.parallel.cpu_group import cpu_group
 from ep_moe.parallel.devices import device_for
 from ep_moe.parallel.dtensor import copy_from_first, local_tensor
 from ep_moe.parallel.meshes import Meshes, build_meshes
-from ep_moe.sharding.split import check_even, check_untied, forbid_save_pretrained, plan_splits
+from ep_moe.sharding.split import check_untied, forbid_save_pretrained, plan_even_splits
 from ep_moe.training.balance import anchor_losses_to_output
-from ep_moe.training.fsdp.expert_shards import distribute_experts
-from ep_moe.training.fsdp.hooks import Passes
-from ep_moe.training.fsdp.replicated import Place, replicate
-from ep_moe.training.stale_optimizers import refuse_optimizers_of
+from ep_moe.training.fsdp.hooks import FsdpHooks
+from ep_moe.training.fsdp.parameters import ParameterRef, distribute_experts, replicate
+from ep_moe.training.optimizer_checks import watch_optimizers
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -50,22 +49,15 @@ def parallelize(
     three dimensions they are those along "ep", or along the last one. `max_tokens` and `micro_batches` are those of
     `Dispatcher`.
     """
-    with torch.device("cpu"):  # the caller may be building on the meta device, where ranks cannot talk
-        _parallelize(model, build_meshes(_device_type(model), ep_size, mesh), mp_policy, max_tokens, micro_batches)
+    with torch.device("cpu"):  # the caller may be building on the meta device, where collectives do not work
+        meshes = build_meshes(_device_type(model), ep_size, mesh)
+        _parallelize(model, meshes, mp_policy, max_tokens=max_tokens, micro_batches=micro_batches)
     return model
 
 
-def _parallelize(
-    model: nn.Module, meshes: Meshes, mp_policy: MixedPrecisionPolicy | None, max_tokens: int | None, micro_batches: int
-) -> None:
-    ep_group = meshes.experts.get_group("ep")
-
-    def dispatcher_for(num_experts: int) -> Dispatcher:
-        check_even(num_experts, ep_group.size())
-        return Dispatcher(num_experts, ep_group, max_tokens=max_tokens, micro_batches=micro_batches)
-
+def _parallelize(model: nn.Module, meshes: Meshes, mp_policy: MixedPrecisionPolicy | None, **options: Any) -> None:
     with fail_together(meshes.group):
-        splits = plan_splits(model, dispatcher_for)
+        splits = plan_even_splits(model, meshes.experts.get_group("ep"), **options)
         check_untied(model, splits)
         _check(model, mp_policy)
     layout = [(name, list(p.shape), p.dtype, p.requires_grad) for name, p in model.named_parameters()]
@@ -74,30 +66,29 @@ def _parallelize(
     policy = mp_policy or MixedPrecisionPolicy()
     originals = list(model.parameters())
     for tracker in watch_routers(model):
-        tracker.group, tracker.eager = meshes.group, True
-        tracker.move_to(meshes.device)
+        tracker.train_across(meshes.group, meshes.device)
     biases = list(selection_biases(model).values())
     copy_from_first(dict.fromkeys([*model.buffers(), *biases]), meshes.device, meshes.group)
     note_origin(model)
     for split in splits:
         distribute_experts(split, meshes, policy)
-    apart = {parameter for split in splits for parameter in split.module.parameters()}.union(biases)
+    ignored = {parameter for split in splits for parameter in split.module.parameters()}.union(biases)
     roots, experts = _roots(model), {split.module for split in splits}
-    replicated: list[Place] = []
+    replicated: list[ParameterRef] = []
     for root in roots:
         for block in _blocks(root, experts):
-            replicated += _shard_dense(block, meshes, replace(policy, output_dtype=None), apart)
+            replicated += _shard_dense(block, meshes, replace(policy, output_dtype=None), ignored)
         if not isinstance(root, FSDPModule):
-            replicated += _shard_dense(root, meshes, policy, apart)
+            replicated += _shard_dense(root, meshes, policy, ignored)
         anchor_losses_to_output(root)
-    host = cpu_group(meshes.group)
-    Passes(model, roots, experts, replicated, meshes, host)
-    guard_packed_rows(model, host)
+    cpus = cpu_group(meshes.group)
+    FsdpHooks(model, roots, experts, replicated, meshes, cpus)
+    guard_packed_rows(model, cpus)
     if meshes.dense.ndim > 1:
         shards = [local_tensor(parameter) for parameter in model.parameters()]
         copy_from_first(shards, meshes.device, meshes.dense.get_group("replicate"))
     kept = set(model.parameters())
-    refuse_optimizers_of([parameter for parameter in originals if parameter not in kept])
+    watch_optimizers(model, cpus, [parameter for parameter in originals if parameter not in kept])
     forbid_save_pretrained(model)
     own_state(model).group, own_state(model).device = meshes.group, meshes.device
 
@@ -151,24 +142,24 @@ def _blocks(model: nn.Module, experts: set[nn.Module]) -> list[nn.Module]:
     return list(search(model))
 
 
-def _shard_dense(module: Any, meshes: Meshes, policy: MixedPrecisionPolicy, apart: set[Any]) -> list[Place]:
-    """Returns the places of the parameters that FSDP2 cannot take, and adds those to `apart`."""
+def _shard_dense(module: Any, meshes: Meshes, policy: MixedPrecisionPolicy, ignored: set[Any]) -> list[ParameterRef]:
+    """Apply FSDP2. What it cannot take is replicated instead, added to `ignored`, and returned."""
 
-    def waiting(module: nn.Module) -> list[Tensor]:
-        return [p for p in module.parameters() if not isinstance(p, DTensor) and p not in apart]
+    def unsharded(module: nn.Module) -> list[Tensor]:
+        return [p for p in module.parameters() if not isinstance(p, DTensor) and p not in ignored]
 
     # FSDP2 reduces one dtype in a unit, and some families keep a few parameters in fp32.
-    dtype = max((p for p in waiting(module) if p.requires_grad), key=Tensor.numel, default=torch.empty(0)).dtype
-    places = []
+    dtype = max((p for p in unsharded(module) if p.requires_grad), key=Tensor.numel, default=torch.empty(0)).dtype
+    refs = []
     for child in _always_called(module):
-        if (dtypes := {p.dtype for p in waiting(child) if p.requires_grad}) and dtype not in dtypes:
-            places += _shard_dense(child, meshes, replace(policy, output_dtype=None, cast_forward_inputs=False), apart)
-    odd = {p for p in waiting(module) if p.ndim == 0 or (p.requires_grad and p.dtype != dtype)}
-    places += replicate(module, odd, meshes, policy.param_dtype)
-    apart.update(getattr(*place) for place in places)
+        if (dtypes := {p.dtype for p in unsharded(child) if p.requires_grad}) and dtype not in dtypes:
+            refs += _shard_dense(child, meshes, replace(policy, output_dtype=None, cast_forward_inputs=False), ignored)
+    unfit = {p for p in unsharded(module) if p.ndim == 0 or (p.requires_grad and p.dtype != dtype)}
+    refs += replicate(module, unfit, meshes, policy.param_dtype)
+    ignored.update(getattr(*ref) for ref in refs)
     # The root too gives up its gathered weights, which would go stale if an evaluation came before the optimizer step.
-    fully_shard(module, mesh=meshes.dense, mp_policy=policy, reshard_after_forward=True, ignored_params=apart)
-    return places
+    fully_shard(module, mesh=meshes.dense, mp_policy=policy, reshard_after_forward=True, ignored_params=ignored)
+    return refs
 
 
 def _always_called(module: Any) -> list[nn.Module]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ep_moe.moe.tracker import Tracker
-from ep_moe.training.balance import track_routing, watched
+from ep_moe.training.balance import require_trackers, track_routing
 from ep_moe.training.tensor_files import read_tensors, write_tensors
 
 _FORMAT, _VERSION = "ep_moe routing record", 1
@@ -97,7 +97,7 @@ class _Cursor:
 
 
 def _free_trackers(model: nn.Module, use: str) -> list[Tracker]:
-    trackers = watched(track_routing(model))
+    trackers = require_trackers(track_routing(model))
     if any(getattr(tracker, use) is not None for tracker in trackers):
         raise RuntimeError(f"the model is already inside {use}_routing")
     return trackers

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ep_moe.parallel import Dispatcher
-from ep_moe.sharding.inference import keep_shares
+from ep_moe.sharding.inference import keep_local_experts
 from ep_moe.sharding.split import plan_splits
 
 MAX_TOKENS = 300 if torch.cuda.is_available() else 6  # the interpreter runs a program for each row
@@ -19,5 +19,5 @@ WORLDS = [2, pytest.param(4, marks=pytest.mark.slow_on_cpu)]
 
 def split_for_training(model, transport, **options):
     """With no FSDP, so an expert's gradient is that of the sum of the ranks' losses."""
-    keep_shares(plan_splits(model, lambda experts: Dispatcher(experts, **TRANSPORTS[transport] | options)))
+    keep_local_experts(plan_splits(model, lambda experts: Dispatcher(experts, **TRANSPORTS[transport] | options)))
     return model

@@ -209,9 +209,9 @@ def test_capacity_in_a_transformers_model_that_recomputes(options):
 def test_a_model_can_be_copied_after_a_forward_pass():
     model = ep_moe.track_routing(tiny_model("granitemoe").train())
     model(batch(0))
-    twin = copy.deepcopy(model)
-    twin(batch(0), torch.tensor([[1, 0, 0, 0, 0]] * 2))
-    assert (expert_load(model).sum(), expert_load(twin).sum()) == (60, 72)
+    copied = copy.deepcopy(model)
+    copied(batch(0), torch.tensor([[1, 0, 0, 0, 0]] * 2))
+    assert (expert_load(model).sum(), expert_load(copied).sum()) == (60, 72)
 
 
 @pytest.mark.parametrize(

@@ -23,8 +23,7 @@ from ep_moe.models.settings import longest_sequence
 from ep_moe.parallel.collectives import check_same, world_group
 from ep_moe.parallel.digests import digest_of, file_digests
 from ep_moe.parallel.meshes import check_ep_size
-from ep_moe.sharding.find import find_experts
-from ep_moe.sharding.split import check_even
+from ep_moe.sharding.split import check_even, find_experts
 from ep_moe.trainer.data.checksum_v1 import checksum_v1
 from ep_moe.trainer.data.corpus import Corpus, open_corpus
 from ep_moe.trainer.data.encoding import Encoder

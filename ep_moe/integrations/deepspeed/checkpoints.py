@@ -1,4 +1,4 @@
-"""Gives a DeepSpeed engine's own checkpoints checksums, whole saves, and a load that runs nothing.
+"""Gives a DeepSpeed engine's own checkpoints checksums, atomic saves, and loads that unpickle no code.
 
 The layout stays DeepSpeed's: a folder for each tag, and `latest`. A save goes to a draft inside the tag's folder, and
 is moved up once its checksums are written. If a kill cuts the moving short, the next save or load finishes it.
@@ -33,6 +33,8 @@ def guard_checkpoints(engine: Any) -> None:
     engine._copy_recovery_script = lambda folder: None  # that script would rebuild a model with one rank's experts
     engine.save_checkpoint = functools.partial(_save, engine, engine.save_checkpoint)
     engine.load_checkpoint = functools.partial(_load, engine.load_checkpoint)
+    engine.load_module_state_dict = functools.partial(_load_without_frozen_copies, engine.load_module_state_dict)
+    engine.save_16bit_model = _refuse_to_save
 
 
 def latest_tag(path: Path) -> str | None:
@@ -106,7 +108,7 @@ class _Writer:
 
 
 def _publish(folder: Path) -> None:
-    """The checksums go last, so a draft that has them is whole, together with what has left it."""
+    """The checksums go last, so a draft that still has them is complete, if its moved files are counted."""
     if (folder / _DRAFT / CHECKSUMS).exists():
         for file in sorted((folder / _DRAFT).iterdir(), key=lambda file: file.name == CHECKSUMS):
             file.replace(folder / file.name)
@@ -124,6 +126,17 @@ def _load(load: Any, load_dir: str | os.PathLike, tag: object = None, *args: Any
     if tag is not None:  # with none, DeepSpeed's answer tells the caller to start afresh
         _check(Path(load_dir, tag))
     return load(str(load_dir), tag, *args, **kwargs)
+
+
+def _load_without_frozen_copies(load: Any, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+    """ZeRO-2 saves rank 0's frozen parameters a second time, and would put its experts on every rank."""
+    load(checkpoint | {"frozen_param_fragments": None}, *args, **kwargs)
+
+
+def _refuse_to_save(*args: object, **kwargs: object) -> None:
+    raise RuntimeError(
+        "save_16bit_model would hold only rank 0's experts: call ep_moe.export_pretrained(engine, folder) on every rank"
+    )
 
 
 def _check(folder: Path) -> None:

@@ -21,19 +21,19 @@ _RULE = "ZeRO 1 and 2 need every rank to use the same parameters in one order, u
 
 
 class GradientGuard:
-    """Lives in the hooks of `model`."""
+    """Registers itself in the hooks of `model`, which keep it alive."""
 
-    def __init__(self, model: nn.Module, experts: set[nn.Module], stage: int, host: CpuGroup) -> None:
+    def __init__(self, model: nn.Module, experts: set[nn.Module], stage: int, cpus: CpuGroup) -> None:
         self._names = {parameter: name for name, parameter in model.named_parameters() if parameter.requires_grad}
-        self._stage, self._host = stage, host
+        self._stage, self._cpus = stage, cpus
         self._compared: set[int] = set()  # autograd's tasks; reentrant checkpointing starts one for each layer
-        self._nodes: list[Any] = []  # that accumulate each parameter's gradient
+        self._nodes: list[Any] = []  # the autograd nodes that accumulate each parameter's gradient
         self._order: list[str] = []
         model.register_forward_pre_hook(self._check_trained)
-        if stage == 2 and not host.alone:
+        if stage == 2 and not cpus.alone:
             for parameter, name in self._names.items():
                 parameter.register_post_accumulate_grad_hook(functools.partial(_note, self._order, name))
-        if stage and not host.alone:
+        if stage and not cpus.alone:
             for module in model.modules():
                 if not experts.isdisjoint(module.modules()):
                     module.register_forward_hook(self._hook_outputs)
@@ -56,7 +56,7 @@ class GradientGuard:
 
     @torch.compiler.disable
     def _hook_outputs(self, module: nn.Module, args: tuple, output: Any) -> None:
-        compare = weakref.WeakMethod(self._compare)  # the model holds its last graph
+        compare = weakref.WeakMethod(self._compare)  # the model holds its last graph, which must not hold the model
         for leaf in leaves(output) if self._names else ():
             if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
                 leaf.register_hook(lambda _: method() if (method := compare()) else None)
@@ -70,14 +70,14 @@ class GradientGuard:
             used = list(map(backward_reaches, self._nodes))
         except RuntimeError:  # under `torch.autograd.grad`, of whose gradients DeepSpeed sees nothing
             return
-        self._host.check_same({_RULE: list(itertools.compress(self._names.values(), used))})
+        self._cpus.check_same({_RULE: list(itertools.compress(self._names.values(), used))})
         if self._stage == 2:
             after_backward(self._compare_order)
 
     def _compare_order(self) -> None:
         order = self._order.copy()
         self._order.clear()
-        self._host.check_same({_RULE: order})
+        self._cpus.check_same({_RULE: order})
 
 
 def _note(order: list[str], name: str, parameter: Tensor) -> None:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ep_moe.sharding.state import deepspeed_experts, plain_name
+from ep_moe._utils.modules import plain_name
+from ep_moe.sharding.state import deepspeed_experts
 
 PREFIX = "optimizer/"
 

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ep_moe._utils.modules import plain_name
 from ep_moe.hf.files import check_shapes
 from ep_moe.hf.routers import selection_biases
 from ep_moe.moe.module_state import training_group
 from ep_moe.parallel.collectives import all_gather_object, fail_together, is_first
-from ep_moe.sharding.state import check_can_load, group_of, logical_state, plain_name
+from ep_moe.sharding.state import check_can_load, group_of, logical_state
 from ep_moe.training.adapters import adapter_settings
 from ep_moe.training.balance import reset_load
 from ep_moe.training.checkpoint.checksums import CHECKSUMS, check_archive, check_checksums, write_checksums

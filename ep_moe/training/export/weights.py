@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ep_moe._utils.modules import layer_of
+from ep_moe._utils.modules import layer_of, plain_name
 from ep_moe._utils.rounding import Update, cast_weight
 from ep_moe.hf.compat import dtype_plan, ignored_on_save
 from ep_moe.hf.peft import family_names, merges_by_weight
-from ep_moe.sharding.state import Adapter, adapter_names, adapters_by_matrix, logical_state, plain_name, whole_value
+from ep_moe.sharding.adapters import Adapter, adapter_names, adapters_by_matrix
+from ep_moe.sharding.state import full_value, logical_state
 
 
 class Weights:
@@ -55,7 +56,7 @@ class Weights:
 
     def gather(self, name: str) -> tuple[Tensor, list[Update]]:
         """The full tensor, and the adapters' updates to merge into it. Every rank calls it."""
-        tensor = whole_value(self._state[name], self._parameters.get(name))
+        tensor = full_value(self._state[name], self._parameters.get(name))
         return tensor, [merge(self._fetch) for merge in self._merges.get(name, ())]
 
     def finish(self, name: str, tensor: Tensor, updates: list[Update]) -> Tensor:
@@ -78,7 +79,7 @@ class Weights:
         return {name: tensor.contiguous() for name, tensor in revert_weight_conversion(self._model, layer).items()}
 
     def _fetch(self, parameter: Tensor) -> Tensor:
-        return whole_value(self._entries[parameter], parameter)
+        return full_value(self._entries[parameter], parameter)
 
 
 def _merge(adapter: Adapter, fetch: Any) -> Update:

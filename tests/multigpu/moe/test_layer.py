@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 from ep_moe.parallel import Dispatcher
-from ep_moe.sharding.inference import keep_shares
+from ep_moe.sharding.inference import keep_local_experts
 from ep_moe.sharding.split import plan_splits
 from tests.moe.layers import expected_of, random_tokens, results_of, small_moe
 from tests.oracles import assert_all_near, assert_near, experts_loop
@@ -22,7 +22,7 @@ def _split_layer(device, dtype=torch.float32, *, favourites=None, **options):
     layers = [small_moe(device, dtype, selection_bias=True, **options) for _ in range(2)]
     for layer in layers:
         layer.router.bias[favourites or []] = 10
-    keep_shares(plan_splits(layers[1], Dispatcher))
+    keep_local_experts(plan_splits(layers[1], Dispatcher))
     return layers
 
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ep_moe.integrations.deepspeed import _start
+from ep_moe.integrations.deepspeed.zero import _start_deepspeed
 from ep_moe.parallel import init_distributed
 from ep_moe.parallel.collectives import all_gather_object
 from tests.cli.commands import ROOT, finish, start
@@ -102,7 +102,7 @@ def _card_that_deepspeed_gets():
         init_distributed=lambda *args, **options: None,
         comm=SimpleNamespace(comm=SimpleNamespace(cdb=SimpleNamespace())),
     )
-    _start()
+    _start_deepspeed()
     return int(os.environ["LOCAL_RANK"])
 
 

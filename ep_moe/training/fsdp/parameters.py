@@ -1,0 +1,151 @@
+"""The parameters that FSDP2 does not handle alone: DTensors of their full shape, and plain tensors during forward.
+
+Experts are split over the `ep` ranks. An expert's local gradient sums over the tokens of every rank that sends to it,
+so it is divided by their number. FSDP2 then only takes its usual mean over the ranks that shard that expert: its own
+divide factor is right for some meshes and silently wrong for others. With one such rank FSDP2 would just copy the
+weights back and forth, and is left out.
+
+What FSDP2 cannot take is replicated on all ranks: a scalar, and a parameter whose dtype differs from its layer's.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from ep_moe._utils.modules import owner_of
+from ep_moe._utils.torch_compat import own_tensors
+from ep_moe.moe.module_state import own_state
+from ep_moe.parallel.meshes import Meshes
+from ep_moe.sharding.split import Split, attach_dispatcher
+
+ParameterRef = tuple[nn.Module, str]  # the module that holds a parameter, and its name there
+
+
+def distribute_experts(split: Split, meshes: Meshes, policy: MixedPrecisionPolicy) -> None:
+    module, names, dispatcher = split
+    mesh, held = meshes.experts, len(dispatcher.local_experts)
+    shards = mesh["shard"].size()
+    sharded = set()
+    for name, parameter in list(module.named_parameters()):
+        divides = held % shards == 0 or (parameter.ndim > 1 and parameter.shape[1] % shards == 0)
+        # Adapters are small, and may be added when FSDP2 is already running. They stay whole in either case.
+        by_fsdp = shards > 1 and divides and name in names and not name.startswith("lora.")
+        distributed = as_dtensor(parameter, mesh["ep"] if by_fsdp else mesh, meshes.device, by_expert=name in names)
+        setattr(*owner_of(module, name), distributed)
+        if by_fsdp:
+            sharded.add(distributed)
+    attach_dispatcher(module, dispatcher)
+    own_state(module).expert_mesh = mesh
+    module.forward = functools.partial(_forward_on_local, module, module.forward, policy.param_dtype)
+    if sharded:
+        fully_shard(
+            module,
+            mesh=mesh[tuple(mesh.mesh_dim_names or ())[:-1]],
+            shard_placement_fn=lambda _: Shard(0 if held % shards == 0 else 1),
+            mp_policy=replace(policy, cast_forward_inputs=False, output_dtype=None),  # routing weights stay fp32
+            reshard_after_forward=True,
+            ignored_params=set(module.parameters()) - sharded,
+        )
+
+
+def replicate(layer: nn.Module, parameters: set[Any], meshes: Meshes, dtype: torch.dtype | None) -> list[ParameterRef]:
+    """Make these parameters of `layer` DTensors, like the rest. They are plain tensors of `dtype` while it runs."""
+    refs = [ref for ref in _parameter_refs(layer) if getattr(*ref) in parameters]
+    distribute = functools.cache(lambda parameter: as_dtensor(parameter, meshes.dense, meshes.device, by_expert=False))
+    by_module = defaultdict(list)
+    for owner, name in refs:
+        setattr(owner, name, distribute(getattr(owner, name)))
+        for module in {layer, owner}:  # the owner may be recomputed alone
+            by_module[module].append((owner, name))
+    for module, own in by_module.items():
+        local = _LocalParameters(own, functools.partial(_local_replica, dtype))
+        module.register_forward_pre_hook(local.begin)
+        module.register_forward_hook(local.end, always_call=True)
+    return refs
+
+
+def as_dtensor(parameter: Tensor, mesh: DeviceMesh, device: torch.device, *, by_expert: bool) -> nn.Parameter:
+    """Split along the mesh's last dimension if `by_expert`. Copies along the others start as the first rank's."""
+    placements = [*[Replicate()] * (mesh.ndim - 1), Shard(0) if by_expert else Replicate()]
+    part = parameter.detach()
+    if by_expert:
+        part = part.chunk(mesh.shape[-1])[mesh.get_local_rank(mesh.ndim - 1)]
+    if not part.is_meta:  # a copy, so that the other experts' memory is freed
+        part = part.to(device, memory_format=torch.contiguous_format, copy=part.shape != parameter.shape)
+        for group in _replica_groups(mesh, placements):
+            dist.broadcast(part, group=group, group_src=0)
+    return nn.Parameter(DTensor.from_local(part, mesh, placements), parameter.requires_grad)
+
+
+def _replica_groups(mesh: DeviceMesh, placements: Any) -> list[dist.ProcessGroup]:
+    return [mesh.get_group(axis) for axis, how in enumerate(placements) if how.is_replicate() and mesh.size(axis) > 1]
+
+
+class _LocalParameters:
+    """From `begin` to `end`, the modules hold `to_local(parameter)` in place of each of these that is a DTensor."""
+
+    def __init__(self, refs: list[ParameterRef], to_local: Callable[[DTensor], Tensor]) -> None:
+        self._refs, self._to_local = refs, to_local
+        self._swapped: list[tuple[dict[str, Any], str, DTensor]] = []
+
+    @torch.compiler.disable
+    def begin(self, *unused: object) -> None:
+        for owner, name in self._refs:
+            table, _ = own_tensors(owner)  # `setattr` would refuse a plain tensor
+            if isinstance(parameter := table[name], DTensor):
+                self._swapped.append((table, name, parameter))
+                table[name] = self._to_local(parameter)
+
+    @torch.compiler.disable
+    def end(self, *unused: object) -> None:
+        while self._swapped:
+            table, name, parameter = self._swapped.pop()
+            table[name] = parameter
+
+
+def _parameter_refs(module: nn.Module) -> list[ParameterRef]:
+    return [(owner, name) for owner in module.modules() for name in own_tensors(owner)[0]]
+
+
+@torch.compiler.disable  # the dispatch breaks the graph in any case, and leaves nothing to fuse
+def _forward_on_local(
+    module: nn.Module, forward: Callable[..., Tensor], dtype: torch.dtype | None, *args: Any, **kwargs: Any
+) -> Tensor:
+    local = _LocalParameters(_parameter_refs(module), functools.partial(_local_expert, dtype))
+    try:
+        local.begin()
+        if dtype is not None and args and isinstance(args[0], Tensor) and args[0].is_floating_point():
+            args = (args[0].to(dtype), *args[1:])
+        return forward(*args, **kwargs)
+    finally:
+        local.end()
+
+
+def _local_expert(dtype: torch.dtype | None, parameter: DTensor) -> Tensor:
+    local, mesh = parameter.to_local(), parameter.device_mesh
+    if torch.is_grad_enabled() and local.requires_grad and mesh.size() > 1:
+        replica_groups = _replica_groups(mesh, parameter.placements)
+        local.register_hook(functools.partial(_average_gradient, mesh.size(), replica_groups))
+    return local.to(dtype or local.dtype)
+
+
+def _local_replica(dtype: torch.dtype | None, parameter: DTensor) -> Tensor:
+    return parameter.to_local().to(dtype if dtype and parameter.is_floating_point() else parameter.dtype)
+
+
+def _average_gradient(ranks: int, replica_groups: list[dist.ProcessGroup], grad: Tensor | None) -> Tensor | None:
+    if grad is None:
+        return None
+    grad = (grad / ranks).contiguous()
+    for group in replica_groups:
+        dist.all_reduce(grad, group=group)
+    return grad
