@@ -16,7 +16,7 @@ from ep_moe._utils.tensors import needs_grad, widen
 from ep_moe.attention.cache import LatentCache
 from ep_moe.attention.metadata import BatchMetadata, DecodeMetadata, PrefillMetadata
 from ep_moe.attention.rope import Rope, check_rope, magnitude, score_gain, turns_per_position
-from ep_moe.attention.sublayers import normalized, plain_sublayer
+from ep_moe.attention.sublayers import plain_sublayer
 from ep_moe.kernels import merge_attention, mla_decode
 from ep_moe.kernels.attention.limits import MAX_HEAD_DIM, MAX_RANK
 from ep_moe.kernels.attention.mla.prefill import mla_prefill
@@ -91,7 +91,9 @@ class MLA(nn.Module):
 
         q = self._queries(x)
         latents, k_rope = self.kv_a_proj_with_mqa(x).tensor_split([self.kv_lora_rank], 2)
-        k_nope, values = self._expand(normalized(self.kv_a_layernorm, latents)).tensor_split([self.qk_nope_head_dim], 3)
+        k_nope, values = self._expand(_normalized(self.kv_a_layernorm, latents)).tensor_split(
+            [self.qk_nope_head_dim], 3
+        )
         k_rope = k_rope[:, :, None]
         if self.rope is not None and self.qk_rope_head_dim:
             turns = turns_per_position(self.rope, self.qk_rope_head_dim, x.device)
@@ -165,12 +167,11 @@ class MLA(nn.Module):
         cache._store(kv, metadata.slot_mapping, metadata.input_positions, norm.weight, self.rope, eps, q_rope)
 
     def _queries(self, x: Tensor) -> Tensor:
-        q = (
-            self.q_proj(x)
-            if self.q_lora_rank is None
-            else self.q_b_proj(normalized(self.q_a_layernorm, self.q_a_proj(x)))
-        )
+        q = self.q_proj(x) if self.q_lora_rank is None else self.q_b_proj(self._query_latents(x))
         return q.unflatten(-1, (self.num_heads, self.qk_nope_head_dim + self.qk_rope_head_dim))
+
+    def _query_latents(self, x: Tensor) -> Tensor:
+        return _normalized(self.q_a_layernorm, self.q_a_proj(x))
 
     def _expand(self, latents: Tensor) -> Tensor:
         return self.kv_b_proj(latents).unflatten(-1, (self.num_heads, self.qk_nope_head_dim + self.v_head_dim))
@@ -226,3 +227,7 @@ def _attend_prefills(
         for chunk_slots, key_starts in zip(context._slots.split(context.seq_tot), context.cu_seq_lens, strict=True):
             out, lse = merge_attention(out, lse, *attend(chunk_slots, key_starts))
     return out.to(q.dtype)
+
+
+def _normalized(norm: nn.RMSNorm, x: Tensor) -> Tensor:
+    return norm(x.to(norm.weight.dtype))  # the dtypes differ under autocast

@@ -14,7 +14,7 @@ from ep_moe.attention.cache import IndexedCache, LatentCache
 from ep_moe.attention.metadata import BatchMetadata
 from ep_moe.attention.mla import MLA
 from ep_moe.attention.rope import Rope, check_rope, rope_arguments
-from ep_moe.attention.sublayers import normalized, plain_sublayer
+from ep_moe.attention.sublayers import plain_sublayer
 from ep_moe.kernels.attention.indexer.operators import MAX_HEADS, MAX_POOL, check_contiguous
 from ep_moe.kernels.attention.indexer.pools import store_pools
 from ep_moe.kernels.attention.indexer.search import Contexts, search
@@ -151,7 +151,7 @@ class SparseMLA(MLA):
         """
         self._check_step(x, cache, metadata)
         w_uk_t, w_uv = self.absorbed_weights()
-        cq = normalized(self.q_a_layernorm, self.q_a_proj(x))
+        cq = self._query_latents(x)
         if self.indexer is not None:
             selection = self.indexer.step(x, cq, cache, metadata)  # type: ignore[arg-type]
         elif selection is None:

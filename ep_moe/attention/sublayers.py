@@ -1,14 +1,10 @@
-"""How the attention layers use the modules inside them, which users may have replaced."""
+"""Users may replace or hook the modules inside an attention layer, whose kernels read some weights directly."""
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from ep_moe._utils.torch_compat import has_forward_hooks
-
-
-def normalized(norm: nn.RMSNorm, x: Tensor) -> Tensor:
-    return norm(x.to(norm.weight.dtype))  # the dtypes differ under autocast
 
 
 def plain_sublayer(layer: nn.Module, name: str, kind: type[nn.Module]) -> Any:

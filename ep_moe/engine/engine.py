@@ -124,15 +124,15 @@ class Engine:
 
     def _steps(self, prompts: Prompts, params: Params) -> Generator[Progress, None, None]:
         """An item for each step, on all ranks at once, so the caller may run collectives in between."""
-        return _primed(self._run(prompts, params))
-
-    def _run(self, prompts: Prompts, params: Params) -> Generator[Progress, None, None]:
         self._check_idle()
         with fail_together(self._group):
             if self._mixed_weights:
                 raise RuntimeError("the last update_weights failed after it had changed some weights: repeat it")
             requests = requests_of(prompts, params, self._vocabulary, self.max_seq_len)
-        ranks = self._ranks = self._ranks or _Ranks(self._group, self._model.device)
+        self._ranks = self._ranks or _Ranks(self._group, self._model.device)
+        return _primed(self._run(requests, self._ranks))
+
+    def _run(self, requests: list[Request], ranks: "_Ranks") -> Generator[Progress, None, None]:
         self._refusal = "a stream is still open: read it to its end, or close it"
         try:
             self._scheduler.add(requests)
@@ -236,6 +236,6 @@ def _tokens(steps: Generator[Progress, None, None], vocabulary: Vocabulary) -> G
 
 
 def _primed(generator: Generator[Any, None, None]) -> Any:
-    """Run it to its first, empty item, before any step. So bad input raises now, and closing it runs its cleanup."""
+    """Run it to its first, empty item, before any step: only a generator that has started cleans up when closed."""
     next(generator)
     return generator

@@ -119,7 +119,7 @@ class OutputFile(Output):
                 self._append([{"format": _FORMAT, "version": _VERSION, **origin, "job": job}])
                 flush(self._progress)
         if self.finished:
-            self._say(f"going on with '{self._path}': {self.finished} of {len(self.prompts)} answers are finished")
+            notify(f"going on with '{self._path}': {self.finished} of {len(self.prompts)} answers are finished")
         self.add({})
         return super().begin(job, commits)
 
@@ -135,7 +135,7 @@ class OutputFile(Output):
                 flush(self._path)
                 self._progress.unlink()
         elif self.finished:
-            self._say(f"'{self._path}' is unfinished: repeat the command to go on")
+            notify(f"'{self._path}' is unfinished: repeat the command to go on")
 
     def _read_progress(self) -> int:
         """Return the size of the lines that count."""
@@ -188,8 +188,9 @@ class OutputFile(Output):
             if not (self.pending or self._path.stat().st_size):
                 self._progress.unlink()
 
-    def _say(self, message: str) -> None:
-        print(shown(message, sys.stderr), file=sys.stderr, flush=True)
+
+def notify(message: str) -> None:
+    print(shown(message, sys.stderr), file=sys.stderr, flush=True)
 
 
 def _line(prompt: Prompt, answer: Answer) -> str:

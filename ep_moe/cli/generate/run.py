@@ -1,6 +1,5 @@
 """What `ep-moe generate` does on each rank. The cheap checks come before the weights, which may take minutes."""
 
-import sys
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,12 +7,11 @@ from typing import Any
 
 from ep_moe.cli.errors import CommandError, failing_as
 from ep_moe.cli.generate.answers import Collector
-from ep_moe.cli.generate.output import OutputFile, open_output
+from ep_moe.cli.generate.output import OutputFile, notify, open_output
 from ep_moe.cli.generate.prompts import Prompt, collect_prompts, encode_prompts
 from ep_moe.cli.generate.transformers import run_transformers
 from ep_moe.cli.job import Job
 from ep_moe.cli.loading import TextModel, load_engine, load_model, load_tokenizer, pin, read_for_generation
-from ep_moe.cli.terminal import shown
 from ep_moe.engine import Engine, SamplingParams
 from ep_moe.hf.fingerprint import check_same_model, model_digest, tokenizer_digest
 from ep_moe.hf.manifest import check_export
@@ -124,6 +122,5 @@ def _load(options: Options, model: TextModel, revision: str | None, lengths: lis
         tokenizer = model.vocabulary.tokenizer
         return load_engine(options.model, options.dtype, job, tokenizer=tokenizer, revision=revision, **sizes)
     if job.rank == 0:
-        notice = f"running through transformers, which is slower: {model.why_no_engine}"
-        print(shown(notice, sys.stderr), file=sys.stderr)
+        notify(f"running through transformers, which is slower: {model.why_no_engine}")
     return load_model(options.model, model.config, options.dtype, job, revision)
