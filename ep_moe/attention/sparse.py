@@ -16,10 +16,9 @@ from ep_moe.attention.mla import MLA
 from ep_moe.attention.rope import Rope, check_rope, rope_arguments
 from ep_moe.attention.sublayers import plain_sublayer
 from ep_moe.kernels.attention.indexer.operators import MAX_HEADS, MAX_POOL, check_contiguous
-from ep_moe.kernels.attention.indexer.pools import store_pools
 from ep_moe.kernels.attention.indexer.search import Contexts, search
 from ep_moe.kernels.attention.indexer.select import MAX_SELECTED
-from ep_moe.kernels.attention.indexer.unpooled import store_token_keys
+from ep_moe.kernels.attention.indexer.store import store_pools, store_token_keys
 from ep_moe.kernels.attention.limits import MAX_HEAD_DIM
 from ep_moe.kernels.attention.mla import sparse_mla
 

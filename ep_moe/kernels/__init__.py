@@ -1,6 +1,6 @@
 """Triton operators, each with a PyTorch reference for CPU tensors."""
 
-from ep_moe.kernels.attention.indexer import expand_pools, index_scores, select_pools, update_pools
+from ep_moe.kernels.attention.indexer.operators import expand_pools, index_scores, select_pools, update_pools
 from ep_moe.kernels.attention.kda.operators import kda
 from ep_moe.kernels.attention.mla import merge_attention, mla_decode, sparse_mla
 from ep_moe.kernels.common.runtime import describe_path

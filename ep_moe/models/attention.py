@@ -12,9 +12,7 @@ from torch import Tensor, nn
 from ep_moe._utils.checks import check_range
 from ep_moe.attention import KDA, MLA, BatchMetadata, KDAState, LatentCache, SparseMLA
 from ep_moe.attention.rope import magnitude, turns_per_position
-from ep_moe.kernels.attention.gqa.decode import gqa_decode
-from ep_moe.kernels.attention.gqa.keys import MAX_GROUP, MAX_HEAD_DIM, Context
-from ep_moe.kernels.attention.gqa.prefill import gqa_prefill
+from ep_moe.kernels.attention.gqa.paged import MAX_GROUP, MAX_HEAD_DIM, Context, gqa_decode, gqa_prefill
 from ep_moe.kernels.attention.gqa.store import Preparation, store_keys
 from ep_moe.models.layers import Linear
 from ep_moe.models.settings import rope_of

@@ -14,12 +14,10 @@ from benchmarks.compile_only import compile_only
 from ep_moe import kernels
 from ep_moe._utils import checks
 from ep_moe.attention import KDA, KDAState, LatentCache, MetadataBuilder, Rope
-from ep_moe.kernels.attention.gqa.decode import gqa_decode
-from ep_moe.kernels.attention.gqa.keys import Context
-from ep_moe.kernels.attention.gqa.prefill import gqa_prefill
+from ep_moe.kernels.attention.gqa.paged import Context, gqa_decode, gqa_prefill
 from ep_moe.kernels.attention.gqa.store import Preparation, store_keys
-from ep_moe.kernels.attention.indexer.pools import store_pools
 from ep_moe.kernels.attention.indexer.search import Contexts, search
+from ep_moe.kernels.attention.indexer.store import store_pools
 from ep_moe.kernels.attention.mla.prefill import mla_prefill
 from ep_moe.kernels.comm import address, transfer
 from ep_moe.kernels.comm.buffers import Peers

@@ -20,7 +20,7 @@ def sampling(
 ) -> None:
     """Time the top-k and top-p sampler beside plain PyTorch and the memory floor."""
     from ep_moe.bench.sampling import run_case
-    from ep_moe.kernels.sampling.plan import MAX_VOCAB
+    from ep_moe.kernels.sampling.operators import MAX_VOCAB
 
     settings = [_filter(text) for text in filters or ["50,0.9", "0,0.9"]]
     if not 1 <= vocab <= MAX_VOCAB:

@@ -6,7 +6,7 @@ registers, where it is dequantised, and the few rows of a decode step fill their
 """
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -21,9 +21,45 @@ from ep_moe.kernels.common.runtime import gpu_of, use_kernel
 from ep_moe.kernels.gemm.blocks import grouped_order, halves, spans, store_block, wide_matmul
 from ep_moe.kernels.gemm.mainloop import count_tiles, find_tile
 from ep_moe.kernels.gemm.plan import make_plan
-from ep_moe.kernels.quant.tiles import choose_tiles
+from ep_moe.kernels.gemm.tiles import Tiles
 from ep_moe.kernels.quant.unpack import load_weights
 from ep_moe.kernels.quant.weight import QuantizedWeight
+
+
+@dataclass(frozen=True)
+class _Tiles(Tiles):
+    registers: int = 0  # a cap for each thread, to fit more programs on a multiprocessor
+
+    @property
+    def launch_options(self) -> dict[str, int]:
+        capped = self.registers and torch.version.hip is None  # Triton has no such option for AMD's cards
+        return super().launch_options | ({"maxnreg": self.registers} if capped else {})
+
+
+# A step of Q4_K and Q6_K is one block of 256.
+_FP32 = _Tiles(16, 32, 256, 4, 1)
+_FEW = _Tiles(16, 64, 256, 4, 3)
+_SOME = _Tiles(32, 64, 256, 4, 3)
+_PORTABLE = _Tiles(32, 64, 256, 4, 2)
+
+# Narrow codes take longer to decode than to read, and gain from a fourth program on each multiprocessor.
+_FEW_NARROW = _Tiles(16, 64, 256, 4, 3, registers=128)
+_FEW_SHORT_FP8 = _Tiles(16, 64, 128, 4, 4)
+_MANY_NARROW = _Tiles(128, 128, 256, 8, 2)
+_MANY = _Tiles(128, 128, 128, 8, 3)
+
+
+def _choose_tiles(format: str, rows: int, experts: int, n: int, depth: int, x: Tensor) -> _Tiles:
+    if x.itemsize == 4:
+        return _FP32
+    gpu, narrow = gpu_of(x.device), format in ("Q4_K", "Q6_K")
+    if rows <= max(8 * experts, 16):
+        return _FEW_NARROW if narrow else _FEW_SHORT_FP8 if format == "FP8" and depth <= 2048 else _FEW
+    if gpu.mma != "wgmma":
+        return _PORTABLE
+    if rows <= 40 * experts or 2 * cdiv(rows, 128) * cdiv(n, 128) <= gpu.multiprocessors:  # large tiles would idle
+        return _SOME
+    return _MANY_NARROW if narrow else _MANY
 
 
 class _Sizes(NamedTuple):
@@ -53,7 +89,7 @@ def multiply(
             out, x if pairs is None else x[(pairs // top_k).clamp(max=len(x) - 1)], weight, bias, offsets, activation
         )
     elif out.numel():
-        tiles = choose_tiles(weight.format, expected_rows or len(out), experts, n, depth, x)
+        tiles = _choose_tiles(weight.format, expected_rows or len(out), experts, n, depth, x)
         plan = make_plan(
             tiles, format=weight.format, depth=depth, gated=gated, expert_lanes=max(next_power_of_2(experts), 128),
             block_columns=weight.block_size[1], run=math.gcd(weight.block_size[1], tiles.k),  # columns under one scale

@@ -11,8 +11,8 @@ import torch
 import triton
 
 from benchmarks.compile_only import compile_only
-from ep_moe.kernels.attention.indexer.pools import store_pools
 from ep_moe.kernels.attention.indexer.search import Contexts, search
+from ep_moe.kernels.attention.indexer.store import store_pools
 from ep_moe.kernels.attention.mla import sparse_mla
 
 

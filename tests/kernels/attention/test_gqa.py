@@ -3,9 +3,7 @@
 import pytest
 import torch
 
-from ep_moe.kernels.attention.gqa.decode import gqa_decode
-from ep_moe.kernels.attention.gqa.keys import Context
-from ep_moe.kernels.attention.gqa.prefill import gqa_prefill
+from ep_moe.kernels.attention.gqa.paged import Context, gqa_decode, gqa_prefill
 from ep_moe.kernels.attention.gqa.store import Preparation, store_keys
 from tests.oracles import assert_near
 

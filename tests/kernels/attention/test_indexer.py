@@ -7,7 +7,7 @@ import torch
 
 from ep_moe.kernels import expand_pools, index_scores, select_pools, update_pools
 from ep_moe.kernels.attention.indexer import search
-from ep_moe.kernels.attention.indexer.unpooled import store_token_keys
+from ep_moe.kernels.attention.indexer.store import store_token_keys
 from tests.attention import sparse_oracles as oracles
 from tests.attention.oracles import turned
 from tests.oracles import assert_near

@@ -5,9 +5,7 @@ import json
 import torch
 
 from benchmarks.compile_only import compile_only, resources
-from ep_moe.kernels.attention.gqa.decode import gqa_decode
-from ep_moe.kernels.attention.gqa.keys import Context
-from ep_moe.kernels.attention.gqa.prefill import gqa_prefill
+from ep_moe.kernels.attention.gqa.paged import Context, gqa_decode, gqa_prefill
 from ep_moe.kernels.attention.gqa.store import Preparation, store_keys
 from ep_moe.kernels.common.activations import Activation
 from ep_moe.kernels.dense.hyper_connections import Mixing, read_streams, write_streams

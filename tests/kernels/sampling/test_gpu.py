@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ep_moe.kernels import sample, sample_logits
-from ep_moe.kernels.sampling.plan import MAX_VOCAB
+from ep_moe.kernels.sampling.operators import MAX_VOCAB
 from tests.kernels.sampling.cases import VOCABULARIES, assert_drawn_from, draw, kept_tokens, random_logits
 from tests.kernels.test_gpu import capture, no_host_sync
 from tests.oracles import assert_near

@@ -8,7 +8,7 @@ import torch
 from ep_moe.kernels import sample, sample_logits
 from ep_moe.kernels.common.runtime import Gpu, backend, use_kernel
 from ep_moe.kernels.sampling import operators, reference
-from ep_moe.kernels.sampling.plan import plan_for
+from ep_moe.kernels.sampling.operators import plan_for
 from tests.kernels.sampling.cases import (
     HIGHEST,
     VOCABULARIES,

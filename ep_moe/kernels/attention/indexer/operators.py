@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ep_moe._utils import checks
 from ep_moe.kernels.attention.indexer.expand import write_expansion
-from ep_moe.kernels.attention.indexer.pools import store_pools
 from ep_moe.kernels.attention.indexer.scores import write_scores
 from ep_moe.kernels.attention.indexer.select import MAX_SELECTED, write_best
+from ep_moe.kernels.attention.indexer.store import store_pools
 from ep_moe.kernels.attention.limits import MAX_HEAD_DIM, MAX_KEYS, check_scale
 
 MAX_HEADS = 128  # a program holds all of a token's queries

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from ep_moe._utils import checks
 from ep_moe.kernels.attention.kda import reference
-from ep_moe.kernels.attention.kda.chunks import prepare_chunks
+from ep_moe.kernels.attention.kda.chunks import prepare_chunks, scan_chunks
 from ep_moe.kernels.attention.kda.packing import MAX_HEAD_DIM, MAX_HEADS, MAX_TOKENS, check_starts
-from ep_moe.kernels.attention.kda.scan import scan_chunks
 from ep_moe.kernels.attention.kda.stepwise import step_through
 from ep_moe.kernels.common.ops import contiguous, custom_op
 from ep_moe.kernels.common.runtime import use_kernel

@@ -13,10 +13,9 @@ from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv
 from ep_moe.kernels.attention.kda import reference
-from ep_moe.kernels.attention.kda.chunks import prepare_chunks
+from ep_moe.kernels.attention.kda.chunks import prepare_chunks, scan_chunks
 from ep_moe.kernels.attention.kda.features import activate, gated_norm, log_decay, sizes_of
 from ep_moe.kernels.attention.kda.packing import Requests, count_chunks, find_chunk, find_slot
-from ep_moe.kernels.attention.kda.scan import scan_chunks
 from ep_moe.kernels.attention.kda.stepwise import load_wide
 from ep_moe.kernels.common.ops import writes_into
 from ep_moe.kernels.common.runtime import launch, use_kernel
