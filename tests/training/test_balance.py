@@ -11,6 +11,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import ep_moe
 from ep_moe import Experts, MoE, Router, aux_loss, expert_load, router_z_loss, update_balance
+from ep_moe.hf.compat import enable_activation_checkpointing
 from tests.moe.layers import random_tokens, small_moe
 from tests.oracles import assert_near, experts_loop, route
 from tests.tiny_models import FAMILIES, tiny_model
@@ -198,7 +199,7 @@ def test_capacity_drops_the_last_tokens_and_reports_them(device, factor):
 @pytest.mark.parametrize("options", [{}, {"context_fn": SELECTIVE}], ids=["full", "selective"])
 def test_capacity_in_a_transformers_model_that_recomputes(options):
     plain, recomputing = (ep_moe.set_capacity(tiny_model("qwen3_moe").train(), 1.0) for _ in range(2))
-    recomputing.gradient_checkpointing_enable({"use_reentrant": False, **options})
+    enable_activation_checkpointing(recomputing, use_reentrant=False, **options)
     ids, mask = batch(0), torch.tensor([[1, 1, 0, 0, 0], [1, 1, 1, 1, 1]])
     for model in (plain, recomputing):
         model(ids, attention_mask=mask, labels=ids).loss.backward()

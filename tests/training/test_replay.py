@@ -5,6 +5,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from ep_moe import RoutingRecord, record_routing, replay_routing
+from ep_moe.hf.compat import enable_activation_checkpointing
 from tests.families import families, tiny_family
 from tests.moe.layers import random_tokens, results_of, small_moe
 from tests.oracles import assert_all_near, experts_loop, in_fp64, with_gradients
@@ -66,7 +67,7 @@ def test_backward_after_the_block_repeats_each_forward_pass(family, reentrant):
     with record_routing(other) as record:
         other(batch(0))
     plain, recomputing = tiny_model(family).train(), tiny_model(family).train()
-    recomputing.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    enable_activation_checkpointing(recomputing, use_reentrant=reentrant)
     for model in (plain, recomputing):
         with replay_routing(model, record):
             loss = model(batch(0), labels=batch(0)).loss

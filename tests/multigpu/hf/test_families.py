@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import transformers
 
 import ep_moe
+from ep_moe.hf.compat import enable_activation_checkpointing
 from ep_moe.hf.documents import keeps_documents_apart
 from tests.families import VOCAB, families, inputs_for, tiny_family
 from tests.training.models import gathered
@@ -84,7 +85,7 @@ def _check_gradients(device, family):
     if refusal := _refusal(model):
         return refusal
     if model.supports_gradient_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        enable_activation_checkpointing(model, use_reentrant=False)
     expected = [_stock_losses(family, stock, other, device) for other in range(2)]
     (sum(sum(losses) for losses in expected) / 2).backward()
 

@@ -8,6 +8,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import ep_moe
 from ep_moe import parallelize
+from ep_moe.hf.compat import enable_activation_checkpointing
 from tests.multigpu.training.branching_models import full_gradients
 from tests.tiny_models import VOCAB, tiny_model
 from tests.training.models import (
@@ -33,7 +34,7 @@ def _with_peft(device, folder, ep_size):
 
     stock, model = adapted(build("qwen3_moe"), 0), ep_moe.from_pretrained(folder, ep_size=ep_size)
     early = sgd(model.parameters())
-    model.gradient_checkpointing_enable()
+    enable_activation_checkpointing(model, use_reentrant=False)
     model = adapted(model, dist.get_rank())
     if model.model.model.layers[0].self_attn.q_proj.out_features != 32:  # an older PEFT
         with pytest.raises(ValueError, match="q_proj for one rank's shard: upgrade"):

@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from ep_moe import aux_loss, expert_load, parallelize, router_z_loss, track_routing, update_balance
+from ep_moe.hf.compat import enable_activation_checkpointing
 from tests.training.models import Net, assert_match, batch, build, gradients_of, loss_of
 from tests.training.test_balance import logit_layer
 
@@ -20,7 +21,7 @@ def _losses_and_biases(device, name, ep_size, with_main_loss):
 
     split, whole, world = parallelize(build(name), ep_size=ep_size), track_routing(build(name)), dist.get_world_size()
     if name != "ours":
-        split.gradient_checkpointing_enable()
+        enable_activation_checkpointing(split, use_reentrant=False)
     loss_on(split, dist.get_rank(), device).backward()
     sum(loss_on(whole, rank, "cpu") / world for rank in range(world)).backward()
     for model in (split, whole):

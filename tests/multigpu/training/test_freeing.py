@@ -7,6 +7,7 @@ import pytest
 
 import ep_moe
 from ep_moe import parallelize
+from ep_moe.hf.compat import enable_activation_checkpointing
 from tests.training.models import (
     adamw,
     batch,
@@ -17,7 +18,7 @@ from tests.training.models import (
 
 def _dropped_after_a_failure(device):
     model, ids = parallelize(build("qwen3_moe")), batch(0, device=device)
-    model.gradient_checkpointing_enable()
+    enable_activation_checkpointing(model, use_reentrant=False)
     with pytest.raises(ValueError, match="batch_size"):
         model(ids, labels=ids[:, :2])
     weight = weakref.ref(model.lm_head.weight)
@@ -33,7 +34,7 @@ def test_a_model_is_freed_after_a_forward_pass_that_failed(run_ranks):
 def _dropped(device, name, options, backward, ep_size):
     model = parallelize(build(name, **options), ep_size=ep_size)
     if name != "ours" and backward:
-        model.gradient_checkpointing_enable()
+        enable_activation_checkpointing(model, use_reentrant=False)
     optimizer, loss = adamw(model.parameters()), own_loss(model, device)
     if backward:
         (loss if options else loss + ep_moe.aux_loss(model)).backward()

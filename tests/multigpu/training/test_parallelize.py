@@ -12,6 +12,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import ep_moe
 from ep_moe import Experts, MoE, Router, clip_grad_norm_, parallelize
+from ep_moe.hf.compat import enable_activation_checkpointing
 from tests.marks import slow_on_cpu
 from tests.tiny_models import FAMILIES
 from tests.training.models import (
@@ -104,7 +105,7 @@ def test_activation_checkpointing(run_ranks, world, ep_size, reentrant):
 
 def _accumulate(device, ep_size, sync):
     model = parallelize(build("granitemoe"), ep_size=ep_size)
-    model.gradient_checkpointing_enable()
+    enable_activation_checkpointing(model, use_reentrant=False)
     for micro in range(3):
         model.set_requires_gradient_sync(sync or micro == 2)
         (own_loss(model, device, micro=micro) / 3).backward()
