@@ -31,7 +31,8 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     _check_dtype(module, first_name, first)
     if transposed:
         first, down = first.transpose(1, 2), down.transpose(1, 2)
-    biases = (getattr(module, f"{first_name}_bias"), module.down_proj_bias) if module.has_bias else (None, None)
+    first_bias = getattr(module, f"{first_name}_bias") if module.has_bias else None
+    down_bias = module.down_proj_bias if module.has_bias else None
     lora = getattr(module, "lora", None)
     fusable = fusable_activation(module, width=first.shape[1]) if lora is None else None
 
@@ -39,7 +40,8 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
         return post_expert_norm(module, rows.to(hidden_states.dtype), ids)
 
     post_norm = norm if getattr(module, "has_post_expert_norm", False) else None
-    experts = LocalExperts(first, down, *biases, gate_of(module) if fusable is None else fusable, lora, post_norm)
+    activation = gate_of(module) if fusable is None else fusable
+    experts = LocalExperts(first, down, first_bias, down_bias, activation, lora, post_norm)
     # Some families keep their experts in another precision than the residual stream. Autocast picks its own.
     x = hidden_states
     if isinstance(x, Tensor) and x.is_floating_point() and not torch.is_autocast_enabled(x.device.type):

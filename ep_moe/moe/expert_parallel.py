@@ -113,7 +113,9 @@ def _local_forward(
     operands = x, gate_up, down, ids, weights
     options: dict[str, Any] = {"gate_up_bias": gate_up_bias, "down_bias": down_bias, "max_pairs": max_pairs}
     if lora is not None or not isinstance(activation, Activation):
-        return unfused_experts(*operands, gate=activation, beside=None if lora is None else lora.branches(), **options)
+        # torch 2.11's compiler fails on calling a dataclass that was made inside the graph, but follows its method.
+        gate = activation.__call__ if isinstance(activation, Activation) else activation
+        return unfused_experts(*operands, gate=gate, beside=None if lora is None else lora.branches(), **options)
     options.update(activation=activation.name, limit=activation.limit, expected_pairs=expected_pairs)
     if isinstance(gate_up, QuantizedWeight):
         return quantized_experts(*operands, fp8_activations=fp8_activations, **options)

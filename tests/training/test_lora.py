@@ -42,6 +42,12 @@ def test_transposed_biased_and_ungated_experts(device, name):
     assert_same({"out": adapted(*inputs)}, {"out": stock(*inputs)})
 
 
+def test_adapters_compile_into_one_graph(device):
+    moe, x = fill_adapters(add_lora(small_moe(device), 4)), random_tokens(5, device)
+    compiled = torch.compile(moe, fullgraph=True, backend="aot_eager")
+    assert_same({"out": compiled(x)}, {"out": moe(x)})
+
+
 def test_frozen_weights_get_no_gradient_gemm(device):
     shapes = []
 

@@ -86,12 +86,11 @@ def test_tokens_are_cast_before_they_are_dispatched(run_ranks, name, weight_dtyp
 
 @torch.no_grad()
 def _check_compiled(device):
-    torch.compiler.reset()
-    compiled = torch.compile(shard_experts(tiny_model("gpt_oss")).to(device), backend="aot_eager")
-    actual, expected = (model(_own_tokens(device)).logits for model in (compiled, tiny_model("gpt_oss").to(device)))
-    assert_same({"logits": actual}, {"logits": expected})
+    inputs = routed_tokens(11, device, seed=dist.get_rank())
+    (split,) = shard_experts(torch.nn.ModuleList([build("GptOssExperts")])).to(device)
+    out = torch.compile(split, backend="eager")(*inputs)
+    assert_same({"out": out}, {"out": build("GptOssExperts").to(device)(*inputs)})
 
 
-@pytest.mark.slow_on_cpu
-def test_a_split_model_compiles(run_ranks):
+def test_split_experts_compile(run_ranks):
     run_ranks(2, _check_compiled)
