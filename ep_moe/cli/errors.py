@@ -19,6 +19,5 @@ def failing_as(what: str) -> Iterator[None]:
 
 def describe(error: Exception) -> str:
     first_line = str(error).strip().partition("\n")[0]
-    return (
-        first_line if isinstance(error, (OSError, ValueError, TypeError)) else f"{type(error).__name__}: {first_line}"
-    )
+    is_plain = isinstance(error, (OSError, ValueError, TypeError))  # the message of these stands alone
+    return first_line if is_plain else f"{type(error).__name__}: {first_line}"

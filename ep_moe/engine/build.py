@@ -15,9 +15,8 @@ from ep_moe.engine.rebalance import PlacementsOrPath, check_same_placements, fir
 from ep_moe.engine.requests import Request, SamplingParams
 from ep_moe.engine.runner import Runner
 from ep_moe.engine.scheduler import Limits, Scheduler
-from ep_moe.hf.fingerprint import check_same_model
 from ep_moe.hf.hub import pin_revision
-from ep_moe.hf.manifest import check_export
+from ep_moe.hf.integrity import check_export, check_same_model
 from ep_moe.kernels.quant.operators import check_fp8_activations
 from ep_moe.models.decoder import Decoder
 from ep_moe.models.families import build_model

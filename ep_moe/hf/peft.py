@@ -18,7 +18,7 @@ Merge = Callable[[Fetch], Update]  # gathers an adapter, and returns the functio
 
 def family_names(model: nn.Module, names: Iterable[str]) -> dict[str, str]:
     """Each tensor's name without PEFT's wrappers. Adapters and the modules that PEFT has replaced are left out."""
-    inside = {path: _wrapped(module) for path, module in _wrappers(model)}
+    inside = {path: _wrapped(module) for path, module in _wrappers(model).items()}
     return {name: own for name in names if (own := _unwrap(name, inside, len(name))) is not None}
 
 
@@ -29,7 +29,7 @@ def merges_by_weight(model: nn.Module) -> dict[str, list[Merge]]:
             raise _unsupported(f"adapter '{adapter}' is of type {config.peft_type.value}")
         if config.layer_replication:
             raise _unsupported(f"adapter '{adapter}' uses layer_replication")
-    merges, wrappers = defaultdict(list), dict(_wrappers(model))
+    merges, wrappers = defaultdict(list), _wrappers(model)
     inside = {path: _wrapped(module) for path, module in wrappers.items()}
     for path, layer in reversed(wrappers.items()):  # the innermost first
         if "base_layer" not in children_of(layer) or layer.merged:
@@ -43,14 +43,14 @@ def merges_by_weight(model: nn.Module) -> dict[str, list[Merge]]:
     return merges
 
 
-def _wrappers(model: nn.Module) -> Iterator[tuple[str, Any]]:
-    if any(hasattr(module, "peft_config") for module in model.modules()):
-        from peft.tuners.tuners_utils import BaseTunerLayer
-        from peft.utils.other import AuxiliaryTrainingWrapper
+def _wrappers(model: nn.Module) -> dict[str, Any]:
+    if not any(hasattr(module, "peft_config") for module in model.modules()):
+        return {}
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils.other import AuxiliaryTrainingWrapper
 
-        for path, module in model.named_modules():
-            if isinstance(module, (BaseTunerLayer, AuxiliaryTrainingWrapper)):
-                yield plain_name(path), module
+    kinds = (BaseTunerLayer, AuxiliaryTrainingWrapper)
+    return {plain_name(path): module for path, module in model.named_modules() if isinstance(module, kinds)}
 
 
 def _wrapped(wrapper: Any) -> str:

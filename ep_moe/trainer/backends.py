@@ -13,8 +13,8 @@ from ep_moe.integrations import deepspeed
 from ep_moe.integrations.deepspeed.checkpoints import remove_latest
 from ep_moe.parallel.collectives import fail_together, is_first, world_group
 from ep_moe.trainer.loop import Hyperparameters
+from ep_moe.training.checkpoint.folder import current_state, has_checkpoint, new_state
 from ep_moe.training.checkpoint.save_load import load_checkpoint, save_checkpoint
-from ep_moe.training.checkpoint.state_folders import current_state, has_checkpoint, new_state
 from ep_moe.training.clipping import clip_grad_norm_
 
 _BETAS = (0.9, 0.95)

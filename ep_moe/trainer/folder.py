@@ -10,7 +10,7 @@ from typing import Any
 from ep_moe._utils.files import check_format, locked_folder, read_json, write_json
 from ep_moe.integrations.deepspeed.checkpoints import latest_tag
 from ep_moe.parallel.digests import digest_of, file_digests
-from ep_moe.training.checkpoint.state_folders import has_checkpoint, remove_orphans
+from ep_moe.training.checkpoint.folder import has_checkpoint, remove_orphans
 
 CHECKPOINT, MODEL, ADAPTERS = "checkpoint", "model", "adapters.safetensors"
 METRICS, TENSORBOARD, LOAD_PLOT = "metrics.jsonl", "tensorboard", "expert_load.png"

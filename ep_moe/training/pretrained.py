@@ -19,9 +19,8 @@ from ep_moe._utils.torch_compat import allocate_meta_tensors
 from ep_moe.hf.compat import PATH_SETTING, attention_of, dtype_plan, init_layer, init_model, set_attention
 from ep_moe.hf.conversion import Source, match_sources
 from ep_moe.hf.files import check_shapes, dtype_of, main_dtype, same_values, stored_tensors
-from ep_moe.hf.fingerprint import check_same_model
 from ep_moe.hf.hub import HUB_OPTIONS, model_file, pin_revision, weight_files
-from ep_moe.hf.manifest import check_export
+from ep_moe.hf.integrity import check_export, check_same_model
 from ep_moe.hf.origin import read_origin
 from ep_moe.moe.module_state import own_state
 from ep_moe.parallel import init_distributed
@@ -175,11 +174,8 @@ def _model_group(ep_size: int | None, mesh: DeviceMesh | None) -> Group:
 
 def _fail_with_other_meshes(group: Group) -> AbstractContextManager[None]:
     """Around collectives of `group`, whose errors must also reach the ranks of other meshes."""
-    return (
-        nullcontext()
-        if group is None or group.size() == torch.distributed.get_world_size()
-        else fail_together(world_group())
-    )
+    spans_world = group is None or group.size() == torch.distributed.get_world_size()
+    return nullcontext() if spans_world else fail_together(world_group())
 
 
 def _read_config(name: str, folder: Path, overrides: dict[str, Any]) -> Any:

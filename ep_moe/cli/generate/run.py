@@ -13,8 +13,7 @@ from ep_moe.cli.generate.transformers import run_transformers
 from ep_moe.cli.job import Job
 from ep_moe.cli.loading import TextModel, load_engine, load_model, load_tokenizer, pin, read_for_generation
 from ep_moe.engine import Engine, SamplingParams
-from ep_moe.hf.fingerprint import check_same_model, model_digest, tokenizer_digest
-from ep_moe.hf.manifest import check_export
+from ep_moe.hf.integrity import check_export, check_same_model, model_digest, tokenizer_digest
 from ep_moe.parallel.collectives import check_same, world_group
 from ep_moe.parallel.digests import digest_of
 

@@ -16,8 +16,8 @@ from ep_moe.cli.errors import CommandError, describe, failing_as
 from ep_moe.cli.job import Job
 from ep_moe.cli.loading import load_tokenizer, read_config
 from ep_moe.cli.train.options import BackendName, Options
-from ep_moe.hf.fingerprint import model_digest, tokenizer_digest
 from ep_moe.hf.hub import pin_revision
+from ep_moe.hf.integrity import model_digest, tokenizer_digest
 from ep_moe.hf.routers import selection_biases
 from ep_moe.models.settings import longest_sequence
 from ep_moe.parallel.collectives import check_same, world_group

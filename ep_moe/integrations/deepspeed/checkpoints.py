@@ -16,8 +16,8 @@ from typing import Any
 import torch
 
 from ep_moe._utils.files import atomic_write, explain_write_errors, flush
-from ep_moe.parallel.collectives import all_gather_object, check_same, fail_together, is_first, world_group
-from ep_moe.training.checkpoint.checksums import CHECKSUMS, check_archive, check_checksums, write_checksums
+from ep_moe.parallel.collectives import check_same, fail_together, is_first, world_group
+from ep_moe.training.checkpoint.folder import CHECKSUMS, check_archive, check_checksums, write_checksums
 
 _DRAFT, _LATEST = ".partial", "latest"
 
@@ -142,8 +142,7 @@ def _refuse_to_save(*args: object, **kwargs: object) -> None:
 def _check(folder: Path) -> None:
     """Before DeepSpeed changes anything, and on all ranks together."""
     group = world_group()
-    if has_checksums := any(all_gather_object((folder / CHECKSUMS).exists(), group)):
-        check_checksums(folder, group)
+    has_checksums = check_checksums(folder, group)
     with fail_together(group):
         if not (files := sorted(folder.glob("*_states.pt"))):
             raise FileNotFoundError(f"the checkpoint '{folder}' is missing")

@@ -17,7 +17,7 @@ from ep_moe._utils.files import explain_write_errors
 from ep_moe._utils.torch_compat import PRIVATE_DCP_RECORDS
 from ep_moe.parallel.collectives import Group, fail_together, is_first
 from ep_moe.parallel.devices import on_own_gpu
-from ep_moe.training.checkpoint.checksums import check_archive, listed_file
+from ep_moe.training.checkpoint.folder import check_archive, listed_file
 
 _INDEX = ".metadata"
 _RECORDS = {

@@ -64,10 +64,8 @@ def restore_optimizer(
     for key, value in (tensors | description["values"]).items():
         name, entry = _split_key(key)
         state.setdefault(name, {})[entry] = value
-    groups = []
-    for saved, own, group in zip(
-        description["groups"], optimizer.param_groups, _named_groups(model, optimizer), strict=True
-    ):
+    groups, named = [], _named_groups(model, optimizer)
+    for saved, own, group in zip(description["groups"], optimizer.param_groups, named, strict=True):
         # These choose an implementation for this machine, so the new optimizer keeps its own.
         machine = {key: own[key] for key in ("foreach", "fused", "capturable", "param_names") if key in own}
         groups.append(saved | machine | {"params": list(group)})

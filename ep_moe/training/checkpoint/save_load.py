@@ -14,14 +14,13 @@ from ep_moe._utils.modules import plain_name
 from ep_moe.hf.files import check_shapes
 from ep_moe.hf.routers import selection_biases
 from ep_moe.moe.module_state import training_group
-from ep_moe.parallel.collectives import all_gather_object, fail_together, is_first
+from ep_moe.parallel.collectives import fail_together, is_first
 from ep_moe.sharding.state import check_can_load, group_of, logical_state
 from ep_moe.training.adapters import adapter_settings
 from ep_moe.training.balance import reset_load
-from ep_moe.training.checkpoint.checksums import CHECKSUMS, check_archive, check_checksums, write_checksums
 from ep_moe.training.checkpoint.dcp_files import check_parts, read_index, read_state, write_state
+from ep_moe.training.checkpoint.folder import check_archive, check_checksums, current_state, new_state, write_checksums
 from ep_moe.training.checkpoint.optimizer_state import PREFIX, describe_optimizer, empty_state, restore_optimizer
-from ep_moe.training.checkpoint.state_folders import current_state, new_state
 
 _OBJECTS = "objects.pt"
 
@@ -72,8 +71,7 @@ def load_checkpoint(path: str | os.PathLike, model: nn.Module, optimizer: Optimi
     with fail_together(group):
         check_can_load(model)
         folder = current_state(path)
-    if has_checksums := any(all_gather_object((folder / CHECKSUMS).exists(), group)):
-        check_checksums(folder, group)
+    has_checksums = check_checksums(folder, group)
     with fail_together(group):
         index = read_index(folder)
         if not has_checksums:
@@ -81,10 +79,8 @@ def load_checkpoint(path: str | os.PathLike, model: nn.Module, optimizer: Optimi
             check_parts(folder, index, group)
         objects = _read_objects(folder / _OBJECTS)
         stored: dict[str, Any] = index.state_dict_metadata
-        if objects["adapters"] != adapter_settings(model):
-            raise ValueError(
-                f"{source} has the adapters {objects['adapters']}, but the model has {adapter_settings(model)}"
-            )
+        if objects["adapters"] != (adapters := adapter_settings(model)):
+            raise ValueError(f"{source} has the adapters {objects['adapters']}, but the model has {adapters}")
         selection_biases(model)  # casts them to fp32, or loading would round the stored ones
         state = model.state_dict()
         tensors = {plain_name(key): value for key, value in state.items() if isinstance(value, Tensor)}

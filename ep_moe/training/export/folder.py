@@ -19,7 +19,7 @@ from torch import Tensor
 from ep_moe._utils.files import flush, locked_folder, read_json, write_json
 from ep_moe.hf.files import checksum
 from ep_moe.hf.hub import INDEX, SINGLE_FILE, TOKENIZER_FILES
-from ep_moe.hf.manifest import FORMAT, MANIFEST, VERSION, file_checksum, is_inside, read_manifest
+from ep_moe.hf.integrity import FORMAT, MANIFEST, VERSION, file_checksum, is_inside, read_manifest
 
 _WORK = ".export.partial"
 _CONFIG = "config.json"

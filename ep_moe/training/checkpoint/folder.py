@@ -1,4 +1,4 @@
-"""The folder of a checkpoint: `checkpoint.json`, and the one `state-*` folder that it names.
+"""The folder of a checkpoint: `checkpoint.json`, and the one `state-*` folder that it names, with its checksums.
 
 A save writes a new state folder and then replaces the JSON file, so that file always names a complete state.
 """
@@ -6,17 +6,20 @@ A save writes a new state folder and then replaces the JSON file, so that file a
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from ep_moe._utils.files import check_format, flush, locked_folder, read_json, write_json
 from ep_moe.parallel.collectives import Group, all_gather_object, check_same, fail_together, is_first
-from ep_moe.training.checkpoint.checksums import CHECKSUMS, listed_file
+from ep_moe.parallel.digests import file_digests
 
 _FORMAT, _VERSION = "ep_moe checkpoint", 2
 _MANIFEST = "checkpoint.json"
+CHECKSUMS, _CHECKSUMS_FORMAT = "checksums.json", "ep_moe checksum file"
 _STATE = re.compile(r"state-[0-9a-f]{32}")
 
 
@@ -75,6 +78,57 @@ def current_state(path: Path) -> Path:
                 f"'{folder / name}' is truncated or damaged: it has {found} bytes, {_MANIFEST} says {size}"
             )
     return folder
+
+
+def write_checksums(folder: Path, written: Iterable[Path], group: Group) -> None:
+    """Every rank passes the files that it wrote in `folder`. They are on the disk before the checksums are."""
+    own = list(written)
+    with fail_together(group):
+        for path in own:
+            flush(path)
+    by_rank = all_gather_object(dict(zip((path.name for path in own), file_digests(own, group), strict=True)), group)
+    digests = dict(sorted(item for theirs in by_rank for item in theirs.items()))
+    with fail_together(group):
+        if is_first(group):
+            if unseen := [name for name in digests if not (folder / name).is_file()]:
+                raise OSError(
+                    f"the first rank cannot see {unseen[0]} in '{folder}': save to a file system that all ranks share"
+                )
+            write_json(folder / CHECKSUMS, {"format": _CHECKSUMS_FORMAT, "version": 1, "sha256": digests})
+
+
+def check_checksums(folder: Path, group: Group) -> bool:
+    """Every rank calls it. Return False if the checkpoint has no checksums, as in format version 1."""
+    if not any(all_gather_object((folder / CHECKSUMS).exists(), group)):
+        return False
+    with fail_together(group):
+        content = read_json(folder / CHECKSUMS)
+        check_format(folder / CHECKSUMS, content, _CHECKSUMS_FORMAT, 1)
+        if not isinstance(expected := content.get("sha256"), dict):
+            raise ValueError(f"'{folder / CHECKSUMS}' is damaged: it has no checksums")
+        paths = [listed_file(folder, name, CHECKSUMS) for name in expected]
+    found = file_digests(paths, group)
+    with fail_together(group):
+        for path, digest in zip(paths, found, strict=True):
+            if digest != expected[path.name]:
+                raise ValueError(f"'{path}' is damaged: it does not match its checksum in {CHECKSUMS}")
+    return True
+
+
+def listed_file(folder: Path, name: str, listing: str) -> Path:
+    if Path(name).name != name or not (folder / name).is_file():
+        raise FileNotFoundError(f"the checkpoint is incomplete: '{folder / name}' is missing, which {listing} lists")
+    return folder / name
+
+
+def check_archive(path: Path, archive: Path | IO[bytes]) -> None:
+    """For checkpoints without checksums: `torch.save` writes a CRC of each tensor, which `torch.load` ignores."""
+    try:
+        with zipfile.ZipFile(archive) as opened:
+            if opened.testzip() is not None:
+                raise ValueError("a tensor does not match its CRC")
+    except (zipfile.BadZipFile, zlib.error, ValueError, RuntimeError, EOFError) as error:
+        raise ValueError(f"'{path}' is damaged: {error}") from error
 
 
 def _read_manifest(path: Path) -> tuple[Path, dict[str, Any]]:
