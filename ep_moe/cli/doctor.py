@@ -14,7 +14,7 @@ from ep_moe.cli.options import DEFAULT_TIMEOUT, DeviceOption, TimeoutOption
 from ep_moe.cli.tested import untested
 from ep_moe.kernels import describe_path
 from ep_moe.parallel import Dispatcher
-from ep_moe.parallel.dispatch.transports.symmetric_memory import obstacle_here
+from ep_moe.parallel.dispatch.transports.peer_buffers import obstacle_here
 
 
 def doctor(device: DeviceOption = None, timeout: TimeoutOption = DEFAULT_TIMEOUT) -> None:

@@ -7,12 +7,12 @@ import tempfile
 def serve(*place):
     importlib.import_module("tests.conftest")  # it defines the kernels for the interpreter
     from ep_moe.kernels.comm import address, transfer
-    from ep_moe.parallel.dispatch.transports import symmetric_memory
+    from ep_moe.parallel.dispatch.transports import peer_buffers
 
     for module in (address, transfer):
         module.use_kernel = lambda tensor: True
-    symmetric_memory.obstacle_here = symmetric_memory.obstacle_between = lambda *_: None
-    symmetric_memory.allocate = _allocate
+    peer_buffers.obstacle_here = peer_buffers.obstacle_between = lambda *_: None
+    peer_buffers.allocate_symmetric = _allocate
     importlib.import_module("tests.multigpu.conftest").serve(*place)
 
 

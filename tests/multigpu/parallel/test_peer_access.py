@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed import _symmetric_memory
 
 from ep_moe.parallel import Dispatcher
-from ep_moe.parallel.dispatch.transports import peer_buffers, symmetric_memory
+from ep_moe.parallel.dispatch.transports import peer_buffers
 
 NO_MULTICAST = "TORCH_SYMM_MEM_DISABLE_MULTICAST"
 
@@ -22,25 +22,25 @@ NO_MULTICAST = "TORCH_SYMM_MEM_DISABLE_MULTICAST"
 def test_nccls_switches_are_honoured(monkeypatch, name, value, allowed):
     monkeypatch.setattr(_symmetric_memory, "get_backend", lambda device: "CUDA")
     monkeypatch.setenv(name, value)
-    assert symmetric_memory.obstacle_here(torch.device("cuda", 0), 2) == (None if allowed else f"{name} is {value}")
+    assert peer_buffers.obstacle_here(torch.device("cuda", 0), 2) == (None if allowed else f"{name} is {value}")
 
 
 @pytest.mark.parametrize("before", [None, "0"])
 def test_multicast_is_off_during_the_rendezvous_alone(monkeypatch, before):
     monkeypatch.setattr(os, "environ", {} if before is None else {NO_MULTICAST: before})
     monkeypatch.setattr(torch.cuda, "device", lambda device: nullcontext())
-    monkeypatch.setattr(symmetric_memory, "_rendezvous", 0)
+    monkeypatch.setattr(peer_buffers, "_rendezvous", 0)
     monkeypatch.setattr(_symmetric_memory, "_SymmetricMemory", SimpleNamespace(empty_strided_p2p=lambda *_: None))
     monkeypatch.setattr(
         _symmetric_memory, "rendezvous", lambda *_: SimpleNamespace(buffer_ptrs=[os.environ.get(NO_MULTICAST)])
     )
-    assert symmetric_memory.allocate(8, None, torch.device("cuda", 0))[1] == ["1"]
+    assert peer_buffers.allocate_symmetric(8, None, torch.device("cuda", 0))[1] == ["1"]
     assert os.environ.get(NO_MULTICAST) == before
 
 
 def _dispatch(device, fault):
     """Barriers pass, but rank 1 does not reach rank 0's rows."""
-    allocate, collect_into = symmetric_memory.allocate, peer_buffers.collect_into
+    allocate, collect_into = peer_buffers.allocate_symmetric, peer_buffers.collect_into
     nowhere = torch.zeros(32 * 2**20, dtype=torch.uint8, device=device)
 
     def lose_writes(size, *args):
@@ -55,7 +55,7 @@ def _dispatch(device, fault):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(peer_buffers, "_opened", {})
         if dist.get_rank() == 1 and fault == "written by":
-            patch.setattr(symmetric_memory, "allocate", lose_writes)
+            patch.setattr(peer_buffers, "allocate_symmetric", lose_writes)
         if dist.get_rank() == 1 and fault == "read from":
             patch.setattr(peer_buffers, "collect_into", read_stale)
         dispatcher, x = Dispatcher(2), torch.full((1, 8), dist.get_rank() + 1.0, device=device)

@@ -15,7 +15,7 @@ from ep_moe.kernels import WorkspaceManager
 from ep_moe.parallel import Dispatcher
 from ep_moe.parallel.dispatch import types
 from ep_moe.parallel.dispatch.header import DispatchHeader
-from ep_moe.parallel.dispatch.transports import symmetric_memory
+from ep_moe.parallel.dispatch.transports import peer_buffers
 from ep_moe.parallel.dispatch.transports.base import TransportUnavailableError
 from tests.moe.layers import expected_of, random_tokens, results_of, small_moe
 from tests.multigpu.moe.test_layer import expected_here
@@ -223,7 +223,7 @@ def _run_out_of_peer_memory(device):
     dispatcher = layer.experts.dispatcher
     before = dispatcher.describe(device)
     with pytest.MonkeyPatch.context() as patch, pytest.warns(UserWarning, match="without peer memory: no room"):
-        patch.setattr(symmetric_memory, "allocate", refuse)
+        patch.setattr(peer_buffers, "allocate_symmetric", refuse)
         assert_near(layer(x), expected_of(small_moe(device), x)["out"])
     return before.partition(":")[0], dispatcher.describe(device)
 

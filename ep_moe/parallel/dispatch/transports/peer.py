@@ -12,9 +12,9 @@ from ep_moe.kernels.comm.barrier import Verdict, as_tag
 from ep_moe.kernels.comm.buffers import Layout, Peers
 from ep_moe.kernels.comm.transfer import collect_into, pack_into, publish_into, unpack_into
 from ep_moe.parallel.dispatch.header import REFUSAL, DispatchHeader, check_headers
-from ep_moe.parallel.dispatch.transports import symmetric_memory
+from ep_moe.parallel.dispatch.transports import peer_buffers
 from ep_moe.parallel.dispatch.transports.base import DispatchSpec, Message, Transport, first_obstacle, message_layout
-from ep_moe.parallel.dispatch.transports.peer_buffers import PeerBuffers, check_status, open_peer_buffers
+from ep_moe.parallel.dispatch.transports.peer_buffers import PeerBuffers, check_status
 from ep_moe.parallel.dispatch.types import Arrival, Exchange, Pending, SavedRouting
 
 
@@ -25,10 +25,10 @@ class PeerTransport(Transport):
 
     @staticmethod
     def obstacle(group: dist.ProcessGroup, device: torch.device) -> str | None:
-        return first_obstacle(symmetric_memory.obstacle_here(device, group.size()), group)
+        return first_obstacle(peer_buffers.obstacle_here(device, group.size()), group)
 
     def open(self, timeout: float) -> None:
-        self._buffers, self._timeout = open_peer_buffers(self.group, self.device), timeout
+        self._buffers, self._timeout = peer_buffers.open_peer_buffers(self.group, self.device), timeout
 
     def prepare(self, spec: DispatchSpec, x: Tensor, weights: Tensor) -> Exchange:
         if spec.capacity:

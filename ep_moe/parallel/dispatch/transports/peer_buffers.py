@@ -1,11 +1,12 @@
-"""A group's peer memory: buffers that all ranks can reach, a barrier, and the stream that every transfer runs on.
+"""A group's peer memory: buffers in torch's symmetric memory, a barrier, and the stream that every transfer runs on.
 
 The one stream keeps all ranks' barriers in one order. Between transfers a buffer is free: a rank that has passed a
 transfer's last barrier knows that no other rank still reads what it will write next.
 """
 
-from collections.abc import Hashable
-from contextlib import AbstractContextManager, ExitStack
+import os
+from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -13,11 +14,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv
+from ep_moe._utils.torch_compat import symmetric_bytes, symmetric_memory
 from ep_moe.kernels.comm.barrier import MAX_RANKS, PAD_WORDS, Verdict, barrier
 from ep_moe.kernels.comm.buffers import LINE, Destinations, Peers
 from ep_moe.kernels.comm.transfer import collect_into, pack_into
 from ep_moe.parallel.collectives import all_gather_object
-from ep_moe.parallel.dispatch.transports import symmetric_memory
 from ep_moe.parallel.dispatch.transports.base import TransportUnavailableError, raise_together
 from ep_moe.parallel.dispatch.types import Pending
 from ep_moe.parallel.host_exchange import HostExchange, open_host_exchange
@@ -27,6 +28,7 @@ _T = TypeVar("_T")
 _SIZE_STEP = 32 * 2**20  # bytes
 _TRIAL_TAG, _TRIAL_SECONDS = Verdict.DISAGREED, 60  # the lowest ordinary tag
 _TRIAL_WIDTH = 1024  # fp32 values in a row
+_NO_MULTICAST = "TORCH_SYMM_MEM_DISABLE_MULTICAST"
 _CAUSES = {
     Verdict.FAILED: "gave up on an earlier transfer",
     Verdict.REFUSED: "refused its input or failed in its experts: its own error names the cause",
@@ -35,6 +37,7 @@ _CAUSES = {
 }
 
 _opened: dict[tuple[dist.ProcessGroup, torch.device], "PeerBuffers"] = {}  # all dispatchers of a group share one
+_rendezvous = 0  # so far in this process
 
 
 class Buffer(NamedTuple):
@@ -120,7 +123,7 @@ class PeerBuffers:
 
     def _allocate(self, size: int) -> Buffer:
         with torch.inference_mode(False), torch.device("cpu"):
-            memory, addresses = symmetric_memory.allocate(size, self.group, self.device)
+            memory, addresses = allocate_symmetric(size, self.group, self.device)
             distances = torch.tensor([(address - addresses[self.rank]) // LINE.value for address in addresses])
             return Buffer(memory, Peers(distances.to(self.device), self._failed))
 
@@ -166,7 +169,7 @@ def open_peer_buffers(group: dist.ProcessGroup, device: torch.device) -> PeerBuf
     if (hosts := open_host_exchange(group)) is None:
         raise TransportUnavailableError("the ranks are not on one host, or do not share its /dev/shm")
     if (buffers := _opened.get((group, device))) is None:
-        raise_together(symmetric_memory.obstacle_between(group, device), group)
+        raise_together(obstacle_between(group, device), group)
         return _opened.setdefault((group, device), PeerBuffers(group, device, hosts))
     buffers.hosts, buffers.failure = hosts, None
     buffers.synchronize()
@@ -182,3 +185,78 @@ def check_status(status: int) -> None:
             f"a dispatch over peer memory failed, and results since then are NaN: rank {culprit} of the expert group "
             f"{_CAUSES[Verdict(verdict)]}"
         )
+
+
+def obstacle_here(device: torch.device, ranks: int) -> str | None:
+    """What rules peer memory out, as far as this rank can tell alone."""
+    if os.environ.get("EP_MOE_PEER_MEMORY") == "0":
+        return "EP_MOE_PEER_MEMORY is 0"
+    # Administrators set these where transfers between cards hang or corrupt data.
+    if (disabled := os.environ.get("NCCL_P2P_DISABLE", "")) not in ("", "0"):
+        return f"NCCL_P2P_DISABLE is {disabled}"
+    if (level := os.environ.get("NCCL_P2P_LEVEL", "")).upper() in ("LOC", "0"):
+        return f"NCCL_P2P_LEVEL is {level}"
+    if device.type != "cuda" or torch.version.hip is not None:
+        return "peer memory needs NVIDIA GPUs"
+    if ranks > MAX_RANKS.value:
+        return f"peer memory serves at most {MAX_RANKS.value} ranks"
+    if (backend := symmetric_memory().get_backend(device)) != "CUDA":
+        return f"torch's symmetric memory is set to the backend {backend}, not CUDA"
+    return None
+
+
+def obstacle_between(group: dist.ProcessGroup, device: torch.device) -> str | None:
+    """What keeps this rank from the other ranks' cards, which are on its host."""
+    visible = [str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count())]
+    cards = all_gather_object(visible[device.index], group)
+    if not set(cards) <= set(visible):
+        return "a rank cannot see the others' GPUs (CUDA_VISIBLE_DEVICES)"
+    if len(set(cards)) < len(cards) and os.environ.get("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES") != "1":
+        return "ranks share a GPU, and TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES is not 1"
+    for other in set(map(visible.index, cards)) - {device.index}:
+        if not torch.cuda.can_device_access_peer(device.index, other):
+            return f"GPU {device.index} has no peer access to GPU {other}"
+    return None
+
+
+def allocate_symmetric(size: int, group: dist.ProcessGroup, device: torch.device) -> tuple[Tensor, list[int]]:
+    """Allocate `size` bytes on each rank. Returns this rank's, and every rank's address in this process."""
+    global _rendezvous
+    if len(set(all_gather_object(size, group))) > 1:
+        raise ValueError("the ranks of the expert group disagree on the size of a dispatch")
+    # torch counts a process's rendezvous across all groups, and ranks whose counts differ would never meet.
+    if len(set(all_gather_object(_rendezvous, group))) > 1:
+        raise TransportUnavailableError("some of the ranks also use peer memory in another group")
+    obstacle = None
+    torch.cuda.empty_cache()  # this memory does not come from torch's allocator
+    try:
+        buffer = symmetric_bytes(size, device)
+    except RuntimeError as error:
+        obstacle = f"{size / 2**20:.0f} MiB of it could not be allocated: {_first_line(error)}"
+    raise_together(obstacle, group)
+    _rendezvous += 1
+    try:
+        with torch.cuda.device(device), _without_multicast():
+            addresses = symmetric_memory().rendezvous(buffer, group).buffer_ptrs
+    except RuntimeError as error:
+        obstacle = f"torch could not share it: {_first_line(error)}"
+    raise_together(obstacle, group)
+    return buffer, addresses
+
+
+@contextmanager
+def _without_multicast() -> Iterator[None]:
+    """No kernel of ours uses multicast, and setting it up can hang on hosts with an NVSwitch."""
+    before = os.environ.get(_NO_MULTICAST)
+    os.environ[_NO_MULTICAST] = "1"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[_NO_MULTICAST]
+        else:
+            os.environ[_NO_MULTICAST] = before
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
