@@ -61,8 +61,8 @@ class _Ranks:
             process.join()
 
 
-# Each gloo group that a test leaves behind keeps a thread polling, which soon costs more than forking new ranks.
-@pytest.fixture(scope="session" if torch.cuda.is_available() else "module")
+# Each group that a test leaves behind keeps a thread polling, or GPU memory, which soon costs more than new ranks.
+@pytest.fixture(scope="module")
 def run_ranks():
     yield from _running(CONTEXT, serve)
 
