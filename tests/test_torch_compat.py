@@ -8,6 +8,7 @@ import importlib
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -20,6 +21,11 @@ def during_backward(ask, **options):
     y.register_hook(lambda _: answers.append(ask()))
     y.sum().backward(**options)
     return answers[0]
+
+
+def test_wrapped_names():
+    wrapped = torch.compile(checkpoint_wrapper(nn.ReLU()), backend="eager")
+    assert tuple(list(dict(wrapped.named_modules()))[-1].split(".")) == compat.WRAPPED_NAMES
 
 
 def test_dcp_has_its_private_records():
