@@ -62,6 +62,9 @@ def test_a_recurrent_model_computes_equal_prompts_once(folder_of, device):
             "qwen3_moe",
             {"use_sliding_window": True, "sliding_window": 5, "decoder_sparse_step": 2, "mlp_only_layers": []},
         ),
+        ("qwen2_moe", {"use_sliding_window": False, "norm_topk_prob": False}),  # as in the published models
+        ("qwen2_moe", {"qkv_bias": False, "decoder_sparse_step": 2, "mlp_only_layers": [], "head_dim": 16}),
+        ("qwen2_moe", {"layer_types": ["full_attention", "sliding_attention", "sliding_attention"]}),
     ],
 )
 def test_further_settings(tmp_path, device, family, settings):
@@ -151,6 +154,9 @@ def test_kimi_k2_runs_as_deepseek_v3_without_its_code(tmp_path, device):
         ("deepseek_v3", {"num_nextn_predict_layers": 0, "num_hidden_layers": 2}, r"holds model\.layers\.2"),
         ("kimi_linear", {"linear_attn_config": {"gate_lower_bound": -5}}, "gate_lower_bound is -5"),
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func is 'softmax'"),
+        ("qwen2_moe", {"layer_types": ["chunked_attention"] * 3}, r"layer_types\[0\] is 'chunked_attention'"),
+        ("qwen2_moe", {"use_sliding_window": False}, "sliding_window is 0"),  # layer_types still asks for one
+        ("qwen2_moe", {"is_causal": False}, "is_causal is False"),
     ],
 )
 def test_what_it_cannot_run_is_refused_by_name(folder_of, tmp_path, family, changes, cause):

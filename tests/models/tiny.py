@@ -70,6 +70,19 @@ _MODELS = {
         "layer_types": [_LINEAR, _SPARSE, _SPARSE],
         "indexer_types": ["full", "full", "shared"],
     },
+    "qwen2_moe": _GROUPED
+    | {
+        "num_hidden_layers": 3,
+        "mlp_only_layers": [1],
+        "num_experts": 8,
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 56,
+        "norm_topk_prob": True,
+        "use_sliding_window": True,
+        "sliding_window": 11,
+        "max_window_layers": 2,  # so only layer 0 has the window
+        "rope_parameters": _YARN,
+    },
 }
 _VISION = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 8, "projection_intermediate_size": 8}
 FAMILIES = tuple(_MODELS)

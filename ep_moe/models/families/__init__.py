@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ep_moe.models.decoder import Decoder
-from ep_moe.models.families import deepseek, glm5, granite, kimi_linear, mixtral, olmoe, qwen3
+from ep_moe.models.families import deepseek, glm5, granite, kimi_linear, mixtral, olmoe, qwen2, qwen3
 from ep_moe.models.settings import UnsupportedModelError
 
 _FAMILIES: dict[str, Callable[[Any], Decoder]] = {
@@ -18,6 +18,7 @@ _FAMILIES: dict[str, Callable[[Any], Decoder]] = {
     "kimi_linear": kimi_linear.build,
     "mixtral": mixtral.build,
     "olmoe": olmoe.build,
+    "qwen2_moe": qwen2.build,
     "qwen3_moe": qwen3.build,
 }
 _SAME_ARCHITECTURE = {"kimi_k2": "deepseek_v3"}  # so its remote code need not run

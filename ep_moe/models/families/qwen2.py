@@ -1,0 +1,32 @@
+"""Qwen2-MoE and Qwen1.5-MoE: a shared expert scaled by a sigmoid, biases on q, k and v, and windows by layer."""
+
+from typing import Any
+
+from ep_moe.models.attention import GQA
+from ep_moe.models.decoder import Decoder
+from ep_moe.models.families.qwen3 import is_dense
+from ep_moe.models.layers import MLP, Gate, SigmoidGatedMLP, SparseMLP
+from ep_moe.models.settings import require
+from ep_moe.moe.router import RouterConfig
+
+_RENAMES = {r"\.shared_expert\.": ".shared_experts.", r"\.shared_expert_gate\.": ".shared_experts.output_gate."}
+
+
+def build(config: Any) -> Decoder:
+    require("is_causal", getattr(config, "is_causal", True), True)  # transformers' masks read it
+
+    def attention(layer: int) -> GQA:
+        kind = config.layer_types[layer]  # by default, from use_sliding_window and max_window_layers
+        require(f"layer_types[{layer}]", kind, "full_attention", "sliding_attention")
+        window = config.sliding_window if kind == "sliding_attention" else None
+        return GQA(config, qkv_bias=config.qkv_bias, window=window)
+
+    def mlp(layer: int) -> MLP | SparseMLP:
+        if is_dense(config, layer):
+            return MLP(config, config.intermediate_size)
+        gate = Gate(config, config.num_experts, RouterConfig(normalize=config.norm_topk_prob))
+        shared = SigmoidGatedMLP(config, config.shared_expert_intermediate_size)
+        return SparseMLP(config, gate, config.moe_intermediate_size, shared)
+
+    blocks = [(attention(layer), mlp(layer)) for layer in range(config.num_hidden_layers)]
+    return Decoder(config, blocks, renames=_RENAMES)
