@@ -1,6 +1,6 @@
 """The Engine's attention layers, behind one protocol: grouped-query attention, and adapters for `ep_moe.attention`.
 
-T packed tokens, H hidden size. A new kind of attention is one more class with the members of `CachedAttention`.
+T tokens of a step, H hidden size. A new kind of attention is one more class with the members of `CachedAttention`.
 """
 
 from dataclasses import dataclass

@@ -1,6 +1,6 @@
 """The decoder stack, which every family fills with its own attention and feed-forward blocks.
 
-T packed tokens, H hidden size, V vocabulary, K experts a token.
+T tokens of a step, H hidden size, V vocabulary, K experts a token.
 """
 
 from collections.abc import Mapping, Sequence

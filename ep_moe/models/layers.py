@@ -1,4 +1,4 @@
-"""The linear and feed-forward layers that all families share, plain and packed. They take tokens [T, H].
+"""The linear and feed-forward layers that all families share, plain and packed (quantised). They take tokens [T, H].
 
 Tensors have transformers' names. A module's `fused` maps a child to the matrices that a checkpoint may hold apart, with
 the rows of each. Loading and weight sync follow from those names alone.

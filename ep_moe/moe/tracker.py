@@ -1,8 +1,8 @@
 """Each router has a `Tracker`, which counts its load, applies the capacity, and records or replays its choices.
 
 It also keeps the router's calls of the last forward pass, for the balancing losses. For that it must tell a layer that
-runs twice in one pass from a layer that runs in two passes. Any module may be the model, and we first hear which when a
-loss is asked for, too late for a hook. So each call notes the module calls that are on the Python stack.
+runs twice in one pass from a layer that runs in two passes. No hook can mark a pass, since the user names the model
+only afterwards, when asking for its loss. So each call notes the module calls that are on the Python stack.
 
 Shapes: T tokens, K experts a token, E experts.
 """

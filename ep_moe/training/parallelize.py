@@ -132,7 +132,7 @@ def _blocks(model: nn.Module, experts: set[nn.Module]) -> list[nn.Module]:
             own = Counter(parameter for _, parameter in child.named_parameters(remove_duplicate=False))
             self_contained = own and all(uses[parameter] == count for parameter, count in own.items())
             callable_ = _roots(child) == [child]
-            # The other members of a dict may be heads, of which each rank calls its own.
+            # In a dict, a member without experts may be a task's head that only some ranks call, so it is no unit.
             in_turn = not isinstance(module, nn.ModuleDict) or not experts.isdisjoint(child.modules())
             if isinstance(module, _CONTAINERS) and in_turn and callable_ and self_contained and child not in experts:
                 yield child

@@ -1,7 +1,7 @@
 """Finds the rank and slot that serve each pair, and writes the routing into the destinations' buffers.
 
-Each sender owns a fixed range of rows in every rank's buffer, and its token t is row t of that range. So nothing has to
-be counted or sorted. A row that holds no token has -1 in all its slots.
+In `address_into`, each sender owns a fixed range of rows in every rank's buffer, and its token t is row t of that
+range. So nothing has to be counted or sorted. A row that holds no token has -1 in all its slots.
 """
 
 from typing import NamedTuple

@@ -1,6 +1,6 @@
 """The forward and backward passes behind `fused_experts`.
 
-Forward saves only its inputs, the sort and the pre-activations [R, 2F]. Nothing of size [R, H] outlives a pass.
+Forward saves only its inputs, the sort and the pre-activations [R, 2F] of R pairs. No [R, H] tensor outlives a pass.
 Where R is only a worst case, it saves the pre-activations of fewer rows, and backward recomputes any others.
 """
 
@@ -41,7 +41,7 @@ def _backward(ctx: Any, d_out: Tensor | None, *unused: None) -> tuple:
     if d_out is None:
         return (None,) * 13
     wanted = ctx.needs_input_grad
-    # No row is saved where vmap or torch.export hid from forward that a backward pass would follow.
+    # Under vmap or torch.export, forward may have saved no pre-activations. `_fused_backward` then recomputes them.
     arguments: tuple = d_out, *ctx.saved_tensors, *ctx.settings, wanted[:6]
     grads = iter(_fused_backward(*arguments))
     return tuple(next(grads) if want else None for want in wanted)

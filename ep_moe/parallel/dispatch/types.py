@@ -126,5 +126,5 @@ def _spare_bytes(device: torch.device) -> float:
 
 
 def bytes_for_pair(hidden_size: int, width: int, itemsize: int) -> int:
-    """The most that fused experts hold at once, which is in backward: a row, and two of each projection's outputs."""
+    """Fused experts' peak, in backward: a row [H], pre-activations [2F], their gradient [2F] and activations [F]."""
     return (hidden_size + 5 * width) * itemsize
