@@ -13,7 +13,7 @@ from ep_moe.bench.peers import time_beside, try_each
 from ep_moe.kernels.attention.indexer.search import Contexts, search
 from ep_moe.kernels.attention.mla import sparse_mla
 
-_INDEX_HEADS, _INDEX_WIDTH, _POOL = 32, 128, 4  # GLM-5.3's
+_INDEX_HEADS, _INDEX_WIDTH, _POOL = 32, 128, 4  # GLM-5.3-Flash's
 _PLAIN_ROWS = 128  # queries that plain PyTorch takes at a time, to fit in memory
 
 

@@ -1,1 +1,1 @@
-"""Training across ranks. docs/training.md describes it."""
+"""Training across ranks: `parallelize`, load balancing, adapters, checkpoints and exports."""

@@ -156,7 +156,8 @@ def test_kimi_k2_runs_as_deepseek_v3_without_its_code(tmp_path, device):
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func is 'softmax'"),
         ("qwen2_moe", {"layer_types": ["chunked_attention"] * 3}, r"layer_types\[0\] is 'chunked_attention'"),
         ("qwen2_moe", {"use_sliding_window": False}, "sliding_window is 0"),  # layer_types still asks for one
-        ("qwen2_moe", {"is_causal": False}, "is_causal is False"),
+        ("qwen3_moe", {"is_causal": False}, "is_causal is False"),
+        ("deepseek_v3", {"is_causal": False}, "is_causal is False"),
     ],
 )
 def test_what_it_cannot_run_is_refused_by_name(folder_of, tmp_path, family, changes, cause):

@@ -7,7 +7,7 @@ import torch
 
 from ep_moe.models.decoder import Decoder
 from ep_moe.models.families import deepseek, glm5, granite, kimi_linear, mixtral, olmoe, qwen2, qwen3
-from ep_moe.models.settings import UnsupportedModelError
+from ep_moe.models.settings import UnsupportedModelError, require
 
 _FAMILIES: dict[str, Callable[[Any], Decoder]] = {
     "deepseek_v2": deepseek.build_v2,
@@ -37,5 +37,6 @@ def config_of(name: str, settings: dict[str, Any]) -> Any:
 
 def build_model(config: Any) -> Decoder:
     """On the meta device."""
+    require("is_causal", getattr(config.get_text_config(), "is_causal", True), True)  # every family's masks read it
     with torch.device("meta"):
         return _FAMILIES[config.model_type](config).requires_grad_(False)

@@ -13,8 +13,6 @@ _RENAMES = {r"\.shared_expert\.": ".shared_experts.", r"\.shared_expert_gate\.":
 
 
 def build(config: Any) -> Decoder:
-    require("is_causal", getattr(config, "is_causal", True), True)  # transformers' masks read it
-
     def attention(layer: int) -> GQA:
         kind = config.layer_types[layer]  # by default, from use_sliding_window and max_window_layers
         require(f"layer_types[{layer}]", kind, "full_attention", "sliding_attention")

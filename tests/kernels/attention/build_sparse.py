@@ -1,4 +1,4 @@
-"""Reports the variants of GLM-5.3's sparse attention kernels over two sweeps of lengths, with no GPU.
+"""Reports the variants of GLM-5.3-Flash's sparse attention kernels over two sweeps of lengths, with no GPU.
 
 With the argument `build` they are also compiled for sm_90, and with `count` they are not.
 """
