@@ -34,17 +34,10 @@ class Result:
 
 
 @torch.no_grad()
-def run_prefill(heads: int, tokens: int, device: torch.device, peers: Sequence[str] = ()) -> Iterator[Result]:
-    """One prompt from a zero state, called eagerly."""
-    yield _time_recurrence(heads, 1, tokens, device, peers)
-    yield from _time_layer(heads, 1, tokens, device)
-
-
-@torch.no_grad()
-def run_decode(heads: int, batch: int, device: torch.device, peers: Sequence[str] = ()) -> Iterator[Result]:
-    """Graph replays."""
-    yield _time_recurrence(heads, batch, 1, device, peers)
-    yield from _time_layer(heads, batch, 1, device)
+def run_case(heads: int, batch: int, length: int, device: torch.device, peers: Sequence[str] = ()) -> Iterator[Result]:
+    """A `length` of 1 is a decode, timed as graph replays. Longer prompts start from a zero state, and run eagerly."""
+    yield _time_recurrence(heads, batch, length, device, peers)
+    yield from _time_layer(heads, batch, length, device)
 
 
 def _time_recurrence(heads: int, batch: int, length: int, device: torch.device, peers: Sequence[str]) -> Result:

@@ -2,7 +2,6 @@
 
 import json
 import math
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -15,7 +14,7 @@ import typer
 
 from ep_moe.cli.errors import CommandError
 from ep_moe.cli.options import DEFAULT_TIMEOUT, Device
-from ep_moe.cli.terminal import shown
+from ep_moe.cli.terminal import notify
 from ep_moe.parallel import init_distributed
 from ep_moe.parallel.collectives import SlowBlock, all_gather_object, world_group
 
@@ -44,7 +43,7 @@ class Job:
             except CommandError as error:
                 message = str(error)
         if block and (failure := self._wait_for_others(block, message)) is not None:
-            _report(failure)
+            notify(f"error: {failure}")
             raise typer.Exit(1)  # without leaving the group, which would wait for the others too
         messages = self.gather(message)
         if block:
@@ -54,7 +53,7 @@ class Job:
             return
         if self.rank == 0:
             where = f" (on rank {failed[0]})" if failed[0] else ""
-            _report(f"{messages[failed[0]]}{where}")
+            notify(f"error: {messages[failed[0]]}{where}")
         self.gather(None)  # torchrun stops every rank as soon as one exits, so let rank 0 print first.
         _exit_failed()
 
@@ -78,15 +77,11 @@ def start_job(device: Device | None, timeout: float = DEFAULT_TIMEOUT) -> Iterat
     try:
         chosen = init_distributed(device and device.value, timeout=timeout)
     except (ValueError, TimeoutError) as error:
-        _report(str(error))
+        notify(f"error: {error}")
         _exit_failed()
     yield Job(chosen, dist.get_rank(), dist.get_world_size())
     # Not after an unexpected exception: that could wait for ranks that are inside a collective. Exiting ends them.
     _leave_group()
-
-
-def _report(message: str) -> None:
-    print(shown(f"error: {message}", sys.stderr), file=sys.stderr, flush=True)
 
 
 def _leave_group() -> None:

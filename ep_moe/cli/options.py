@@ -1,7 +1,8 @@
 """Options that several commands share."""
 
+import math
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -15,3 +16,9 @@ DEFAULT_TIMEOUT = 600.0
 
 TimeoutOption = Annotated[float, typer.Option(min=1, max=10**7, help="Seconds after which a collective fails.")]
 DeviceOption = Annotated[Device | None, typer.Option(help="Where to run. Default: a GPU if there is one.")]
+
+
+def finite(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        raise typer.BadParameter(f"{value}, expected a finite number")
+    return value

@@ -1,7 +1,6 @@
 """`ep-moe plan`: what each `ep_size` would cost a model, by a model of the kernels and the links."""
 
 import json
-import math
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -13,6 +12,7 @@ from ep_moe._utils.checks import MAX_EXPERTS, MAX_PAIRS
 from ep_moe._utils.files import check_replaceable
 from ep_moe.cli.bench.common import JsonOption
 from ep_moe.cli.errors import CommandError, failing_as
+from ep_moe.cli.options import finite
 from ep_moe.cli.terminal import shown
 from ep_moe.cost_model.kernel_times import PACK_GB_PER_S
 from ep_moe.cost_model.layer import MAX_EP_SIZE, Estimate, Link, Setup, Sizes, ep_sizes, estimate, sizes_of
@@ -35,14 +35,8 @@ class Dispatch(StrEnum):
     fp8 = "fp8"
 
 
-def _finite(value: float) -> float:
-    if not math.isfinite(value):
-        raise typer.BadParameter(f"{value}, expected a finite number")
-    return value
-
-
 def _number(least: float, help: str) -> typer.models.OptionInfo:
-    return typer.Option(min=least, callback=_finite, help=help)
+    return typer.Option(min=least, callback=finite, help=help)
 
 
 def plan(

@@ -2,6 +2,7 @@
 
 import re
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,10 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # C0 and C1, but for t
 def shown(text: str, stream: TextIO) -> str:
     """Escape control characters if `stream` is a terminal, so that text from files and models cannot steer it."""
     return _CONTROLS.sub(lambda control: f"\\x{ord(control[0]):02x}", text) if stream.isatty() else text
+
+
+def notify(message: str) -> None:
+    print(shown(message, sys.stderr), file=sys.stderr, flush=True)
 
 
 @dataclass

@@ -79,13 +79,13 @@ def kda(
     peer_names: PeersOption = None,
 ) -> None:
     """Time KDA prefill and decode beside the memory floor. With a case given, the defaults do not run."""
-    from ep_moe.bench.kda import run_decode, run_prefill
+    from ep_moe.bench.kda import run_case
 
     cases, peers = _cases(_KDA, prefills, decodes), find_peers("kda", peer_names)
     device, record = start_table(json_path, "workload", ["case", "scope", "ep_moe µs", "floor µs", "error"], peers)
-    for workload, case, (heads, tokens) in cases:
-        run = run_decode if workload == "decode" else run_prefill
-        for result in run(heads, tokens, device, [*peers]):
+    for workload, case, (heads, count) in cases:
+        batch, length = (count, 1) if workload == "decode" else (1, count)
+        for result in run_case(heads, batch, length, device, [*peers]):
             cells = [case, result.scope, f"{result.us:.0f}", f"{result.floor_us:.0f}", f"{result.error:.1e}"]
             record(workload, cells, {"workload": workload, "case": case, **asdict(result)})
 

@@ -5,9 +5,14 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
+import torch
 import typer
 
+from ep_moe._utils.checks import MAX_EXPERTS
 from ep_moe._utils.files import check_replaceable
+from ep_moe.bench import measure
+from ep_moe.bench.cases import NAMED_SHAPES, Shape
+from ep_moe.bench.peers import peers_of, version_of
 
 ShapesOption = Annotated[
     list[str] | None,
@@ -24,8 +29,6 @@ PeersOption = Annotated[
 
 def find_peers(benchmark: str, names: list[str] | None) -> dict[str, str]:
     """The versions of the peers to time. Those that are absent are named, which is an error unless `all` was asked."""
-    from ep_moe.bench.peers import peers_of, version_of
-
     known, names = peers_of(benchmark), names or []
     for name in names:
         if name not in [*known, "all"]:
@@ -40,10 +43,8 @@ def find_peers(benchmark: str, names: list[str] | None) -> dict[str, str]:
 
 def start_table(
     json_path: Path | None, label: str, columns: list[str], peers: dict[str, str] | None = None
-) -> tuple[Any, Callable[..., None]]:
+) -> tuple[torch.device, Callable[..., None]]:
     """Print the table's head. Return the device, and a function that prints a row and stores its entry."""
-    from ep_moe.bench import measure
-
     check_json_path(json_path)
     device, peers = gpu(), peers or {}
     report: dict[str, Any] = {"machine": measure.machine() | peers, "results": []}
@@ -83,19 +84,14 @@ def check_json_path(path: Path | None) -> None:
         path.resolve().unlink()  # of a link, the file that was just made
 
 
-def gpu() -> Any:
-    import torch
-
+def gpu() -> torch.device:
     if not torch.cuda.is_available():
         typer.echo("error: the benchmarks need a GPU, and torch finds none", err=True)
         raise typer.Exit(1)
     return torch.device("cuda")
 
 
-def parse_shape(text: str) -> Any:
-    from ep_moe._utils.checks import MAX_EXPERTS
-    from ep_moe.bench.cases import NAMED_SHAPES, Shape
-
+def parse_shape(text: str) -> Shape:
     if text in NAMED_SHAPES:
         return NAMED_SHAPES[text]
     sizes = [int(size) if size.strip().isdecimal() else 0 for size in text.split(",")]

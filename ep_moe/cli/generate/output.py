@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TextIO
 from ep_moe._utils.files import check_format, flush, locked
 from ep_moe.cli.errors import CommandError, failing_as
 from ep_moe.cli.generate.prompts import ANSWER_FIELDS, Prompt
-from ep_moe.cli.terminal import shown
+from ep_moe.cli.terminal import notify, shown
 
 Answer = dict[str, Any]
 
@@ -187,10 +187,6 @@ class OutputFile(Output):
         with suppress(OSError):
             if not (self.pending or self._path.stat().st_size):
                 self._progress.unlink()
-
-
-def notify(message: str) -> None:
-    print(shown(message, sys.stderr), file=sys.stderr, flush=True)
 
 
 def _line(prompt: Prompt, answer: Answer) -> str:

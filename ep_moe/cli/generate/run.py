@@ -7,11 +7,12 @@ from typing import Any
 
 from ep_moe.cli.errors import CommandError, failing_as
 from ep_moe.cli.generate.answers import Collector
-from ep_moe.cli.generate.output import OutputFile, notify, open_output
+from ep_moe.cli.generate.output import OutputFile, open_output
 from ep_moe.cli.generate.prompts import Prompt, collect_prompts, encode_prompts
 from ep_moe.cli.generate.transformers import run_transformers
 from ep_moe.cli.job import Job
 from ep_moe.cli.loading import TextModel, load_engine, load_model, load_tokenizer, pin, read_for_generation
+from ep_moe.cli.terminal import notify
 from ep_moe.engine import Engine, SamplingParams
 from ep_moe.hf.integrity import check_export, check_same_model, model_digest, tokenizer_digest
 from ep_moe.parallel.collectives import check_same, world_group

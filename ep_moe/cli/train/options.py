@@ -1,6 +1,5 @@
 """The options of `ep-moe train`."""
 
-import math
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ep_moe.cli.options import DEFAULT_TIMEOUT, DeviceOption, TimeoutOption
+from ep_moe.cli.options import DEFAULT_TIMEOUT, DeviceOption, TimeoutOption, finite
 
 
 class Decay(StrEnum):
@@ -27,14 +26,8 @@ class Precision(StrEnum):
     float32 = "float32"
 
 
-def _finite(value: Any) -> Any:
-    if isinstance(value, float) and not math.isfinite(value):
-        raise typer.BadParameter(f"{value}, expected a finite number")
-    return value
-
-
 def _option(panel: str, text: str, **limits: Any) -> Any:
-    return typer.Option(help=text, rich_help_panel=panel, callback=_finite if limits else None, **limits)
+    return typer.Option(help=text, rich_help_panel=panel, callback=finite if limits else None, **limits)
 
 
 @dataclass
