@@ -1,10 +1,11 @@
-"""The dotted names of modules and their tensors."""
+"""Finds modules and their tensors by name. Users may have wrapped, replaced or hooked them."""
 
 import re
+from typing import Any
 
 from torch import nn
 
-from ep_moe._utils.torch_compat import WRAPPED_NAMES
+from ep_moe._utils.torch_compat import WRAPPED_NAMES, has_forward_hooks
 
 _WRAPPERS = re.compile(rf"\b({'|'.join(WRAPPED_NAMES)})\.")
 _LAYER = re.compile(r".*?\.\d+\.")
@@ -24,3 +25,15 @@ def plain_name(name: str) -> str:
 def layer_of(name: str) -> str:
     """The name up to its first number, such as "model.layers.3.", or "" if it has none."""
     return match[0] if (match := _LAYER.match(name)) else ""
+
+
+def plain_sublayer(layer: nn.Module, name: str, kind: type[nn.Module]) -> Any:
+    """For a caller that uses its weight directly. Raises if that would skip a wrapper, a hook or quantisation."""
+    module = getattr(layer, name)
+    if type(module).forward is not kind.forward:
+        raise TypeError(
+            f"{name} is a {type(module).__name__}, expected an nn.{kind.__name__}: merge or dequantise it first"
+        )
+    if has_forward_hooks(module) or "forward" in module.__dict__:
+        raise TypeError(f"{name} has a hook or a forward of its own, which would be skipped: remove it")
+    return module

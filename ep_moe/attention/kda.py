@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from ep_moe._utils import checks
+from ep_moe._utils.modules import plain_sublayer
 from ep_moe._utils.tensors import autocast_dtype, needs_grad
 from ep_moe._utils.torch_compat import has_forward_hooks
 from ep_moe.attention.metadata import BatchMetadata
-from ep_moe.attention.sublayers import plain_sublayer
 from ep_moe.kernels.attention.kda.decode import kda_decode
 from ep_moe.kernels.attention.kda.features import MAX_TAPS
 from ep_moe.kernels.attention.kda.packing import MAX_HEAD_DIM, MAX_HEADS

@@ -12,15 +12,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ep_moe._utils import checks
+from ep_moe._utils.modules import plain_sublayer
 from ep_moe._utils.tensors import needs_grad, widen
 from ep_moe.attention.cache import LatentCache
 from ep_moe.attention.metadata import BatchMetadata, DecodeMetadata, PrefillMetadata
 from ep_moe.attention.rope import Rope, check_rope, magnitude, score_gain, turns_per_position
-from ep_moe.attention.sublayers import plain_sublayer
 from ep_moe.kernels import merge_attention, mla_decode
 from ep_moe.kernels.attention.limits import MAX_HEAD_DIM, MAX_RANK
 from ep_moe.kernels.attention.mla.prefill import mla_prefill
 from ep_moe.kernels.attention.rope import rotate
+from ep_moe.parallel.collectives import rank_and_size
 
 
 class MLA(nn.Module):
@@ -133,9 +134,7 @@ class MLA(nn.Module):
         """Keep this rank's slice of the heads, in place, for inference. All ranks then pass the same tokens."""
         if self._group is not None:
             raise ValueError("the heads are already split over a group")
-        rank, world = (dist.get_rank(group), dist.get_world_size(group)) if dist.is_initialized() else (0, 1)
-        if rank < 0:
-            raise ValueError(f"rank {dist.get_rank()} is not a member of the group that it passed")
+        rank, world = rank_and_size(group)
         if self.num_heads % world:
             raise ValueError(f"num_heads is {self.num_heads}, expected a multiple of the group's {world} ranks")
         if world > 1:

@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ep_moe._utils import checks
+from ep_moe._utils.modules import plain_sublayer
 from ep_moe.attention.cache import IndexedCache, LatentCache
 from ep_moe.attention.metadata import BatchMetadata
 from ep_moe.attention.mla import MLA
 from ep_moe.attention.rope import Rope, check_rope, rope_arguments
-from ep_moe.attention.sublayers import plain_sublayer
 from ep_moe.kernels.attention.indexer.operators import MAX_HEADS, MAX_POOL, check_contiguous
 from ep_moe.kernels.attention.indexer.search import Contexts, search
 from ep_moe.kernels.attention.indexer.select import MAX_SELECTED

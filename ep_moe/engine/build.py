@@ -24,7 +24,7 @@ from ep_moe.models.loading.loader import load, open_checkpoint
 from ep_moe.models.settings import longest_sequence
 from ep_moe.moe.quantized import QuantizedExperts, QuantizedLinear
 from ep_moe.parallel import Dispatcher, init_distributed
-from ep_moe.parallel.collectives import Group, all_gather_object, check_same, fail_together, world_group
+from ep_moe.parallel.collectives import Group, all_gather_object, check_same, fail_together, rank_and_size, world_group
 from ep_moe.parallel.devices import device_for
 from ep_moe.sharding.inference import keep_local_experts
 from ep_moe.sharding.split import plan_splits
@@ -117,10 +117,8 @@ def _expert_group(group: Group, device: torch.device | str | None) -> Group:
     """None for a single rank."""
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         init_distributed(device)
-    group = world_group() if group is None else group
-    if group is not None and dist.get_rank(group) < 0:
-        raise ValueError(f"rank {dist.get_rank()} is not a member of the group that it passed")
-    return group if group is not None and group.size() > 1 else None
+    _, size = rank_and_size(group)
+    return (group or world_group()) if size > 1 else None
 
 
 def blocks_that_fit(model: Decoder, limits: Limits, fraction: float, group: Group) -> int:

@@ -29,6 +29,14 @@ def world_group() -> Group:
     return dist.group.WORLD if dist.is_initialized() else None
 
 
+def rank_and_size(group: dist.ProcessGroup | None) -> tuple[int, int]:
+    """In a group that the user passed, where None is the default group. Raises on a rank outside it."""
+    rank, size = (dist.get_rank(group), dist.get_world_size(group)) if dist.is_initialized() else (0, 1)
+    if rank < 0:
+        raise ValueError(f"rank {dist.get_rank()} is not a member of the group that it passed")
+    return rank, size
+
+
 def is_first(group: Group) -> bool:
     return group is None or group.rank() == 0
 

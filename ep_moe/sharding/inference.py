@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ep_moe._utils.modules import owner_of
 from ep_moe._utils.tensors import needs_grad
 from ep_moe.parallel import Dispatcher, Placements
-from ep_moe.parallel.collectives import check_same, fail_together, world_group
+from ep_moe.parallel.collectives import check_same, fail_together, rank_and_size, world_group
 from ep_moe.sharding.split import Split, attach_dispatcher, plan_splits
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -35,8 +35,7 @@ def shard_experts(
     `placement` lists the expert ids of each rank, or is `Placements` with such a list for each layer. Counts may be
     uneven, and an expert may have copies. The other options are those of `Dispatcher`.
     """
-    if group is not None and dist.get_rank(group) < 0:
-        raise ValueError(f"rank {dist.get_rank()} is not a member of the group that it passed")
+    rank_and_size(group)  # a rank outside the group must not reach the collectives below
     by_layer = placement if isinstance(placement, Placements) else None
     options: dict[str, Any] = {
         "max_tokens": max_tokens,

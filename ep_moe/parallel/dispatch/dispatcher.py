@@ -25,6 +25,7 @@ from ep_moe._utils.torch_compat import outside_selective_checkpoint
 from ep_moe.kernels.comm.address import locate
 from ep_moe.kernels.common.runtime import gpu_of
 from ep_moe.kernels.routing.workspace import current_slot, use_workspace_lane
+from ep_moe.parallel.collectives import rank_and_size
 from ep_moe.parallel.dispatch.autograd import CombineTransfer, DispatchTransfer
 from ep_moe.parallel.dispatch.header import DTYPES, PEER_MEMORY_CHOICES, DispatchHeader
 from ep_moe.parallel.dispatch.transports.select import TransportSelector
@@ -55,9 +56,7 @@ class Dispatcher:
         timeout: float | None = None,
     ) -> None:
         self.group = group
-        self.rank, self.world = (dist.get_rank(group), dist.get_world_size(group)) if dist.is_initialized() else (0, 1)
-        if self.rank < 0:
-            raise ValueError(f"rank {dist.get_rank()} is not a member of the group that it passed")
+        self.rank, self.world = rank_and_size(group)
         if max_tokens is not None:
             check_range("max_tokens", max_tokens, 1, _MAX_TOKENS)
         check_choice("dispatch_dtype", dispatch_dtype, (None, torch.float8_e4m3fn))
