@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from ep_moe.models.attention import GQA
 from ep_moe.models.decoder import Decoder
-from ep_moe.models.layers import Gate, SparseMLP
+from ep_moe.models.families.mixtral import plain_blocks
 from ep_moe.moe.router import RouterConfig
 
 _RENAMES = {
@@ -16,16 +15,10 @@ _RENAMES = {
 
 
 def build(config: Any) -> Decoder:
-    blocks = [
-        (
-            GQA(config, scale=config.attention_multiplier, bias=config.attention_bias),
-            SparseMLP(config, Gate(config, config.num_local_experts, RouterConfig()), config.intermediate_size),
-        )
-        for _ in range(config.num_hidden_layers)
-    ]
+    attention = {"scale": config.attention_multiplier, "bias": config.attention_bias}
     return Decoder(
         config,
-        blocks,
+        plain_blocks(config, config.num_local_experts, RouterConfig(), **attention),
         renames=_RENAMES,
         embedding_scale=config.embedding_multiplier,
         residual_scale=config.residual_multiplier,

@@ -16,11 +16,13 @@ RENAMES = {
 
 
 def build(config: Any) -> Decoder:
-    blocks = [
-        (
-            GQA(config, window=config.sliding_window),
-            SparseMLP(config, Gate(config, config.num_local_experts, RouterConfig()), config.intermediate_size),
-        )
+    blocks = plain_blocks(config, config.num_local_experts, RouterConfig(), window=config.sliding_window)
+    return Decoder(config, blocks, renames=RENAMES)
+
+
+def plain_blocks(config: Any, num_experts: int, router: RouterConfig, **attention: Any) -> list[tuple[GQA, SparseMLP]]:
+    """Every layer has `GQA` with the options `attention`, and routed experts of the config's `intermediate_size`."""
+    return [
+        (GQA(config, **attention), SparseMLP(config, Gate(config, num_experts, router), config.intermediate_size))
         for _ in range(config.num_hidden_layers)
     ]
-    return Decoder(config, blocks, renames=RENAMES)

@@ -11,14 +11,12 @@ import torch
 from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv
-from ep_moe.hf.files import stored_tensors
+from ep_moe.hf.files import FLOATS, stored_tensors
 from ep_moe.hf.hub import model_file
 from ep_moe.kernels.quant import QuantizedWeight
 from ep_moe.kernels.quant.weight import checked_block
 from ep_moe.models.families import config_of
 from ep_moe.models.loading.vocabulary import Vocabulary, end_tokens, try_tokenizer
-
-_PLAIN_DTYPES = ("BF16", "F16", "F32", "F64")
 
 
 class Stored(NamedTuple):
@@ -98,8 +96,8 @@ def _sliced(part: Any, index: int | None) -> torch.Tensor:
 
 def _plain(part: Any) -> Stored:
     dtype = part.get_dtype()
-    expected = f"{', '.join(_PLAIN_DTYPES)}, or F8_E4M3 with a quantization_config"
-    problem = None if dtype in _PLAIN_DTYPES else f"has dtype {dtype}, expected {expected}"
+    expected = f"{', '.join(FLOATS)}, or F8_E4M3 with a quantization_config"
+    problem = None if dtype in FLOATS else f"has dtype {dtype}, expected {expected}"
     return Stored(tuple(part.get_shape()), None, lambda index, device: _sliced(part, index), problem)
 
 
