@@ -14,7 +14,7 @@ class BlockManager:
     def __init__(
         self, num_blocks: int, block_size: int, reuse_prefixes: bool, snapshot_slots: range | None = None
     ) -> None:
-        self.snapshots = None if snapshot_slots is None else StateSnapshots(snapshot_slots)
+        self._snapshot_slots = snapshot_slots
         self.num_blocks, self.block_size, self._reuse_prefixes = num_blocks, block_size, reuse_prefixes
         self.clear()
 
@@ -23,8 +23,7 @@ class BlockManager:
         self._free = OrderedDict.fromkeys(range(self.num_blocks))  # the next to be taken comes first
         self._by_hash: dict[bytes, int] = {}
         self._hashes: dict[int, bytes] = {}
-        if self.snapshots is not None:
-            self.snapshots.clear()
+        self.snapshots = None if self._snapshot_slots is None else StateSnapshots(self._snapshot_slots)
 
     @property
     def num_free(self) -> int:
@@ -104,9 +103,6 @@ class StateSnapshots:
 
     def __contains__(self, block_hash: bytes) -> bool:
         return block_hash in self._by_hash
-
-    def clear(self) -> None:
-        self._by_hash.clear()
 
     def use(self, block_hash: bytes) -> int:
         self._by_hash.move_to_end(block_hash)

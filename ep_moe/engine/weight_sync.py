@@ -17,8 +17,7 @@ from ep_moe.models.loading.weight_map import EMBEDDING, HEAD, WeightSlice, match
 from ep_moe.moe.quantized import QuantizedExperts
 from ep_moe.parallel.collectives import Group, all_gather_object, check_same, fail_together
 from ep_moe.parallel.dtensor import full_tensor, local_tensor, own_slices
-from ep_moe.sharding.adapters import Adapter, adapter_names, adapters_by_matrix
-from ep_moe.sharding.state import deepspeed_experts, group_of, logical_state
+from ep_moe.sharding.state import Adapter, adapter_names, adapters_by_matrix, deepspeed_experts, group_of, logical_state
 
 
 class NewWeights:
@@ -60,7 +59,8 @@ class NewWeights:
                 if expert is None:
                     view.copy_(tensor)
                 elif adapter:
-                    view.copy_(_narrowed(adapter.merged(tensor, expert - first), view.dtype, f"{name}.{expert}"))
+                    merged = tensor[expert - first] + adapter.update(expert - first)
+                    view.copy_(_narrowed(merged, view.dtype, f"{name}.{expert}"))
                 else:
                     view.copy_(tensor[expert - first])
 

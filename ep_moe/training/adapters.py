@@ -22,9 +22,8 @@ from ep_moe.moe.lora import LoRA
 from ep_moe.moe.module_state import state_of
 from ep_moe.parallel.collectives import all_gather_object, fail_together, is_first
 from ep_moe.parallel.dtensor import fill_from
-from ep_moe.sharding.adapters import adapter_names
 from ep_moe.sharding.split import find_experts, forbid_save_pretrained
-from ep_moe.sharding.state import check_can_load, deepspeed_masters, full_value, group_of, logical_state
+from ep_moe.sharding.state import adapter_names, check_can_load, deepspeed_masters, full_value, group_of, logical_state
 from ep_moe.training.fsdp.parameters import as_dtensor
 from ep_moe.training.optimizer_checks import refuse_optimizers_without, register_once
 from ep_moe.training.tensor_files import read_tensors, write_tensors

@@ -12,6 +12,7 @@ from ep_moe._utils.checks import check_range
 from ep_moe.hf.compat import PATH_SETTING, keep_generation_config
 from ep_moe.hf.files import dtype_of
 from ep_moe.hf.origin import Origin
+from ep_moe.models.loading.vocabulary import end_tokens
 
 # An export has no remote code, no quantised weights, and its weights under the usual file names.
 _DROPPED = ("auto_map", "quantization_config", "transformers_weights")
@@ -47,14 +48,14 @@ def save_processor(origin: Origin, folder: Path) -> None:
 def generation_config(model: Any, tokenizer: Any, stop_token_ids: Iterable[int]) -> Any:
     """The model's generation config, with these stop tokens added. None for a model that does not generate."""
     text_config = model.config.get_text_config()
-    added = [*stop_token_ids, *_as_list(getattr(tokenizer, "eos_token_id", None))]
+    added = [*stop_token_ids, *end_tokens(tokenizer)]
     for token in added:
         check_range("a stop token's id", token, 0, text_config.vocab_size - 1, "the model's vocabulary")
     if not model.can_generate():
         return None
     config = copy.deepcopy(model.generation_config)
-    own = _as_list(config.eos_token_id) or _as_list(getattr(text_config, "eos_token_id", None))
-    if not set(added) <= set(_as_list(config.eos_token_id)):
+    own = end_tokens(config) or end_tokens(text_config)
+    if not set(added) <= set(end_tokens(config)):
         config.eos_token_id = list(dict.fromkeys([*own, *added]))
         keep_generation_config(config)
     return config
@@ -65,10 +66,6 @@ def _architectures(model: Any, origin: Origin | None) -> list[str]:
     names = (origin and origin.config.architectures) or []
     generating = [name for name in names if not name.endswith(("Model", "Classification", "QuestionAnswering"))]
     return generating or [type(model).__name__.removeprefix("FSDP")]
-
-
-def _as_list(ids: Any) -> list[int]:
-    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
 
 
 def _all_configs(config: Any) -> list[Any]:

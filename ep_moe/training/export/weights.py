@@ -12,8 +12,7 @@ from ep_moe._utils.modules import layer_of, plain_name
 from ep_moe._utils.rounding import Update, cast_weight
 from ep_moe.hf.compat import dtype_plan, ignored_on_save
 from ep_moe.hf.peft import family_names, merges_by_weight
-from ep_moe.sharding.adapters import Adapter, adapter_names, adapters_by_matrix
-from ep_moe.sharding.state import full_value, logical_state
+from ep_moe.sharding.state import Adapter, adapter_names, adapters_by_matrix, full_value, logical_state
 
 
 class Weights:
