@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -36,6 +37,45 @@ def test_assert_on_device():
     compat.assert_on_device(torch.tensor(True), "holds")
     with pytest.raises(RuntimeError, match="our message"):
         compat.assert_on_device(torch.tensor(False), "our message")
+
+
+def test_a_subclass_without_memory():
+    class Refusing(torch.Tensor):
+        __torch_function__ = __torch_dispatch__ = classmethod(lambda *args, **kwargs: pytest.fail("it was called"))
+
+    tensor = compat.tensor_without_memory(Refusing, (2**40, 3), torch.float16, torch.device("cpu"))
+    with compat.without_torch_function():
+        assert (tensor.shape, tensor.dtype) == ((2**40, 3), torch.float16)
+    assert compat.map_leaves(Refusing, lambda _: 1, {"a": (tensor, 2)}) == {"a": (1, 2)}
+
+
+def test_cast_operator():
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args, kwargs=None):
+            seen.append(operator)
+            return operator(*args, **kwargs or {})
+
+    seen, x = [], torch.ones(1)
+    with Watch():
+        x.half()
+    assert seen == [compat.CAST_OPERATOR]
+
+
+def test_flash_attention_takes_our_arguments():
+    """tests/kernels/attention/test_documents.py checks its results on a GPU."""
+    x, starts = (
+        torch.empty(5, 2, 8, dtype=torch.float16, device="meta"),
+        torch.empty(3, dtype=torch.int32, device="meta"),
+    )
+    results = compat.flash_attention(x, x, x, starts, 3, 0.1, 2)
+    gradients = compat.flash_attention_grad(x, x, x, x, *results, starts, 3, 0.1, 2)
+    assert [tensor.shape for tensor in (results[0], *gradients)] == [x.shape] * 4
+
+
+def test_has_global_hooks():
+    with nn.modules.module.register_module_forward_pre_hook(print):
+        assert compat.has_global_hooks()
+    assert not compat.has_global_hooks()
 
 
 def test_foreach():
@@ -160,12 +200,20 @@ def test_children_of():
     assert list(compat.children_of(nn.Sequential(child, child))) == ["0", "1"]
 
 
-@pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
-def test_has_forward_hooks(register):
+@pytest.mark.parametrize(
+    "register",
+    [
+        "register_forward_hook",
+        "register_forward_pre_hook",
+        "register_full_backward_hook",
+        "register_full_backward_pre_hook",
+    ],
+)
+def test_has_hooks(register):
     module = nn.ReLU()
-    assert not compat.has_forward_hooks(module)
+    assert not compat.has_hooks(module)
     getattr(module, register)(print)
-    assert compat.has_forward_hooks(module)
+    assert compat.has_hooks(module)
 
 
 def test_own_tensors():

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from ep_moe._utils.torch_compat import WRAPPED_NAMES, has_forward_hooks
+from ep_moe._utils.torch_compat import WRAPPED_NAMES, has_hooks
 
 _WRAPPERS = re.compile(rf"\b({'|'.join(WRAPPED_NAMES)})\.")
 _LAYER = re.compile(r".*?\.\d+\.")
@@ -34,6 +34,6 @@ def plain_sublayer(layer: nn.Module, name: str, kind: type[nn.Module]) -> Any:
         raise TypeError(
             f"{name} is a {type(module).__name__}, expected an nn.{kind.__name__}: merge or dequantise it first"
         )
-    if has_forward_hooks(module) or "forward" in module.__dict__:
+    if has_hooks(module) or "forward" in module.__dict__:
         raise TypeError(f"{name} has a hook or a forward of its own, which would be skipped: remove it")
     return module

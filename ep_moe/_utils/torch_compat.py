@@ -18,6 +18,9 @@ _OnAnyRank = Callable[[list[bool]], list[bool]]
 # Under these names, the wrappers of torch.compile and of activation checkpointing hold their module.
 WRAPPED_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 
+# What `Tensor.to` becomes in `__torch_dispatch__`.
+CAST_OPERATOR = torch.ops.aten._to_copy.default
+
 # DCP pickles these into a checkpoint's index, so the unpickler must allow them.
 PRIVATE_DCP_RECORDS = {
     ("torch.serialization", "_get_layout"),
@@ -49,6 +52,20 @@ def leaves(tree: Any) -> list[Any]:
     return _pytree.tree_leaves(tree)
 
 
+def map_leaves(cls: type, function: Callable[[Any], Any], tree: Any) -> Any:
+    return _pytree.tree_map_only(cls, function, tree)
+
+
+def tensor_without_memory(cls: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Any:
+    """An instance of a subclass that has `__torch_dispatch__`, made as torch's own documentation makes them."""
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+def without_torch_function() -> AbstractContextManager:
+    """The public `Tensor.__torch_function__` would also turn every result into the subclass."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
 def in_func_transform() -> bool:
     """Inside `vmap`, `grad` or another of torch.func's, which has no public test."""
     return torch._C._are_functorch_transforms_active()
@@ -73,6 +90,33 @@ def outside_selective_checkpoint() -> AbstractContextManager:
 def notes_of_trace() -> dict[str, Any]:
     """A dictionary that lasts while torch.compile traces one graph."""
     return vars(torch._guards.TracingContext.get())
+
+
+# Variable-length flash attention, causal, on [T, heads, width]. The public `varlen_attn` cannot take a log-sum-exp in
+# backward, which sinks need, and its keywords differ by release.
+
+
+def flash_attention(
+    q: Tensor, k: Tensor, v: Tensor, starts: Tensor, longest: int, scale: float, window: int | None
+) -> tuple[Tensor, Tensor]:
+    """The output, and the log-sum-exp [heads, T]."""
+    return torch.ops.aten._flash_attention_forward(
+        q, k, v, starts, starts, longest, longest, 0.0, True, False, scale=scale, **_flash_window(window)
+    )[:2]
+
+
+def flash_attention_grad(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """From the output's gradient, q, k, v, the two results, and the other arguments of `flash_attention`."""
+    *tensors, starts, longest, scale, window = arguments
+    no_dropout = starts.new_empty(2, dtype=torch.uint64)
+    return torch.ops.aten._flash_attention_backward(
+        *tensors, starts, starts, longest, longest, 0.0, True, no_dropout, no_dropout, scale=scale,
+        **_flash_window(window),
+    )  # fmt: skip
+
+
+def _flash_window(window: int | None) -> dict[str, int]:
+    return {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
 
 
 # Autograd. Its engine has no public way to say what a backward pass is doing.
@@ -127,8 +171,14 @@ def allocate_meta_tensors(module: nn.Module, device: torch.device) -> None:
     module._apply(lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor)
 
 
-def has_forward_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+def has_hooks(module: nn.Module) -> bool:
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
+def has_global_hooks() -> bool:
+    """Those that run for every module, as from `register_module_forward_hook`."""
+    return bool(nn.modules.module._has_any_global_hook())
 
 
 def own_tensors(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:

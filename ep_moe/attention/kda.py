@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ep_moe._utils import checks
 from ep_moe._utils.modules import plain_sublayer
 from ep_moe._utils.tensors import autocast_dtype, needs_grad
-from ep_moe._utils.torch_compat import has_forward_hooks
+from ep_moe._utils.torch_compat import has_hooks
 from ep_moe.attention.metadata import BatchMetadata
 from ep_moe.kernels.attention.kda.decode import kda_decode
 from ep_moe.kernels.attention.kda.features import MAX_TAPS
@@ -197,7 +197,7 @@ def _apply_each(layers: tuple[nn.Linear, ...], inputs: list[Tensor]) -> list[Ten
 
 def _is_bare(layer: nn.Module, x: Tensor) -> bool:
     """Whether the layer does no more than multiply x by its weight: no quantisation, adapter, bias or hook."""
-    if type(layer) is not nn.Linear or has_forward_hooks(layer) or "forward" in vars(layer):
+    if type(layer) is not nn.Linear or has_hooks(layer) or "forward" in vars(layer):
         return False
     weight = layer.weight
     fits = (weight.dtype, weight.device, weight.shape[1]) == (x.dtype, x.device, x.shape[1])

@@ -12,15 +12,15 @@ anything else, such as a learned parameter, fails on the stand-in and is not fus
 import functools
 import inspect
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from ep_moe._utils.torch_compat import has_forward_hooks, own_tensors
+from ep_moe._utils.torch_compat import has_hooks, own_tensors
 from ep_moe.hf.compat import GATE_METHOD, gate_of
+from ep_moe.hf.stand_ins import run_probe
 from ep_moe.kernels.common.activations import ACTIVATIONS, Activation
 
 _Gate = Callable[[Tensor], Tensor]
@@ -41,7 +41,7 @@ def fusable_activation(module: nn.Module, width: int) -> Activation | None:
     act_fn: Any = getattr(module, "act_fn", None)
     act_settings: _Settings = ()
     if isinstance(act_fn, nn.Module):
-        if own_tensors(act_fn)[0] or has_forward_hooks(act_fn):
+        if own_tensors(act_fn)[0] or has_hooks(act_fn):
             return None
         act_fn, act_settings = type(act_fn), _settings(act_fn)
     found = _constant_match(type(module), _settings(module), act_fn, act_settings, width)
@@ -83,25 +83,26 @@ def _constant_match(
 
 @functools.lru_cache(maxsize=1024)
 def _cached_match(cls: Any, _method: Any, *description: Any) -> Activation | None:
-    # A new thread has none of the caller's modes: autocast, no_grad, a default device, fake tensors, checkpointing.
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(_match, cls, *description).result()
+    return run_probe(_match, cls, *description)  # None if the gate needs more than plain settings
 
 
 def _match(cls: Any, settings: _Settings, act_fn: Any, act_settings: _Settings, width: int) -> Activation | None:
-    inputs = _probe_inputs(width)
-    try:
-        stand_in = _stand_in(cls, settings, act_fn, act_settings)
-        value, gradient = _value_and_gradient(gate_of(stand_in), inputs)
-    except Exception:  # The gate needs more than plain settings. Unfused, it runs on the real module.
-        return None
-
-    limits = {float(v) for _, v in settings if type(v) in (int, float) and 0 < v < float("inf")}
+    stand_in = _stand_in(cls, settings, act_fn, act_settings)
     interleaved = bool(stand_in.has_gate and not stand_in.is_concatenated)
+    return matching_activation(gate_of(stand_in), width, settings, stand_in.has_gate, interleaved)
+
+
+def matching_activation(
+    gate: _Gate, width: int, settings: _Settings, gated: bool, interleaved: bool
+) -> Activation | None:
+    """Our activation that equals `gate` on rows of `width` values. Any number in `settings` may be its limit."""
+    inputs = _probe_inputs(width)
+    value, gradient = _value_and_gradient(gate, inputs)
+    limits = {float(v) for _, v in settings if type(v) in (int, float) and 0 < v < float("inf")}
     for name in ACTIVATIONS:
-        if Activation(name).gated != stand_in.has_gate:
+        if Activation(name).gated != gated:
             continue
-        for limit in (None, *sorted(limits)) if stand_in.has_gate else (None,):
+        for limit in (None, *sorted(limits)) if gated else (None,):
             candidate = Activation(name, limit, interleaved)
             if _agrees(candidate, inputs, value, gradient):
                 return candidate

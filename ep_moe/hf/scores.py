@@ -4,15 +4,15 @@ Few configs say, and the same code may score in several ways. So a copy of the r
 CPU. Whatever it does to normalise or scale them, a token's weights are in proportion to its chosen experts' scores.
 """
 
+import functools
 import inspect
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ep_moe._utils.torch_compat import children_of, own_tensors
+from ep_moe.hf.stand_ins import run_probe, stand_in_for
 from ep_moe.moe.tracker import Routing, Scoring
 
 _TOKENS = 32
@@ -33,18 +33,16 @@ def scoring_of(router: nn.Module, forward: Callable, *call: Any) -> Scoring:
         if cls.__name__ in _BY_NAME:
             return Scoring(_BY_NAME[cls.__name__])
     function = forward.__func__ if inspect.ismethod(forward) else type(router).forward
-    # A new thread has none of the caller's modes: autocast, a default device, checkpointing.
-    with ThreadPoolExecutor(1) as thread:
-        try:
-            return thread.submit(_probe, router, function, *call).result()
-        except Exception:  # The router cannot run on a copy. Training goes on, and `aux_loss` raises.
-            return Scoring()
+    return run_probe(_probe, router, function, *call) or Scoring()  # training goes on, and `aux_loss` raises
 
 
 @torch.no_grad()
 def _probe(router: nn.Module, forward: Callable, x: Tensor, args: tuple, kwargs: dict[str, Any]) -> Scoring:
     generator = torch.Generator().manual_seed(0)
-    stand_in, tokens = _stand_in(router, generator), (*[1] * (x.ndim - 2), _TOKENS)
+    stand_in, tokens = (
+        stand_in_for(router, functools.partial(_filled, generator)).eval(),
+        (*[1] * (x.ndim - 2), _TOKENS),
+    )
     if getattr(stand_in, "top_k", None) == 1:  # a single weight is in proportion to any score
         stand_in.top_k = 2
 
@@ -80,22 +78,10 @@ def _in_proportion(weights: Tensor, scores: Tensor) -> bool:
     return ratios.shape[0] > 2 and ratios.shape[1] > 1 and bool((ratios - ratios[:, :1]).abs().max() < _TOLERANCE)
 
 
-def _stand_in(module: nn.Module, generator: torch.Generator) -> Any:
-    """The same settings, with no hooks. Matrices are random, and biases and scales are equal for all experts."""
-
-    def filled(tensor: Tensor | None) -> Tensor | None:
-        if tensor is None:
-            return None
-        if not tensor.is_floating_point():
-            return torch.arange(tensor.shape[-1] if tensor.ndim else 1).expand(tensor.shape)
-        if tensor.ndim < 2 or len(tensor) == 1:
-            return torch.ones(tensor.shape)
-        return torch.randn(tensor.shape, generator=generator) * 2 / tensor.shape[-1] ** 0.5
-
-    stand_in = object.__new__(type(module))
-    vars(stand_in).update({name: value for name, value in vars(module).items() if name != "forward"})
-    vars(stand_in).update(vars(nn.Module()), training=False)
-    for empty, tensors in zip(own_tensors(stand_in), own_tensors(module), strict=True):
-        empty.update({name: filled(tensor) for name, tensor in tensors.items()})
-    children_of(stand_in).update({name: _stand_in(child, generator) for name, child in module.named_children()})
-    return stand_in
+def _filled(generator: torch.Generator, tensor: Tensor) -> Tensor:
+    """Matrices are random, and biases and scales are equal for all experts."""
+    if not tensor.is_floating_point():
+        return torch.arange(tensor.shape[-1] if tensor.ndim else 1).expand(tensor.shape)
+    if tensor.ndim < 2 or len(tensor) == 1:
+        return torch.ones(tensor.shape)
+    return torch.randn(tensor.shape, generator=generator) * 2 / tensor.shape[-1] ** 0.5

@@ -4,6 +4,7 @@ from ep_moe.kernels.attention.indexer.operators import expand_pools, index_score
 from ep_moe.kernels.attention.kda.operators import kda
 from ep_moe.kernels.attention.mla import merge_attention, mla_decode, sparse_mla
 from ep_moe.kernels.common.runtime import describe_path
+from ep_moe.kernels.dense.cross_entropy import linear_cross_entropy
 from ep_moe.kernels.experts.grouped import grouped_gemm
 from ep_moe.kernels.experts.operators import fused_experts, unfused_experts
 from ep_moe.kernels.quant import QuantizedWeight, encode_fp8, encode_q8_0, quantized_experts, quantized_linear
@@ -46,6 +47,7 @@ __all__ = [
     "index_scores",
     "init_workspace_manager",
     "kda",
+    "linear_cross_entropy",
     "merge_attention",
     "mla_decode",
     "moe_permute",

@@ -88,7 +88,9 @@ def contiguous(tensor: Tensor | None) -> Tensor | None:
 
 
 def _refuse_tangents(backward: Callable) -> Callable:
-    def formula(ctx: Any, *gradients: Tensor | None) -> Any:
+    def formula(ctx: Any, *gradients: Any) -> Any:
+        if isinstance(gradients[0], list):  # from a registered operator that returns a list
+            gradients = tuple(gradients[0])
         for gradient in gradients:
             check_no_tangent("gradient", gradient)
         return backward(ctx, *gradients)
@@ -100,7 +102,7 @@ def _autograd_function(name: str, function: Callable, save: Callable, backward: 
     def forward(ctx: Any, *args: Any) -> Any:
         output = function(*args)
         save(ctx, args, output)
-        return output
+        return tuple(output) if isinstance(output, list) else output
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     return type(name.title().replace("_", ""), (torch.autograd.Function,), methods)

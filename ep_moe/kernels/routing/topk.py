@@ -16,7 +16,7 @@ from ep_moe._utils import checks
 from ep_moe._utils.tensors import cdiv, next_power_of_2, widen
 from ep_moe.kernels.common.ops import contiguous, custom_op
 from ep_moe.kernels.common.pdl import launch_pdl, pdl_launch_dependents, pdl_wait
-from ep_moe.kernels.common.runtime import use_kernel
+from ep_moe.kernels.common.runtime import launch, use_kernel
 
 SCORES = ("softmax", "sigmoid")
 _FLOAT_MAX = tl.constexpr(torch.finfo(torch.float32).max)
@@ -63,6 +63,8 @@ def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
 
 def _backward(ctx: Any, d_weights: Tensor, d_ids: Tensor | None) -> tuple:
     logits, ids = ctx.saved_tensors
+    if use_kernel(logits):
+        return _choose_grad(d_weights, logits, ids, ctx.score, ctx.normalize, ctx.scale), *[None] * 10
     ids, scores = ids.long(), _scores(logits, ctx.score)
     chosen, d_chosen = scores.gather(1, ids), d_weights * ctx.scale
     # Gradients by log-score, which stay finite however small the scores are.
@@ -77,6 +79,19 @@ def _backward(ctx: Any, d_weights: Tensor, d_ids: Tensor | None) -> tuple:
     elif not ctx.normalize:  # normalising cancels the softmax's denominator
         d_logits = d_logits - scores * d_log.sum(-1, keepdim=True)
     return d_logits.to(logits.dtype), *[None] * 10
+
+
+@custom_op("choose_experts_backward", lambda d_weights, logits, *_: logits.new_empty(logits.shape))
+def _choose_grad(d_weights: Tensor, logits: Tensor, ids: Tensor, score: str, normalize: bool, scale: float) -> Tensor:
+    d_logits, (tokens, experts) = logits.new_empty(logits.shape), logits.shape
+    lanes = next_power_of_2(experts)
+    rows = max(1, 512 // lanes)
+    launch(
+        _choose_grad_kernel, cdiv(tokens, rows), logits,
+        d_weights.contiguous(), logits.contiguous(), ids.contiguous(), d_logits, tokens, scale,
+        EXPERTS=experts, TOP_K=ids.shape[1], SIGMOID=score == "sigmoid", NORMALIZE=normalize, ROWS=rows, LANES=lanes,
+    )  # fmt: skip
+    return d_logits
 
 
 @custom_op("choose_experts", _empty_results, _backward, _save)
@@ -105,22 +120,19 @@ def choose_experts(
         rows = max(1, 512 // (groups * members))
         launch_pdl(
             _choose_kernel, cdiv(tokens, rows), logits,
-            logits.contiguous(), contiguous(bias), weights, ids, tokens, scale,
+            logits.contiguous(), contiguous(bias), contiguous(forced), weights, ids, tokens, scale,
             EXPERTS=experts, TOP_K=top_k, SIGMOID=score == "sigmoid", NORMALIZE=normalize,
             NUM_GROUPS=num_groups, TOP_GROUPS=top_groups, VOTERS=min(group_voters, experts // num_groups),
             ROWS=rows, GROUPS=groups, MEMBERS=members, SLOTS=next_power_of_2(top_k),
         )  # fmt: skip
-    else:
-        scores = _scores(logits, score)
-        ids = _choose_reference(scores, bias, top_k, num_groups, top_groups, group_voters)
-        weights = _weigh(scores, ids, normalize, scale)
-        ids = ids.to(id_dtype, memory_format=torch.contiguous_format, copy=True)
-    if forced is None:
         return weights, ids
-    # Tokens that would have chosen the same keep the kernel's bits.
-    changed = (forced >= 0).all(1, keepdim=True) & (forced != ids).any(1, keepdim=True)
-    ids = torch.where(changed, forced.to(id_dtype), ids).contiguous()
-    return torch.where(changed, _weigh(_scores(logits, score), ids.long(), normalize, scale), weights), ids
+    scores = _scores(logits, score)
+    ids = _choose_reference(scores, bias, top_k, num_groups, top_groups, group_voters)
+    if forced is not None:
+        ids = torch.where((forced >= 0).all(1, keepdim=True), forced, ids)
+    chosen = scores.gather(1, ids)
+    weights = (chosen / _divisor(chosen) if normalize else chosen) * scale
+    return weights, ids.to(id_dtype, memory_format=torch.contiguous_format, copy=True)
 
 
 def _scores(logits: Tensor, score: str) -> Tensor:
@@ -130,11 +142,6 @@ def _scores(logits: Tensor, score: str) -> Tensor:
 def _divisor(chosen: Tensor) -> Tensor:
     total = chosen.sum(-1, keepdim=True)
     return total.where(total != 0, 1.0)  # every sigmoid may underflow
-
-
-def _weigh(scores: Tensor, ids: Tensor, normalize: bool, scale: float) -> Tensor:
-    chosen = scores.gather(1, ids)
-    return (chosen / _divisor(chosen) if normalize else chosen) * scale
 
 
 def _choose_reference(
@@ -159,6 +166,16 @@ def _finite(biased):
 
 
 @triton.jit
+def _score_rows(row, SIGMOID: tl.constexpr):
+    if SIGMOID:
+        scores = tl.sigmoid(row)
+    else:
+        scores = tl.exp(row - tl.max(row, 1, keep_dims=True))
+        scores /= tl.sum(scores, 1, keep_dims=True)
+    return scores
+
+
+@triton.jit
 def _first_best(biased, index, AXIS: tl.constexpr):
     best = tl.max(biased, AXIS, keep_dims=True)
     return tl.min(tl.where(biased == best, index, 1 << 30), AXIS, keep_dims=True)
@@ -179,7 +196,7 @@ def _limit_to_groups(biased, group, member, NUM_GROUPS: tl.constexpr, TOP_GROUPS
 
 @triton.jit(do_not_specialize=["tokens"])
 def _choose_kernel(
-    logits, bias, weights, ids, tokens, scale,
+    logits, bias, forced, weights, ids, tokens, scale,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr,
     NUM_GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, VOTERS: tl.constexpr,
     ROWS: tl.constexpr, GROUPS: tl.constexpr, MEMBERS: tl.constexpr, SLOTS: tl.constexpr, PDL: tl.constexpr,
@@ -193,11 +210,7 @@ def _choose_kernel(
     exists = (lane // MEMBERS < NUM_GROUPS) & (lane % MEMBERS < SIZE)
     expert = lane // MEMBERS * SIZE + lane % MEMBERS
     row = tl.load(logits + tl.minimum(token, tokens - 1) * EXPERTS + expert, exists, other=-float("inf")).to(tl.float32)
-    if SIGMOID:
-        scores = tl.sigmoid(row)
-    else:
-        scores = tl.exp(row - tl.max(row, 1, keep_dims=True))
-        scores /= tl.sum(scores, 1, keep_dims=True)
+    scores = _score_rows(row, SIGMOID)
 
     biased = scores
     if bias is not None:
@@ -210,8 +223,14 @@ def _choose_kernel(
 
     slot = tl.arange(0, SLOTS)[None, :]
     chosen, chosen_lane = tl.zeros((ROWS, SLOTS), tl.float32), tl.zeros((ROWS, SLOTS), tl.int32)
+    if forced is not None:
+        forced += tl.minimum(token, tokens - 1) * TOP_K
+        is_forced = tl.min(tl.load(forced + slot, slot < TOP_K, other=0), 1, keep_dims=True) >= 0
     for turn in range(TOP_K):
         best = _first_best(biased, lane, 1)
+        if forced is not None:
+            given = tl.load(forced + turn).to(tl.int32)
+            best = tl.where(is_forced, given // SIZE * MEMBERS + given % SIZE, best)
         chosen = tl.where(slot == turn, tl.sum(tl.where(lane == best, scores, 0.0), 1, keep_dims=True), chosen)
         chosen_lane = tl.where(slot == turn, best, chosen_lane)
         biased = tl.where(lane == best, -float("inf"), biased)
@@ -221,3 +240,31 @@ def _choose_kernel(
     inside = (token < tokens) & (slot < TOP_K)
     tl.store(weights + token * TOP_K + slot, chosen * scale, inside)
     tl.store(ids + token * TOP_K + slot, chosen_lane // MEMBERS * SIZE + chosen_lane % MEMBERS, inside)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _choose_grad_kernel(
+    d_weights, logits, ids, d_logits, tokens, scale,
+    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr,
+    ROWS: tl.constexpr, LANES: tl.constexpr,
+):  # fmt: skip
+    """`_backward`'s formula, with each token's gradients spread over its row of experts."""
+    token, expert = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, LANES)[None, :]
+    last = tl.minimum(token, tokens - 1)
+    row = tl.load(logits + last * EXPERTS + expert, expert < EXPERTS, other=-float("inf")).to(tl.float32)
+    scores = _score_rows(row, SIGMOID)
+    chosen, d_chosen = tl.zeros((ROWS, LANES), tl.float32), tl.zeros((ROWS, LANES), tl.float32)
+    for turn in range(TOP_K):
+        here = expert == tl.load(ids + last * TOP_K + turn).to(tl.int32)
+        chosen = tl.where(here, scores, chosen)
+        d_chosen = tl.where(here, scale * tl.load(d_weights + last * TOP_K + turn).to(tl.float32), d_chosen)
+    if NORMALIZE:
+        total = tl.sum(chosen, 1, keep_dims=True)
+        chosen /= tl.where(total != 0, total, 1.0)
+        d_chosen -= tl.sum(d_chosen * chosen, 1, keep_dims=True)
+    grad = chosen * d_chosen
+    if SIGMOID:
+        grad *= 1 - scores
+    elif not NORMALIZE:
+        grad -= scores * tl.sum(grad, 1, keep_dims=True)
+    tl.store(d_logits + token * EXPERTS + expert, grad, (token < tokens) & (expert < EXPERTS))

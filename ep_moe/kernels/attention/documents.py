@@ -1,0 +1,115 @@
+"""Causal attention for training on packed rows, in which each token sees its own document, with no mask.
+
+q [T, N, K], k [T, G, K], v [T, G, V] -> [T, N, V]. Documents of one length are a batch for SDPA, which has the fastest
+kernels. Others take torch's variable-length flash attention, or where that cannot run, SDPA one at a time.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ep_moe._utils.tensors import autocast, cdiv, widen
+from ep_moe._utils.torch_compat import flash_attention, flash_attention_grad
+
+# Flash attention's backward pass takes memory for 128 more tokens with each document of a call.
+_DOCUMENTS_PER_CALL = 256
+_FLASH_WIDTH = 256
+
+
+class Documents:
+    """The lengths of the documents that follow each other in T tokens. All layers of a forward pass share it."""
+
+    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
+        self.lengths = lengths
+        self.groups = [lengths[at : at + _DOCUMENTS_PER_CALL] for at in range(0, len(lengths), _DOCUMENTS_PER_CALL)]
+        self.starts = [torch.tensor([0, *accumulate(group)], dtype=torch.int32, device=device) for group in self.groups]
+
+
+def document_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    documents: Documents,
+    scale: float,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """A token sees at most `window` tokens, itself included. `sinks` [N] are scores that only add to softmax's sum."""
+    q, k, v, lengths = autocast(q), autocast(k), autocast(v), documents.lengths
+    window = None if window is None or window >= max(lengths) else window
+    is_even = min(lengths) == max(lengths)
+    if _suits_flash(q, v) and not (is_even and window is None and sinks is None):
+        pieces = zip(*_split([sum(group) for group in documents.groups], q, k, v), strict=True)
+        calls = zip(pieces, documents.starts, map(max, documents.groups), strict=True)
+        outs = [_flash(*piece, sinks, starts, longest, scale, window) for piece, starts, longest in calls]
+    elif is_even:
+        outs = [_batched((q, k, v), len(lengths), scale, window, sinks)]
+    else:
+        outs = [_batched(piece, 1, scale, window, sinks) for piece in zip(*_split(lengths, q, k, v), strict=True)]
+    return torch.cat(outs) if len(outs) > 1 else outs[0]
+
+
+def _split(sizes: Sequence[int], *tensors: Tensor) -> list[Sequence[Tensor]]:
+    """Backward would copy even a single piece."""
+    return [tensor.split(list(sizes)) if len(sizes) > 1 else [tensor] for tensor in tensors]
+
+
+def _batched(qkv: Sequence[Tensor], count: int, scale: float, window: int | None, sinks: Tensor | None) -> Tensor:
+    """For `count` documents of one length."""
+    q, k, v = (x.unflatten(0, (count, -1)).transpose(1, 2) for x in qkv)
+    mask, length = None, q.shape[2]
+    if sinks is not None or (window is not None and window < length):
+        visible = q.new_ones(length, length, dtype=torch.bool).tril_().triu_(1 - (window or length))
+        mask = q.new_zeros(length, length).masked_fill_(~visible, -torch.inf)
+    if mask is not None and sinks is not None:  # a sink is a key and a value of zeros, with its score as the mask
+        k, v = (F.pad(x, (0, 0, 0, 1)) for x in (k, v))
+        scores = sinks.to(q.dtype)[:, None, None].expand(-1, length, 1)
+        mask = torch.cat([mask.expand(len(sinks), -1, -1), scores], 2)[None]
+    if q.is_cuda and (mask is not None or q.itemsize > 2):  # with grouped keys, SDPA would then hold all the scores
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    grouped = q.shape[1] != k.shape[1]
+    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=grouped)
+    return out.transpose(1, 2).flatten(0, 1)
+
+
+def _suits_flash(q: Tensor, v: Tensor) -> bool:
+    on_nvidia = q.is_cuda and torch.version.hip is None and torch.backends.cuda.is_flash_attention_available()
+    fits = q.itemsize == 2 and max(q.shape[2], v.shape[2]) <= _FLASH_WIDTH
+    return on_nvidia and fits and torch.cuda.get_device_capability(q.device) >= (8, 0)
+
+
+def _flash(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> Tensor:
+    """Its heads have one width, a multiple of 8. Zeros make up the difference, as for MLA's values."""
+    width = cdiv(max(q.shape[2], v.shape[2]), 8) * 8
+    padded = (x.contiguous() if x.shape[2] == width else F.pad(x, (0, width - x.shape[2])) for x in (q, k, v))
+    out = _Flash.apply(*padded, *settings)
+    return out if v.shape[2] == width else out[..., : v.shape[2]]
+
+
+class _Flash(torch.autograd.Function):
+    """Given the output and the log-sum-exp that include the sinks, flash attention's own backward pass is right."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, starts: Tensor, *rest: Any) -> Tensor:
+        out, lse = flash_attention(q, k, v, starts, *rest)  # lse is [N, T]
+        if sinks is not None:
+            out.mul_(torch.sigmoid(lse - sinks[:, None]).T[..., None])
+            lse = torch.logaddexp(lse, widen(sinks)[:, None])
+        ctx.settings = rest
+        ctx.save_for_backward(sinks, q, k, v, out, lse, starts)
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, d_out: Tensor) -> tuple:
+        sinks, *saved = ctx.saved_tensors
+        q, k, v, out, lse, starts = (tensor.contiguous() for tensor in saved)  # a hook may have repacked them
+        d_sinks = None
+        if ctx.needs_input_grad[3]:
+            d_sinks = -((sinks[:, None] - lse).exp() * (d_out * out).sum(2, dtype=torch.float32).T).sum(1)
+        grads = flash_attention_grad(d_out.contiguous(), q, k, v, out, lse, starts, *ctx.settings)
+        return *grads, d_sinks, *[None] * 4

@@ -1,0 +1,50 @@
+"""`document_attention` against a softmax over each token's own keys, in fp64."""
+
+import pytest
+import torch
+
+from ep_moe.kernels.attention import documents
+from ep_moe.kernels.attention.documents import Documents, document_attention
+from tests.kernels.dense.test_layers import leaves
+from tests.oracles import assert_all_near, in_fp64, with_gradients
+
+DTYPES = [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+
+
+def oracle(q, k, v, lengths, window, sinks=None):
+    document = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths)).to(q.device)
+    distance = (torch.arange(len(q))[:, None] - torch.arange(len(q))).to(q.device)
+    visible = (document[:, None] == document) & (distance >= 0) & (distance < (window or len(q)))
+    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    weights = (0.2 * torch.einsum("qhd,khd->hqk", q, k)).exp() * visible
+    total = weights.sum(2, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
+    return torch.einsum("hqk,khd->qhd", weights / total, v)
+
+
+def check(device, dtype, lengths, window=None, sinks=False, widths=(32, 32)):
+    tokens, (key, value), more = sum(lengths), widths, {"sinks": (8,)} if sinks else {}
+    case = leaves(device, dtype, q=(tokens, 8, key), k=(tokens, 2, key), v=(tokens, 2, value), **more)
+    out = document_attention(**case, documents=Documents(lengths, device), scale=0.2, window=window)
+    exact = in_fp64(case)
+    expected = with_gradients(oracle(**exact, lengths=lengths, window=window), exact)
+    assert_all_near(with_gradients(out, case), expected, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("sinks", [False, True], ids=["plain", "sinks"])
+@pytest.mark.parametrize("window", [None, 5])
+@pytest.mark.parametrize("lengths", [[150, 1, 3, 70], [20, 20, 20]], ids=["uneven", "even"])
+def test_each_token_sees_its_own_document(device, dtype, lengths, window, sinks):
+    check(device, dtype, lengths, window, sinks)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("widths", [(192, 128), (20, 12), (16, 24), (264, 264)], ids=str)
+def test_heads_of_any_widths(device, dtype, widths):
+    check(device, dtype, [9, 30], widths=widths)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_more_documents_than_one_call_takes(device, dtype, monkeypatch):
+    monkeypatch.setattr(documents, "_DOCUMENTS_PER_CALL", 3)
+    check(device, dtype, [4, 9, 2, 1, 1, 1, 17], sinks=True)
