@@ -34,7 +34,7 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     first_bias = getattr(module, f"{first_name}_bias") if module.has_bias else None
     down_bias = module.down_proj_bias if module.has_bias else None
     lora = getattr(module, "lora", None)
-    fusable = fusable_activation(module, width=first.shape[1]) if lora is None else None
+    fusable = fusable_activation(module, width=first.shape[1])
 
     def norm(rows: Tensor, ids: Tensor) -> Tensor:
         return post_expert_norm(module, rows.to(hidden_states.dtype), ids)

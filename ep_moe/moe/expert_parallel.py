@@ -75,11 +75,11 @@ def _check(experts: LocalExperts, slots: int, x: Tensor) -> None:
 
 def _forward_received(experts: LocalExperts, received: Dispatched) -> Tensor:
     """Run the experts on the tokens that the dispatch has delivered, with buffers sized for them."""
-    gate_up, down, gate_up_bias, down_bias, activation, lora, post_norm, fp8_activations = experts
+    gate_up, down, gate_up_bias, down_bias, activation, _, post_norm, fp8_activations = experts
     dtype = received.x.dtype if received.handle is None else received.handle.dtype  # before any rounding to FP8
     _, hidden_size, width = down.shape
     bytes_each = bytes_for_pair(hidden_size, width, 1 if isinstance(down, QuantizedWeight) else dtype.itemsize)
-    fused = isinstance(activation, Activation) and lora is None and post_norm is None
+    fused = isinstance(activation, Activation) and post_norm is None
     max_pairs, expected_pairs = received.pairs(bytes_each if fused else math.inf)
     ids, weights = received.ids, received.weights
     if fp8_activations and received.scales is not None:  # FP8 tokens can go straight into an FP8 GEMM
@@ -112,11 +112,11 @@ def _local_forward(
 
     operands = x, gate_up, down, ids, weights
     options: dict[str, Any] = {"gate_up_bias": gate_up_bias, "down_bias": down_bias, "max_pairs": max_pairs}
-    if lora is not None or not isinstance(activation, Activation):
-        # torch 2.11's compiler fails on calling a dataclass that was made inside the graph, but follows its method.
-        gate = activation.__call__ if isinstance(activation, Activation) else activation
-        return unfused_experts(*operands, gate=gate, beside=None if lora is None else lora.branches(), **options)
+    if not isinstance(activation, Activation):
+        return unfused_experts(*operands, gate=activation, beside=None if lora is None else lora.branches(), **options)
     options.update(activation=activation.name, limit=activation.limit, expected_pairs=expected_pairs)
     if isinstance(gate_up, QuantizedWeight):
         return quantized_experts(*operands, fp8_activations=fp8_activations, **options)
+    if lora is not None:
+        options.update(lora=(lora.gate_up_a, lora.gate_up_b, lora.down_a, lora.down_b), lora_scale=lora.scale)
     return fused_experts(*operands, interleaved=activation.interleaved, **options)

@@ -39,7 +39,7 @@ class LoRA(nn.Module):
             nn.init.zeros_(b)
 
     def branches(self) -> tuple[_Branch, _Branch]:
-        """What the adapters add to each of the two GEMMs, as `unfused_experts` takes it in `beside`."""
+        """What the adapters add to each GEMM of `unfused_experts`, for a gate that the kernels cannot fuse."""
         return self._branch(self.gate_up_a, self.gate_up_b), self._branch(self.down_a, self.down_b)
 
     def extra_repr(self) -> str:

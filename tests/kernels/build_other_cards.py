@@ -26,6 +26,7 @@ from ep_moe.kernels.dense.hyper_connections import Mixing, read_streams, write_s
 from ep_moe.kernels.dense.norm import add_and_norm
 from ep_moe.kernels.experts.gemv import gemv_experts, project
 from ep_moe.parallel.placement.layer import Placement
+from tests.kernels.dense.build_training import step
 from tests.kernels.quant.cases import FORMATS, random_weight
 
 integers = partial(torch.zeros, dtype=torch.int32)
@@ -121,6 +122,7 @@ OPERATORS = {
         for tokens in (8, 999)
     },
     **{f"gqa-{width}": partial(gqa, width=width) for width in (64, 128, 256)},
+    "training": step,
     "mla-decode": mla_decode,
     "mla-decode-fp8": partial(mla_decode, fp8=True),
     "mla-prefill-128": partial(mla_prompt, key=128, value=128),

@@ -54,9 +54,9 @@ def test_frozen_weights_get_no_gradient_gemm(device):
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args, kwargs=None):
             out = operator(*args, **kwargs or {})
-            if "weight_grad" in str(operator):
-                shapes.append(out.shape)
-            assert "fused_experts" not in str(operator)
+            if "fused_experts_backward" in str(operator):
+                shapes.extend(gradient.shape for gradient in out if gradient.ndim == 3)
+            assert "grouped" not in str(operator)
             return out
 
     moe = add_lora(small_moe(device), 4)

@@ -34,6 +34,8 @@ def fused_experts(
     max_pairs: int | None = None,
     expected_pairs: int | None = None,
     add: Tensor | None = None,
+    lora: tuple[Tensor, Tensor, Tensor, Tensor] | None = None,
+    lora_scale: float = 1.0,
 ) -> Tensor:
     """out[t] = sum over j of weights[t, j] · expert ids[t, j] applied to x[t]. Differentiable and deterministic.
 
@@ -43,6 +45,8 @@ def fused_experts(
     many ids are in range, and shrinks the buffers from T·K rows to that. `expected_pairs` is how many usually
     are: tiles suit that number, and rows past 1.5 times it are not saved for backward, but computed again.
     `add` [T, H], such as a shared expert's output, is added to the result: for a few tokens, in the same kernel.
+    `lora` is a [E, r, K] and b [E, N, r] of the first matrix, then of the second, in any float dtype. Each matrix
+    [E, N, K] then acts as if `lora_scale · b @ a` were added to it.
     """
     limit = None if limit is None else float(limit)
     function = Activation(activation, limit, interleaved)
@@ -60,11 +64,16 @@ def fused_experts(
         checks.check_shape("add", add, *x.shape)
         checks.check_same_dtype(x=x, add=add)
         checks.check_operands(x=x, add=add)
-    if not needs_grad(*operands, weights):
-        if not (needs_grad(add) or needs_custom_op(*operands, weights, ids, add)):
+    if lora is not None:
+        _check_lora(lora, gate_up_proj, down_proj)
+    adapters: tuple = lora or (None, None, None, None)
+    if not needs_grad(*operands, weights, *adapters):
+        if lora is None and not (needs_grad(add) or needs_custom_op(*operands, weights, ids, add)):
             return fused_inference(operands, weights, ids, function, num_rows, expected, add)
         saved = 0
-    out = fused_forward(*operands, weights, ids, activation, limit, interleaved, num_rows, expected, saved)[0]
+    settings = activation, limit, interleaved, float(lora_scale), num_rows, expected, saved
+    arguments: tuple = *operands, weights, *adapters, ids, *settings
+    out = fused_forward(*arguments)[0]
     return out if add is None else out + add
 
 
@@ -127,3 +136,15 @@ def _check(
         return ids.numel()
     checks.check_range("max_pairs", max_pairs, 0)
     return min(max_pairs, ids.numel())
+
+
+def _check_lora(lora: tuple[Tensor, ...], gate_up_proj: Tensor, down_proj: Tensor) -> None:
+    if len(lora) != 4:
+        raise ValueError(f"lora holds {len(lora)} tensors, expected a and b of gate_up_proj, then of down_proj")
+    for name, weight, a, b in (("gate_up_proj", gate_up_proj, *lora[:2]), ("down_proj", down_proj, *lora[2:])):
+        checks.check_shape(f"lora's a of {name}", a, weight.shape[0], "rank", weight.shape[2])
+        checks.check_range(f"lora's rank of {name}", a.shape[1], 1)
+        checks.check_shape(f"lora's b of {name}", b, *weight.shape[:2], a.shape[1])
+        checks.check_float(f"lora's a of {name}", a)
+        checks.check_float(f"lora's b of {name}", b)
+        checks.check_operands(**{name: weight, "lora's a": a, "lora's b": b})

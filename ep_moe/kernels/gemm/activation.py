@@ -93,7 +93,7 @@ def _split_gate(total, bias, expert, column, width, PLAN: tl.constexpr, INPUTS: 
 
 @triton.jit
 def _activation_kernel(
-    x, weight, offsets, pairs, sizes, bias, limit, width, out, saved_gate, saved_up,
+    x, weight, offsets, pairs, sizes, narrow, factor, factor_sizes, bias, limit, width, out, saved_gate, saved_up,
     PLAN: tl.constexpr, NAME: tl.constexpr, INPUTS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
@@ -103,7 +103,7 @@ def _activation_kernel(
     if tl.program_id(0) >= tl.max(tile_ends):
         return
     expert, span, row, column = find_tile(tl.program_id(0), tile_ends, offsets, sizes, PLAN)
-    total = multiply(x, weight, pairs, sizes, expert, span, row, column, PLAN)
+    total = multiply(x, weight, pairs, sizes, narrow, factor, factor_sizes, expert, span, row, column, PLAN)
     whole_gate, whole_up = _split_gate(total, bias, expert, column, width, PLAN, INPUTS)
     gates, ups = column_parts(whole_gate, PLAN.parts), column_parts(whole_up, PLAN.parts)
     for part in tl.static_range(PLAN.parts):

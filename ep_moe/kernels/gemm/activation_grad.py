@@ -29,13 +29,17 @@ def linear_activation_grad(
     weights: Tensor,
     row_pairs: Tensor,
     recomputed_pre: Tensor | None = None,
+    overwrite: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return d_pre [R, 2F] in the weight's layout, the weighted activations [R, F], and d_weights [T, K] unrounded.
 
-    Where `pre` has room for only the first rows, `recomputed_pre` [R, 2F] holds the others.
+    Where `pre` has room for only the first rows, `recomputed_pre` [R, 2F] holds the others. d_pre takes that one's
+    memory, or with `overwrite` that of `pre`, unless it is interleaved: a tile writes only what it has read itself.
     """
     num_rows, width = gemm.num_rows, gemm.weight.shape[1]
-    d_pre, weighted = pre.new_empty(num_rows, pre.shape[1]), pre.new_empty(num_rows, width)
+    spent = recomputed_pre if recomputed_pre is not None else pre if overwrite else None
+    d_pre = pre.new_empty(num_rows, pre.shape[1]) if spent is None or activation.interleaved else spent
+    weighted = pre.new_empty(num_rows, width)
     parts = [(gemm.within(0, len(pre)), pre)] if len(pre) else []
     if recomputed_pre is not None:
         parts.append((gemm.within(len(pre), num_rows), recomputed_pre))
@@ -68,7 +72,7 @@ def linear_activation_grad(
 
 @triton.jit
 def _activation_grad_kernel(
-    d_out, weight, offsets, pairs, sizes,
+    d_out, weight, offsets, pairs, sizes, narrow, factor, factor_sizes,
     weighted, saved_gate, saved_up, d_gate, d_up, row_pairs, weights, partial_sums, limit,
     PLAN: tl.constexpr, NAME: tl.constexpr, INPUTS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -84,7 +88,8 @@ def _activation_grad_kernel(
     rows = row + tl.arange(0, PLAN.m)
     pair = tl.load(row_pairs + span[0] + tl.minimum(rows, span[1] - 1))
     scale = tl.load(weights + pair).to(tl.float32)[:, None]
-    grads = column_parts(multiply(d_out, weight, pairs, sizes, expert, span, row, column, PLAN), PLAN.parts)
+    total = multiply(d_out, weight, pairs, sizes, narrow, factor, factor_sizes, expert, span, row, column, PLAN)
+    grads = column_parts(total, PLAN.parts)
     d_weight = tl.zeros((PLAN.m,), tl.float32)
     for part in tl.static_range(PLAN.parts):
         first = column * PLAN.n + part * COLUMNS

@@ -32,14 +32,16 @@ def linear(gemm: GroupedGemm, bias: Tensor | None = None) -> Tensor:
 
 
 @triton.jit
-def _linear_kernel(x, weight, offsets, pairs, sizes, bias, out, PLAN: tl.constexpr, PDL: tl.constexpr):
+def _linear_kernel(
+    x, weight, offsets, pairs, sizes, narrow, factor, factor_sizes, bias, out, PLAN: tl.constexpr, PDL: tl.constexpr
+):
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)
     tile_ends = count_tiles(offsets, sizes, PLAN)
     if tl.program_id(0) >= tl.max(tile_ends):
         return
     expert, span, row, column = find_tile(tl.program_id(0), tile_ends, offsets, sizes, PLAN)
-    total = multiply(x, weight, pairs, sizes, expert, span, row, column, PLAN)
+    total = multiply(x, weight, pairs, sizes, narrow, factor, factor_sizes, expert, span, row, column, PLAN)
     if bias is not None:
         total = add_bias(total, bias + expert.to(tl.int64) * sizes.n, sizes.n, column * PLAN.n)
     parts = column_parts(total, PLAN.parts)

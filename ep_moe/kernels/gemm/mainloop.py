@@ -3,6 +3,7 @@
 x [rows or tokens, K], weight [E, N, K] with any strides. A program finds its tile from the offsets by itself, so the
 host needs only an upper bound on the tiles. With `pairs`, row r is token pairs[r] // top_k, gathered inside the loads.
 With `gated`, a tile's left half comes from the gate rows of the weight and its right half from the matching up rows.
+With `low_rank`, the loop goes on over LoRA's rank, into the same accumulator.
 """
 
 from typing import Any, NamedTuple
@@ -17,6 +18,8 @@ from ep_moe.kernels.gemm.blocks import grouped_order, load_block, load_span, wid
 from ep_moe.kernels.gemm.plan import make_plan
 from ep_moe.kernels.gemm.tiles import HopperTiles, Tiles, choose_tiles
 
+RANK_STEP = tl.constexpr(16)  # the least depth of a tensor-core product
+
 
 class GroupedGemm(NamedTuple):
     x: Tensor
@@ -25,6 +28,8 @@ class GroupedGemm(NamedTuple):
     pairs: Tensor | None = None
     top_k: int = 1
     expected_rows: int | None = None  # chooses the tiles, where the buffers are sized for the worst case
+    # `narrow` [R, r] and `factor` [E, N, r], whose product is added. `factor` has the same contiguous axis as `weight`.
+    low_rank: tuple[Tensor, Tensor] | None = None
 
     @property
     def num_rows(self) -> int:
@@ -47,20 +52,27 @@ class GroupedGemm(NamedTuple):
 
     def reference(self, expert: int, rows: slice, bias: Tensor | None = None) -> Tensor:
         result = wide_matmul(self.inputs(rows), self.weight[expert].T)
+        if self.low_rank is not None:
+            result += wide_matmul(self.low_rank[0][rows], self.low_rank[1][expert].T)
         return result if bias is None else result + bias[expert]
 
     def tiles(self, *others: Tensor | None, gated: bool = False, tall: bool = True) -> Tiles | HopperTiles:
-        weight = self.weight.mT if self.weight.stride(2) != 1 and not gated else self.weight
-        return choose_tiles(self.rows_per_expert, self.x, weight, *others, gathered=self.pairs is not None, tall=tall)
+        weights = [self.weight] if self.low_rank is None else [self.weight, self.low_rank[1]]
+        weights = [weight.mT for weight in weights] if self.weight.stride(2) != 1 and not gated else weights
+        return choose_tiles(self.rows_per_expert, self.x, *weights, *others, gathered=self.pairs is not None, tall=tall)
 
     def launch(self, kernel: Any, tiles: Tiles, *epilogue: Any, gated: bool = False, **constants: Any) -> None:
-        """Run `kernel(x, weight, offsets, pairs, sizes, *epilogue, PLAN, **constants)`."""
+        """Run `kernel(x, weight, offsets, pairs, sizes, narrow, factor, factor_sizes, *epilogue, PLAN, ...)`."""
         experts, n, k = self.weight.shape
         lanes = max(next_power_of_2(experts), 128)
         plan = make_plan(tiles, gated=gated, even_k=k % tiles.k == 0, expert_lanes=lanes)
         sizes = _Sizes(experts, n, k, self.top_k, *self.x.stride(), *self.weight.stride())
         programs = self.max_row_tiles(tiles.m) * cdiv(n, tiles.n)
-        arguments = (self.x, self.weight, self.offsets, self.pairs, sizes, *epilogue, plan)
+        low_rank: tuple = None, None, None
+        if self.low_rank is not None:
+            narrow, factor = self.low_rank
+            low_rank = narrow, factor, _Sizes(experts, n, factor.shape[2], 1, *narrow.stride(), *factor.stride())
+        arguments = (self.x, self.weight, self.offsets, self.pairs, sizes, *low_rank, *epilogue, plan)
         launch_pdl(kernel, programs, self.x, *arguments, **constants, **tiles.launch_options)
 
 
@@ -99,8 +111,8 @@ def find_tile(index, tile_ends, offsets, sizes, PLAN: tl.constexpr):
 
 
 @triton.jit
-def _load_weight(weight, sizes, expert, column, depth, PLAN: tl.constexpr):
-    """A [k, n] block."""
+def _load_weight(weight, sizes, expert, column, depth, K: tl.constexpr, EVEN_K: tl.constexpr, PLAN: tl.constexpr):
+    """A [K, n] block."""
     lane = tl.arange(0, PLAN.n)[None, :]
     if PLAN.gated:
         n = column * (PLAN.n // 2) + lane % (PLAN.n // 2)
@@ -109,8 +121,8 @@ def _load_weight(weight, sizes, expert, column, depth, PLAN: tl.constexpr):
     else:
         n = column * PLAN.n + lane
         inside = n < sizes.n
-    k = tl.arange(0, PLAN.k)[:, None]
-    if not PLAN.even_k:
+    k = tl.arange(0, K)[:, None]
+    if not EVEN_K:
         inside &= depth + k < sizes.k
     first = weight + expert.to(tl.int64) * sizes.weight_expert
     first += n.to(tl.int64) * sizes.weight_n + k.to(tl.int64) * sizes.weight_k
@@ -118,7 +130,7 @@ def _load_weight(weight, sizes, expert, column, depth, PLAN: tl.constexpr):
 
 
 @triton.jit
-def multiply(x, weight, pairs, sizes, expert, span, row, column, PLAN: tl.constexpr):
+def multiply(x, weight, pairs, sizes, narrow, factor, factor_sizes, expert, span, row, column, PLAN: tl.constexpr):
     if pairs is not None:
         # Rows past the span repeat its last row, which needs no mask. They are never stored.
         pair = tl.load(pairs + span[0] + tl.minimum(row + tl.arange(0, PLAN.m), span[1] - 1))
@@ -132,8 +144,13 @@ def multiply(x, weight, pairs, sizes, expert, span, row, column, PLAN: tl.conste
             k = depth + tl.arange(0, PLAN.k)[None, :]
             addresses = tokens + k.to(tl.int64) * sizes.x_k
             left = tl.load(addresses) if PLAN.even_k else tl.load(addresses, k < sizes.k, other=0.0)
-        right = _load_weight(weight, sizes, expert, column, depth, PLAN)
+        right = _load_weight(weight, sizes, expert, column, depth, PLAN.k, PLAN.even_k, PLAN)
         total = tl.dot(left, right, total, input_precision=PLAN.precision)
+    if narrow is not None:
+        for first in range(0, factor_sizes.k, RANK_STEP):
+            rows = load_block(narrow, (factor_sizes.x_row, 1), factor_sizes.k, span, row, first, PLAN.m, RANK_STEP)
+            block = _load_weight(factor, factor_sizes, expert, column, first, RANK_STEP, True, PLAN)
+            total = tl.dot(rows, block, total, input_precision=PLAN.precision)
     return total
 
 

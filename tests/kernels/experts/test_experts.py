@@ -184,7 +184,7 @@ def test_rows_past_the_expected_ones_are_computed_again(any_device, name, expect
     experts = functools.partial(fused_experts, expected_pairs=expected)
     check_experts(case, experts, **ACTIVATIONS[name])
     out = experts(**case, **ACTIVATIONS[name])  # torch 2.11 frees what was saved along with the output
-    assert len(out.grad_fn.saved_tensors[7]) == expected * 3 // 2
+    assert len(out.grad_fn.saved_tensors[11]) == expected * 3 // 2
 
 
 @pytest.mark.gpu
@@ -262,3 +262,14 @@ def test_bad_input_is_named(change, message):
     case = experts_case(5, 40, 24, 3, 2, "cpu")
     with pytest.raises(ValueError, match=message):
         fused_experts(**case | change(case))
+
+
+def test_backward_overwrites_what_was_saved_only_on_its_last_use(any_device):
+    case = experts_case(7, 16, 8, 2, 2, any_device)
+    out = fused_experts(**case)
+    pre = next(tensor for tensor in out.grad_fn.saved_tensors if tensor is not None and tensor.shape == (14, 16))
+    before = pre.clone()
+    (first,) = torch.autograd.grad(out.sum(), case["x"], retain_graph=True)
+    assert pre.equal(before)
+    (second,) = torch.autograd.grad(out.sum(), case["x"])
+    assert first.equal(second) and not pre.equal(before)

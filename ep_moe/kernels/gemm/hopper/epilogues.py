@@ -54,8 +54,10 @@ def _finish_linear(operands, sizes, tile, boxes, staging, stores, begun, GROUP: 
 
 
 @_kernel
-def linear_kernel(x, pairs, stride, width, weight, offsets, counter, experts, n, k, out, bias, PLAN: gl.constexpr):
-    sources = Sources(x, pairs, stride, width, weight, ())
+def linear_kernel(
+    x, pairs, stride, width, weight, offsets, counter, experts, n, k, narrow, factor, out, bias, PLAN: gl.constexpr
+):
+    sources = Sources(x, pairs, stride, width, weight, narrow, factor, ())
     run(sources, offsets, counter, Sizes(experts, n, k), (out, bias), None, _finish_linear, PLAN)
 
 
@@ -71,7 +73,7 @@ def _finish_weight_grad(operands, sizes, tile, boxes, staging, stores, begun, GR
 
 @_kernel
 def weight_grad_kernel(left, pairs, stride, width, right, offsets, counter, experts, n, k, out, PLAN: gl.constexpr):
-    sources = Sources(left, pairs, stride, width, right, ())
+    sources = Sources(left, pairs, stride, width, right, None, None, ())
     run(sources, offsets, counter, Sizes(experts, n, k), (out,), None, _finish_weight_grad, PLAN)
 
 
@@ -99,10 +101,11 @@ def _finish_activation(operands, sizes, tile, boxes, staging, stores, begun, GRO
 
 @_kernel
 def activation_kernel(
-    x, pairs, stride, width, weight, offsets, counter, experts, n, k,
+    x, pairs, stride, width, weight, offsets, counter, experts, n, k, narrow, factor,
     out, saved_gate, saved_up, bias, limit, PLAN: gl.constexpr,
 ):  # fmt: skip
-    sources, operands = Sources(x, pairs, stride, width, weight, ()), _Forward(out, saved_gate, saved_up, bias, limit)
+    sources = Sources(x, pairs, stride, width, weight, narrow, factor, ())
+    operands = _Forward(out, saved_gate, saved_up, bias, limit)
     run(sources, offsets, counter, Sizes(experts, n, k), operands, None, _finish_activation, PLAN)
 
 
@@ -144,12 +147,11 @@ def _finish_activation_grad(
 
 @_kernel
 def activation_grad_kernel(
-    d_out, pairs, stride, width, weight, offsets, counter, experts, n, k,
+    d_out, pairs, stride, width, weight, offsets, counter, experts, n, k, narrow, factor,
     weighted, saved_gate, saved_up, d_gate, d_up, row_pairs, weights, partial_sums, limit, PLAN: gl.constexpr,
 ):  # fmt: skip
-    sources = Sources(
-        d_out, pairs, stride, width, weight, (saved_gate,) if saved_up is None else (saved_gate, saved_up)
-    )
+    saved = (saved_gate,) if saved_up is None else (saved_gate, saved_up)
+    sources = Sources(d_out, pairs, stride, width, weight, narrow, factor, saved)
     operands = _Backward(weighted, d_gate, d_up, row_pairs, weights, partial_sums, limit)
     run(
         sources, offsets, counter, Sizes(experts, n, k), operands, _begin_activation_grad, _finish_activation_grad, PLAN

@@ -17,7 +17,7 @@ from ep_moe.kernels.gemm.plan import make_plan
 from ep_moe.kernels.gemm.tiles import HopperTiles
 
 _BOX = BOX.value
-_DEFAULTS = {"sums_rows": False, "gated": False, "interleaved": False, "saved_steps": 0}
+_DEFAULTS = {"sums_rows": False, "gated": False, "interleaved": False, "saved_steps": 0, "low_rank_steps": 0}
 
 
 def linear(out: Tensor, gemm: GroupedGemm, bias: Tensor | None, tiles: HopperTiles) -> None:
@@ -67,13 +67,19 @@ def _boxes(matrix: Tensor | None, columns: int = _BOX) -> Any:
 
 
 def _multiply_rows(kernel: Any, gemm: GroupedGemm, tiles: HopperTiles, *epilogue: Any, **constants: Any) -> None:
-    weight, transposed = gemm.weight, gemm.weight.stride(2) != 1
-    if constants.get("gated"):
-        right = describe(weight.unflatten(1, (2, -1)), [1, 2, tiles.n // 2, _BOX])
-    else:
-        right = describe(weight.mT, [1, _BOX, tiles.n]) if transposed else describe(weight, [1, tiles.n, _BOX])
-    row_tiles = gemm.max_row_tiles(tiles.m)
-    _launch(kernel, gemm, right, weight.shape, row_tiles, tiles, *epilogue, transposed=transposed, **constants)
+    transposed = constants["transposed"] = gemm.weight.stride(2) != 1
+
+    def as_right(weight: Tensor) -> Any:
+        if constants.get("gated"):
+            return describe(weight.unflatten(1, (2, -1)), [1, 2, tiles.n // 2, _BOX])
+        return describe(weight.mT, [1, _BOX, tiles.n]) if transposed else describe(weight, [1, tiles.n, _BOX])
+
+    low_rank: tuple = None, None
+    if gemm.low_rank is not None:
+        narrow, factor = gemm.low_rank
+        low_rank, constants["low_rank_steps"] = (_boxes(narrow), as_right(factor)), cdiv(narrow.shape[1], _BOX)
+    right, row_tiles = as_right(gemm.weight), gemm.max_row_tiles(tiles.m)
+    _launch(kernel, gemm, right, gemm.weight.shape, row_tiles, tiles, *low_rank, *epilogue, **constants)
 
 
 def _launch(

@@ -25,6 +25,8 @@ class Sources(NamedTuple):
     stride: Any  # of a token, in units of 8 elements so that the compiler knows it is aligned
     width: Any  # likewise
     right: Any
+    narrow: Any  # LoRA's left and right operands, or None
+    factor: Any
     saved: Any  # descriptors of the matrices that the epilogue reads
 
 
@@ -140,6 +142,18 @@ def _load_steps(sources, ring, tile, steps, turn, PLAN: gl.constexpr):
 
 
 @gluon.jit
+def _load_low_rank(sources, ring, tile, turn, PLAN: gl.constexpr):
+    """A tile's last steps. TMA fills the boxes with zeros past the rank."""
+    for step in range(PLAN.low_rank_steps):
+        stage, filled = _claim(ring, turn + step, PLAN.n // BOX + PLAN.warpgroups, PLAN)
+        _load_right(sources.factor, tile, step * BOX, filled, ring.rights.index(stage), PLAN)
+        for group in gl.static_range(PLAN.warpgroups):
+            _load_rows(sources.narrow, tile, tile.row + group * BOX, step * BOX, filled, ring.lefts[group].index(stage))
+        if PLAN.gathers:
+            async_copy.mbarrier_arrive(filled, increment_count=False)
+
+
+@gluon.jit
 def _load_saved(saved, ring, tile, turn, PLAN: gl.constexpr):
     for box in range(PLAN.saved_steps):
         stage, filled = _claim(ring, turn + box, 2 * len(saved), PLAN)
@@ -159,7 +173,9 @@ def load_tiles(sources, offsets, counter, sizes, ring, queue, PLAN: gl.constexpr
     schedule.push(queue, number, tile)
     while tile.expert < sizes.experts:
         steps = schedule.height_and_steps(sizes, tile.length, PLAN)[1]
-        _load_steps(sources, ring, tile, steps, turn, PLAN)
+        _load_steps(sources, ring, tile, steps - PLAN.low_rank_steps, turn, PLAN)
+        if PLAN.low_rank_steps:
+            _load_low_rank(sources, ring, tile, turn + steps - PLAN.low_rank_steps, PLAN)
         if PLAN.saved_steps:
             _load_saved(sources.saved, ring, tile, turn + steps, PLAN)
         index = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")

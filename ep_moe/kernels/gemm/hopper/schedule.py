@@ -38,7 +38,7 @@ def height_and_steps(sizes, length, PLAN: gl.constexpr):
     if PLAN.sums_rows:
         height, steps = sizes.k, gl.maximum(gl.cdiv(length, BOX), 1)  # one step of zeros clears an idle expert
     else:
-        height, steps = length, gl.cdiv(sizes.k, BOX)
+        height, steps = length, gl.cdiv(sizes.k, BOX) + PLAN.low_rank_steps
     return height, steps
 
 
