@@ -2,6 +2,8 @@
 
 from ep_moe import attention, integrations, kernels, parallel
 from ep_moe.engine import Completion, Engine, SamplingParams, Token
+from ep_moe.hf.fusion.loss import token_logprobs
+from ep_moe.hf.fusion.model import fused_parts
 from ep_moe.moe import Experts, MoE, QuantizedExperts, QuantizedLinear, Router, Routing
 from ep_moe.sharding.inference import shard_experts
 from ep_moe.training.adapters import add_lora, load_adapters, save_adapters
@@ -45,6 +47,7 @@ __all__ = [
     "export_pretrained",
     "from_config",
     "from_pretrained",
+    "fused_parts",
     "integrations",
     "kernels",
     "load_adapters",
@@ -59,6 +62,7 @@ __all__ = [
     "save_checkpoint",
     "set_capacity",
     "shard_experts",
+    "token_logprobs",
     "track_routing",
     "update_balance",
 ]

@@ -26,8 +26,7 @@ for step in range(1, 3):
     sampled = pad_sequence([torch.tensor(done.logprobs) for done in group], batch_first=True, padding_value=torch.inf)
     routing = pad_sequence([done.routing.transpose(0, 1) for done in group], padding_value=-1).permute(2, 1, 0, 3)
     with ep_moe.replay_routing(model, routing):  # [layers, batch, tokens, top_k]
-        logits = model(tokens.to(device)).logits[:, len(prompt) - 1 : -1]
-    logprobs = logits.float().log_softmax(2).cpu().gather(2, tokens[:, len(prompt) :, None])[..., 0]
+        logprobs = ep_moe.token_logprobs(model, tokens.to(device))[:, len(prompt) - 1 :].cpu()
     ratios = (logprobs - sampled).exp()  # near 1, and 0 for padding
     (-(ratios * (rewards - rewards.mean())[:, None]).mean()).backward()
     optimizer.step()

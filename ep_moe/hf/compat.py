@@ -48,6 +48,11 @@ def set_attention(config: Any, implementation: str) -> None:
     config._attn_implementation = implementation
 
 
+def supported_attention(model: Any) -> set[str]:
+    """Which of "sdpa" and "flash" the class can run on. transformers shows it only by refusing the others."""
+    return {name for name, can in (("sdpa", model._supports_sdpa), ("flash", model._supports_flash_attn)) if can}
+
+
 def dtype_plan(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
     """Regular expressions for the tensors that a model of `dtype` keeps wider, with their dtypes."""
     return {pattern.replace("*", ".*"): wide for pattern, wide in model._get_dtype_plan(dtype).items()}

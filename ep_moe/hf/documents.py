@@ -26,6 +26,7 @@ hy_v3 kolibri1 laguna longcat_flash mellum mimo_v2_flash minicpm5_moe minimax_m2
 phimoe qwen2_moe qwen3_moe qwen3_omni_moe_text qwen3_vl_moe_text solar_open step3p5 unlimited_ocr_text
 """
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "reference_sliding_attention"}
+FUSED_ATTENTION = "ep_moe_"  # starts the name of hf/fusion/attention.py's wrapper around "sdpa" or "eager"
 _WITH_MASKS = ("eager", "sdpa", "flex_attention")
 _PACKED = "position_ids start again within a row, which marks packed documents"
 
@@ -37,10 +38,10 @@ def keeps_documents_apart(model: nn.Module, rows: int | None = None) -> bool:
     is the batch size, if known: flash attention finds the documents only in a batch of one row. The model may be
     wrapped, split or on the meta device. It is not run, and no other rank takes part.
     """
-    if (inner := transformers_model(model)) is None or not _has_only_attention(inner):
+    if (inner := transformers_model(model)) is None or not has_only_attention(inner):
         return False
     text = inner.config.get_text_config()
-    attention = attention_of(text)
+    attention = attention_of(text).removeprefix(FUSED_ATTENTION)
     flash = "flash" in attention and rows == 1 and getattr(text, "is_causal", True)
     flash = flash and text.model_type != "mistral4"  # in transformers 5.17 its attention keeps the positions to itself
     if not (flash or attention in _WITH_MASKS):
@@ -75,7 +76,7 @@ def guard_packed_rows(model: nn.Module, cpus: CpuGroup) -> None:
         tokens = next((given[name] for name in ("input_ids", "inputs_embeds") if name in given), positions)
         is_2d = isinstance(mask, Tensor) and mask.ndim == 2
         own_mask = mask is not None and not is_2d  # a 4-D mask, with which the caller decides what attends to what
-        apart = _has_only_attention(inner) if own_mask else keeps_apart(len(tokens))
+        apart = has_only_attention(inner) if own_mask else keeps_apart(len(tokens))
         has_cache = "past_key_values" in given or "cache" in given
         text = inner.config.get_text_config()
         if apart and (own_mask or not (is_2d or has_cache or given.get("use_cache", getattr(text, "use_cache", True)))):
@@ -126,7 +127,7 @@ def _is_packed(positions: Tensor, real: Tensor | None, own_mask: bool) -> bool:
     return bool(again.any())
 
 
-def _has_only_attention(model: Any) -> bool:
+def has_only_attention(model: Any) -> bool:
     """Whether the tokens of a transformers model meet nowhere but in attention, under the mask that it is given."""
     text = model.config.get_text_config()
     layers = getattr(text, "layer_types", None) or ()

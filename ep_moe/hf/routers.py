@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from ep_moe._utils.checks import check_shape
 from ep_moe._utils.torch_compat import outside_selective_checkpoint
 from ep_moe.hf.experts import is_experts
+from ep_moe.hf.fusion.router import fused_routing
 from ep_moe.hf.scores import routing_of, scoring_of
 from ep_moe.moe import Router, Routing
 from ep_moe.moe.module_state import own_state, state_of, trackers_of
@@ -117,8 +118,12 @@ def _tracked_forward(
         tracker.scoring, tracker.needs_probe = scoring_of(router, forward, x, args, kwargs), False
     outputs: list[Tensor] = []
     skips: list[Tensor] = []
+    is_as_probed = getattr(forward, "__func__", None) is type(router).forward and not (args or kwargs)
 
     def choose(forced: Tensor | None) -> Routing:
+        if is_as_probed and state_of(router).fused and (fused := fused_routing(router, x, forced)):
+            outputs.extend(fused)
+            return routing_of(outputs)
         with ExitStack() as modes:
             if forced is not None:
                 modes.enter_context(_ForcedTopK(forced, tracker.num_experts))

@@ -4,6 +4,7 @@ Most of these modules are of other people's classes. Only `dispatcher` and `lora
 users read the first and the second is in state-dict keys. The state is copied, pickled and freed with its module.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from ep_moe.moe.tracker import Tracker
 
 if TYPE_CHECKING:
+    from ep_moe.hf.fusion.loss import Head
     from ep_moe.hf.origin import Origin
     from ep_moe.training.balance import OutputAnchor
 
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
 class ModuleState:
     tracker: Tracker | None = None  # of a router
     expert_mesh: DeviceMesh | None = None  # of experts that `parallelize` has split
+    fused: Sequence[str] = ()  # the parts of this module that `fuse=True` has replaced
+    head: "Head | None" = None  # of a transformers language model
     # Of the model that was passed to `parallelize`:
     group: dist.ProcessGroup | None = None
     device: torch.device | None = None

@@ -97,7 +97,7 @@ class Router(nn.Module):
         checks.check_last_size("x", x, self.hidden_size)
         checks.check_float("x", x)
         checks.check_operands(**{"the router's weight": self.weight}, x=x)
-        logits = _logits(x.reshape(-1, self.hidden_size), self.weight)
+        logits = unrounded_logits(x.reshape(-1, self.hidden_size), self.weight)
         config = (self.score, self.normalize, self.scale, self.num_groups, self.top_groups, self.group_voters)
 
         def choose(forced: Tensor | None) -> Routing:
@@ -128,7 +128,7 @@ def _keep_bias_in_fp32(router: Router, *unused: object) -> None:
         router.bias = router.bias.float()
 
 
-def _logits(x: Tensor, weight: Tensor) -> Tensor:
+def unrounded_logits(x: Tensor, weight: Tensor) -> Tensor:
     """Never rounded to 16 bits, where ties are common and would favour low ids."""
     with torch.autocast(x.device.type, enabled=False):
         if x.is_cuda and x.dtype == weight.dtype and x.itemsize == 2:

@@ -14,6 +14,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from ep_moe.hf.documents import guard_packed_rows
+from ep_moe.hf.fusion.model import fuse_model
 from ep_moe.hf.origin import note_origin
 from ep_moe.hf.routers import selection_biases, watch_routers
 from ep_moe.moe.module_state import own_state, routers_in
@@ -41,21 +42,24 @@ def parallelize(
     mp_policy: MixedPrecisionPolicy | None = None,
     max_tokens: int | None = None,
     micro_batches: int = 1,
+    fuse: bool = True,
 ) -> _Model:
     """Split `model` over the ranks for training, in place, and return it. Build the optimizer afterwards.
 
     Every rank passes the same model, and then its own tokens. After backward, each gradient is that of the mean of
     the ranks' losses. `ep_size` ranks share one set of experts; the default is all of them. In a `mesh` of two or
     three dimensions they are those along "ep", or along the last one. `max_tokens` and `micro_batches` are those of
-    `Dispatcher`.
+    `Dispatcher`. `fuse=False` keeps a transformers model's own dense layers, attention and loss.
     """
     with torch.device("cpu"):  # the caller may be building on the meta device, where collectives do not work
         meshes = build_meshes(_device_type(model), ep_size, mesh)
-        _parallelize(model, meshes, mp_policy, max_tokens=max_tokens, micro_batches=micro_batches)
+        _parallelize(model, meshes, mp_policy, fuse, max_tokens=max_tokens, micro_batches=micro_batches)
     return model
 
 
-def _parallelize(model: nn.Module, meshes: Meshes, mp_policy: MixedPrecisionPolicy | None, **options: Any) -> None:
+def _parallelize(
+    model: nn.Module, meshes: Meshes, mp_policy: MixedPrecisionPolicy | None, fuse: bool, **options: Any
+) -> None:
     with fail_together(meshes.group):
         splits = plan_even_splits(model, meshes.experts.get_group("ep"), **options)
         check_untied(model, splits)
@@ -67,6 +71,8 @@ def _parallelize(model: nn.Module, meshes: Meshes, mp_policy: MixedPrecisionPoli
     originals = list(model.parameters())
     for tracker in watch_routers(model):
         tracker.train_across(meshes.group, meshes.device)
+    if fuse:
+        fuse_model(model)
     biases = list(selection_biases(model).values())
     copy_from_first(dict.fromkeys([*model.buffers(), *biases]), meshes.device, meshes.group)
     note_origin(model)

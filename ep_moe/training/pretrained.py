@@ -42,6 +42,7 @@ def from_pretrained(
     mp_policy: MixedPrecisionPolicy | None = None,
     max_tokens: int | None = None,
     micro_batches: int = 1,
+    fuse: bool = True,
     revision: str | None = None,
     **overrides: Any,
 ) -> Any:
@@ -82,9 +83,8 @@ def from_pretrained(
             warnings.warn(
                 f"the model has no use for {len(unused)} tensors of '{name}', such as {unused[0]}", stacklevel=2
             )
-        _materialize(
-            model, ep_size=ep_size, mesh=mesh, mp_policy=mp_policy, max_tokens=max_tokens, micro_batches=micro_batches
-        )
+        options = {"max_tokens": max_tokens, "micro_batches": micro_batches, "fuse": fuse}
+        _materialize(model, ep_size=ep_size, mesh=mesh, mp_policy=mp_policy, **options)
         with fail_together(group_of(model)):
             state = model.state_dict()
             for source in sources:
@@ -101,6 +101,7 @@ def from_config(
     mp_policy: MixedPrecisionPolicy | None = None,
     max_tokens: int | None = None,
     micro_batches: int = 1,
+    fuse: bool = True,
 ) -> Any:
     """A parallelized language model with fresh weights. The first rank's seed gives the same ones at any world size."""
     import transformers
@@ -110,9 +111,8 @@ def from_config(
         with fail_together(group):
             model, source = skeleton(config, dtype), skeleton(config, dtype)
         _check_same_config(model, group)
-    device = _materialize(
-        model, ep_size=ep_size, mesh=mesh, mp_policy=mp_policy, max_tokens=max_tokens, micro_batches=micro_batches
-    )
+    options = {"max_tokens": max_tokens, "micro_batches": micro_batches, "fuse": fuse}
+    device = _materialize(model, ep_size=ep_size, mesh=mesh, mp_policy=mp_policy, **options)
     seed = all_gather_object(int(torch.randint(2**62, ())), group_of(model))[0]
     state = model.state_dict()
 

@@ -21,6 +21,11 @@ def test_gate_of_and_gate_method():
     torch.testing.assert_close(compat.gate_of(experts)(x), F.silu(x[:, :4]) * x[:, 4:])
 
 
+def test_supported_attention():
+    assert compat.supported_attention(tiny_model("qwen3_moe")) == {"sdpa", "flash"}
+    assert compat.supported_attention(tiny_model("gpt_oss")) == {"flash"}
+
+
 def test_post_expert_norm():
     if "muse_spark_text" not in transformers.CONFIG_MAPPING:
         pytest.skip("this release has no family with such a norm")

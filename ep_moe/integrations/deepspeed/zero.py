@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ep_moe.hf.documents import guard_packed_rows
+from ep_moe.hf.fusion.model import fuse_model
 from ep_moe.hf.origin import note_origin
 from ep_moe.hf.routers import selection_biases, watch_routers
 from ep_moe.integrations.deepspeed.checkpoints import guard_checkpoints
@@ -36,12 +37,13 @@ def initialize(
     config: dict | str | os.PathLike,
     max_tokens: int | None = None,
     micro_batches: int = 1,
+    fuse: bool = True,
     **kwargs: Any,
 ) -> tuple:
     """Split the experts over groups of `ep_size` ranks, and return what `deepspeed.initialize` returns.
 
     Every rank passes the same whole model. `kwargs` go to DeepSpeed. Parameter groups, in `model_parameters` or in a
-    fresh `optimizer`, are divided as it requires. `max_tokens` and `micro_batches` are those of `Dispatcher`.
+    fresh `optimizer`, are divided as it requires. The other options are those of `parallelize`.
     """
     deepspeed = _start_deepspeed()
     from deepspeed.runtime.config import DeepSpeedConfig
@@ -65,6 +67,8 @@ def initialize(
     for split in splits:
         _make_moe_layer(split, group_name)
     trackers = watch_routers(model)
+    if fuse:
+        fuse_model(model)
     forbid_save_pretrained(model)
     _divide_parameter_groups(model, kwargs)
 

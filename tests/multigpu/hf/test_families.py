@@ -98,16 +98,19 @@ def _check_gradients(device, family):
         losses += [ep_moe.aux_loss(model), ep_moe.router_z_loss(model)]
     assert [loss.item() for loss in losses] == pytest.approx([loss.item() for loss in expected[rank]], rel=1e-5)
     sum(losses).backward()
+    _assert_same_gradients(model, stock)
+    return outcome
 
+
+def _assert_same_gradients(model, stock):
     wanted = {name: p.grad for name, p in stock.named_parameters() if p.grad is not None}
     actual = {name: gathered(p.grad) for name, p in model.named_parameters() if p.grad is not None}
     assert actual.keys() == wanted.keys()
     # Some gradients, such as that of a bias of the keys, are zero but for rounding.
     rounding = 1e-7 * max(gradient.norm() for gradient in wanted.values())
     for name, gradient in wanted.items():
-        error = (actual[name].to(device) - gradient).norm()
+        error = (actual[name].to(gradient.device) - gradient).norm()
         assert error <= TOLERANCE * gradient.norm() + rounding, f"{name}: relative error {error / gradient.norm():.1e}"
-    return outcome
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -115,6 +118,33 @@ def test_gradients_and_losses(run_ranks, record_property, family):
     first, second = run_ranks(2, _check_gradients, family)
     assert first == second
     record_property("outcome", first)
+
+
+def _check_labels(device, family):
+    """The model's own loss, on rows that are packed where the family allows it."""
+    stock, model = tiny_family(family).train().to(device), tiny_family(family).train()
+    if _refusal(model) or not hasattr(stock, "lm_head"):
+        return {}
+
+    def loss_of(model, rank):
+        ids = _tokens(rank, device)
+        positions = torch.cat([torch.arange(5), torch.arange(ids.shape[1] - 5)]).expand(2, -1).to(device)
+        packing = {"position_ids": positions} if keeps_documents_apart(stock) else {}
+        torch.manual_seed(rank)
+        return model(input_ids=ids, labels=ids.where(ids % 4 > 0, -100), use_cache=False, **packing).loss
+
+    expected = [loss_of(stock, rank) for rank in range(dist.get_world_size())]
+    (sum(expected) / len(expected)).backward()
+    (loss := loss_of(model, dist.get_rank())).backward()
+    assert loss.item() == pytest.approx(expected[dist.get_rank()].item(), rel=1e-5)
+    _assert_same_gradients(model, stock)
+    return ep_moe.fused_parts(model)
+
+
+@pytest.mark.parametrize("world", [1, 2])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_models_own_loss_and_its_gradients(run_ranks, record_property, family, world):
+    record_property("fused", run_ranks(world, _check_labels, family)[0])
 
 
 @torch.no_grad()
