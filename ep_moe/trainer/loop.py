@@ -9,11 +9,12 @@ from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ep_moe.hf.documents import keeps_documents_apart
+from ep_moe.hf.fusion.loss import model_losses
 from ep_moe.trainer.data.packing import IGNORE_INDEX, Batch, Sequences, empty_batch, unpack
+from ep_moe.trainer.flops import ModelFlops, peak_flops
 from ep_moe.training import balance
 
 
@@ -68,10 +69,15 @@ class NotFiniteError(ValueError):
 
 
 class Trainer:
-    def __init__(self, backend: Backend, hparams: Hyperparameters, micro_batch_size: int, device: torch.device) -> None:
+    def __init__(
+        self, backend: Backend, hparams: Hyperparameters, micro_batch_size: int, device: torch.device, in_bf16: bool
+    ) -> None:
         self.backend, self.hparams, self.micro_batch_size, self.device = backend, hparams, micro_batch_size, device
         # Some models, such as recurrent ones, would carry state from one packed document to the next.
         self.unpacks = hparams.isolate_documents and not keeps_documents_apart(backend.model, micro_batch_size)
+        # The peak is that of bf16, so a run in fp32 gets no figure.
+        self._peak_flops = peak_flops(device) if in_bf16 else None
+        self._flops = ModelFlops(backend.model) if self._peak_flops else None
 
     def step(self, step: int, data: Sequences) -> tuple[dict[str, float], Tensor]:
         """Take step number `step`, counting from 1. Return its metrics, and the expert load [layers, E]."""
@@ -106,7 +112,13 @@ class Trainer:
         if hparams.bias_rate:
             balance.update_balance(model, hparams.bias_rate)
         balance.reset_load(model)
-        return metrics | {"tokens_per_second": tokens / (time.perf_counter() - began)}, load
+        seconds = time.perf_counter() - began
+        metrics["tokens_per_second"] = tokens / seconds
+        if self._flops and self._peak_flops:
+            attention: Any = sum(self._flops.of_attention(self._real_positions(batch)) for batch in batches)
+            flops = self._sum_over_ranks(attention[None])[0] + self._flops.of_weights(tokens, targets, int(load.sum()))
+            metrics["mfu"] = flops / (seconds * self._peak_flops * dist.get_world_size())
+        return metrics, load
 
     @torch.no_grad()
     def evaluate(self, data: Sequences, must_stop: Callable[[], object]) -> float | None:
@@ -144,9 +156,11 @@ class Trainer:
     def _summed_loss(self, batch: Batch) -> Tensor:
         ids, targets, positions, mask = (field.to(self.device) for field in batch)
         isolation = {"position_ids": positions} if self.hparams.isolate_documents and not self.unpacks else {}
-        output = self.backend.model(input_ids=ids, routing_mask=mask, use_cache=False, **isolation)
-        logits = output.logits.flatten(0, 1).float()
-        return F.cross_entropy(logits, targets.flatten(), ignore_index=IGNORE_INDEX, reduction="sum")
+        return model_losses(self.backend.model, targets, "sum", input_ids=ids, routing_mask=mask, **isolation)
+
+    def _real_positions(self, batch: Batch) -> Tensor:
+        in_row = torch.arange(batch.mask.shape[1]).expand_as(batch.mask)
+        return (batch.positions if self.hparams.isolate_documents else in_row)[batch.mask.bool()]
 
     def _sum_over_ranks(self, values: Any) -> list[float]:
         values = values.to(self.device)

@@ -44,6 +44,7 @@ class MetricsLogger:
 
     def log_step(self, step: int, metrics: dict[str, float]) -> None:
         speed = f"{metrics['tokens_per_second']:,.0f} tokens/s"
+        speed += f", MFU {metrics['mfu']:.0%}" if "mfu" in metrics else ""
         status = f"loss {metrics['loss']:.4f}, {speed}, imbalance {metrics['imbalance']:.2f}"
         status += f", dropped {metrics['dropped']:.1%}" if "dropped" in metrics else ""
         with self._recording_failure():

@@ -70,7 +70,10 @@ def _run(options: Options, job: Job, stack: ExitStack) -> int:
         _say(job, f"chats past --seq-len: {corpus.cut} cut at the end, {corpus.skipped} skipped for no target")
     for what, count in corpus.left_out.items():
         _say(job, f"the chat template leaves out {what} in {count} chats")
-    done, signal = _train(Trainer(backend, hparams, options.micro_batch_size, job.device), options, data, done, job)
+    if parts := ep_moe.fused_parts(backend.model):
+        _say(job, f"fused: {', '.join(f'{part} ({count})' for part, count in parts.items())}")
+    trainer = Trainer(backend, hparams, options.micro_batch_size, job.device, inputs.dtype == "bfloat16")
+    done, signal = _train(trainer, options, data, done, job)
     if signal:
         _say(job, f"stopped after step {done}, and nothing is lost: repeat the command to go on")
     else:

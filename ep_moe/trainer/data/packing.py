@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ep_moe.kernels.dense.cross_entropy import IGNORE_INDEX
 from ep_moe.trainer.data.corpus import Corpus
 
-IGNORE_INDEX = -100
 _PADDING = (0, IGNORE_INDEX, 0, 0)  # for each field of a Batch
 _MAX_HELD_OUT = 1000  # chunks
 

@@ -171,9 +171,9 @@ def test_lora_changes_only_the_experts(train, model, data, tmp_path):
 
 def test_a_loss_that_is_not_finite_stops_before_the_update(train, model, data, tmp_path, monkeypatch):
     train(model, data, "--steps", 4, "--output", tmp_path / "clean")
-    real, calls = loop.F.cross_entropy, iter(range(99))
+    real, calls = loop.model_losses, iter(range(99))
     with monkeypatch.context() as patch:  # one evaluation batch, and then four in each step
-        patch.setattr(loop.F, "cross_entropy", lambda *a, **k: real(*a, **k) * (torch.nan if next(calls) == 14 else 1))
+        patch.setattr(loop, "model_losses", lambda *a, **k: real(*a, **k) * (torch.nan if next(calls) == 14 else 1))
         assert "the loss is not finite at step 4" in train(model, data, "--steps", 4, "--save-every", 2, fails=True)
     assert "resuming after step 2" in train(model, data, "--steps", 4)
     assert series(tmp_path / "run", "loss") == pytest.approx(series(tmp_path / "clean", "loss"), rel=1e-5)
