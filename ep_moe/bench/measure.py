@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import metadata
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any, TypeVar
 
 import torch
@@ -44,6 +44,18 @@ def sustained_microseconds(call: Callable[[], Any]) -> float:
             spans[-3][1].synchronize()  # or the host would queue far more than a second of calls
     torch.cuda.synchronize()
     return 1000 * fmean(start.elapsed_time(end) for start, end in spans)
+
+
+def wall_milliseconds(step: Callable[[], Any]) -> float:
+    """The median by the host's clock, over two seconds and at least three steps, each begun on an idle GPU."""
+    times: list[float] = []
+    torch.cuda.synchronize()
+    while len(times) < 3 or sum(times) < 2:
+        start = time.perf_counter()
+        step()
+        torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return 1000 * median(times)
 
 
 def in_turns(calls: Sequence[Callable[[], Any]], sustained: bool = False) -> list[float]:

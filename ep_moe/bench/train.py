@@ -1,17 +1,25 @@
-"""Forward and backward of a whole bf16 model: after `parallelize`, and as stock transformers runs it."""
+"""Forward and backward of a whole bf16 model: after `parallelize`, as stock transformers runs it, and with its peers.
+
+With LoRA, every layer is checkpointed, and the other ways take their adapters from PEFT.
+"""
 
 import gc
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import Tensor
 
 from ep_moe.bench import measure
-from ep_moe.bench.cases import Shape
+from ep_moe.bench.cases import SHAPES, Shape
+from ep_moe.bench.decode import MODELS
+from ep_moe.hf.compat import enable_activation_checkpointing
 from ep_moe.parallel.dtensor import local_tensor
+from ep_moe.training.adapters import add_lora
 from ep_moe.training.parallelize import parallelize
 
 _MOST_LAYERS = 48
@@ -21,10 +29,32 @@ _LEAST_COSINE = 0.95
 
 @dataclass(frozen=True)
 class Case:
-    shape: Shape
-    vocab_size: int
-    batch_size: int
-    seq_len: int
+    shape: Shape = SHAPES["qwen3"]
+    vocab_size: int = 151936
+    batch_size: int = 4
+    seq_len: int = 4096
+    layers: int = 10
+    documents: tuple[int, int] | None = None  # the least and the most tokens in a packed document
+    lora_rank: int | None = None
+    family: str = "qwen3_moe"
+
+
+CASES = {
+    "full": Case(),
+    "packed": Case(documents=(512, 512)),
+    "packed-16k": Case(batch_size=1, seq_len=16384, documents=(512, 512)),
+    "packed-uneven": Case(batch_size=1, seq_len=16384, documents=(32, 992)),
+    "small": Case(batch_size=1, seq_len=2048),
+    "lora-4k": Case(batch_size=1, layers=48, lora_rank=16),
+    "lora-16k": Case(batch_size=1, seq_len=16384, layers=48, lora_rank=16),
+    "deepseek-v2-lite": Case(Shape(2048, 1408, 64, 6), 102400, family="deepseek_v2"),
+    "gpt-oss-20b": Case(Shape(2880, 2880, 32, 4), 201088, layers=4, family="gpt_oss"),
+}
+
+
+class Way(NamedTuple):
+    who: str  # "transformers", "liger" or "ep_moe"
+    compiled: bool = False
 
 
 @dataclass
@@ -32,81 +62,144 @@ class Result:
     who: str
     compiled: bool
     layers: int
-    ms: float
-    tokens_per_second: float
-    peak_gib: float
-    loss: float
+    ms: float | None = None  # None if it ran out of memory
+    tokens_per_second: float | None = None
+    peak_gib: float | None = None
+    loss: float | None = None
 
 
-def run_case(case: Case, layers: int, compile_too: bool, device: torch.device) -> Iterator[Result]:
+def run_case(case: Case, ways: Sequence[Way], device: torch.device) -> Iterator[Result]:
+    """Each way is checked against the first that fits in memory, so ours come last."""
     expected: list[Tensor] = []
-    for compiled in (False, True) if compile_too else (False,):
-        for who in ("transformers", "ep_moe"):
-            result, outcome = _measure(case, layers, who, compiled, device)
-            expected = expected or outcome
-            _check(who, outcome, expected)
-            yield result
+    for way in sorted(ways, key=lambda way: way.who == "ep_moe"):
+        if way.who == "ep_moe" and not expected:
+            raise measure.WrongResultError("no other way fits in memory, so nothing can check ours: take fewer layers")
+        try:
+            with ExitStack() as patches:
+                result, outcome = _measure(case, way, device, patches)
+        except torch.OutOfMemoryError:
+            result, outcome = Result(*way, case.layers), []
+        if outcome:
+            _check(way.who, outcome, expected := expected or outcome)
+        yield result
 
 
 def layers_that_fit(case: Case, device: torch.device) -> int:
     """For stock transformers, from its peaks with one and two layers, leaving a twentieth of the card free."""
-    one, two = (measure.peak_gib(lambda n=n: _step(*_build(case, n, device))) for n in (1, 2))  # type: ignore[misc]
+
+    def peak(layers: int) -> float:
+        return measure.peak_gib(lambda: _step(*_build(replace(case, layers=layers), Way("transformers"), device)))
+
+    one, two = peak(1), peak(2)
     return max(1, min(_MOST_LAYERS, 1 + int((0.95 * measure.free_gib() - one) / (two - one))))
 
 
-def _build(case: Case, layers: int, device: torch.device) -> tuple[Any, Tensor]:
-    """Attention is Qwen3-30B-A3B's at its hidden size: heads of 128, twice as wide as the model, and 8 to a key."""
+def _config(case: Case) -> Any:
+    """Qwen3's attention follows the hidden size: heads of 128, twice as wide as the model, and 8 to a key."""
     hidden, width, experts, top_k = case.shape
     heads = max(1, hidden // 64)
-    config = transformers.Qwen3MoeConfig(
-        vocab_size=case.vocab_size,
-        hidden_size=hidden,
-        num_hidden_layers=layers,
-        num_attention_heads=heads,
-        num_key_value_heads=heads // 8 if heads % 8 == 0 else heads,
-        head_dim=128,
-        moe_intermediate_size=width,
-        num_experts=experts,
-        num_experts_per_tok=top_k,
-        norm_topk_prob=True,
-        use_cache=False,
-    )
+    own = {
+        "qwen3_moe": dict(
+            num_attention_heads=heads, num_key_value_heads=heads // 8 if heads % 8 == 0 else heads, head_dim=128,
+            moe_intermediate_size=width, num_experts=experts, norm_topk_prob=True,
+        ),
+        "deepseek_v2": MODELS["deepseek-v2-lite"] | dict(moe_intermediate_size=width, n_routed_experts=experts),
+        "gpt_oss": dict(intermediate_size=width, num_local_experts=experts),
+    }[case.family]  # fmt: skip
+    sizes = dict(vocab_size=case.vocab_size, hidden_size=hidden, num_hidden_layers=case.layers, use_cache=False)
+    return transformers.AutoConfig.for_model(**own | sizes | dict(model_type=case.family, num_experts_per_tok=top_k))
+
+
+def _build(case: Case, way: Way, device: torch.device) -> tuple[Any, dict[str, Tensor]]:
+    # gpt-oss has no SDPA, and its eager attention would not fit.
+    attention = "flex_attention" if case.family == "gpt_oss" and way.who != "ep_moe" else None
     gc.collect()  # the model before this one
     torch.manual_seed(0)
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(
-            config, dtype=torch.bfloat16, experts_implementation="grouped_mm"
+            _config(case), dtype=torch.bfloat16, experts_implementation="grouped_mm", attn_implementation=attention
         )
         # Of unit size, or attention's output would drown the tokens, and send them all to the same experts.
         torch.nn.init.normal_(model.model.embed_tokens.weight)
-        return model.train(), torch.randint(case.vocab_size, (case.batch_size, case.seq_len))
+        ids = torch.randint(case.vocab_size, (case.batch_size, case.seq_len))
+    inputs = {"input_ids": ids, "labels": ids}
+    if case.documents is not None:
+        draw, positions = random.Random(0), list[int]()
+        while len(positions) < case.seq_len:
+            positions += range(draw.randint(*case.documents))
+        inputs["position_ids"] = torch.tensor(positions[: case.seq_len], device=device).expand_as(ids)
+    return model.train(), inputs
 
 
-def _step(model: Any, ids: Tensor) -> Tensor:
+def _step(model: Any, inputs: dict[str, Tensor]) -> Tensor:
     model.zero_grad()
-    loss = model(ids, labels=ids).loss
+    loss = model(**inputs).loss
     loss.backward()
     return loss.detach()
 
 
-def _measure(case: Case, layers: int, who: str, compiled: bool, device: torch.device) -> tuple[Result, list[Tensor]]:
-    model, ids = _build(case, layers, device)
-    if who == "ep_moe":
+def _measure(case: Case, way: Way, device: torch.device, patches: ExitStack) -> tuple[Result, list[Tensor]]:
+    model, inputs = _build(case, way, device)
+    if way.who == "liger":
+        from ep_moe.bench.peers import _liger
+
+        patches.enter_context(_liger.patched(model))
+    if case.lora_rank:
+        enable_activation_checkpointing(model, use_reentrant=False)
+        _add_adapters(model, way, case.lora_rank)
+    if way.who == "ep_moe":
         parallelize(model)
-    if compiled:  # layer by layer, so that one compilation serves them all
+    if way.compiled:  # layer by layer, so that one compilation serves them all
         torch.compiler.reset()
         for layer in model.model.layers:
             layer.compile()
         model.loss_function = torch.compile(model.loss_function)
-    loss = _step(model, ids)
-    first = model.model.layers[0]
-    norms = torch.stack([local_tensor(parameter.grad).float().norm() for parameter in model.parameters()])
-    samples = (first.self_attn.o_proj.weight, first.mlp.gate.weight, first.mlp.experts.down_proj)
-    outcome = [loss, norms, *(local_tensor(parameter.grad).flatten()[: 2**22].float() for parameter in samples)]
-    outcome = [tensor.cpu() for tensor in outcome]
-    peak = measure.peak_gib(lambda: _step(model, ids))
-    ms = measure.microseconds(lambda: _step(model, ids), milliseconds=2000) / 1000
-    return Result(who, compiled, layers, ms, 1000 * ids.numel() / ms, peak, loss.item()), outcome
+    outcome = _outcome(_step(model, inputs), model, case)
+    peak = measure.peak_gib(lambda: _step(model, inputs))
+    ms = measure.wall_milliseconds(lambda: _step(model, inputs))
+    return Result(*way, case.layers, ms, 1000 * inputs["labels"].numel() / ms, peak, outcome[0].item()), outcome
+
+
+def _add_adapters(model: Any, way: Way, rank: int) -> None:
+    if way.who == "ep_moe":
+        add_lora(model, rank)
+    else:
+        import peft
+
+        targets = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+        settings = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=[], target_parameters=targets)
+        peft.get_peft_model(model, settings)
+    generator = torch.Generator(model.device).manual_seed(0)
+    for factor in _adapters(model, rank, torch.Tensor.detach):  # the same for every way, and none of zeros
+        factor.copy_(torch.randn(factor.shape, generator=generator, device=model.device)).mul_(0.02)
+
+
+def _adapters(model: Any, rank: int, part: Any) -> Iterator[Tensor]:
+    """`part(parameter)` of each layer's a [E, r, K] and b [E, N, r], for the first matrix and then the second."""
+    for layer in model.model.layers:
+        experts = layer.mlp.experts
+        if getattr(experts, "lora", None) is not None:
+            yield from map(part, experts.lora.parameters())
+            continue
+        for wrapper in sorted((experts, experts.base_layer), key=lambda wrapper: wrapper.parameter_name, reverse=True):
+            yield part(wrapper.lora_A["default"].weight).unflatten(0, (-1, rank))
+            yield part(wrapper.lora_B["default"].weight).unflatten(1, (rank, -1)).permute(2, 0, 1)
+
+
+def _outcome(loss: Tensor, model: Any, case: Case) -> list[Tensor]:
+    """The loss, the norms of all gradients, and parts of a few."""
+
+    def gradient(parameter: Any) -> Tensor:
+        return local_tensor(parameter.grad)
+
+    if case.lora_rank:
+        grads = list(_adapters(model, case.lora_rank, gradient))
+        samples = grads[:4]
+    else:
+        grads, layers = list(map(gradient, model.parameters())), model.model.layers
+        samples = [gradient(layers[0].self_attn.o_proj.weight), *map(gradient, layers[-1].mlp.parameters())]
+    norms = torch.stack([torch.linalg.vector_norm(grad, dtype=torch.float32) for grad in grads])
+    return [tensor.cpu() for tensor in (loss, norms, *(grad.flatten()[: 2**22].float() for grad in samples))]
 
 
 def _check(who: str, outcome: list[Tensor], expected: list[Tensor]) -> None:

@@ -42,13 +42,18 @@ def find_peers(benchmark: str, names: list[str] | None) -> dict[str, str]:
 
 
 def start_table(
-    json_path: Path | None, label: str, columns: list[str], peers: dict[str, str] | None = None
+    json_path: Path | None,
+    label: str,
+    columns: list[str],
+    peers: dict[str, str] | None = None,
+    peers_in_rows: bool = False,
 ) -> tuple[torch.device, Callable[..., None]]:
     """Print the table's head. Return the device, and a function that prints a row and stores its entry."""
     check_json_path(json_path)
     device, peers = gpu(), peers or {}
     report: dict[str, Any] = {"machine": measure.machine() | peers, "results": []}
     print(", ".join(f"{name} {value}" for name, value in report["machine"].items()))
+    peers = {} if peers_in_rows else peers
     _print_row(label, [*columns, *peers])
 
     def record(label: str, cells: list[str], entry: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""`ep-moe bench experts`, `permute`, `quantized` and `train`: the commands that take a layer's `--shape`."""
+"""`ep-moe bench experts`, `permute` and `quantized`: the commands that take a layer's `--shape`."""
 
 import re
 from collections.abc import Callable
@@ -82,32 +82,6 @@ def quantized(
             case = [str(count), result.format, "FP8" if result.fp8_activations else "bf16"]
             times = [f"{result.us:.0f}", f"{result.bf16_us:.0f}", f"{result.bf16_us / result.us:.2f}"]
             record(name, [*case, *times, f"{result.error:.1e}"], {"shape": name, "tokens": count, **asdict(result)})
-
-
-def train(
-    layers: Annotated[int | None, typer.Option(min=1, help="Default: as many as stock transformers fits.")] = None,
-    shape: Annotated[str, typer.Option(help="The experts, as for the other benchmarks.")] = "qwen3",
-    vocab_size: Annotated[int, typer.Option(min=1)] = 151936,
-    batch_size: Annotated[int, typer.Option(min=1)] = 4,
-    seq_len: Annotated[int, typer.Option(min=2)] = 4096,
-    compile_too: Annotated[bool, typer.Option("--compile/--no-compile", help="Also time both compiled.")] = True,
-    json_path: JsonOption = None,
-) -> None:
-    """Time forward and backward of a model with Qwen3-30B-A3B's widths, beside stock transformers."""
-    import torch.distributed as dist
-
-    from ep_moe.bench.train import Case, layers_that_fit, run_case
-
-    case = Case(parse_shape(shape), vocab_size, batch_size, seq_len)
-    device, record = start_table(json_path, "model", ["compiled", "layers", "ms", "tokens/s", "peak GiB", "loss"])
-    try:
-        for result in run_case(case, layers or layers_that_fit(case, device), compile_too, device):
-            setup = ["yes" if result.compiled else "no", str(result.layers)]
-            speed = [f"{result.ms:.1f}", f"{result.tokens_per_second:.0f}"]
-            record(result.who, [*setup, *speed, f"{result.peak_gib:.1f}", f"{result.loss:.4f}"], asdict(result))
-    finally:
-        if dist.is_initialized():
-            dist.destroy_process_group()
 
 
 def _run(

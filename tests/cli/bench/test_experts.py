@@ -1,14 +1,16 @@
 """What `ep-moe bench` checks and reports. Without a GPU, a stand-in takes the place of the clock."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 from typer.testing import CliRunner
 
-from ep_moe.bench import experts, measure, permute
-from ep_moe.bench.cases import skewed_ids
+from ep_moe.bench import experts, measure, permute, train
+from ep_moe.bench.cases import Shape, skewed_ids
 from ep_moe.cli.main import app
 from ep_moe.moe import expert_parallel
 
@@ -19,7 +21,7 @@ def run(device, monkeypatch):
         monkeypatch.setattr("ep_moe.cli.bench.common.gpu", lambda: device)
         monkeypatch.setattr(measure, "graphed", lambda call: call)
         monkeypatch.setattr(measure, "machine", lambda: {"gpu": "none"})
-        clocks = ("microseconds", "sustained_microseconds")
+        clocks = ("microseconds", "sustained_microseconds", "wall_milliseconds")
         for name in (*clocks, "saved_mib", "peak_gib", "read_bytes_per_us", "copy_bytes_per_us"):
             monkeypatch.setattr(measure, name, lambda call=list, **options: (call(), 1.0)[1])
     return lambda *arguments: CliRunner().invoke(app, ["bench", *map(str, arguments)], catch_exceptions=False)
@@ -28,11 +30,11 @@ def run(device, monkeypatch):
 def test_experts_are_checked_and_written_as_json(run, tmp_path):
     workloads = ["--workload", "train-40-zipf", "--workload", "forward-3"]
     assert run("experts", "--shape", "64,32,4,2", *workloads, "--json", tmp_path / "out.json").exit_code == 0
-    train, decode = json.loads((tmp_path / "out.json").read_text())["results"]
-    assert (train["workload"], decode["workload"]) == ("train-40-zipf", "forward-3")
-    assert train["saved_mib"] > 0
+    trained, decode = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert (trained["workload"], decode["workload"]) == ("train-40-zipf", "forward-3")
+    assert trained["saved_mib"] > 0
     assert decode["saved_mib"] is None
-    assert all(0 < result[key] < 1e-2 for result in (train, decode) for key in ("error", "transformers_error"))
+    assert all(0 < result[key] < 1e-2 for result in (trained, decode) for key in ("error", "transformers_error"))
 
 
 def load_of(skew, experts, top_k):
@@ -69,6 +71,27 @@ def test_a_whole_model_is_checked_and_timed_beside_transformers(run, tmp_path, m
     monkeypatch.setattr(expert_parallel, "fused_experts", lambda *args, **kwargs: -real(*args, **kwargs))
     with pytest.raises(measure.WrongResultError):
         run("train", *SMALL_MODEL)
+
+
+@pytest.mark.parametrize("name", ["packed-uneven", "lora-4k", "deepseek-v2-lite"])
+def test_a_named_case_is_checked_against_the_other_ways(run, monkeypatch, name):
+    case = replace(train.CASES[name], shape=Shape(64, 32, 4, 4), vocab_size=99, batch_size=1, seq_len=48)
+    monkeypatch.setitem(train.CASES, name, replace(case, documents=case.documents and (3, 20)))
+    rows = run("train", "--case", name, "--layers", 2, "--no-compile").stdout.splitlines()[-2:]
+    assert [row.split()[:2] for row in rows] == [[name, "transformers"], [name, "ep_moe"]]
+    assert run("train", "--case", name, "--seq-len", 8).exit_code == 2
+
+
+def test_a_way_that_runs_out_of_memory_is_named_and_checks_nothing(run, monkeypatch):
+    monkeypatch.setattr(train, "_step", Mock(side_effect=torch.OutOfMemoryError))
+    results = train.run_case(
+        train.Case(Shape(64, 32, 4, 4), 99, layers=1),
+        [train.Way("ep_moe"), train.Way("transformers")],
+        torch.device("cpu"),
+    )
+    assert next(results) == train.Result("transformers", False, 1)
+    with pytest.raises(measure.WrongResultError, match="nothing can check ours"):
+        next(results)
 
 
 def test_permute_is_reported(run):
