@@ -6,6 +6,7 @@ operators import the modules that use it inside the branch that launches them, a
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +25,11 @@ sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
 def describe(
     tensor: Tensor, box: list[int], shape: Sequence[int] = (), strides: Sequence[int] = ()
 ) -> TensorDescriptor:
-    return TensorDescriptor(tensor, [*(shape or tensor.shape)], [*(strides or tensor.stride())], box, _layout(len(box)))
+    assert tensor.data_ptr() % 16 == 0, "TMA needs the address aligned"
+    fields = _checked_fields(tensor.dtype, (*(shape or tensor.shape),), (*(strides or tensor.stride()),), (*box,))
+    descriptor = object.__new__(TensorDescriptor)  # its constructor's checks would take most of a launch's time
+    vars(descriptor).update(fields, base=tensor)
+    return descriptor
 
 
 def describe_rows(matrix: Tensor, box: list[int]) -> TensorDescriptor:
@@ -33,9 +38,10 @@ def describe_rows(matrix: Tensor, box: list[int]) -> TensorDescriptor:
     return describe(matrix, [1, 1, *box], *_ragged_view(matrix.shape[1], matrix.stride(0)))
 
 
-@functools.cache
-def _layout(rank: int) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout(128, 16, rank)
+@functools.lru_cache(1024)
+def _checked_fields(dtype: torch.dtype, shape: tuple, strides: tuple, box: tuple) -> dict[str, Any]:
+    base, layout = torch.empty(0, dtype=dtype, device="meta"), gl.NVMMASharedLayout(128, 16, len(box))
+    return vars(TensorDescriptor(base, [*shape], [*strides], [*box], layout))
 
 
 @functools.lru_cache(1024)

@@ -46,7 +46,7 @@ def custom_op(
         registered.register_fake(fake)
         with_grad: Callable = registered  # which refuses a backward pass that it has no formula for
         if backward:
-            formula = _refuse_tangents(backward)
+            formula = refuse_tangents(backward)
             registered.register_autograd(formula, setup_context=save)
             with_grad = _autograd_function(name, function, save, formula).apply
 
@@ -87,7 +87,7 @@ def contiguous(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
-def _refuse_tangents(backward: Callable) -> Callable:
+def refuse_tangents(backward: Callable) -> Callable:
     def formula(ctx: Any, *gradients: Any) -> Any:
         if isinstance(gradients[0], list):  # from a registered operator that returns a list
             gradients = tuple(gradients[0])

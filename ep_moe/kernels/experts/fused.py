@@ -4,14 +4,16 @@ It saves only its inputs, the sort, the pre-activations [R, 2F] and, under LoRA,
 [R, H] outlives a pass. Where R is only a worst case, it saves the pre-activations of fewer rows.
 """
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ep_moe._utils.tensors import cdiv
 from ep_moe._utils.torch_compat import backward_retains_graph
 from ep_moe.kernels.common.activations import Activation
-from ep_moe.kernels.common.ops import custom_op, needs_custom_op
+from ep_moe.kernels.common.ops import custom_op, needs_custom_op, refuse_tangents
 from ep_moe.kernels.experts.adapters import Adapter, adapted
 from ep_moe.kernels.experts.fused_grad import fused_backward
 from ep_moe.kernels.experts.gemv import gemv_experts, suits_gemv
@@ -74,11 +76,46 @@ def fused_forward(
     saved_rows: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Return the output, then what backward needs: the pre-activations, x times `gate_up_a`, and the sort."""
+    operands, adapters = (x, gate_up, down, gate_up_bias, down_bias), (gate_up_a, gate_up_b, down_a, down_b)
+    settings = name, limit, interleaved, lora_scale, num_rows, expected_rows, saved_rows
+    results, finish = _start(*operands, weights, *adapters, ids, *settings)
+    finish()
+    return results
+
+
+def fused_training(*arguments: Any) -> Tensor:
+    """The output of `fused_forward`, for an eager call with gradients. Autograd saves before the second GEMM runs.
+
+    Activation checkpointing stops recomputing at the last saved tensor, so where that is ours it skips this GEMM.
+    """
+    finish: list[Callable[[], None]] = []
+    out = _FirstHalf.apply(*arguments, finish.append)[0]
+    with torch.no_grad():
+        finish[0]()
+    return out
+
+
+class _FirstHalf(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        results, finish = _start(*arguments[:-1])
+        arguments[-1](finish)
+        _save(ctx, arguments[:-1], results)
+        return results
+
+    backward = staticmethod(refuse_tangents(_backward))
+
+
+def _start(*arguments: Any) -> tuple[Any, Callable[[], None]]:
+    """The results of `fused_forward`, whose output is empty until the function beside them has been called."""
+    operands, (weights, gate_up_a, gate_up_b, down_a, down_b, ids) = arguments[:5], arguments[5:11]
+    name, limit, interleaved, lora_scale, num_rows, expected_rows, saved_rows = arguments[11:]
+    x, gate_up, down, _, _ = operands
     pre, order = x.new_empty(saved_rows, gate_up.shape[1]), sort_at_most(ids, down.shape[0], num_rows)
-    operands, activation = (x, gate_up, down, gate_up_bias, down_bias), Activation(name, limit, interleaved)
     lora = Adapter.beside(gate_up, gate_up_a, gate_up_b, lora_scale), Adapter.beside(down, down_a, down_b, lora_scale)
-    out, first = _grouped_gemms(operands, weights, order, activation, num_rows, expected_rows, pre, lora)
-    return out, pre, x.new_empty(0, 0) if first.low_rank is None else first.low_rank[0], *order
+    activation = Activation(name, limit, interleaved)
+    out, first, finish = _grouped_gemms(operands, weights, order, activation, num_rows, expected_rows, pre, lora)
+    return (out, pre, x.new_empty(0, 0) if first.low_rank is None else first.low_rank[0], *order), finish
 
 
 def fused_inference(
@@ -97,7 +134,8 @@ def fused_inference(
     if plain and num_rows == ids.numel() and suits_gemv(x, ids, down.shape[0]):
         return gemv_experts(x.contiguous(), gate_up, down, ids.contiguous(), weights.contiguous(), activation, add)
     order = sort_at_most(ids, down.shape[0], num_rows)
-    out, _ = _grouped_gemms(operands, weights, order, activation, num_rows, expected_rows, None)
+    out, _, finish = _grouped_gemms(operands, weights, order, activation, num_rows, expected_rows, None)
+    finish()
     return out if add is None else out.add_(add)
 
 
@@ -110,16 +148,17 @@ def _grouped_gemms(
     expected_rows: int,
     pre: Tensor | None,
     lora: tuple[Adapter | None, Adapter | None] = (None, None),
-) -> tuple[Tensor, GroupedGemm]:
-    """The output, and the first of the two GEMMs."""
+) -> tuple[Tensor, GroupedGemm, Callable[[], None]]:
+    """Runs the first GEMM. Returns room for the output, that GEMM, and the function that runs the rest."""
     x, gate_up, down, gate_up_bias, down_bias = operands
     offsets, positions, pairs = order
     if num_rows < pairs.numel():
         pairs = pairs[:num_rows]
     first = adapted(GroupedGemm(x, gate_up, offsets, pairs, weights.shape[1], expected_rows), lora[0])
-    hidden = linear_activation(first, gate_up_bias, activation, pre)
-    rows = linear(adapted(GroupedGemm(hidden, down, offsets, expected_rows=expected_rows), lora[1]), down_bias)
-    del hidden
-    out = x.new_empty(x.shape)
-    combine_into(out, rows, positions, offsets, weights)
-    return out, first
+    hidden, out = linear_activation(first, gate_up_bias, activation, pre), x.new_empty(x.shape)
+
+    def finish() -> None:
+        rows = linear(adapted(GroupedGemm(hidden, down, offsets, expected_rows=expected_rows), lora[1]), down_bias)
+        combine_into(out, rows, positions, offsets, weights)
+
+    return out, first, finish

@@ -11,7 +11,7 @@ from ep_moe._utils import checks
 from ep_moe._utils.tensors import autocast, needs_grad
 from ep_moe.kernels.common.activations import Activation
 from ep_moe.kernels.common.ops import needs_custom_op
-from ep_moe.kernels.experts.fused import fused_forward, fused_inference
+from ep_moe.kernels.experts.fused import fused_forward, fused_inference, fused_training
 from ep_moe.kernels.experts.grouped import grouped_gemm
 from ep_moe.kernels.routing.rows import combine, spread
 from ep_moe.kernels.routing.sort import sort_pairs
@@ -67,13 +67,15 @@ def fused_experts(
     if lora is not None:
         _check_lora(lora, gate_up_proj, down_proj)
     adapters: tuple = lora or (None, None, None, None)
-    if not needs_grad(*operands, weights, *adapters):
-        if lora is None and not (needs_grad(add) or needs_custom_op(*operands, weights, ids, add)):
+    trains = needs_grad(*operands, weights, *adapters)
+    is_eager = not needs_custom_op(*operands, weights, *adapters, ids, add)
+    if not trains:
+        if is_eager and lora is None and not needs_grad(add):
             return fused_inference(operands, weights, ids, function, num_rows, expected, add)
         saved = 0
     settings = activation, limit, interleaved, float(lora_scale), num_rows, expected, saved
     arguments: tuple = *operands, weights, *adapters, ids, *settings
-    out = fused_forward(*arguments)[0]
+    out = fused_training(*arguments) if trains and is_eager else fused_forward(*arguments)[0]
     return out if add is None else out + add
 
 

@@ -39,14 +39,20 @@ def built(*sizes):
     return {kernel.hash: kernel for kernel in compiled}
 
 
+def spilled_without_lora():
+    """On tall tiles, the first GEMM's epilogue spills a few registers: how many depends on Triton's release."""
+    shapes = (999, 2048), (4, 1536, 2048), (4, 2048, 768)
+    x, gate_up, down = (torch.empty(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes)
+    with compile_only() as compiled:
+        kernels.fused_experts(x, gate_up, down, torch.zeros(999, 8, dtype=torch.int64), torch.empty(999, 8))
+    return next(resources(kernel).spilled_bytes for kernel in compiled if kernel.name == "activation_kernel")
+
+
 if __name__ == "__main__":
     first, second = built((1, 999), (1, 150)), built((3, 320), (2, 417), (1, 160))
     rows = [
         {"name": kernel.name, "serialized": is_serialized(kernel), **resources(kernel)._asdict()}
         for kernel in first.values()
     ]
-    print(
-        json.dumps(
-            {"kernels": rows, "new_for_other_lengths": [second[key].name for key in second.keys() - first.keys()]}
-        )
-    )
+    new = [second[key].name for key in second.keys() - first.keys()]
+    print(json.dumps({"kernels": rows, "new_for_other_lengths": new, "spilled_without_lora": spilled_without_lora()}))

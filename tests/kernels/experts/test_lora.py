@@ -1,9 +1,13 @@
 """`fused_experts` with LoRA, against the loop over experts whose matrices have the updates added."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from ep_moe.kernels import fused_experts
+from ep_moe.kernels.experts import fused
 from tests.kernels.cases import experts_case
 from tests.marks import slow_on_cpu
 from tests.oracles import assert_all_near, experts_loop, in_fp64, with_gradients
@@ -46,6 +50,22 @@ def test_output_and_gradients(any_device, dtype, poisoned, rank):
 
 def test_trained_weights_and_rows_that_were_not_saved(any_device, poisoned):
     check(with_adapters(experts_case(9, 40, 24, 2, 2, any_device, bias=True), 20, trains_base=True), expected_pairs=5)
+
+
+@pytest.mark.parametrize(("after", "gemms"), [(torch.neg, 1), (torch.sin, 2)])
+def test_recomputation_runs_the_second_gemm_only_if_its_result_is_saved(
+    any_device, poisoned, monkeypatch, after, gemms
+):
+    case = with_adapters(experts_case(9, 40, 24, 3, 2, any_device), 3)
+    operands = {name: tensor for name, tensor in case.items() if name not in NAMES}
+
+    def layer():
+        return after(fused_experts(**operands, lora=tuple(case[name] for name in NAMES)))
+
+    expected = with_gradients(layer(), case)
+    monkeypatch.setattr(fused, "linear", second := Mock(wraps=fused.linear))
+    torch.testing.assert_close(with_gradients(checkpoint(layer, use_reentrant=False), case), expected, rtol=0, atol=0)
+    assert second.call_count == gemms
 
 
 @pytest.mark.gpu
