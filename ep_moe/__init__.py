@@ -1,6 +1,7 @@
 """Expert-parallel Mixture-of-Experts layers on Triton kernels."""
 
 from ep_moe import attention, integrations, kernels, parallel
+from ep_moe._utils.selective_checkpoint import selective_checkpoint_contexts
 from ep_moe.engine import Completion, Engine, SamplingParams, Token
 from ep_moe.hf.fusion.loss import token_logprobs
 from ep_moe.hf.fusion.model import fused_parts
@@ -60,6 +61,7 @@ __all__ = [
     "router_z_loss",
     "save_adapters",
     "save_checkpoint",
+    "selective_checkpoint_contexts",
     "set_capacity",
     "shard_experts",
     "token_logprobs",

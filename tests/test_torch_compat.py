@@ -100,6 +100,13 @@ def test_in_func_transform():
     assert torch.vmap(lambda x: x + compat.in_func_transform())(torch.zeros(1)).item() == 1
 
 
+def test_version_of():
+    x = torch.ones(2)
+    before = compat.version_of(alias := x.detach())
+    x[:1].add_(1)
+    assert compat.version_of(alias) == before + 1
+
+
 def test_in_dispatch_mode():
     assert not compat.in_dispatch_mode()
     with FlopCounterMode(display=False):

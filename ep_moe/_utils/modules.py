@@ -1,11 +1,13 @@
 """Finds modules and their tensors by name. Users may have wrapped, replaced or hooked them."""
 
 import re
+from collections.abc import Iterator
+from dataclasses import fields, is_dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from ep_moe._utils.torch_compat import WRAPPED_NAMES, has_hooks
+from ep_moe._utils.torch_compat import WRAPPED_NAMES, has_hooks, leaves
 
 _WRAPPERS = re.compile(rf"\b({'|'.join(WRAPPED_NAMES)})\.")
 _LAYER = re.compile(r".*?\.\d+\.")
@@ -37,3 +39,12 @@ def plain_sublayer(layer: nn.Module, name: str, kind: type[nn.Module]) -> Any:
     if has_hooks(module) or "forward" in module.__dict__:
         raise TypeError(f"{name} has a hook or a forward of its own, which would be skipped: remove it")
     return module
+
+
+def tensors_in(output: Any) -> Iterator[Tensor]:
+    """Those that a module returns, in any containers and dataclasses."""
+    for leaf in leaves(output):
+        if isinstance(leaf, Tensor):
+            yield leaf
+        elif is_dataclass(leaf):
+            yield from tensors_in([getattr(leaf, field.name) for field in fields(leaf)])

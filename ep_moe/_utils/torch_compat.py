@@ -149,6 +149,11 @@ def in_reentrant_checkpoint() -> bool:
     return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+def version_of(tensor: Tensor) -> int:
+    """It rises with each change in place, through any view."""
+    return tensor._version
+
+
 def next_node_number() -> int:
     """Autograd numbers its nodes in the order of their making."""
     return torch.autograd._get_sequence_nr()
@@ -223,6 +228,16 @@ def local_chunk(tensor: Any) -> Any:
     """The `offsets` and `sizes` of this rank's part of a DTensor, as DCP asks for them."""
     (chunk,) = tensor.__create_chunk_list__()
     return chunk
+
+
+def dtensor_parts(tensor: Any) -> tuple[Tensor, Any]:
+    """A DTensor's local tensor and its spec. `to_local` takes several times as long, and hides the spec."""
+    return tensor._local_tensor, tensor._spec
+
+
+def dtensor_from(local: Tensor, spec: Any) -> Tensor:
+    """From a contiguous local tensor and another DTensor's spec, shared as FSDP2 shares it. `from_local` is slower."""
+    return torch.distributed.tensor.DTensor(local, spec, requires_grad=False)  # type: ignore[call-arg]
 
 
 def symmetric_memory() -> Any:

@@ -1,9 +1,9 @@
-"""Says whether a transformers model keeps the documents of a packed row apart, and guards the models that do not.
+"""Says whether a transformers model keeps the documents of a packed row apart.
 
 Comparing outputs cannot tell: fresh weights hide a recurrent state, an indexer acts only on long rows, and 16 bits add
 noise. So the answer has two parts, neither of which looks at the weights. The family must be one whose tokens meet only
-in plain attention. And the installed transformers must hand every layer a mask that ends at the documents' borders,
-which differs between releases.
+in plain attention, or in recurrent layers that hf/fusion/recurrent.py runs by document. And the installed transformers
+must hand each attention layer a mask that ends at the documents' borders, which differs between releases.
 """
 
 import copy
@@ -14,9 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ep_moe._utils.torch_compat import in_backward
 from ep_moe.hf.compat import attention_of, is_model, model_from_config
-from ep_moe.parallel.cpu_group import CpuGroup
+from ep_moe.moe.module_state import states_in
 
 # By the text model's `model_type`. tests/multigpu/hf/test_families.py compares each with its documents run alone.
 _ONLY_ATTENTION = """
@@ -26,9 +25,15 @@ hy_v3 kolibri1 laguna longcat_flash mellum mimo_v2_flash minicpm5_moe minimax_m2
 phimoe qwen2_moe qwen3_moe qwen3_omni_moe_text qwen3_vl_moe_text solar_open step3p5 unlimited_ocr_text
 """
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "reference_sliding_attention"}
+# The class of the layers of type "linear_attention", in the families whose other layers are plain attention.
+RECURRENT_LAYERS = {
+    "kimi_linear": "KimiLinearDeltaAttention",
+    "qwen3_5_moe_text": "Qwen3_5MoeGatedDeltaNet",
+    "qwen3_next": "Qwen3NextGatedDeltaNet",
+}
+BY_DOCUMENT = "recurrent layer by document"  # as `fused_parts` names it
 FUSED_ATTENTION = "ep_moe_"  # starts the name of hf/fusion/attention.py's wrapper around "sdpa" or "eager"
 _WITH_MASKS = ("eager", "sdpa", "flex_attention")
-_PACKED = "position_ids start again within a row, which marks packed documents"
 
 
 def keeps_documents_apart(model: nn.Module, rows: int | None = None) -> bool:
@@ -38,7 +43,7 @@ def keeps_documents_apart(model: nn.Module, rows: int | None = None) -> bool:
     is the batch size, if known: flash attention finds the documents only in a batch of one row. The model may be
     wrapped, split or on the meta device. It is not run, and no other rank takes part.
     """
-    if (inner := transformers_model(model)) is None or not has_only_attention(inner):
+    if (inner := transformers_model(model)) is None or not can_be_packed(inner):
         return False
     text = inner.config.get_text_config()
     attention = attention_of(text).removeprefix(FUSED_ATTENTION)
@@ -51,80 +56,18 @@ def keeps_documents_apart(model: nn.Module, rows: int | None = None) -> bool:
         calls = _layer_inputs(inner, positions)
     except Exception:  # a release that builds its inputs in a way that we cannot follow
         return False
+    if text.model_type in RECURRENT_LAYERS:
+        calls = [call for call, kind in zip(calls, text.layer_types, strict=True) if kind != "linear_attention"]
     if flash:
         return bool(calls) and all(positions.equal(call.get("position_ids", positions[:0])) for call in calls)
     return bool(calls) and all(_hides(call.get("attention_mask"), start=2) for call in calls)
 
 
-def guard_packed_rows(model: nn.Module, cpus: CpuGroup) -> None:
-    """Before each forward pass on packed rows, turn off what would join the documents, or raise on all ranks."""
-    if (inner := transformers_model(model)) is None:
-        return
-    names = list(inspect.signature(inner.forward).parameters)
-    verdicts: dict[tuple[str, bool], bool] = {}
-
-    def keeps_apart(rows: int) -> bool:
-        key = attention_of(inner.config.get_text_config()), rows == 1
-        if key not in verdicts:
-            verdicts[key] = keeps_documents_apart(inner, rows)
-        return verdicts[key]
-
-    def changes_for(given: dict[str, Any]) -> dict[str, Any]:
-        positions, mask = given.get("position_ids"), given.get("attention_mask")
-        if not isinstance(positions, Tensor) or positions.ndim < 2 or positions.shape[-1] < 2:
-            return {}
-        tokens = next((given[name] for name in ("input_ids", "inputs_embeds") if name in given), positions)
-        is_2d = isinstance(mask, Tensor) and mask.ndim == 2
-        own_mask = mask is not None and not is_2d  # a 4-D mask, with which the caller decides what attends to what
-        apart = has_only_attention(inner) if own_mask else keeps_apart(len(tokens))
-        has_cache = "past_key_values" in given or "cache" in given
-        text = inner.config.get_text_config()
-        if apart and (own_mask or not (is_2d or has_cache or given.get("use_cache", getattr(text, "use_cache", True)))):
-            return {}
-        # Only now are the values read, as transformers itself does when it looks for documents.
-        if not _is_packed(positions, mask if is_2d else given.get("routing_mask"), own_mask):
-            return {}
-        if not apart:
-            raise ValueError(
-                f"{_PACKED}, but {inner.config.model_type} with {attention_of(text)} attention lets a document "
-                "see those before it, or is not known to keep them apart: give each document a row of its own"
-            )
-        if has_cache or given.get("use_cache"):
-            raise ValueError(f"{_PACKED}, but with a cache a document sees those before it: pass use_cache=False")
-        if isinstance(mask, Tensor) and not mask.all():
-            raise ValueError(
-                f"{_PACKED}, but with an attention_mask a document sees those before it: put the padding at the end of "
-                "the rows, and pass the mask as routing_mask"
-            )
-        return {"attention_mask": None, "use_cache": False}
-
-    @torch.compiler.disable
-    def check(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]] | None:
-        given = dict(zip(names, args, strict=False)) | kwargs
-        changes, refusal = {}, None
-        try:
-            changes = changes_for({name: value for name, value in given.items() if value is not None})
-        except ValueError as error:
-            refusal = str(error)
-        if not in_backward():
-            cpus.check_same({}, refusal)
-        return ((), given | changes) if changes else None
-
-    inner.register_forward_pre_hook(check, with_kwargs=True, prepend=True)
-
-
-def _is_packed(positions: Tensor, real: Tensor | None, own_mask: bool) -> bool:
-    """`positions` is [B, S], or [axes, B, S] for multimodal RoPE. The mask `real` may cover a KV cache too."""
-    positions = positions[0] if positions.ndim == 3 and len(positions) == 4 else positions  # the text's come first
-    positions = positions.amax(0) if positions.ndim == 3 else positions
-    if real is None and own_mask:  # that does not show the padding, as in `generate` with a static cache
-        real = (positions.roll(-1, 1) == positions + 1).cumsum(1) > 0  # padding ends where positions start to rise
-    real = torch.ones_like(positions) if real is None else real[:, -positions.shape[1] :].to(positions.device)
-    if real.shape[1] != positions.shape[1]:  # the model has a better message for that
-        return False
-    real = real != 0
-    again = (positions == 0) & real & (real.cumsum(1) > 1)
-    return bool(again.any())
+def can_be_packed(model: Any) -> bool:
+    """Whether the tokens of a transformers model meet only in attention, and in layers that run by document."""
+    if not any(BY_DOCUMENT in state.fused for state in states_in(model)):
+        return has_only_attention(model)
+    return {*_PLAIN_LAYERS, "linear_attention"}.issuperset(model.config.get_text_config().layer_types)
 
 
 def has_only_attention(model: Any) -> bool:

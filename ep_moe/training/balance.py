@@ -3,8 +3,7 @@
 import math
 import sys
 import weakref
-from collections.abc import Callable, Iterator
-from dataclasses import fields, is_dataclass
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -13,8 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ep_moe._utils.modules import tensors_in
 from ep_moe._utils.tensors import widen
-from ep_moe._utils.torch_compat import after_backward, backward_retains_graph, in_backward, leaves, start_backward_at
+from ep_moe._utils.torch_compat import after_backward, backward_retains_graph, in_backward, start_backward_at
 from ep_moe.hf.experts import use_our_kernels
 from ep_moe.hf.routers import selection_biases, watch_routers
 from ep_moe.kernels.routing.counts import count_pairs
@@ -134,7 +134,7 @@ def anchor_losses_to_output(model: nn.Module) -> None:
 
     @torch.compiler.disable
     def remember(module: Any, args: tuple, output: Any) -> None:
-        if outputs := [tensor for tensor in _tensors(output) if tensor.requires_grad]:
+        if outputs := [tensor for tensor in tensors_in(output) if tensor.requires_grad]:
             state.anchor = OutputAnchor(state, trackers, outputs)
             if torch.__version__ < "2.13":  # its FSDP2 misses tensors in dataclasses
                 start_backward_at(module, outputs)
@@ -169,14 +169,6 @@ class OutputAnchor:
             self._state.anchor = None
             for tracker in self._trackers:
                 tracker.release_graph()
-
-
-def _tensors(output: Any) -> Iterator[Tensor]:
-    for leaf in leaves(output):
-        if isinstance(leaf, Tensor):
-            yield leaf
-        elif is_dataclass(leaf):
-            yield from _tensors([getattr(leaf, field.name) for field in fields(leaf)])
 
 
 class _Zero(torch.autograd.Function):

@@ -13,9 +13,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from ep_moe.hf.documents import guard_packed_rows
 from ep_moe.hf.fusion.model import fuse_model
 from ep_moe.hf.origin import note_origin
+from ep_moe.hf.packed_rows import guard_packed_rows
 from ep_moe.hf.routers import selection_biases, watch_routers
 from ep_moe.moe.module_state import own_state, routers_in
 from ep_moe.parallel import init_distributed
@@ -27,7 +27,8 @@ from ep_moe.parallel.meshes import Meshes, build_meshes
 from ep_moe.sharding.split import check_untied, forbid_save_pretrained, plan_even_splits
 from ep_moe.training.balance import anchor_losses_to_output
 from ep_moe.training.fsdp.hooks import FsdpHooks
-from ep_moe.training.fsdp.parameters import ParameterRef, distribute_experts, replicate
+from ep_moe.training.fsdp.local import ParameterRef
+from ep_moe.training.fsdp.parameters import distribute_experts, replicate
 from ep_moe.training.optimizer_checks import watch_optimizers
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -81,9 +82,15 @@ def _parallelize(
     ignored = {parameter for split in splits for parameter in split.module.parameters()}.union(biases)
     roots, experts = _roots(model), {split.module for split in splits}
     replicated: list[ParameterRef] = []
+    without_fsdp = meshes.dense.size() == 1 and mp_policy is None
     for root in roots:
-        for block in _blocks(root, experts):
-            replicated += _shard_dense(block, meshes, replace(policy, output_dtype=None), ignored)
+        blocks = _blocks(root, experts)
+        if without_fsdp:  # FSDP2 would only copy. The root stays a unit, for `set_requires_gradient_sync`.
+            for layer in (*blocks, root):
+                replicated += _replicate(layer, set(_undistributed(layer, ignored)), meshes, policy, ignored)
+        else:
+            for block in blocks:
+                replicated += _shard_dense(block, meshes, replace(policy, output_dtype=None), ignored)
         if not isinstance(root, FSDPModule):
             replicated += _shard_dense(root, meshes, policy, ignored)
         anchor_losses_to_output(root)
@@ -150,22 +157,29 @@ def _blocks(model: nn.Module, experts: set[nn.Module]) -> list[nn.Module]:
 
 def _shard_dense(module: Any, meshes: Meshes, policy: MixedPrecisionPolicy, ignored: set[Any]) -> list[ParameterRef]:
     """Apply FSDP2. What it cannot take is replicated instead, added to `ignored`, and returned."""
-
-    def unsharded(module: nn.Module) -> list[Tensor]:
-        return [p for p in module.parameters() if not isinstance(p, DTensor) and p not in ignored]
-
     # FSDP2 reduces one dtype in a unit, and some families keep a few parameters in fp32.
-    dtype = max((p for p in unsharded(module) if p.requires_grad), key=Tensor.numel, default=torch.empty(0)).dtype
-    refs = []
+    trained = (p for p in _undistributed(module, ignored) if p.requires_grad)
+    dtype, refs = max(trained, key=Tensor.numel, default=torch.empty(0)).dtype, []
     for child in _always_called(module):
-        if (dtypes := {p.dtype for p in unsharded(child) if p.requires_grad}) and dtype not in dtypes:
+        if (dtypes := {p.dtype for p in _undistributed(child, ignored) if p.requires_grad}) and dtype not in dtypes:
             refs += _shard_dense(child, meshes, replace(policy, output_dtype=None, cast_forward_inputs=False), ignored)
-    unfit = {p for p in unsharded(module) if p.ndim == 0 or (p.requires_grad and p.dtype != dtype)}
-    refs += replicate(module, unfit, meshes, policy.param_dtype)
-    ignored.update(getattr(*ref) for ref in refs)
+    unfit = {p for p in _undistributed(module, ignored) if p.ndim == 0 or (p.requires_grad and p.dtype != dtype)}
+    refs += _replicate(module, unfit, meshes, policy, ignored)
     # The root too gives up its gathered weights, which would go stale if an evaluation came before the optimizer step.
     fully_shard(module, mesh=meshes.dense, mp_policy=policy, reshard_after_forward=True, ignored_params=ignored)
     return refs
+
+
+def _replicate(
+    layer: nn.Module, parameters: set[Tensor], meshes: Meshes, policy: MixedPrecisionPolicy, ignored: set[Any]
+) -> list[ParameterRef]:
+    refs = replicate(layer, parameters, meshes, policy.param_dtype)
+    ignored.update(getattr(*ref) for ref in refs)
+    return refs
+
+
+def _undistributed(module: nn.Module, ignored: set[Any]) -> list[Tensor]:
+    return [p for p in module.parameters() if not isinstance(p, DTensor) and p not in ignored]
 
 
 def _always_called(module: Any) -> list[nn.Module]:

@@ -41,6 +41,13 @@ def _local_chunk(device):
     assert (list(chunk.offsets), list(chunk.sizes)) == [([0, 0], [2, 2]), ([2, 0], [1, 2])][dist.get_rank()]
 
 
+def _dtensor_parts_and_dtensor_from(device):
+    tensor = distribute_tensor(torch.arange(4.0, device=device), mesh_of(device), [Shard(0)])
+    local, spec = compat.dtensor_parts(tensor)
+    assert local.data_ptr() == tensor.to_local().data_ptr()
+    assert (compat.dtensor_from(2 * local, spec) + tensor).full_tensor().tolist() == [0, 3, 6, 9]
+
+
 def _sharded_parameters_and_sharded_by_gathered(device):
     layer = unit(device)
     sharded = list(layer.parameters())
@@ -114,6 +121,7 @@ def _reduce_what_any_rank_used(device):
     [
         _timeout_of,
         _local_chunk,
+        _dtensor_parts_and_dtensor_from,
         _sharded_parameters_and_sharded_by_gathered,
         _overwritten_parameters,
         _reread_dtypes,

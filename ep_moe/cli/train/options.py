@@ -77,6 +77,9 @@ class Options:
     )
     micro_batch_size: Annotated[int, _option("Machine", "Sequences that a rank runs at once.", min=1)] = 1
     checkpoint_activations: Annotated[bool, _option("Machine", "Recompute each layer in backward.")] = False
+    selective_checkpointing: Annotated[
+        bool, _option("Machine", "Recompute each layer, except for its attention and its dispatch.")
+    ] = False
     dtype: Annotated[Precision | None, _option("Machine", "To compute in. Default: bfloat16 on a GPU.")] = None
     device: DeviceOption = None
     timeout: TimeoutOption = DEFAULT_TIMEOUT

@@ -102,7 +102,9 @@ def _build_backend(options: Options, inputs: Inputs, hparams: Hyperparameters, j
         if hparams.lora_rank:
             ep_moe.add_lora(model, hparams.lora_rank, alpha=hparams.lora_alpha)
         ep_moe.set_capacity(model, hparams.capacity_factor)
-        if options.checkpoint_activations:
+        if options.selective_checkpointing:
+            enable_activation_checkpointing(model, use_reentrant=False, context_fn=ep_moe.selective_checkpoint_contexts)
+        elif options.checkpoint_activations:
             enable_activation_checkpointing(model, use_reentrant=False)
         if options.backend == BackendName.fsdp:
             return Fsdp(model, hparams)

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ep_moe._utils.selective_checkpoint import keeps_results, kept_output
 from ep_moe.hf.compat import attention_of, set_attention, supported_attention
-from ep_moe.hf.documents import FUSED_ATTENTION, has_only_attention
+from ep_moe.hf.documents import FUSED_ATTENTION, can_be_packed
 from ep_moe.kernels.attention.documents import Documents, document_attention
 
 
@@ -32,7 +33,7 @@ def fuse_attention(model: Any) -> bool:
     before = attention_of(text).removeprefix(FUSED_ATTENTION)
     # Eager attention is each family's own code. If flash attention can stand in for it, so can ours.
     is_default = before == "sdpa" or (before == "eager" and supported == {"flash"})
-    if not (is_default and has_only_attention(model)) or text.output_attentions:
+    if not (is_default and can_be_packed(model)) or text.output_attentions:
         return False
     transformers.AttentionInterface.register(FUSED_ATTENTION + before, _ATTENTION[before])
     transformers.AttentionMaskInterface.register(FUSED_ATTENTION + before, _MASK[before])
@@ -88,6 +89,8 @@ def _attention(
 ) -> Any:
     """q is [B, N, S, ·], and the result [B, S, N, ·]."""
     mask = options.pop("attention_mask", mask)
+    if mask is None and before == "sdpa" and keeps_results() and not options.get("dropout"):
+        return kept_output(lambda *qkv: _stock(before, module)(module, *qkv, None, **options)[0], q, k, v), None
     if mask is None or mask.shape[-1]:
         return _stock(before, module)(module, q, k, v, mask, **options)
     return _attend_to_documents(before, module, q, k, v, mask, options)
@@ -104,9 +107,12 @@ def _attend_to_documents(
     if has_more or options.get("dropout") or options.get("output_attentions") or k.shape[2] != q.shape[2]:
         return _stock(before, module)(module, q, k, v, dense(), **options)
     scale, sinks = options.get("scaling"), options.get("s_aux") if before == "eager" else None  # SDPA ignores sinks
-    q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
-    out = document_attention(q, k, v, documents, q.shape[2] ** -0.5 if scale is None else scale, window, sinks)
-    return out.unflatten(0, (len(mask), -1)).contiguous(), None
+    settings = documents, q.shape[3] ** -0.5 if scale is None else scale, window, sinks
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return document_attention(q, k, v, *settings).unflatten(0, (len(mask), -1)).contiguous()
+
+    return kept_output(attend, *(x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))), None
 
 
 def _stock(before: str, module: nn.Module) -> Callable:

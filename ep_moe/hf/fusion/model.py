@@ -6,10 +6,12 @@ from typing import Any
 from torch import nn
 
 from ep_moe.hf.compat import is_model
+from ep_moe.hf.documents import BY_DOCUMENT
 from ep_moe.hf.fusion.attention import fuse_attention
 from ep_moe.hf.fusion.loss import fuse_loss
 from ep_moe.hf.fusion.mlp import fuse_mlp
 from ep_moe.hf.fusion.norms import fuse_layer, fuse_norm
+from ep_moe.hf.fusion.recurrent import fuse_recurrent_layers
 from ep_moe.hf.fusion.rope import fuse_rope
 from ep_moe.hf.fusion.router import plan_for
 from ep_moe.moe.module_state import own_state, state_of, states_in
@@ -32,7 +34,8 @@ def fused_parts(model: nn.Module) -> dict[str, int]:
 def _fuse(module: Any, probed: dict[Any, bool]) -> list[str]:
     if is_model(module):
         attention = hasattr(module, "lm_head") and fuse_attention(module)
-        return ["attention without a mask"] * attention + ["loss"] * fuse_loss(module)
+        parts = ["attention without a mask"] * attention + ["loss"] * fuse_loss(module)
+        return parts + [BY_DOCUMENT] * fuse_recurrent_layers(module)
     if state_of(module).tracker is not None:  # hf/routers.py has wrapped its forward, and reads this mark
         return ["router"] if plan_for(module) else []
     if "forward" in vars(module):  # the experts, or another library's patch

@@ -14,9 +14,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ep_moe.hf.documents import guard_packed_rows
 from ep_moe.hf.fusion.model import fuse_model
 from ep_moe.hf.origin import note_origin
+from ep_moe.hf.packed_rows import guard_packed_rows
 from ep_moe.hf.routers import selection_biases, watch_routers
 from ep_moe.integrations.deepspeed.checkpoints import guard_checkpoints
 from ep_moe.integrations.deepspeed.gradients import GradientGuard

@@ -1,7 +1,7 @@
 """Makes an exchange differentiable. A transfer is two autograd nodes: one where it starts, one where it is awaited.
 
 In backward they swap roles, so the work that overlapped with a transfer overlaps with its gradient's too.
-Both directions run outside selective checkpointing, which must not skip or cache part of a transfer.
+Both directions run outside torch's selective checkpointing, which must not skip or cache part of a transfer.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,20 +11,23 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from ep_moe._utils.selective_checkpoint import keeps_results, kept
 from ep_moe._utils.torch_compat import outside_selective_checkpoint
 from ep_moe.parallel.dispatch.types import Arrival, Exchange, Pending, SavedRouting
 
 
 class DispatchTransfer:
     def __init__(self, exchange: Exchange, x: Tensor, ids: Tensor, weights: Tensor) -> None:
-        with torch.no_grad(), outside_selective_checkpoint():
-            self._pending = exchange.dispatch(x.detach(), ids, weights.detach())
+        self._pending = _start(lambda: exchange.dispatch(x.detach(), ids, weights.detach()))
+        self._is_kept = keeps_results()
         self._nodes = _Nodes(exchange.combine, x, weights) if exchange.differentiable else None
 
     @torch.compiler.disable
     def wait(self) -> Arrival:
         with torch.no_grad(), outside_selective_checkpoint():
             arrival = self._pending.wait()
+            if self._is_kept:  # the caller may change them in place
+                arrival = arrival._replace(values=arrival.values.clone(), weights=arrival.weights.clone())
         if self._nodes is None:
             return arrival
         values, weights = self._nodes.finish(arrival.routing, [arrival.values, arrival.weights])
@@ -33,8 +36,8 @@ class DispatchTransfer:
 
 class CombineTransfer:
     def __init__(self, exchange: Exchange, routing: SavedRouting, out: Tensor) -> None:
-        with torch.no_grad(), outside_selective_checkpoint():
-            self._pending, self._routing = exchange.combine(routing, out.detach()), routing
+        self._pending, self._routing = _start(lambda: exchange.combine(routing, out.detach())), routing
+        self._is_kept = keeps_results()
         # Another rank's experts may need a gradient although no token does, and this rank must then send it one.
         self._nodes = _Nodes(exchange.dispatch_grad, out) if torch.is_grad_enabled() else None
 
@@ -42,7 +45,16 @@ class CombineTransfer:
     def wait(self) -> Tensor:
         with torch.no_grad(), outside_selective_checkpoint():
             sums = self._pending.wait()
+            sums = [sums[0].clone()] if self._is_kept else sums  # the caller may change it in place
         return sums[0] if self._nodes is None else self._nodes.finish(self._routing, sums)[0]
+
+
+def _start(transfer: Callable[[], Pending]) -> Pending:
+    def without_graph() -> Pending:
+        with torch.no_grad(), outside_selective_checkpoint():
+            return transfer()
+
+    return kept(without_graph)
 
 
 class _Nodes:

@@ -20,6 +20,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ep_moe._utils.checks import check_choice, check_operands, check_range, check_routed, check_shape
+from ep_moe._utils.selective_checkpoint import kept
 from ep_moe._utils.tensors import needs_grad
 from ep_moe._utils.torch_compat import outside_selective_checkpoint
 from ep_moe.kernels.comm.address import locate
@@ -212,7 +213,7 @@ class Dispatcher:
             layer=self._layer,
         )
         with outside_selective_checkpoint():
-            exchange = self._selector.prepare(header, self.placement, x, weights, micro_batches, scope)
+            exchange = kept(lambda: self._selector.prepare(header, self.placement, x, weights, micro_batches, scope))
         transfer, may_wait = DispatchTransfer(exchange, x, ids, weights), not self._selector.max_tokens
         return Pending(functools.partial(self._finish_dispatch, exchange, transfer, x.dtype, may_wait))
 

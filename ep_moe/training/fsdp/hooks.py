@@ -22,7 +22,7 @@ from ep_moe._utils.torch_compat import after_backward, foreach, in_backward, out
 from ep_moe.parallel.cpu_group import CpuGroup
 from ep_moe.parallel.dtensor import copy_from_first, local_tensor
 from ep_moe.parallel.meshes import Meshes
-from ep_moe.training.fsdp.parameters import ParameterRef
+from ep_moe.training.fsdp.local import ParameterRef
 from ep_moe.training.optimizer_checks import note_averaged, refuse_optimizers_without
 
 _CALLS = "every rank must make the same calls"

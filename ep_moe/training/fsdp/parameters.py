@@ -6,10 +6,10 @@ divide factor is right for some meshes and silently wrong for others. With one s
 weights back and forth, and is left out.
 
 What FSDP2 cannot take is replicated on all ranks: a scalar, and a parameter whose dtype differs from its layer's.
+On one rank that goes for all dense parameters, unless there is an `mp_policy`.
 """
 
 import functools
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -26,8 +26,7 @@ from ep_moe._utils.torch_compat import own_tensors
 from ep_moe.moe.module_state import own_state
 from ep_moe.parallel.meshes import Meshes
 from ep_moe.sharding.split import Split, attach_dispatcher
-
-ParameterRef = tuple[nn.Module, str]  # the module that holds a parameter, and its name there
+from ep_moe.training.fsdp.local import LocalParameters, ParameterRef
 
 
 def distribute_experts(split: Split, meshes: Meshes, policy: MixedPrecisionPolicy) -> None:
@@ -61,15 +60,10 @@ def replicate(layer: nn.Module, parameters: set[Any], meshes: Meshes, dtype: tor
     """Make these parameters of `layer` DTensors, like the rest. They are plain tensors of `dtype` while it runs."""
     refs = [ref for ref in _parameter_refs(layer) if getattr(*ref) in parameters]
     distribute = functools.cache(lambda parameter: as_dtensor(parameter, meshes.dense, meshes.device, by_expert=False))
-    by_module = defaultdict(list)
     for owner, name in refs:
         setattr(owner, name, distribute(getattr(owner, name)))
-        for module in {layer, owner}:  # the owner may be recomputed alone
-            by_module[module].append((owner, name))
-    for module, own in by_module.items():
-        local = _LocalParameters(own, functools.partial(_local_replica, dtype))
-        module.register_forward_pre_hook(local.begin)
-        module.register_forward_hook(local.end, always_call=True)
+    if refs:
+        LocalParameters(refs, functools.partial(_local_replica, dtype), copy_gradients=True).swap_while_running(layer)
     return refs
 
 
@@ -90,28 +84,6 @@ def _replica_groups(mesh: DeviceMesh, placements: Any) -> list[dist.ProcessGroup
     return [mesh.get_group(axis) for axis, how in enumerate(placements) if how.is_replicate() and mesh.size(axis) > 1]
 
 
-class _LocalParameters:
-    """From `begin` to `end`, the modules hold `to_local(parameter)` in place of each of these that is a DTensor."""
-
-    def __init__(self, refs: list[ParameterRef], to_local: Callable[[DTensor], Tensor]) -> None:
-        self._refs, self._to_local = refs, to_local
-        self._swapped: list[tuple[dict[str, Any], str, DTensor]] = []
-
-    @torch.compiler.disable
-    def begin(self, *unused: object) -> None:
-        for owner, name in self._refs:
-            table, _ = own_tensors(owner)  # `setattr` would refuse a plain tensor
-            if isinstance(parameter := table[name], DTensor):
-                self._swapped.append((table, name, parameter))
-                table[name] = self._to_local(parameter)
-
-    @torch.compiler.disable
-    def end(self, *unused: object) -> None:
-        while self._swapped:
-            table, name, parameter = self._swapped.pop()
-            table[name] = parameter
-
-
 def _parameter_refs(module: nn.Module) -> list[ParameterRef]:
     return [(owner, name) for owner in module.modules() for name in own_tensors(owner)[0]]
 
@@ -120,26 +92,25 @@ def _parameter_refs(module: nn.Module) -> list[ParameterRef]:
 def _forward_on_local(
     module: nn.Module, forward: Callable[..., Tensor], dtype: torch.dtype | None, *args: Any, **kwargs: Any
 ) -> Tensor:
-    local = _LocalParameters(_parameter_refs(module), functools.partial(_local_expert, dtype))
+    local = LocalParameters(_parameter_refs(module), functools.partial(_local_expert, dtype), copy_gradients=False)
     try:
-        local.begin()
+        local.swap()
         if dtype is not None and args and isinstance(args[0], Tensor) and args[0].is_floating_point():
             args = (args[0].to(dtype), *args[1:])
         return forward(*args, **kwargs)
     finally:
-        local.end()
+        local.restore()
 
 
-def _local_expert(dtype: torch.dtype | None, parameter: DTensor) -> Tensor:
-    local, mesh = parameter.to_local(), parameter.device_mesh
-    if torch.is_grad_enabled() and local.requires_grad and mesh.size() > 1:
+def _local_expert(dtype: torch.dtype | None, parameter: DTensor, local: Tensor) -> Tensor:
+    if local.requires_grad and (mesh := parameter.device_mesh).size() > 1:
         replica_groups = _replica_groups(mesh, parameter.placements)
         local.register_hook(functools.partial(_average_gradient, mesh.size(), replica_groups))
-    return local.to(dtype or local.dtype)
+    return local if dtype is None else local.to(dtype)
 
 
-def _local_replica(dtype: torch.dtype | None, parameter: DTensor) -> Tensor:
-    return parameter.to_local().to(dtype if dtype and parameter.is_floating_point() else parameter.dtype)
+def _local_replica(dtype: torch.dtype | None, parameter: DTensor, local: Tensor) -> Tensor:
+    return local.to(dtype) if dtype and local.is_floating_point() else local
 
 
 def _average_gradient(ranks: int, replica_groups: list[dist.ProcessGroup], grad: Tensor | None) -> Tensor | None:

@@ -79,11 +79,12 @@ def test_packed_steps_equal_a_plain_loop_over_the_documents(train, model, tmp_pa
     assert mean_loss(stock(tmp_path / "run/model"), SENTENCES[20:]).item() == pytest.approx(expected[3], rel=1e-4)
 
 
-def test_pretraining_from_a_config_leaves_logs_and_a_picture(train, tmp_path):
+@pytest.mark.parametrize("checkpointing", ["--checkpoint-activations", "--selective-checkpointing"])
+def test_pretraining_from_a_config_leaves_logs_and_a_picture(train, tmp_path, checkpointing):
     tiny_config("deepseek_v3").to_json_file(tmp_path / "config.json")
     byte_tokenizer().save_pretrained(tmp_path)
     (tmp_path / "book.txt").write_text("\n".join(SENTENCES))
-    options = ["--steps", 10, "--warmup", 0.2, "--decay", "linear", "--capacity-factor", 1, "--checkpoint-activations"]
+    options = ["--steps", 10, "--warmup", 0.2, "--decay", "linear", "--capacity-factor", 1, checkpointing]
     printed, run = train(tmp_path / "config.json", tmp_path / "book.txt", *options), tmp_path / "run"
     assert all(word in printed for word in ("step 10: loss", "tokens/s", "imbalance", "dropped", "held-out loss"))
     assert series(run, "eval_loss")[10] < series(run, "eval_loss")[0] - 1

@@ -165,13 +165,14 @@ def _check_documents(device, family):
     elif not refused:
         with pytest.raises(ValueError, match=f"{model.config.model_type} with .* a row of its own"):
             model(**inputs_for(family, ids), position_ids=positions)
-    return verdict, is_as_alone(stock(**inputs_for(family, ids), position_ids=positions, use_cache=False).logits)
+    stock_is_right = is_as_alone(stock(**inputs_for(family, ids), position_ids=positions, use_cache=False).logits)
+    assert stock_is_right or not keeps_documents_apart(stock)
+    return verdict, stock_is_right
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_packed_documents_are_as_alone_or_refused(run_ranks, record_property, family):
     (verdict, stock_is_right), _ = run_ranks(2, _check_documents, family)
-    assert stock_is_right or not verdict
     record_property("packing", "kept apart" if verdict else "refused, needlessly" if stock_is_right else "refused")
 
 

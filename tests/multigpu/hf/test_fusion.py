@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import ep_moe
+from ep_moe.hf.compat import enable_activation_checkpointing
 from ep_moe.integrations import deepspeed
 from tests.tiny_models import tiny_model
 from tests.training.models import assert_match, batch, build, gradients_of, moved, weights_of
@@ -45,6 +46,18 @@ def _under_fsdp(device, loss_of, tied):
 @pytest.mark.parametrize("loss_of", [_own_loss, _logits_alone, _weighted_logprobs])
 def test_gradients_under_fsdp(run_ranks, loss_of, tied):
     run_ranks(2, _under_fsdp, loss_of, tied)
+
+
+def _selectively_checkpointed(device, ep_size):
+    model = ep_moe.parallelize(build("granitemoe"), ep_size=ep_size)
+    enable_activation_checkpointing(model, use_reentrant=False, context_fn=ep_moe.selective_checkpoint_contexts)
+    _own_loss(model, batch(dist.get_rank(), device=device)).backward()
+    assert_match(gradients_of(model), _one_process(_own_loss))
+
+
+@pytest.mark.parametrize("ep_size", [1, 2])
+def test_selective_checkpointing_under_fsdp(run_ranks, ep_size):
+    run_ranks(2, _selectively_checkpointed, ep_size)
 
 
 def _under_deepspeed(device, loss_of):

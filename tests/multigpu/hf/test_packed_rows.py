@@ -22,7 +22,7 @@ def _packed(device):
         with pytest.raises(ValueError, match=message):
             model(ids, position_ids=positions, **inputs)
 
-    model = parallelize(tiny_family("qwen3_next"))
+    model = parallelize(tiny_family("qwen3_next"), fuse=False)
     with pytest.raises(ValueError, match=r"qwen3_next with sdpa attention .* \(on rank 1\)"):
         model(ids, position_ids=positions if rank else None)
     padded = torch.tensor([[0, 0, 1, 2, 3, 4, 0, 0]], device=device)
@@ -33,6 +33,42 @@ def _packed(device):
     assert model.generate(ids.to(device), attention_mask=ids.sign().to(device), **options).cpu().equal(expected)
     with pytest.raises(ValueError, match="a row of its own"):
         model(padded, position_ids=positions, attention_mask=torch.zeros(1, 1, 8, 8, device=device))
+
+
+def _other_marks(device):
+    stock, model = tiny_family("qwen3_next"), parallelize(tiny_family("qwen3_next"))
+    ids, from_one = torch.arange(1, 9)[None], torch.tensor([[1, 2, 3, 1, 2, 3, 4, 5]], device=device)
+    alone, ids = {"logits": torch.cat([stock(part).logits for part in ids.split([3, 5], 1)], 1)}, ids.to(device)
+    for inputs in ({}, {"use_cache": False}):
+        assert_match({"logits": model(ids, position_ids=from_one, **inputs).logits.cpu()}, alone, 1e-4)
+    with pytest.raises(ValueError, match="a row of its own"):
+        parallelize(tiny_family("qwen3_next"), fuse=False)(ids, position_ids=from_one)
+    for marks in ({"cu_seq_lens_q": torch.tensor([0, 3, 8])}, {"seq_idx": (ids > 3).int()}):
+        with pytest.raises(ValueError, match="need position_ids"):
+            model(ids, **marks)
+
+    rows, positions = [], torch.tensor([[0, 1, 2, 0, 0, 0, 0, 0]], device=device)
+    model.model.layers[0].linear_attn.out_proj.register_forward_hook(lambda _, args, out: rows.append(len(out)))
+    logits = model(ids, position_ids=positions, routing_mask=ids < 5, use_cache=False).logits[:, :4].cpu()
+    assert_match({"logits": logits}, {"logits": alone["logits"][:, :4]}, 1e-4)
+    assert rows == [3]  # two documents, and the padding
+
+
+def test_documents_that_are_marked_otherwise_and_padding(run_ranks):
+    run_ranks(2, _other_marks)
+
+
+def _multimodal_positions(device):
+    stock, model = tiny_family("qwen3_vl_moe"), parallelize(tiny_family("qwen3_vl_moe"))
+    ids, positions = torch.arange(1, 9)[None], torch.tensor([0, 1, 2, 0, 1, 2, 3, 4], device=device).expand(4, 1, -1)
+    alone = {"logits": torch.cat([stock(part).logits for part in ids.split([3, 5], 1)], 1)}
+    assert_match({"logits": model(ids.to(device), position_ids=positions, use_cache=False).logits.cpu()}, alone)
+    with pytest.raises(ValueError, match="lack the text's axis"):
+        model(ids.to(device), position_ids=positions[1:], use_cache=False)
+
+
+def test_multimodal_positions_need_the_texts_axis(run_ranks):
+    run_ranks(2, _multimodal_positions)
 
 
 def test_packed_rows_are_kept_apart_or_refused_on_all_ranks(run_ranks):

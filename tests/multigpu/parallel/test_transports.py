@@ -10,13 +10,15 @@ import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
-from ep_moe import shard_experts
+from ep_moe import selective_checkpoint_contexts, shard_experts
 from ep_moe.kernels import WorkspaceManager
 from ep_moe.parallel import Dispatcher
 from ep_moe.parallel.dispatch import types
 from ep_moe.parallel.dispatch.header import DispatchHeader
 from ep_moe.parallel.dispatch.transports import peer_buffers
+from ep_moe.parallel.dispatch.transports.all_to_all import PaddedAllToAll, VariableAllToAll
 from ep_moe.parallel.dispatch.transports.base import TransportUnavailableError
+from ep_moe.parallel.dispatch.transports.peer import PeerExchange
 from tests.moe.layers import expected_of, random_tokens, results_of, small_moe
 from tests.multigpu.moe.test_layer import expected_here
 from tests.multigpu.transports import MAX_TOKENS, TRANSPORTS, WORLDS, split_for_training
@@ -70,6 +72,43 @@ def test_two_micro_batches_in_16_bits(run_with_peers, transport, world):
 @every_transport
 def test_activation_checkpointing(run_with_peers, transport):
     run_with_peers(2, _train, transport, [3, 2], (), torch.float32, False)
+
+
+def _train_selectively(device, transport, micro_batches):
+    def doubled(layer, x):
+        return layer.experts(x, *layer.router(x)[:2]).mul_(2).sin()
+
+    layer = split_for_training(_layer(device), transport, micro_batches=micro_batches)
+    x, options = _own_tokens([3, 2], device), {"use_reentrant": False, "context_fn": selective_checkpoint_contexts}
+    inputs = x, *layer.router.parameters(), *layer.experts.parameters()
+    expected = torch.autograd.grad(doubled(layer, x.requires_grad_()).sum(), inputs)
+    loss = checkpoint(doubled, layer, x, **options).sum()
+    with pytest.MonkeyPatch.context() as patch:
+        for cls in (PaddedAllToAll, VariableAllToAll, PeerExchange):
+            for name in ("dispatch", "combine"):  # backward already holds the methods that it will call
+                patch.setattr(cls, name, lambda *args: pytest.fail("a transfer is repeated"))
+        torch.testing.assert_close(torch.autograd.grad(loss, inputs), expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("micro_batches", [1, 2])
+@every_transport
+def test_selective_checkpointing_repeats_no_transfer(run_with_peers, transport, micro_batches):
+    run_with_peers(2, _train_selectively, transport, micro_batches)
+
+
+def _changed_in_place(device):
+    def layer(x):
+        here = dispatcher.dispatch(x, ids, torch.ones(3, 1, device=device)).wait()
+        return dispatcher.combine(here.x.mul_(2).sin() * here.weights.add_(1), here.handle).wait().square().sum()
+
+    dispatcher, x = Dispatcher(2), _own_tokens([3, 3], device).requires_grad_()
+    ids = torch.tensor([[0], [1], [0]], device=device)
+    loss = checkpoint(layer, x, use_reentrant=False, context_fn=selective_checkpoint_contexts)
+    torch.testing.assert_close(torch.autograd.grad(loss, x), torch.autograd.grad(layer(x), x), atol=0, rtol=0)
+
+
+def test_kept_tokens_may_be_changed_in_place(run_with_peers):
+    run_with_peers(2, _changed_in_place)
 
 
 def _train_repacked(device, transport):

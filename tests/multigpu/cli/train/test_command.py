@@ -82,7 +82,7 @@ def test_documents_that_get_a_row_each_follow_one_process(tmp_path, train, backe
     """The ranks have different numbers of documents, and so would make different numbers of passes."""
     if backend == "deepspeed":
         pytest.importorskip("deepspeed")
-    save_family(tmp_path / "model", "qwen3_next")
+    save_family(tmp_path / "model", "deepseek_v32")
     data = write_sentences(tmp_path / "data.jsonl", [*SENTENCES[:6], *"abcdefghijklmnopqrstuvwxyz"])
     arguments = [tmp_path / "model", data, *SMALL, "--steps", 3, "--aux-loss", 0]
     train(*arguments)
