@@ -40,12 +40,14 @@ def built(*sizes):
 
 
 def spilled_without_lora():
-    """On tall tiles, the first GEMM's epilogue spills a few registers: how many depends on Triton's release."""
+    """The activation's epilogues spill a few registers: how many depends on Triton's release."""
     shapes = (999, 2048), (4, 1536, 2048), (4, 2048, 768)
     x, gate_up, down = (torch.empty(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes)
     with compile_only() as compiled:
-        kernels.fused_experts(x, gate_up, down, torch.zeros(999, 8, dtype=torch.int64), torch.empty(999, 8))
-    return next(resources(kernel).spilled_bytes for kernel in compiled if kernel.name == "activation_kernel")
+        weights = torch.empty(999, 8, requires_grad=True)
+        out = kernels.fused_experts(x, gate_up, down, torch.zeros(999, 8, dtype=torch.int64), weights)
+        out.backward(torch.empty_like(out))
+    return {kernel.name: resources(kernel).spilled_bytes for kernel in compiled if "activation" in kernel.name}
 
 
 if __name__ == "__main__":

@@ -128,6 +128,6 @@ def test_the_training_kernels_build_for_an_h100_once_and_within_their_registers(
     assert len({kernel["name"] for kernel in report["kernels"]}) >= 12
     assert not report["new_for_other_lengths"]
     for kernel in report["kernels"]:
-        allowed = report["spilled_without_lora"] + 8 if kernel["name"] == "activation_kernel" else 0
-        assert kernel["spilled_bytes"] <= allowed, kernel
+        before = report["spilled_without_lora"].get(kernel["name"], 0)
+        assert kernel["spilled_bytes"] <= (before + 8 if before else 0), kernel
         assert not kernel["serialized"], kernel
