@@ -10,7 +10,7 @@ from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 from ep_moe import fused_parts
 from ep_moe.hf.compat import enable_activation_checkpointing
-from tests.families import tiny_family
+from tests.families import VOCAB, tiny_family
 from tests.hf.fusion.models import POSITIONS, assert_same_training, fused, own_loss, results, stock_and_fused, tokens
 
 WHOLE = {"attention without a mask": 1, "loss": 1, "residual with RMSNorm": 4}
@@ -146,13 +146,19 @@ def test_under_torch_compile(device, whole):
 def test_in_16_bits_the_error_is_no_larger_than_stocks(device, family, autocast):
     # Every token takes all experts, or a near-tie that rounding flips would decide the comparison.
     stock, model = stock_and_fused(family, device, num_experts_per_tok=8)
-    loss_of = own_loss(device, position_ids=torch.tensor(POSITIONS, device=device))
-    exact = results(stock.bfloat16().float(), loss_of)
+    # Either error swings from one batch to the next, so they are compared over many.
+    batches = torch.randint(1, VOCAB, (12, 2, 12), generator=torch.Generator().manual_seed(0)).to(device)
+    positions = torch.tensor(POSITIONS, device=device)
+    losses = [own_loss(device, input_ids=ids, labels=ids, position_ids=positions) for ids in batches]
+    rounded = copy.deepcopy(stock).bfloat16().float()
+    exact = [results(rounded, loss_of) for loss_of in losses]
 
     def error(model):
-        mixed = torch.autocast(device.type, torch.bfloat16, enabled=autocast)(loss_of)
-        found = results(model.bfloat16().float() if autocast else model.bfloat16(), mixed)
-        return sum((found[name] - exact[name]).square().sum() for name in exact).sqrt()
+        model, squares = model.bfloat16().float() if autocast else model.bfloat16(), 0
+        for loss_of, expected in zip(losses, exact, strict=True):
+            found = results(model, torch.autocast(device.type, torch.bfloat16, enabled=autocast)(loss_of))
+            squares += sum((found[name] - expected[name]).square().sum() for name in expected)
+        return squares.sqrt()
 
     assert error(model) <= 1.1 * error(stock)
 

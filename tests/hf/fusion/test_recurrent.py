@@ -18,7 +18,7 @@ ROWS = [[1, 9, 2, 12], [13, 1, 10]]
 
 def _packed_loss(device):
     positions = torch.stack([torch.cat([torch.arange(length) for length in row]) for row in ROWS]).to(device)
-    return lambda model: model(_ids(device), position_ids=positions, use_cache=False).logits.sin().sum()
+    return lambda model: model(_ids(device), position_ids=positions, use_cache=False).logits.logsumexp(2).sum()
 
 
 def _ids(device):
@@ -38,7 +38,7 @@ def test_each_document_trains_as_if_alone(device, monkeypatch, family, reentrant
     documents = _ids(device).flatten().split([length for row in ROWS for length in row])
 
     def alone(model):
-        return sum(model(document[None], use_cache=False).logits.sin().sum() for document in documents)
+        return sum(model(document[None], use_cache=False).logits.logsumexp(2).sum() for document in documents)
 
     assert_match(results(model, _packed_loss(device)), results(stock, alone), 1e-4)
 
