@@ -72,8 +72,3 @@ def plain_settings(module: nn.Module) -> tuple[tuple[str, Any], ...]:
 def can_skip_call(module: nn.Module) -> bool:
     """Whether nothing but its `forward` would run."""
     return not (has_hooks(module) or has_global_hooks())
-
-
-def must_run_own(module: nn.Module, probed: Callable) -> bool:
-    """Whether the class's `forward` is being compiled, or is no longer the one that was probed."""
-    return torch.compiler.is_compiling() or type(module).forward is not probed

@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from ep_moe.moe.tracker import Tracker
 
 if TYPE_CHECKING:
+    from ep_moe.hf.fusion.forwards import FusedForward
     from ep_moe.hf.fusion.loss import Head
     from ep_moe.hf.origin import Origin
     from ep_moe.training.balance import OutputAnchor
@@ -26,6 +27,7 @@ class ModuleState:
     tracker: Tracker | None = None  # of a router
     expert_mesh: DeviceMesh | None = None  # of experts that `parallelize` has split
     fused: Sequence[str] = ()  # the parts of this module that `fuse=True` has replaced
+    forward: "FusedForward | None" = None  # what runs in place of its class's
     head: "Head | None" = None  # of a transformers language model
     # Of the model that was passed to `parallelize`:
     group: dist.ProcessGroup | None = None

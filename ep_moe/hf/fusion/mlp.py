@@ -1,14 +1,13 @@
 """The gated MLP of dense layers and shared experts. Its projections stay modules, which PEFT may wrap."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ep_moe.hf.fusion.forwards import replace_forward
 from ep_moe.hf.gates import matching_activation
-from ep_moe.hf.stand_ins import can_skip_call, must_run_own, plain_settings, run_probe, stand_in_for
+from ep_moe.hf.stand_ins import can_skip_call, plain_settings, run_probe, stand_in_for
 from ep_moe.kernels.common.activations import Activation
 from ep_moe.kernels.dense.gated import gated_activation
 
@@ -21,15 +20,12 @@ def fuse_mlp(module: Any) -> bool:
         return False
     if (activation := run_probe(_probe, module)) is None:
         return False
-    module.forward = functools.partial(_mlp_forward, module, type(module).forward, module.act_fn, activation)
+    replace_forward(module, _mlp_forward, module.act_fn, activation)
     return True
 
 
-def _mlp_forward(
-    module: Any, probed: Callable, act_fn: nn.Module, activation: Activation, *args: Any, **kwargs: Any
-) -> Any:
-    is_as_probed = not must_run_own(module, probed) and module.act_fn is act_fn and can_skip_call(act_fn)
-    if not is_as_probed or kwargs or len(args) != 1:
+def _mlp_forward(module: Any, act_fn: nn.Module, activation: Activation, *args: Any, **kwargs: Any) -> Any:
+    if module.act_fn is not act_fn or not can_skip_call(act_fn) or kwargs or len(args) != 1:
         return type(module).forward(module, *args, **kwargs)
     gate, up = module.gate_proj(*args), module.up_proj(*args)
     dtype = torch.promote_types(gate.dtype, up.dtype)  # an adapter on one of them may widen it

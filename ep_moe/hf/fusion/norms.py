@@ -1,15 +1,14 @@
 """RMSNorm, and the decoder layer whose residual addition joins the norm after it."""
 
-import functools
 import inspect
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ep_moe._utils.torch_compat import own_tensors
-from ep_moe.hf.stand_ins import agree, can_skip_call, must_run_own, normal, random_like, run_probe, stand_in_for
+from ep_moe.hf.fusion.forwards import fused_forward_of, replace_forward
+from ep_moe.hf.stand_ins import agree, can_skip_call, normal, random_like, run_probe, stand_in_for
 from ep_moe.kernels.dense.rms_norm import MAX_WIDTH, add_rms_norm
 
 _LAYER_PARTS = "input_layernorm", "self_attn", "post_attention_layernorm"
@@ -17,7 +16,6 @@ _ATTENTION_NEEDS = {"attention_mask", "position_embeddings"}
 
 
 class Norm(NamedTuple):
-    probed: Callable
     eps_name: str  # the attribute is read at each call
     offset: float  # Gemma's and Qwen3-Next's gain is 1 + weight
 
@@ -28,16 +26,14 @@ def fuse_norm(module: Any) -> bool:
         return False
     if module.weight.ndim != 1 or len(module.weight) > MAX_WIDTH or (norm := run_probe(_probe_norm, module)) is None:
         return False
-    module.forward = functools.partial(_norm_forward, module, norm)
+    replace_forward(module, _norm_forward, norm)
     return True
 
 
 def norm_of(module: Any) -> Norm | None:
     """If the module is a fused norm whose call may be skipped, because nothing else happens in it."""
-    forward = vars(module).get("forward")
-    if not (isinstance(forward, functools.partial) and forward.func is _norm_forward and can_skip_call(module)):
-        return None
-    return None if must_run_own(module, (norm := forward.args[1]).probed) else norm
+    fused = fused_forward_of(module)
+    return fused.settings[0] if fused and fused.ours is _norm_forward and can_skip_call(module) else None
 
 
 def suits_norm(module: Any, x: Tensor) -> bool:
@@ -47,7 +43,7 @@ def suits_norm(module: Any, x: Tensor) -> bool:
 
 
 def _norm_forward(module: Any, norm: Norm, *args: Any, **kwargs: Any) -> Any:
-    if must_run_own(module, norm.probed) or kwargs or len(args) != 1 or not suits_norm(module, args[0]):
+    if kwargs or len(args) != 1 or not suits_norm(module, args[0]):
         return type(module).forward(module, *args, **kwargs)
     return _add_and_norm(module, norm, args[0], None, 1.0)[0]
 
@@ -65,14 +61,13 @@ def _probe_norm(module: nn.Module) -> Norm | None:
     if half(x.bfloat16()).dtype != torch.bfloat16:
         return None
     names = [name for name, value in vars(module).items() if type(value) is float and "eps" in name]
-    for norm in (Norm(type(module).forward, name, offset) for name in names for offset in (0.0, 1.0)):
+    for norm in (Norm(name, offset) for name in names for offset in (0.0, 1.0)):
         if agree([theirs], _add_and_norm(stand_in, norm, x, None, 1.0)[:1], [x, stand_in.weight]):
             return norm
     return None
 
 
 class _Layer(NamedTuple):
-    probed: Callable
     mlp_name: str
     dropped: frozenset[str]  # the layer's arguments that do not reach its attention
 
@@ -86,12 +81,12 @@ def fuse_layer(module: Any) -> bool:
     probes = (run_probe(_probe_layer, module, others[0], in_tuple) for in_tuple in (False, True))
     if (layer := next(filter(None, probes), None)) is None:
         return False
-    module.forward = functools.partial(_layer_forward, module, layer)
+    replace_forward(module, _layer_forward, layer)
     return True
 
 
 def _layer_forward(module: Any, layer: _Layer, *args: Any, **kwargs: Any) -> Any:
-    if must_run_own(module, layer.probed) or len(args) != 1 or not kwargs.keys() >= _ATTENTION_NEEDS:
+    if len(args) != 1 or not kwargs.keys() >= _ATTENTION_NEEDS:
         return type(module).forward(module, *args, **kwargs)
     x, second, scale = args[0], module.post_attention_layernorm, float(vars(module).get("residual_multiplier", 1))
     passed = {name: value for name, value in kwargs.items() if name not in layer.dropped}
@@ -121,7 +116,7 @@ def _probe_layer(module: nn.Module, mlp_name: str, in_tuple: bool) -> _Layer | N
     parts = dict(zip((*_LAYER_PARTS, mlp_name), (nn.Tanh(), attention, nn.Softsign(), mlp), strict=True))
     stand_in, x = stand_in_for(module, random_like, **parts).train(), normal(2, 8, 8, std=torch.logspace(-2, 5, 8))
     theirs = type(module).forward(stand_in, x, **marks)
-    layer = _Layer(type(module).forward, mlp_name, frozenset(marks.keys() - received.keys()))
+    layer = _Layer(mlp_name, frozenset(marks.keys() - received.keys()))
     if not isinstance(theirs, Tensor) or not received.items() <= marks.items() or parameters[-1].name in layer.dropped:
         return None
     ours = _layer_forward(stand_in, layer, x, **marks)

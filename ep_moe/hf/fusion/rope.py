@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ep_moe.hf.fusion.forwards import replace_forward
 from ep_moe.hf.fusion.norms import norm_of, suits_norm
-from ep_moe.hf.stand_ins import agree, must_run_own, normal, plain_settings, random_like, run_probe, stand_in_for
+from ep_moe.hf.stand_ins import agree, normal, plain_settings, random_like, run_probe, stand_in_for
 from ep_moe.kernels.dense.rope import MAX_HEAD_DIM, norm_and_rope
 
 _ROPE = "apply_rotary_pos_emb"
@@ -35,13 +36,11 @@ def fuse_rope(module: Any, probed: dict[Any, bool]) -> str | None:
         if key not in probed:
             probed[key] = bool(run_probe(_norms_go_only_into_rope, module))
         takes_norms = probed[key]
-    module.forward = functools.partial(_attention_forward, module, type(module).forward, takes_norms)
+    replace_forward(module, _attention_forward, takes_norms)
     return "RoPE with the norms of q and k" if takes_norms else "RoPE"
 
 
-def _attention_forward(module: Any, probed: Callable, takes_norms: bool, *args: Any, **kwargs: Any) -> Any:
-    if must_run_own(module, probed):
-        return type(module).forward(module, *args, **kwargs)
+def _attention_forward(module: Any, takes_norms: bool, *args: Any, **kwargs: Any) -> Any:
     takes_norms = takes_norms and kwargs.get("position_embeddings") is not None
     return _forward_with(module, _norm_and_rope, takes_norms and all(map(norm_of, _norms(module))), {}, args, kwargs)
 

@@ -141,6 +141,22 @@ def test_under_torch_compile(device, whole):
     assert model(tokens(device), labels=tokens(device)).logits.computed is None
 
 
+def test_one_compilation_serves_all_layers(device):
+    torch.compiler.reset()
+    model, graphs, counts = stock_and_fused("qwen3_moe", device)[1], [], []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    for layer in model.model.layers:
+        layer.mlp.experts.forward = lambda x, ids, weights: x  # transformers' loop would compile for each expert's load
+        layer.register_forward_hook(torch.compiler.disable(lambda *unused: counts.append(len(graphs))))
+        layer.compile(backend=backend)
+    own_loss(device)(model)
+    assert counts[0] > 0 and counts == counts[:1] * 4
+
+
 @pytest.mark.parametrize("autocast", [False, True], ids=["bf16", "autocast"])
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "deepseek_v3"])
 def test_in_16_bits_the_error_is_no_larger_than_stocks(device, family, autocast):
