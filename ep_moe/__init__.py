@@ -20,6 +20,7 @@ from ep_moe.training.balance import (
 )
 from ep_moe.training.checkpoint.save_load import load_checkpoint, save_checkpoint
 from ep_moe.training.clipping import clip_grad_norm_
+from ep_moe.training.export.adapters import export_adapters
 from ep_moe.training.export.pretrained import export_pretrained
 from ep_moe.training.parallelize import parallelize
 from ep_moe.training.pretrained import from_config, from_pretrained
@@ -45,6 +46,7 @@ __all__ = [
     "clip_grad_norm_",
     "dropped_tokens",
     "expert_load",
+    "export_adapters",
     "export_pretrained",
     "from_config",
     "from_pretrained",

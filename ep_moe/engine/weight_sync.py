@@ -35,6 +35,8 @@ class NewWeights:
             if any(isinstance(module, (PackedLinear, QuantizedExperts)) for module in model.modules()):
                 raise ValueError("the Engine's weights are quantised: load it from plain ones to update them")
             self._state, self._adapters = _read(source)
+            if model.lm_head is None and HEAD in self._adapters:
+                raise ValueError(f"{HEAD} has an adapter, but the Engine's model ties it to {EMBEDDING}")
             if model.lm_head is None and HEAD in self._state:
                 head, embedding = self._state.pop(HEAD), self._state.get(EMBEDDING)
                 if embedding is not None and not torch.equal(local_tensor(head), local_tensor(embedding)):
@@ -53,11 +55,11 @@ class NewWeights:
             )
             tensor, adapter = fetch(self._state[name]), self._adapters.get(name)
             # Adapters are small, and not always split as their matrices are.
-            own = slice(first, first + len(tensor))
+            own = slice(first, first + len(tensor)) if tensor.ndim == 3 else slice(None)
             adapter = adapter and adapter.map(full_tensor).map(itemgetter(own))
             for view, expert in piece.views(getattr(*owner_of(self._model, piece.target))):
                 if expert is None:
-                    view.copy_(tensor)
+                    view.copy_(_narrowed(tensor + adapter.update(own), view.dtype, name) if adapter else tensor)
                 elif adapter:
                     merged = tensor[expert - first] + adapter.update(expert - first)
                     view.copy_(_narrowed(merged, view.dtype, f"{name}.{expert}"))

@@ -11,9 +11,52 @@ from torch import Tensor, nn
 from ep_moe._utils.modules import plain_name
 from ep_moe._utils.rounding import Update
 from ep_moe._utils.torch_compat import children_of
+from ep_moe.hf.peft_format import split_experts
+from ep_moe.moe.lora import BaseLoRA, adapter_of
 
 Fetch = Callable[[Tensor], Tensor]  # from one of the model's parameters to its full, unsharded value
 Merge = Callable[[Fetch], Update]  # gathers an adapter, and returns the function that merges it
+_MODEL_WRAPPERS = ("peft.", "deepspeed.runtime.", "torch.nn.parallel.", "torch._dynamo.")
+
+
+def has_peft(model: nn.Module) -> bool:
+    return any(hasattr(module, "peft_config") for module in model.modules())
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside PEFT's, DeepSpeed's engine, DDP and torch.compile's wrapper."""
+
+    def is_wrapper(module: nn.Module) -> bool:  # FSDP2 may have given it a subclass
+        return any(kind.__module__.startswith(_MODEL_WRAPPERS) for kind in type(module).__mro__)
+
+    return next(module for module in model.modules() if not is_wrapper(module))
+
+
+def family_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """The modules by their paths without wrappers. Adapters, ours and PEFT's, are left out."""
+    inside = {path: _wrapped(module) for path, module in _wrappers(model).items()}
+    modules = {}
+    for path, module in model.named_modules():  # what a wrapper holds comes later, and takes its place
+        name = plain_name(f"{path}.")
+        if not isinstance(module, BaseLoRA) and (own := _unwrap(name, inside, len(name) - 1)) is not None:
+            modules[own.removesuffix(".")] = module
+    return modules
+
+
+def keep_adapters_training(parent: Any, name: str, child: nn.Module | None) -> None:
+    """A module registration hook. When PEFT adds its adapters it freezes all else, and would silently freeze ours."""
+    is_tuner = type(parent).__module__.startswith("peft.") and hasattr(type(parent), "inject_adapter")
+    if is_tuner and child is not None and any(isinstance(module, BaseLoRA) for module in child.modules()):
+        vars(parent)["inject_adapter"] = functools.partial(_inject_beside_ours, parent)
+
+
+def _inject_beside_ours(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+    trained = [p for m in tuner.modules() if isinstance(m, BaseLoRA) for p in m.parameters() if p.requires_grad]
+    try:
+        return type(tuner).inject_adapter(tuner, *args, **kwargs)
+    finally:
+        for parameter in trained:
+            parameter.requires_grad_()
 
 
 def family_names(model: nn.Module, names: Iterable[str]) -> dict[str, str]:
@@ -24,27 +67,48 @@ def family_names(model: nn.Module, names: Iterable[str]) -> dict[str, str]:
 
 def merges_by_weight(model: nn.Module) -> dict[str, list[Merge]]:
     """The active adapters, by the family's name of the weight that each changes. Refuses what it cannot merge."""
+    merges = defaultdict(list)
+    for prefix, path, layer, adapter in _active_adapters(model):
+        for weight, merge in _merges(path, layer, adapter):
+            merges[prefix + weight].append(merge)
+    return merges
+
+
+def factors_by_weight(model: nn.Module) -> Iterator[tuple[str, Tensor, Tensor, float]]:
+    """For each active adapter: the family's name of its weight, a, b and the scale. Refuses all but plain LoRA."""
+    for prefix, path, layer, adapter in _active_adapters(model):
+        from peft.tuners.lora import Linear
+
+        if changed := [weight for weight, _ in _merges(path, layer, adapter)]:
+            is_plain = isinstance(layer, Linear) and adapter not in layer.lora_variant and not layer.fan_in_fan_out
+            if not is_plain or changed != ["weight"]:
+                raise ValueError(
+                    f"PEFT's adapter on {path} is no plain LoRA on an nn.Linear, and cannot be joined with ep_moe's: "
+                    "use save_adapters or export_pretrained"
+                )
+            yield f"{prefix}weight", layer.lora_A[adapter].weight, layer.lora_B[adapter].weight, layer.scaling[adapter]
+
+
+def _active_adapters(model: nn.Module) -> Iterator[tuple[str, str, Any, str]]:
+    """What the family's names in the adapted module start with, the wrapper's path, the wrapper, and the adapter."""
     for adapter, config in getattr(model, "peft_config", {}).items():
         if config.peft_type != "LORA":
             raise _unsupported(f"adapter '{adapter}' is of type {config.peft_type.value}")
         if config.layer_replication:
             raise _unsupported(f"adapter '{adapter}' uses layer_replication")
-    merges, wrappers = defaultdict(list), _wrappers(model)
+    wrappers = _wrappers(model)
     inside = {path: _wrapped(module) for path, module in wrappers.items()}
     for path, layer in reversed(wrappers.items()):  # the innermost first
         if "base_layer" not in children_of(layer) or layer.merged:
             continue
         if layer.disable_adapters:
             raise ValueError(f"PEFT's adapters are disabled in {path}: enable them, or unload them")
-        for adapter in layer.active_adapters:
-            for weight, merge in _merges(path, layer, adapter):
-                if (name := _unwrap(f"{path}.", inside, len(path))) is not None:
-                    merges[name + weight].append(merge)
-    return merges
+        if (prefix := _unwrap(f"{path}.", inside, len(path))) is not None:
+            yield from ((prefix, path, layer, adapter) for adapter in layer.active_adapters)
 
 
 def _wrappers(model: nn.Module) -> dict[str, Any]:
-    if not any(hasattr(module, "peft_config") for module in model.modules()):
+    if not has_peft(model):
         return {}
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils.other import AuxiliaryTrainingWrapper
@@ -87,7 +151,7 @@ def _merges(path: str, layer: Any, adapter: str) -> Iterator[tuple[str, Merge]]:
     variant = type(layer.lora_variant[adapter]).__name__ if adapter in layer.lora_variant else None
     if variant not in (None, "DoraLinearVariant") or (variant and (layer.fan_in_fan_out or layer.lora_bias[adapter])):
         raise _unsupported(f"{variant} changes {path}")
-    if variant and len(layer.active_adapters) > 1:
+    if variant and (len(layer.active_adapters) > 1 or adapter_of(layer.get_base_layer())):
         raise _unsupported(f"DoRA is one of several active adapters in {path}")
     yield getattr(layer, "parameter_name", "weight"), functools.partial(_low_rank, layer, adapter)
     if layer.lora_bias[adapter]:
@@ -107,8 +171,7 @@ def _low_rank(layer: Any, adapter: str, fetch: Fetch) -> Update:
         b, a = fetch(layer.lora_B[adapter].weight), fetch(layer.lora_A[adapter].weight)
         transposed = layer.fan_in_fan_out
     if (experts := getattr(layer, "num_experts", 1)) > 1:
-        # a is [E · rank, in] with the expert slowest, and b is [out, rank · E] with the expert fastest.
-        b, a = b.unflatten(1, (-1, experts)).permute(2, 0, 1), a.unflatten(0, (experts, -1))
+        a, b = split_experts(a, b, experts)
         transposed = not layer._did_swap_in_out_features
     left, right = (a.mT, b.mT) if transposed else (b, a)
     magnitudes = fetch(layer.lora_magnitude_vector[adapter].weight) if adapter in layer.lora_variant else None

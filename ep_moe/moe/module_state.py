@@ -5,7 +5,7 @@ users read the first and the second is in state-dict keys. The state is copied, 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import torch
@@ -29,6 +29,7 @@ class ModuleState:
     fused: Sequence[str] = ()  # the parts of this module that `fuse=True` has replaced
     forward: "FusedForward | None" = None  # what runs in place of its class's
     head: "Head | None" = None  # of a transformers language model
+    before_lora: dict[str, int | None] = field(default_factory=dict)  # its buffers' checksums at `add_lora`
     # Of the model that was passed to `parallelize`:
     group: dist.ProcessGroup | None = None
     device: torch.device | None = None

@@ -14,11 +14,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ep_moe._utils.modules import plain_name
 from ep_moe.hf.experts import matrix_layout
-from ep_moe.moe.lora import LoRA
+from ep_moe.moe.lora import BaseLoRA, LoRA, adapter_of
 from ep_moe.moe.module_state import training_group
 from ep_moe.parallel.collectives import Group, world_group
 from ep_moe.parallel.dtensor import full_tensor
-from ep_moe.sharding.split import find_experts
 
 LOCAL_EXPERTS = "deepspeed_moe.experts.deepspeed_experts."  # in a state dict, DeepSpeed wants this and the slot
 # Each parameter that DeepSpeed trains, with its fp32 master weights. Those are None under ZeRO, which shards them.
@@ -69,7 +68,7 @@ def check_can_load(model: nn.Module) -> None:
 
 
 def adapter_names(model: nn.Module) -> list[str]:
-    adapters = [(path, module) for path, module in model.named_modules() if isinstance(module, LoRA)]
+    adapters = [(path, module) for path, module in model.named_modules() if isinstance(module, BaseLoRA)]
     return [plain_name(name) for path, module in adapters for name, _ in module.named_parameters(path)]
 
 
@@ -82,19 +81,23 @@ class Adapter(NamedTuple):
     def map(self, function: Callable[[Tensor], Tensor]) -> "Adapter":
         return self._replace(b=function(self.b), a=function(self.a))
 
-    def update(self, experts: int | slice) -> Tensor:
-        """What it adds to the matrices of those experts, in fp64."""
-        update = self.scale * self.b[experts].double() @ self.a[experts].double()
+    def update(self, index: int | slice) -> Tensor:
+        """What it adds to the matrices of those experts, or to those rows of a dense matrix, in fp64."""
+        update = self.scale * self.b[index].double() @ (self.a[index] if self.a.ndim == 3 else self.a).double()
         return update.mT if self.transposed else update
 
 
 def adapters_by_matrix(model: nn.Module, state: dict[str, Tensor]) -> dict[str, Adapter]:
     """By the name of the matrices that each one changes. `state` holds the model's tensors by their plain names."""
     adapters = {}
-    for path, module in find_experts(model).items():
-        if (lora := getattr(module, "lora", None)) is not None:
-            *matrices, transposed = matrix_layout(module)
-            for matrix, name in zip(matrices, ("gate_up", "down"), strict=True):
-                b, a = (state[plain_name(f"{path}.lora.{name}_{side}")] for side in "ba")
-                adapters[plain_name(f"{path}.{matrix}")] = Adapter(b, a, lora.scale, transposed)
+    for path, module in model.named_modules():
+        if (lora := adapter_of(module)) is None:
+            continue
+        prefix, stems, transposed = plain_name(f"{path}.").lstrip("."), {"weight": ""}, False
+        if isinstance(lora, LoRA):
+            first, down, transposed = matrix_layout(module)
+            stems = {first: "gate_up_", down: "down_"}
+        for matrix, stem in stems.items():
+            b, a = (state[f"{prefix}lora.{stem}{side}"] for side in "ba")
+            adapters[prefix + matrix] = Adapter(b, a, lora.scale, transposed)
     return adapters

@@ -20,6 +20,7 @@ from ep_moe.hf.packed_rows import guard_packed_rows
 from ep_moe.hf.routers import selection_biases, watch_routers
 from ep_moe.integrations.deepspeed.checkpoints import guard_checkpoints
 from ep_moe.integrations.deepspeed.gradients import GradientGuard
+from ep_moe.moe.lora import BaseLoRA
 from ep_moe.parallel import init_distributed
 from ep_moe.parallel.collectives import check_same, fail_together, inherit_timeout, world_group
 from ep_moe.parallel.cpu_group import cpu_group
@@ -63,7 +64,7 @@ def initialize(
     with fail_together(world_group()):
         splits = plan_even_splits(model, ep_group, max_tokens=max_tokens, micro_batches=micro_batches)
         _check_trainable(model, splits, settings)
-        _check_adapters(splits, kwargs.get("optimizer"))
+        _check_adapters(model, kwargs.get("optimizer"))
     for split in splits:
         _make_moe_layer(split, group_name)
     trackers = watch_routers(model)
@@ -138,9 +139,9 @@ def _check_trainable(model: nn.Module, splits: list[Split], settings: Any) -> No
         raise ValueError("ZeRO 1 and 2 fail when all experts are frozen: use stage 0, add_lora, or ep_moe.parallelize")
 
 
-def _check_adapters(splits: list[Split], optimizer: object) -> None:
-    if isinstance(optimizer, Optimizer) and (lora := getattr(splits[0].module, "lora", None)) is not None:
-        adapters = {parameter for parameter in lora.parameters() if parameter.requires_grad}
+def _check_adapters(model: nn.Module, optimizer: object) -> None:
+    if isinstance(optimizer, Optimizer):
+        adapters = {p for m in model.modules() if isinstance(m, BaseLoRA) for p in m.parameters() if p.requires_grad}
         if adapters and all(adapters.isdisjoint(group["params"]) for group in optimizer.param_groups):
             raise ValueError("the optimizer holds none of the model's adapters: build it after add_lora")
 

@@ -1,1 +1,1 @@
-"""`export_pretrained`, which writes a folder that stock transformers loads."""
+"""`export_pretrained` and `export_adapters`, which write folders that stock transformers and PEFT load."""

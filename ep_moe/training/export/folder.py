@@ -1,4 +1,4 @@
-"""Atomically replaces the model in a folder, and deletes only what an export wrote.
+"""Atomically replaces the model or the adapters in a folder, and deletes only what an export wrote.
 
 A model is many files, and the folder itself may be a mount point that cannot be renamed. So each name first becomes a
 symbolic link through `current`, which points at the old files. One rename points `current` at the new files, which then
@@ -12,11 +12,13 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import save_file
 from torch import Tensor
 
 from ep_moe._utils.files import flush, locked_folder, read_json, write_json
+from ep_moe.hf import peft_format
 from ep_moe.hf.files import checksum
 from ep_moe.hf.hub import INDEX, SINGLE_FILE, TOKENIZER_FILES
 from ep_moe.hf.integrity import FORMAT, MANIFEST, VERSION, file_checksum, is_inside, read_manifest
@@ -68,43 +70,70 @@ class StagedExport:
         old_tokenizer = TOKENIZER_FILES if "tokenizer_config.json" in new else ()
         names = {SINGLE_FILE, *_shards(self._folder), *old_tokenizer, *new, *(() if keep_others else written)}
         replaced = {name for name in names if (self._folder / name).is_file()}
-        self._set_aside(replaced - written, checksums)
-        for name in _files(self.path):
-            flush(self.path / name)
-        _swap_in(self._folder, replaced)
-
-    def _set_aside(self, names: set[str], checksums: dict[str, int]) -> None:
-        """Keep the user's own files that are in the way in `replaced-N`, unless the export has an identical file."""
-        folders = (self._folder / f"replaced-{number}" for number in itertools.count(1))
-        aside = next(folder.name for folder in folders if not folder.is_file() and not any(folder.glob("*")))
-        is_model = any(name.endswith(".safetensors") for name in names)
-        for name in names:
-            file, kept = self._folder / name, self.path / aside / name
-            if name.endswith(".safetensors"):
-                _keep_as(file, kept)
-            elif is_model or file_checksum(file) != checksums.get(name):
-                kept.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(file, kept)
+        _set_aside(self._folder, self.path, replaced - written, checksums)
+        _swap_in(self._folder, replaced, _CONFIG)
 
 
 @contextmanager
 def stage_export(folder: Path) -> Iterator[StagedExport]:
-    """Lock `folder`, and clean up after an export that was killed in it."""
-    with locked_folder(folder):
-        _resolve_links(folder)
-        if (folder / "adapter_config.json").exists():
+    with _stage(folder, _CONFIG):
+        if (folder / peft_format.CONFIG).exists():
             raise ValueError(
                 f"'{folder}' holds PEFT adapters, which transformers would add to the export: choose another"
             )
         read_manifest(folder)  # refuses the export of a newer release
+        yield StagedExport(folder)
+
+
+@contextmanager
+def stage_adapters(folder: Path) -> Iterator[Path]:
+    """Yield the place for `publish_adapters`."""
+    with _stage(folder, peft_format.CONFIG) as staged:
+        if (folder / INDEX).exists() or (folder / SINGLE_FILE).exists():
+            raise ValueError(f"'{folder}' holds a model, to which transformers would add the adapters: choose another")
+        peft_format.is_exported(folder / peft_format.WEIGHTS)  # refuses the export of a newer release
+        yield staged
+
+
+def publish_adapters(folder: Path, staged: Path, tensors: dict[str, Tensor], config: dict[str, Any]) -> None:
+    weights, names = staged / peft_format.WEIGHTS, (peft_format.CONFIG, peft_format.WEIGHTS)
+    save_file(tensors, weights, peft_format.header_for(tensors))
+    flush(weights)
+    peft_format.read_weights(weights)  # raises unless it reads back as it was written
+    write_json(staged / peft_format.CONFIG, config)
+    shutil.copymode(staged / peft_format.CONFIG, weights)
+    replaced = {name for name in names if (folder / name).is_file()}
+    if not peft_format.is_exported(folder / peft_format.WEIGHTS):
+        _set_aside(folder, staged, replaced, {})
+    _swap_in(folder, replaced, peft_format.CONFIG)
+
+
+@contextmanager
+def _stage(folder: Path, config: str) -> Iterator[Path]:
+    """Lock `folder`, and clean up after an export that was killed in it. Nothing loads without the file `config`."""
+    with locked_folder(folder):
+        _resolve_links(folder)
         try:
-            staged = StagedExport(folder)
-            staged.path.mkdir(parents=True)
-            if (folder / _CONFIG).exists():
+            (folder / _WORK / "new").mkdir(parents=True)
+            if (folder / config).exists():
                 _check_links(folder)
-            yield staged
+            yield folder / _WORK / "new"
         finally:
             _resolve_links(folder)
+
+
+def _set_aside(folder: Path, staged: Path, names: set[str], checksums: dict[str, int]) -> None:
+    """Keep the user's own files that are in the way in `replaced-N`, unless the export has an identical file."""
+    candidates = (folder / f"replaced-{number}" for number in itertools.count(1))
+    aside = next(path.name for path in candidates if not path.is_file() and not any(path.glob("*")))
+    is_model = any(name.endswith(".safetensors") for name in names)
+    for name in names:
+        file, kept = folder / name, staged / aside / name
+        if name.endswith(".safetensors"):
+            _keep_as(file, kept)
+        elif is_model or file_checksum(file) != checksums.get(name):
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, kept)
 
 
 def _check_links(folder: Path) -> None:
@@ -147,21 +176,23 @@ def _files(folder: Path) -> list[str]:
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir())
 
 
-def _swap_in(folder: Path, replaced: set[str]) -> None:
+def _swap_in(folder: Path, replaced: set[str], config: str) -> None:
     work = folder / _WORK
     new = _files(work / "new")
+    for name in new:
+        flush(work / "new" / name)
     for name in {*replaced, *new}:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-    if not (folder / _CONFIG).exists():  # there is no model to protect, and none loads until the config is there
+    if not (folder / config).exists():  # there is no model to protect, and none loads until the config is there
         first = [name for name in new if name.startswith("replaced-")]
         for name in first:
             (work / "new" / name).replace(folder / name)
         for name in replaced:
             (folder / name).unlink()
-        for name in sorted({*new} - {*first, _CONFIG}, key=lambda name: name != MANIFEST):
+        for name in sorted({*new} - {*first, config}, key=lambda name: name != MANIFEST):
             (work / "new" / name).replace(folder / name)
         flush(folder)
-        (work / "new" / _CONFIG).replace(folder / _CONFIG)
+        (work / "new" / config).replace(folder / config)
         flush(folder)
         return
 

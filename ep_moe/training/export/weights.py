@@ -35,7 +35,8 @@ class Weights:
 
         self._merges: Any = merges_by_weight(model)
         for name, adapter in adapters_by_matrix(model, parameters).items():
-            self._merges[names[name]].append(functools.partial(_merge, adapter))
+            if name in names:  # not if PEFT has replaced its module with a copy
+                self._merges[names[name]].append(functools.partial(_merge, adapter))
         self.has_adapters = bool(self._merges)
         if unknown := self._merges.keys() - self._state.keys():
             raise ValueError(f"an adapter changes {min(unknown)}, which the model does not store")
@@ -83,4 +84,4 @@ class Weights:
 
 def _merge(adapter: Adapter, fetch: Any) -> Update:
     whole = adapter.map(fetch)
-    return lambda matrices, experts: matrices + whole.update(experts)
+    return lambda weight, rows: weight + whole.update(rows)

@@ -19,10 +19,11 @@ from torch.distributed.tensor import DTensor
 
 from ep_moe._utils import torch_compat
 from ep_moe._utils.torch_compat import after_backward, foreach, in_backward, outside_selective_checkpoint
+from ep_moe.moe.lora import DenseLoRA
 from ep_moe.parallel.cpu_group import CpuGroup
 from ep_moe.parallel.dtensor import copy_from_first, local_tensor
 from ep_moe.parallel.meshes import Meshes
-from ep_moe.training.fsdp.local import ParameterRef
+from ep_moe.training.fsdp.local import ParameterRef, replica_to_local
 from ep_moe.training.optimizer_checks import note_averaged, refuse_optimizers_without
 
 _CALLS = "every rank must make the same calls"
@@ -98,12 +99,17 @@ class FsdpHooks:
         sharded = dict(pair for unit in units for pair in torch_compat.sharded_by_gathered(unit).items())
         return {name: sharded.get(parameter, parameter) for name, parameter in module.named_parameters()}
 
+    def _replicas(self) -> set[Tensor]:
+        """The DTensors that every rank holds whole: what `parallelize` replicated, and dense adapters added since."""
+        added = [m for m in self._model.modules() if isinstance(m, DenseLoRA) and m.to_local is replica_to_local]
+        return {getattr(*ref) for ref in self._replicated}.union(*(lora.parameters() for lora in added))
+
     def _refusal(self, trained: dict[str, Tensor]) -> str | None:
         """Why these parameters, which changed after `parallelize`, cannot be trained. None if they can."""
         units = [module for module in self._model.modules() if isinstance(module, FSDPModule)]
         names = {parameter: name for name, parameter in self._named(self._model).items()}
         known: set[Any] = {parameter for module in self._experts for parameter in module.parameters()}
-        known.update(getattr(*ref) for ref in self._replicated)
+        known.update(self._replicas())
         for unit in units:
             known.update(held := torch_compat.sharded_parameters(unit))
             for parameter in torch_compat.overwritten_parameters(unit):
@@ -128,7 +134,7 @@ class FsdpHooks:
         return None
 
     def _track_trained(self, trained: list[Any]) -> None:
-        replicated = {getattr(*ref) for ref in self._replicated}
+        replicated = self._replicas()
         unsharded = [p for p in trained if p in replicated or not isinstance(p, DTensor)]
         added = self._replicated_grads.track(unsharded, self._begin_backward)
         note_averaged(added)

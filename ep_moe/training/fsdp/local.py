@@ -94,6 +94,11 @@ class _CallOnce:
         self._finalizer()
 
 
+def replica_to_local(parameter: DTensor) -> Tensor:
+    """For a module that takes the local tensors of its replicated parameters itself."""
+    return parameter.to_local() if torch.compiler.is_compiling() else _to_local(parameter, copy_gradient=False)
+
+
 def _to_local(parameter: DTensor, copy_gradient: bool) -> Tensor:
     return _ToLocal.apply(parameter, copy_gradient) if parameter.requires_grad else dtensor_parts(parameter)[0]
 

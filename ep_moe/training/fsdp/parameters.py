@@ -23,10 +23,11 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from ep_moe._utils.modules import owner_of
 from ep_moe._utils.torch_compat import own_tensors
-from ep_moe.moe.module_state import own_state
+from ep_moe.moe.lora import BaseLoRA, DenseLoRA
+from ep_moe.moe.module_state import own_state, state_of
 from ep_moe.parallel.meshes import Meshes
 from ep_moe.sharding.split import Split, attach_dispatcher
-from ep_moe.training.fsdp.local import LocalParameters, ParameterRef
+from ep_moe.training.fsdp.local import LocalParameters, ParameterRef, replica_to_local
 
 
 def distribute_experts(split: Split, meshes: Meshes, policy: MixedPrecisionPolicy) -> None:
@@ -65,6 +66,21 @@ def replicate(layer: nn.Module, parameters: set[Any], meshes: Meshes, dtype: tor
     if refs:
         LocalParameters(refs, functools.partial(_local_replica, dtype), copy_gradients=True).swap_while_running(layer)
     return refs
+
+
+def distribute_adapter(lora: BaseLoRA, module: nn.Module, weight: Tensor) -> None:
+    """Put a new adapter for `module` where its `weight` is. A running FSDP2 takes no more parameters.
+
+    So the experts' adapters are split by expert, and a dense one is replicated. `FsdpHooks` averages its gradients.
+    """
+    mesh = state_of(module).expert_mesh
+    if isinstance(lora, DenseLoRA) and isinstance(weight, DTensor):
+        mesh, lora.to_local = weight.device_mesh, replica_to_local
+    if mesh is None:
+        lora.to(weight.device)
+        return
+    for name, parameter in list(lora.named_parameters()):
+        setattr(lora, name, as_dtensor(parameter, mesh, weight.device, by_expert=not isinstance(lora, DenseLoRA)))
 
 
 def as_dtensor(parameter: Tensor, mesh: DeviceMesh, device: torch.device, *, by_expert: bool) -> nn.Parameter:

@@ -150,7 +150,7 @@ def test_the_weights_and_the_collectives_are_on_the_ranks_card(folder_of, asked,
 
 def _update(device, folder, ep_size, alone):
     def trained():
-        return randomize(ep_moe.add_lora(model_of("deepseek_v3"), 2), seed=1)
+        return randomize(ep_moe.add_lora(model_of("deepseek_v3"), 2, targets="all"), seed=1)
 
     groups = [dist.new_group([rank]) for rank in range(dist.get_world_size())] if alone else None
     engine = engine_of(folder, device, group=groups and groups[dist.get_rank()])

@@ -1,0 +1,207 @@
+"""Adapters on every layer of a split model, against stock PEFT in one process."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from torch.distributed.fsdp import MixedPrecisionPolicy
+
+import ep_moe
+from ep_moe.hf.compat import enable_activation_checkpointing
+from ep_moe.integrations.deepspeed import initialize
+from tests.marks import slow_on_cpu
+from tests.training.adapters.oracle import assert_same_logits, peft_loads, with_peft
+from tests.training.models import (
+    adamw,
+    assert_equal,
+    assert_match,
+    batch,
+    build,
+    fill_adapters,
+    gradients_of,
+    mean_loss,
+    moved,
+    own_loss,
+    sgd,
+    weights_of,
+)
+
+pytest.importorskip("peft")
+
+FP32, BF16 = MixedPrecisionPolicy(), MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+
+
+def _model():
+    """Every token takes every expert, so that bf16 cannot change the routing."""
+    return build("deepseek_v3", num_experts_per_tok=8, n_group=1, topk_group=1)
+
+
+def _add(model, targets="all"):
+    return ep_moe.add_lora(model, 2, alpha=1, targets=targets)
+
+
+def _stock_gradients(model, folder, micro_batches=1):
+    """PEFT's gradients for the model's adapters, under our names and in our shapes."""
+    import peft
+
+    ep_moe.export_adapters(model, folder)
+    stock = peft.PeftModel.from_pretrained(_model(), folder, is_trainable=True).train()
+    mean_loss(stock, dist.get_world_size(), micro_batches=micro_batches).backward()
+    gradients = {}
+    for name, gradient in gradients_of(stock).items():
+        path, side = name.removeprefix("base_model.model.").removesuffix(".default.weight").split(".lora_")
+        if ".experts" not in path:
+            gradients[f"{path}.lora.{side.lower()}"] = gradient
+            continue
+        name = f"{path.removesuffix('.base_layer')}.lora.{'gate_up' if 'base_layer' in path else 'down'}_{side.lower()}"
+        gradients[name] = gradient.view(8, 2, -1) if side == "A" else gradient.view(-1, 2, 8).permute(2, 0, 1)
+    return gradients
+
+
+def _gradients(device, folder, order, ep_size, policy, reentrant, targets):
+    options = {"ep_size": ep_size, "mp_policy": policy}
+    if order == "before":
+        model = ep_moe.parallelize(_add(_model(), targets), **options)
+    elif order == "after":
+        model = _add(ep_moe.parallelize(_model(), **options), targets)
+    else:
+        model = _add(ep_moe.from_pretrained(folder / "base", **options), targets)
+    if reentrant == "selective":
+        enable_activation_checkpointing(model, use_reentrant=False, context_fn=ep_moe.selective_checkpoint_contexts)
+    elif reentrant is not None:
+        enable_activation_checkpointing(model, use_reentrant=reentrant)
+    assert "gated MLP" in ep_moe.fused_parts(fill_adapters(model))
+    for micro in range(2):
+        ids = batch(dist.get_rank(), 0, micro, device=device)
+        (model(ids, labels=ids).loss / 2).backward()
+    actual, expected = gradients_of(model), _stock_gradients(model, folder / "adapters", micro_batches=2)
+    assert_match(actual, expected, 0.1 if policy == BF16 else 1e-4)
+
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    norm = torch.cat([gradient.flatten() for gradient in actual.values()]).norm().item()
+    assert ep_moe.clip_grad_norm_(trained, 1e6).item() == pytest.approx(norm, rel=1e-5)
+    for kind in ("foreach", "fused"):
+        before, gradients = weights_of(model), gradients_of(model)
+        adamw(trained, weight_decay=0, **{kind: True}).step()
+        steps = moved({name: before[name] for name in gradients}, weights_of(model))
+        assert_match(steps, {name: -1e-2 * grad / (grad.abs() + 1e-4) for name, grad in gradients.items()}, 1e-4)
+
+
+ROUTERS_AND_HEAD = ("layers", "gate", "lm_head")
+
+
+@pytest.mark.parametrize(
+    ("world", "ep_size", "order", "policy", "reentrant", "targets"),
+    [
+        (1, 1, "before", None, None, "all"),
+        (1, 1, "after", None, False, ROUTERS_AND_HEAD),
+        (2, 2, "before", None, False, ROUTERS_AND_HEAD),
+        (2, 2, "after", None, None, ROUTERS_AND_HEAD),
+        (2, 1, "loaded", None, True, "all"),
+        (2, 2, "after", BF16, "selective", "all"),
+        *(
+            slow_on_cpu(world, ep_size, order, policy, reentrant, "all")
+            for world, ep_size in [(1, 1), (2, 1), (2, 2), (4, 2)]
+            for order in ("before", "after")
+            for policy, reentrant in [(FP32, None), (BF16, False), (None, True), (None, "selective")]
+        ),
+        *(slow_on_cpu(2, 2, order, None, None, ["self_attn"]) for order in ("before", "after")),
+    ],
+)
+def test_gradients_and_steps(run_ranks, tmp_path, world, ep_size, order, policy, reentrant, targets):
+    _model().save_pretrained(tmp_path / "base")
+    run_ranks(world, _gradients, tmp_path, order, ep_size, policy, reentrant, targets)
+
+
+def _start(device, after):
+    model = ep_moe.parallelize(_model()) if after else _model()
+    torch.manual_seed(0)
+    return weights_of(_add(model) if after else ep_moe.parallelize(_add(model)))
+
+
+def test_one_seed_gives_one_start(run_ranks):
+    first, *others = [start for world in (1, 2) for after in (False, True) for start in run_ranks(world, _start, after)]
+    for other in others:
+        assert_equal(other, first)
+
+
+def _step(model, optimizer, device, step):
+    optimizer.zero_grad()
+    own_loss(model, device, step).backward()
+    optimizer.step()
+
+
+def _save_and_load(device, folder):
+    """What was added after the split is replicated, and what was added before it is sharded."""
+    first, second = fill_adapters(_add(ep_moe.parallelize(_model()))), ep_moe.parallelize(_add(_model()))
+    optimizers = [adamw([p for p in model.parameters() if p.requires_grad]) for model in (first, second)]
+    _step(first, optimizers[0], device, 0)
+    ep_moe.save_checkpoint(folder / "checkpoint", first, optimizers[0], frozen=False)
+    ep_moe.load_checkpoint(folder / "checkpoint", second, optimizers[1])
+    assert_equal(weights_of(second), weights_of(first))
+    for model, optimizer in zip((first, second), optimizers, strict=True):
+        _step(model, optimizer, device, 1)
+    assert_match(weights_of(second), weights_of(first))
+    with pytest.raises(ValueError, match=r"holds .*lora\.a"):
+        ep_moe.load_checkpoint(folder / "checkpoint", ep_moe.parallelize(_add(_model(), "experts")))
+
+    ep_moe.save_adapters(folder / "file", first)
+    ep_moe.export_adapters(first, folder / "peft")
+    for saved in ("file", "peft"):
+        loaded = ep_moe.load_adapters(folder / saved, ep_moe.parallelize(_model(), ep_size=1))
+        assert_equal(weights_of(loaded), weights_of(first))
+    ep_moe.export_pretrained(first, folder / "merged")
+    assert_same_logits(transformers.AutoModelForCausalLM.from_pretrained(folder / "merged"), first)
+
+
+def test_checkpoints_files_and_exports(run_ranks, tmp_path):
+    run_ranks(2, _save_and_load, tmp_path)
+
+
+def _beside_peft(device, folder, order):
+    steps = {"p": lambda m: with_peft(m, target_modules=["q_b_proj", "o_proj"]), "o": _add, "s": ep_moe.parallelize}
+    model, whole = _model(), steps["o"](steps["p"](_model()))
+    for step in order:
+        model = steps[step](model)
+    ep_moe.save_adapters(folder / "file", fill_adapters(model))
+    ep_moe.load_adapters(folder / "file", whole)
+    own_loss(model, device).backward()
+    mean_loss(whole, 2).backward()
+    assert_match(gradients_of(model), gradients_of(whole), 1e-4)
+    assert {"a", "down_b", "weight"} <= {name.rpartition(".")[2] for name in gradients_of(model)}
+    sgd([parameter for parameter in model.parameters() if parameter.requires_grad]).step()
+    ep_moe.export_adapters(model, folder / "peft")
+    assert_same_logits(peft_loads(folder / "peft", _model()), model, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("order", ["sop", "pso", *map(slow_on_cpu, ["spo", "osp", "ops", "pos"])])
+def test_beside_pefts_adapters_in_any_order(run_ranks, tmp_path, order):
+    """Of the split, ours and PEFT's."""
+    run_ranks(2, _beside_peft, tmp_path, order)
+
+
+def _under_deepspeed(device, folder, stage):
+    from deepspeed.utils import safe_get_full_grad
+
+    def start(model):
+        config = {"train_micro_batch_size_per_gpu": 2, "zero_optimization": {"stage": stage}}
+        return initialize(model, ep_size=2, config=config | {"zero_allow_untested_optimizer": True}, optimizer=adamw)[0]
+
+    engine = start(model := fill_adapters(_add(_model())))
+    expected, held = _stock_gradients(engine, folder / "peft"), model.model.layers[-1].mlp.experts.dispatcher
+    engine.backward(own_loss(engine, device))
+    actual = {name: safe_get_full_grad(p).cpu() for name, p in model.named_parameters() if p.requires_grad}
+    assert_match(actual, {k: g[held.local_experts] if ".experts." in k else g for k, g in expected.items()}, 1e-4)
+    engine.step()
+    engine.save_checkpoint(folder / "checkpoint")
+    (second := start(_add(_model()))).load_checkpoint(folder / "checkpoint")
+    assert_equal(weights_of(second), weights_of(engine))
+    ep_moe.save_adapters(folder / "file", engine)
+    ep_moe.export_pretrained(engine, folder / "merged")
+    assert_same_logits(ep_moe.load_adapters(folder / "file", _model()), model)
+    assert_same_logits(transformers.AutoModelForCausalLM.from_pretrained(folder / "merged"), model)
+
+
+@pytest.mark.parametrize("stage", [slow_on_cpu(0), slow_on_cpu(1), 2])
+def test_under_deepspeed(run_ranks, tmp_path, stage):
+    run_ranks(2, _under_deepspeed, tmp_path, stage)
