@@ -1,15 +1,20 @@
 """transformers' models with their experts split across ranks, against the same models whole and eager."""
 
+from importlib.util import find_spec
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 
+import ep_moe
 from ep_moe import shard_experts
 from ep_moe.hf.experts import is_experts
 from tests.hf.experts_classes import CLASSES, EXPERTS, assert_same, build, routed_tokens
+from tests.marks import slow_on_cpu
 from tests.tiny_models import FAMILIES, VOCAB, tiny_model
+from tests.training.models import assert_match, gradients_of, mean_loss, own_loss
 
 
 def _experts_held(model):
@@ -94,3 +99,24 @@ def _check_compiled(device):
 
 def test_split_experts_compile(run_ranks):
     run_ranks(2, _check_compiled)
+
+
+def _under_transformers_own_parallelism(device, folder, ep_size):
+    ep_moe.integrations.transformers.register()
+    layout = transformers.DistributedConfig(
+        fsdp_size=dist.get_world_size(), ep_size=ep_size, ep_implementation="ep_moe"
+    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=layout).train()
+    first, second = (layer.mlp.experts.dispatcher for layer in model.model.layers)
+    assert first is second and first.world == ep_size
+    own_loss(model, device).backward()
+    return gradients_of(model)
+
+
+@pytest.mark.skipif(not find_spec("transformers.distributed.expert_parallel"), reason="transformers has no such choice")
+@pytest.mark.parametrize(("family", "world", "ep_size"), [("qwen3_moe", 2, 2), slow_on_cpu("gpt_oss", 4, 2)])
+def test_our_dispatch_in_transformers_own_expert_parallelism(run_ranks, tmp_path, family, world, ep_size):
+    (stock := tiny_model(family)).save_pretrained(tmp_path)
+    mean_loss(stock, world).backward()
+    for gradients in run_ranks(world, _under_transformers_own_parallelism, tmp_path, ep_size):
+        assert_match(gradients, gradients_of(stock), 1e-4)
