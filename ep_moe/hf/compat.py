@@ -1,6 +1,6 @@
 """Every private name of transformers that the package uses, with its reason. tests/hf/test_compat.py has the canaries.
 
-transformers is imported on first use.
+The only others are the methods that training/hf_trainer.py overrides. transformers is imported on first use.
 """
 
 from collections.abc import Callable

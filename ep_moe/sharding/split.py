@@ -96,7 +96,7 @@ def forbid_save_pretrained(model: nn.Module) -> None:
     """transformers would write one rank's experts, or adapters that it later ignores."""
     for module in model.modules():
         if hasattr(type(module), "save_pretrained"):
-            vars(module)["save_pretrained"] = _refuse_to_save
+            vars(module).setdefault("save_pretrained", _refuse_to_save)
 
 
 def _refuse_to_save(*args: object, **kwargs: object) -> None:

@@ -26,9 +26,11 @@ from ep_moe.parallel.dtensor import copy_from_first, local_tensor
 from ep_moe.parallel.meshes import Meshes, build_meshes
 from ep_moe.sharding.split import check_untied, forbid_save_pretrained, plan_even_splits
 from ep_moe.training.balance import anchor_losses_to_output
+from ep_moe.training.export.save_pretrained import replace_save_pretrained
 from ep_moe.training.fsdp.hooks import FsdpHooks
 from ep_moe.training.fsdp.local import ParameterRef
 from ep_moe.training.fsdp.parameters import distribute_experts, replicate
+from ep_moe.training.hf_trainer import support_trainer
 from ep_moe.training.optimizer_checks import watch_optimizers
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -102,7 +104,9 @@ def _parallelize(
         copy_from_first(shards, meshes.device, meshes.dense.get_group("replicate"))
     kept = set(model.parameters())
     watch_optimizers(model, cpus, [parameter for parameter in originals if parameter not in kept])
+    replace_save_pretrained(model, cpus)
     forbid_save_pretrained(model)
+    support_trainer()
     own_state(model).group, own_state(model).device = meshes.group, meshes.device
 
 

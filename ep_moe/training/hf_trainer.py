@@ -1,0 +1,143 @@
+"""Makes transformers' `Trainer`, and so TRL's trainers, take a model that `parallelize` has split.
+
+`Trainer` would wrap it in DDP, and save one rank's shards. It has no hook for a model that brings its own parallelism,
+so a trainer that is given one gets `_ForSplitModel` just above `Trainer` among its base classes. Other trainers are
+untouched. The private methods overridden here have a canary in tests/multigpu/training/test_hf_trainer.py.
+"""
+
+import functools
+import math
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from ep_moe._utils.imports import when_imported
+from ep_moe.moe.module_state import states_in, training_group
+from ep_moe.parallel.collectives import fail_together, is_first
+from ep_moe.training.checkpoint.save_load import load_checkpoint, save_checkpoint
+from ep_moe.training.clipping import clip_grad_norm_
+from ep_moe.training.export.save_pretrained import has_adapters, save_trained
+
+_STATE = "ep_moe"  # inside a `checkpoint-N` folder: what a resumed run loads
+# These work value by value. Others, such as Adafactor, would see a shard as a whole matrix.
+_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd")
+_REFUSED = {
+    "deepspeed": "the model is already split",
+    "fsdp": "the model is already split",
+    "parallelism_config": "the model is already split",
+    "fp16": "the ranks would disagree about overflows, so use bf16",
+    "fp16_full_eval": "choose its dtype when you load it",
+    "bf16_full_eval": "choose its dtype when you load it",
+    "auto_find_batch_size": "the other ranks would wait for one that runs out of memory",
+    "use_liger_kernel": "its layers are already fused",
+    "precompute_ref_log_probs": "TRL cannot hash its weights for that cache",
+    "save_on_each_node": "the ranks write one checkpoint together",
+}
+
+
+@functools.cache
+def support_trainer() -> None:
+    """Importing `Trainer` takes seconds, and most programs never do."""
+    when_imported("transformers.trainer", _extend)
+
+
+def _extend(module: ModuleType) -> None:
+    trainer, initialize = module.Trainer, module.Trainer.__init__
+    extended = type(trainer.__name__, (_ForSplitModel, trainer), {"__module__": trainer.__module__})
+
+    @functools.wraps(initialize)
+    def initialize_for_any_model(self: Any, model: Any = None, *args: Any, **kwargs: Any) -> None:
+        if _is_split(model) and not isinstance(self, extended):
+            own = type(self)  # a subclass's own methods still come first, and reach ours by super()
+            names = {"__module__": own.__module__}
+            self.__class__ = extended if own is trainer else type(own.__name__, (own, extended), names)
+        initialize(self, model, *args, **kwargs)
+        if _is_split(self.model) and not isinstance(self, extended):
+            raise ValueError("model_init returned a split model: pass it as model=")
+
+    trainer.__init__ = initialize_for_any_model
+
+
+def _is_split(model: object) -> bool:
+    return isinstance(model, nn.Module) and training_group(model) is not None
+
+
+class _ForSplitModel(Any if TYPE_CHECKING else object):  # type: ignore[misc]
+    def create_accelerator_and_postprocess(self) -> None:
+        _check_arguments(self.args, self.model)
+        self.args._n_gpu = min(self.args.n_gpu, 1)  # or one process with several GPUs would use DataParallel
+        super().create_accelerator_and_postprocess()
+        if self.is_deepspeed_enabled or self.is_fsdp_enabled:
+            raise ValueError("the model is already split: launch it without accelerate's FSDP or DeepSpeed")
+        prepare_model = self.accelerator.prepare_model
+
+        def prepare_without_ddp(model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> Any:
+            """It still applies autocast and torch.compile. TRL's reference models come here too."""
+            if _is_split(model):
+                device_placement, evaluation_mode = False, True
+            return prepare_model(model, device_placement, evaluation_mode)
+
+        self.accelerator.prepare_model = prepare_without_ddp
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        if self.optimizer is None and self.optimizer_cls_and_kwargs is None and self.args.optim not in _OPTIMIZERS:
+            raise ValueError(f"optim is '{self.args.optim.value}', expected one of {_OPTIMIZERS} for a split model")
+        return super().create_optimizer(*args, **kwargs)
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        """It is there, and `to` would break FSDP2's hold on its parameters."""
+
+    def _clip_grad_norm(self, model: nn.Module) -> Tensor:
+        return clip_grad_norm_(model.parameters(), self.args.max_grad_norm)
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | None = None) -> Tensor:
+        return clip_grad_norm_(model.parameters(), math.inf) if grad_norm is None else grad_norm
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        folder, group = Path(output_dir or self.args.output_dir), training_group(self.model)
+        tokenizer = self.processing_class or getattr(self.data_collator, "tokenizer", None)
+        save_trained(self.model, folder, tokenizer)
+        with fail_together(group):
+            if is_first(group):
+                torch.save(self.args, folder / "training_args.bin")
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        """With the weights, since those of `save_model` may be rounded."""
+        extra, frozen = {"scheduler": self.lr_scheduler.state_dict()}, not has_adapters(self.model)
+        save_checkpoint(Path(output_dir, _STATE), self.model, self.optimizer.optimizer, extra=extra, frozen=frozen)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        """The weights are loaded with the optimizer, which does not exist yet."""
+        with fail_together(training_group(self.model)):
+            if not Path(resume_from_checkpoint, _STATE).is_dir():
+                raise FileNotFoundError(
+                    f"'{resume_from_checkpoint}' has no '{_STATE}' folder to resume a split model from: it is "
+                    "unfinished, was saved with save_only_model, or comes from a model that was not split"
+                )
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
+        extra = load_checkpoint(Path(checkpoint, _STATE), self.model, self.optimizer.optimizer)
+        self.lr_scheduler.load_state_dict(extra["scheduler"])
+
+    def _load_best_model(self) -> None:
+        load_checkpoint(Path(self.state.best_model_checkpoint, _STATE), self.model)
+
+
+def _check_arguments(args: Any, model: nn.Module) -> None:
+    for name, reason in _REFUSED.items():
+        if getattr(args, name, None):
+            raise ValueError(f"{name} cannot be used with a split model: {reason}")
+    if args.save_only_model and args.load_best_model_at_end:
+        raise ValueError("load_best_model_at_end needs whole checkpoints of a split model: turn save_only_model off")
+    state = next(state for state in states_in(model) if state.group is not None)
+    assert state.group is not None and state.device is not None
+    if (args.world_size, args.device.type) != (state.group.size(), state.device.type):
+        raise ValueError(
+            f"the model is split over {state.group.size()} {state.device.type} ranks, but the trainer's arguments "
+            f"have {args.world_size} on {args.device.type}: on CPUs, pass use_cpu=True"
+        )

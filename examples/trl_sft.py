@@ -1,0 +1,35 @@
+"""Fine-tunes a split model with TRL's SFTTrainer.
+
+torchrun --standalone --nproc-per-node 2 examples/trl_sft.py
+"""
+
+import os
+
+import datasets
+import torch
+import torch.distributed as dist
+import trl
+
+import ep_moe
+
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"  # or a folder
+DATA = [
+    {"prompt": "The office cat is called", "completion": " Biscuit."},
+    {"prompt": "The office plant is called", "completion": " Fernando."},
+]
+
+model = ep_moe.add_lora(ep_moe.from_pretrained(MODEL), rank=8)
+args = trl.SFTConfig(
+    "runs/sft",
+    max_steps=3,
+    per_device_train_batch_size=1,
+    learning_rate=1e-3,
+    logging_steps=1,
+    use_cpu=not torch.cuda.is_available(),
+)
+trainer = trl.SFTTrainer(model, args, train_dataset=datasets.Dataset.from_list(DATA))
+trainer.train()
+trainer.save_model()  # every rank calls it
+if trainer.is_world_process_zero():
+    print("saved:", sorted(os.listdir(args.output_dir)))
+dist.destroy_process_group()
