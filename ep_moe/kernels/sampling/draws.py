@@ -40,7 +40,7 @@ def _first_past(masses, running, target):
     index = tl.arange(0, masses.shape[AXIS])
     # If rounding lets none pass, the last with any mass is next in line.
     turn = tl.min(tl.where(masses > 0, tl.where(running > target, index, END - index), END), AXIS)
-    return tl.minimum(turn, END - turn)
+    return tl.minimum(turn, tl.sub(END, turn))  # in Triton 3.8's interpreter, `END - turn` would be a constexpr
 
 
 @triton.jit
