@@ -13,10 +13,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from ep_moe._utils.imports import when_imported
+from ep_moe.hf.peft import family_names
 from ep_moe.moe.module_state import states_in, training_group
-from ep_moe.parallel.collectives import fail_together, is_first
+from ep_moe.parallel.collectives import all_gather_object, fail_together, is_first
+from ep_moe.parallel.dtensor import local_tensor
 from ep_moe.training.checkpoint.save_load import load_checkpoint, save_checkpoint
 from ep_moe.training.clipping import clip_grad_norm_
 from ep_moe.training.export.save_pretrained import has_adapters, save_trained
@@ -45,7 +48,8 @@ def support_trainer() -> None:
 
 
 def _extend(module: ModuleType) -> None:
-    trainer, initialize = module.Trainer, module.Trainer.__init__
+    trainer = module.Trainer
+    initialize, call_model_init = trainer.__init__, trainer.call_model_init
     extended = type(trainer.__name__, (_ForSplitModel, trainer), {"__module__": trainer.__module__})
 
     @functools.wraps(initialize)
@@ -55,10 +59,14 @@ def _extend(module: ModuleType) -> None:
             names = {"__module__": own.__module__}
             self.__class__ = extended if own is trainer else type(own.__name__, (own, extended), names)
         initialize(self, model, *args, **kwargs)
-        if _is_split(self.model) and not isinstance(self, extended):
-            raise ValueError("model_init returned a split model: pass it as model=")
 
-    trainer.__init__ = initialize_for_any_model
+    @functools.wraps(call_model_init)
+    def call_and_check(*args: Any, **kwargs: Any) -> Any:
+        if _is_split(model := call_model_init(*args, **kwargs)):
+            raise ValueError("model_init returned a split model: pass it as model=")
+        return model
+
+    trainer.__init__, trainer.call_model_init = initialize_for_any_model, call_and_check
 
 
 def _is_split(model: object) -> bool:
@@ -81,6 +89,7 @@ class _ForSplitModel(Any if TYPE_CHECKING else object):  # type: ignore[misc]
             return prepare_model(model, device_placement, evaluation_mode)
 
         self.accelerator.prepare_model = prepare_without_ddp
+        self._base_checksum = _frozen_checksum(self.model) if has_adapters(self.model) else None
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         if self.optimizer is None and self.optimizer_cls_and_kwargs is None and self.args.optim not in _OPTIMIZERS:
@@ -108,7 +117,8 @@ class _ForSplitModel(Any if TYPE_CHECKING else object):  # type: ignore[misc]
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         """With the weights, since those of `save_model` may be rounded."""
-        extra, frozen = {"scheduler": self.lr_scheduler.state_dict()}, not has_adapters(self.model)
+        extra = {"scheduler": self.lr_scheduler.state_dict(), "base": self._base_checksum}
+        frozen = self._base_checksum is None
         save_checkpoint(Path(output_dir, _STATE), self.model, self.optimizer.optimizer, extra=extra, frozen=frozen)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
@@ -122,6 +132,8 @@ class _ForSplitModel(Any if TYPE_CHECKING else object):  # type: ignore[misc]
 
     def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
         extra = load_checkpoint(Path(checkpoint, _STATE), self.model, self.optimizer.optimizer)
+        if extra["base"] != self._base_checksum:
+            raise ValueError(f"the adapters in '{checkpoint}' were trained on other base weights, or in another dtype")
         self.lr_scheduler.load_state_dict(extra["scheduler"])
 
     def _load_best_model(self) -> None:
@@ -141,3 +153,17 @@ def _check_arguments(args: Any, model: nn.Module) -> None:
             f"the model is split over {state.group.size()} {state.device.type} ranks, but the trainer's arguments "
             f"have {args.world_size} on {args.device.type}: on CPUs, pass use_cpu=True"
         )
+
+
+def _frozen_checksum(model: nn.Module) -> int:
+    """The sum of the frozen base's 16-bit words, which is the same however they are split."""
+    group, parameters, total = training_group(model), dict(model.named_parameters()), 0
+    for parameter in (parameters[name] for name in family_names(model, parameters)):
+        is_copy = not is_first(group)
+        if isinstance(parameter, DTensor):
+            axes = [axis for axis, placement in enumerate(parameter.placements) if placement.is_replicate()]
+            is_copy = any(map(parameter.device_mesh.get_local_rank, axes))
+        if not (is_copy or parameter.requires_grad):
+            words = local_tensor(parameter.detach()).flatten().view(torch.int16)
+            total += sum(int(part.sum()) for part in words.split(2**26))  # a sum first widens all that it is given
+    return sum(all_gather_object(total, group))

@@ -15,6 +15,7 @@ from ep_moe.parallel.cpu_group import CpuGroup
 from ep_moe.parallel.dtensor import full_tensor
 from ep_moe.sharding.state import group_of
 from ep_moe.training.adapters import adapter_settings
+from ep_moe.training.export.adapters import export_adapters
 from ep_moe.training.export.pretrained import export_pretrained
 
 _RULE = "every rank must call save_pretrained on a split model"
@@ -36,7 +37,7 @@ def has_adapters(model: nn.Module) -> bool:
 def save_trained(model: Any, folder: str | os.PathLike, tokenizer: Any = None) -> None:
     """As transformers and PEFT do, write the adapters if the model has any, or else the model. Every rank calls it."""
     if adapter_settings(model) is not None:
-        raise NotImplementedError
+        export_adapters(model, folder)
     elif has_adapters(model) and not is_model(model):
         _save_peft(model, folder)
     else:

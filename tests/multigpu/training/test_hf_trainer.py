@@ -13,7 +13,7 @@ import ep_moe
 from ep_moe.training.hf_trainer import _ForSplitModel
 from tests.marks import slow_on_cpu
 from tests.tiny_models import byte_tokenizer, save_tiny_checkpoint
-from tests.training.models import assert_equal, assert_match, moved, weights_of
+from tests.training.models import assert_equal, assert_match, batch, moved, weights_of
 
 STEPS, BATCH = 4, 8
 
@@ -147,6 +147,32 @@ def test_pefts_adapters_train_and_the_best_ones_are_saved(run_ranks, base, tmp_p
     assert best == trainer.state.best_global_step < STEPS
     assert_match(weights, weights_of(stock), 1e-3)
     assert_equal(weights_of(peft.PeftModel.from_pretrained(_stock(base), tmp_path / "split")), weights)
+
+
+def _train_with_lora(device, base, output, resume):
+    torch.manual_seed(0)
+    model = ep_moe.add_lora(ep_moe.from_pretrained(base), 4, targets="all")
+    trainer = _trainer("plain", model, output, dist.get_world_size())
+    trainer.train(resume_from_checkpoint=resume)
+    trainer.save_model()
+    model.save_pretrained(output / "again")
+    if resume:
+        other = ep_moe.add_lora(ep_moe.from_pretrained(base), 4, targets="all")
+        with torch.no_grad():
+            other.lm_head.weight.mul_(1.01)
+        with pytest.raises(ValueError, match="other base weights"):
+            _trainer("plain", other, output, dist.get_world_size()).train(resume_from_checkpoint=resume)
+    return model(batch(0, device=device)).logits.detach().cpu()
+
+
+def test_our_adapters_resume_on_another_number_of_ranks_and_peft_loads_them(run_ranks, base, tmp_path):
+    logits, _ = run_ranks(2, _train_with_lora, base, tmp_path / "two", None)
+    (resumed,) = run_ranks(1, _train_with_lora, base, tmp_path / "one", str(tmp_path / "two" / "checkpoint-2"))
+    assert not torch.allclose(logits, _stock(base)(batch(0)).logits, atol=1e-2)
+    assert_match({"logits": resumed}, {"logits": logits}, 1e-4)
+    for folder in (tmp_path / "two", tmp_path / "two" / "again", tmp_path / "two" / "checkpoint-4"):
+        loaded = peft.PeftModel.from_pretrained(_stock(base), folder)
+        assert_match({"logits": loaded(batch(0)).logits}, {"logits": logits}, 1e-5)
 
 
 def _with_trls_defaults(device, kind, base, output):
