@@ -1,6 +1,7 @@
 """`add_lora`: freezes a model, whole or split, and gives its modules adapters."""
 
 import math
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -12,7 +13,8 @@ from ep_moe.hf.experts import matrix_layout, use_our_kernels
 from ep_moe.hf.origin import note_origin
 from ep_moe.hf.peft import has_peft, keep_adapters_training
 from ep_moe.moe.lora import BaseLoRA, DenseLoRA, LoRA, LoRASettings, MatrixShape
-from ep_moe.moe.module_state import state_of
+from ep_moe.moe.module_state import state_of, training_group
+from ep_moe.parallel.collectives import check_same, fail_together
 from ep_moe.sharding.split import find_experts, forbid_save_pretrained
 from ep_moe.training.adapters.changes import watch_changes
 from ep_moe.training.adapters.targets import Modules, Targets
@@ -30,10 +32,12 @@ def add_lora(model: _Model, rank: int, *, alpha: float | None = None, targets: T
     and dense MLPs. A list names modules by the ends of their paths. Call it before or after `parallelize`, but before
     the first forward pass.
     """
-    settings = checked_settings(rank, rank if alpha is None else alpha)
-    check_can_add(model)
-    modules = Modules(model)
-    ranks = {path: [rank] * (1 + (path in modules.experts)) for path in modules.select(targets)}
+    find_experts(model)
+    with fail_together(training_group(model)):
+        settings = checked_settings(rank, rank if alpha is None else alpha)
+        check_can_add(model)
+        modules = Modules(model)
+        ranks = {path: [rank] * (1 + (path in modules.experts)) for path in modules.select(targets)}
     add_adapters(model, modules, ranks, settings)
     return model
 
@@ -54,6 +58,8 @@ def check_can_add(model: nn.Module) -> None:
 
 
 def add_adapters(model: nn.Module, modules: Modules, ranks: Ranks, settings: LoRASettings) -> None:
+    layout = zlib.crc32(repr((ranks, settings)).encode())
+    check_same("the checksum of the adapters' targets, ranks and alpha", layout, training_group(model))
     note_origin(model)
     if not has_peft(model):  # PEFT has frozen all but what it trains
         model.requires_grad_(False)

@@ -3,13 +3,16 @@
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 import transformers
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import ep_moe
 from ep_moe.hf.compat import enable_activation_checkpointing
 from ep_moe.integrations.deepspeed import initialize
+from tests.families import VOCAB, families, inputs_for, tiny_family
 from tests.marks import slow_on_cpu
+from tests.multigpu.hf.test_families import _assert_same_gradients, _refusal
 from tests.training.adapters.oracle import assert_same_logits, peft_loads, with_peft
 from tests.training.models import (
     adamw,
@@ -29,6 +32,7 @@ from tests.training.models import (
 pytest.importorskip("peft")
 
 FP32, BF16 = MixedPrecisionPolicy(), MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+BF16_TOLERANCE = 0.1  # of one small tensor's gradient, against fp32
 
 
 def _model():
@@ -75,7 +79,7 @@ def _gradients(device, folder, order, ep_size, policy, reentrant, targets):
         ids = batch(dist.get_rank(), 0, micro, device=device)
         (model(ids, labels=ids).loss / 2).backward()
     actual, expected = gradients_of(model), _stock_gradients(model, folder / "adapters", micro_batches=2)
-    assert_match(actual, expected, 0.1 if policy == BF16 else 1e-4)
+    assert_match(actual, expected, BF16_TOLERANCE if policy == BF16 else 1e-4)
 
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     norm = torch.cat([gradient.flatten() for gradient in actual.values()]).norm().item()
@@ -93,12 +97,12 @@ ROUTERS_AND_HEAD = ("layers", "gate", "lm_head")
 @pytest.mark.parametrize(
     ("world", "ep_size", "order", "policy", "reentrant", "targets"),
     [
-        (1, 1, "before", None, None, "all"),
+        slow_on_cpu(1, 1, "before", None, None, "all"),
         (1, 1, "after", None, False, ROUTERS_AND_HEAD),
         (2, 2, "before", None, False, ROUTERS_AND_HEAD),
         (2, 2, "after", None, None, ROUTERS_AND_HEAD),
-        (2, 1, "loaded", None, True, "all"),
-        (2, 2, "after", BF16, "selective", "all"),
+        (2, 1, "loaded", BF16, "selective", "all"),
+        slow_on_cpu(2, 2, "loaded", None, True, "all"),
         *(
             slow_on_cpu(world, ep_size, order, policy, reentrant, "all")
             for world, ep_size in [(1, 1), (2, 1), (2, 2), (4, 2)]
@@ -113,6 +117,22 @@ def test_gradients_and_steps(run_ranks, tmp_path, world, ep_size, order, policy,
     run_ranks(world, _gradients, tmp_path, order, ep_size, policy, reentrant, targets)
 
 
+def _bf16_base(device, folder, after):
+    """The adapters stay in fp32, so a layer holds two dtypes. An evaluation may come before them."""
+    model = ep_moe.parallelize(_model().bfloat16() if after else _add(_model().bfloat16()))
+    with torch.no_grad():
+        own_loss(model, device)
+    own_loss(fill_adapters(_add(model) if after else model), device).backward()
+    assert {gradient.dtype for gradient in gradients_of(model).values()} == {torch.float32}
+    assert_match(gradients_of(model), _stock_gradients(model, folder), BF16_TOLERANCE)
+
+
+@pytest.mark.slow_on_cpu
+@pytest.mark.parametrize("after", [False, True])
+def test_a_bf16_base(run_ranks, tmp_path, after):
+    run_ranks(2, _bf16_base, tmp_path, after)
+
+
 def _start(device, after):
     model = ep_moe.parallelize(_model()) if after else _model()
     torch.manual_seed(0)
@@ -123,6 +143,18 @@ def test_one_seed_gives_one_start(run_ranks):
     first, *others = [start for world in (1, 2) for after in (False, True) for start in run_ranks(world, _start, after)]
     for other in others:
         assert_equal(other, first)
+
+
+def _ranks_differ(device):
+    model = ep_moe.parallelize(_model())
+    for targets, message in [("experts", "the checksum of the adapters"), (["qkv"], "no such module")]:
+        with pytest.raises((ValueError, RuntimeError), match=message):
+            _add(model, targets if dist.get_rank() else "all")
+    assert all(parameter.requires_grad for parameter in model.parameters())
+
+
+def test_ranks_that_ask_for_different_adapters_all_raise(run_ranks):
+    run_ranks(2, _ranks_differ)
 
 
 def _step(model, optimizer, device, step):
@@ -174,7 +206,7 @@ def _beside_peft(device, folder, order):
     assert_same_logits(peft_loads(folder / "peft", _model()), model, tolerance=1e-4)
 
 
-@pytest.mark.parametrize("order", ["sop", "pso", *map(slow_on_cpu, ["spo", "osp", "ops", "pos"])])
+@pytest.mark.parametrize("order", ["sop", *map(slow_on_cpu, ["pso", "spo", "osp", "ops", "pos"])])
 def test_beside_pefts_adapters_in_any_order(run_ranks, tmp_path, order):
     """Of the split, ours and PEFT's."""
     run_ranks(2, _beside_peft, tmp_path, order)
@@ -205,3 +237,33 @@ def _under_deepspeed(device, folder, stage):
 @pytest.mark.parametrize("stage", [slow_on_cpu(0), slow_on_cpu(1), 2])
 def test_under_deepspeed(run_ranks, tmp_path, stage):
     run_ranks(2, _under_deepspeed, tmp_path, stage)
+
+
+def _family(device, family):
+    """Against the whole model with the same adapters, which tests/training/adapters compares with merged weights."""
+
+    def loss_of(model, rank):
+        ids = batch(rank, device=device) % (VOCAB - 1) + 1
+        torch.manual_seed(rank)  # some routers draw numbers in training
+        logits = model(**inputs_for(family, ids), use_cache=False).logits
+        return F.cross_entropy(logits.flatten(0, 1), ids.flatten().roll(1) % logits.shape[-1])
+
+    def adapted(model):  # larger adapters make MiniMax's gradients sensitive to the last bit of its input
+        return fill_adapters(ep_moe.add_lora(model, 2, alpha=0.25, targets="all"))
+
+    whole, model = adapted(tiny_family(family).train().to(device)), tiny_family(family).train()
+    if refusal := _refusal(model):
+        return refusal
+    loss_of(adapted(model), dist.get_rank()).backward()
+    ((loss_of(whole, 0) + loss_of(whole, 1)) / 2).backward()
+    _assert_same_gradients(model, whole)
+    return [name for name, p in model.named_parameters() if p.requires_grad and p.grad is None]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", families())
+def test_the_fused_layers_of_every_family_call_their_adapters(run_ranks, family):
+    unused, _ = run_ranks(2, _family, family)
+    if isinstance(unused, str):
+        pytest.skip(unused)
+    assert [name for name in unused if "vision" not in name] == []

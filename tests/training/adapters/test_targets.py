@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from ep_moe import add_lora, export_pretrained, load_adapters, save_adapters, token_logprobs
+from ep_moe import Engine, SamplingParams, add_lora, export_pretrained, load_adapters, save_adapters, token_logprobs
 from tests.families import tiny_family
 from tests.moe.layers import small_moe
 from tests.tiny_models import tiny_model
@@ -152,6 +152,17 @@ def test_a_merged_export(tmp_path, family):
     assert_same_logits(stock, model)
     expected = logits_of(stock).log_softmax(2)[:, :-1].gather(2, IDS[:, 1:, None])[..., 0]
     assert_match({"logprobs": token_logprobs(model, IDS)}, {"logprobs": expected})
+
+
+def test_the_engine_merges_them(tmp_path, device):
+    tiny_model("granitemoe", tie_word_embeddings=True).save_pretrained(tmp_path)
+    engine = Engine.from_pretrained(tmp_path, device=device, max_seq_len=32, cache_tokens=64)
+    model = fill_adapters(add_lora(tiny_model("granitemoe", tie_word_embeddings=True), 2, targets=["layers", "router"]))
+    engine.update_weights(model)
+    (done,) = engine.generate(IDS[:1].tolist(), SamplingParams(temperature=0, max_tokens=1, logprobs=True))
+    assert done.logprobs == pytest.approx([logits_of(model)[0, -1].log_softmax(0).max().item()], rel=1e-4)
+    with pytest.raises(ValueError, match=r"lm_head\.weight has an adapter, but the Engine's model ties it"):
+        engine.update_weights(add_lora(tiny_model("granitemoe", tie_word_embeddings=True), 2, targets=["lm_head"]))
 
 
 @pytest.mark.parametrize("targets", ["all", ["layers.1.self_attn"]])
