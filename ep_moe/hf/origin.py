@@ -98,6 +98,16 @@ def origin_of(model: Any, source: Path | None) -> Origin | None:
     return None
 
 
+def resized_embeddings(model: nn.Module) -> set[Tensor]:
+    """The parameters of the embeddings and the head, if the vocabulary has another size than in the checkpoint."""
+    inner: Any = next(filter(is_model, model.modules()), None)
+    if inner is None or not isinstance(origin := state_of(inner).origin, Origin):
+        return set()
+    if inner.config.get_text_config().vocab_size == origin.config.get_text_config().vocab_size:
+        return set()
+    return {*inner.get_input_embeddings().parameters(), *inner.get_output_embeddings().parameters()}
+
+
 def read_origin(model: Any, folder: Path, stored: Mapping[str, Any], writes: bool = True) -> Origin:
     """Also narrows the model's conversion rules to this checkpoint's. Only a rank that `writes` reads tensors."""
     import transformers

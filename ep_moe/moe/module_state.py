@@ -14,6 +14,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from ep_moe.moe.tracker import Tracker
+from ep_moe.parallel.cpu_group import CpuGroup
 
 if TYPE_CHECKING:
     from ep_moe.hf.fusion.forwards import FusedForward
@@ -32,6 +33,7 @@ class ModuleState:
     before_lora: dict[str, int | None] = field(default_factory=dict)  # its buffers' checksums at `add_lora`
     # Of the model that was passed to `parallelize`:
     group: dist.ProcessGroup | None = None
+    cpus: CpuGroup | None = None
     device: torch.device | None = None
     anchor: "OutputAnchor | None" = None  # of a module that the user calls, from its forward pass until backward
     # Of a transformers model: the checkpoint that it came from, why that is unknown, or None for fresh weights.
@@ -68,4 +70,9 @@ def routers_in(model: nn.Module) -> dict[str, nn.Module]:
 
 def training_group(model: nn.Module) -> dist.ProcessGroup | None:
     """The ranks over which `parallelize` has split `model`, or a module inside it."""
-    return next((state.group for state in states_in(model) if state.group is not None), None)
+    return split_state(model).group
+
+
+def split_state(model: nn.Module) -> ModuleState:
+    """That of the module which was passed to `parallelize`, or an empty one. To read only."""
+    return next((state for state in states_in(model) if state.group is not None), ModuleState())

@@ -7,22 +7,28 @@ untouched. The private methods overridden here have a canary in tests/multigpu/t
 
 import functools
 import math
+import shutil
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from ep_moe._utils.imports import when_imported
+from ep_moe.hf.hub import INDEX, SINGLE_FILE
 from ep_moe.hf.peft import family_names
-from ep_moe.moe.module_state import states_in, training_group
+from ep_moe.hf.peft_format import CONFIG as ADAPTER_CONFIG
+from ep_moe.moe.lora import BaseLoRA, adapter_of
+from ep_moe.moe.module_state import split_state, training_group
 from ep_moe.parallel.collectives import all_gather_object, fail_together, is_first
 from ep_moe.parallel.dtensor import local_tensor
 from ep_moe.training.checkpoint.save_load import load_checkpoint, save_checkpoint
 from ep_moe.training.clipping import clip_grad_norm_
-from ep_moe.training.export.save_pretrained import has_adapters, save_trained
+from ep_moe.training.export.pretrained import exported_model
+from ep_moe.training.export.save_pretrained import save_trained, saves_adapters
 
 _STATE = "ep_moe"  # inside a `checkpoint-N` folder: what a resumed run loads
 # These work value by value. Others, such as Adafactor, would see a shard as a whole matrix.
@@ -37,6 +43,7 @@ _REFUSED = {
     "auto_find_batch_size": "the other ranks would wait for one that runs out of memory",
     "use_liger_kernel": "its layers are already fused",
     "precompute_ref_log_probs": "TRL cannot hash its weights for that cache",
+    "sync_ref_model": "TRL pairs the two models' parameters by their order",
     "save_on_each_node": "the ranks write one checkpoint together",
 }
 
@@ -75,7 +82,14 @@ def _is_split(model: object) -> bool:
 
 class _ForSplitModel(Any if TYPE_CHECKING else object):  # type: ignore[misc]
     def create_accelerator_and_postprocess(self) -> None:
-        _check_arguments(self.args, self.model)
+        inner = exported_model(self.model)
+        with fail_together(training_group(self.model)):
+            _check_arguments(self.args, self.model)
+            _check_output(Path(self.args.output_dir), self.model)
+            if any(base.__module__.startswith("trl.") for base in type(self).__mro__):
+                _check_head(inner.get_output_embeddings())
+        # FSDP2 has renamed the class, and label smoothing shifts the labels only for names that it knows.
+        type(inner).__name__ = type(inner).__name__.removeprefix("FSDP")
         self.args._n_gpu = min(self.args.n_gpu, 1)  # or one process with several GPUs would use DataParallel
         super().create_accelerator_and_postprocess()
         if self.is_deepspeed_enabled or self.is_fsdp_enabled:
@@ -86,10 +100,12 @@ class _ForSplitModel(Any if TYPE_CHECKING else object):  # type: ignore[misc]
             """It still applies autocast and torch.compile. TRL's reference models come here too."""
             if _is_split(model):
                 device_placement, evaluation_mode = False, True
+            elif _has_learnt(self.model) and getattr(model, "name_or_path", None) == inner.name_or_path:
+                raise ValueError("the reference model lacks the model's trained adapters: pass a split ref_model")
             return prepare_model(model, device_placement, evaluation_mode)
 
         self.accelerator.prepare_model = prepare_without_ddp
-        self._base_checksum = _frozen_checksum(self.model) if has_adapters(self.model) else None
+        self._base_checksum = _frozen_checksum(self.model) if saves_adapters(self.model) else None
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         if self.optimizer is None and self.optimizer_cls_and_kwargs is None and self.args.optim not in _OPTIMIZERS:
@@ -106,14 +122,20 @@ class _ForSplitModel(Any if TYPE_CHECKING else object):  # type: ignore[misc]
         return clip_grad_norm_(model.parameters(), math.inf) if grad_norm is None else grad_norm
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        folder = Path(output_dir or self.args.output_dir)
+        self._save(str(folder))  # on every rank
+        if _internal_call and self.args.save_only_model and self.args.should_save and (folder / _STATE).exists():
+            shutil.rmtree(folder / _STATE)  # an earlier run's, whose other files are being replaced
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         folder, group = Path(output_dir or self.args.output_dir), training_group(self.model)
         tokenizer = self.processing_class or getattr(self.data_collator, "tokenizer", None)
         save_trained(self.model, folder, tokenizer)
         with fail_together(group):
             if is_first(group):
                 torch.save(self.args, folder / "training_args.bin")
-        if self.args.push_to_hub and not _internal_call:
-            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         """With the weights, since those of `save_model` may be rounded."""
@@ -146,13 +168,32 @@ def _check_arguments(args: Any, model: nn.Module) -> None:
             raise ValueError(f"{name} cannot be used with a split model: {reason}")
     if args.save_only_model and args.load_best_model_at_end:
         raise ValueError("load_best_model_at_end needs whole checkpoints of a split model: turn save_only_model off")
-    state = next(state for state in states_in(model) if state.group is not None)
+    state = split_state(model)
     assert state.group is not None and state.device is not None
     if (args.world_size, args.device.type) != (state.group.size(), state.device.type):
         raise ValueError(
             f"the model is split over {state.group.size()} {state.device.type} ranks, but the trainer's arguments "
             f"have {args.world_size} on {args.device.type}: on CPUs, pass use_cpu=True"
         )
+
+
+def _check_output(folder: Path, model: nn.Module) -> None:
+    """Now, and not at the first checkpoint: an export refuses a folder that holds the other kind."""
+    for name in (INDEX, SINGLE_FILE) if saves_adapters(model) else (ADAPTER_CONFIG,):
+        for path in (*folder.glob(name), *folder.glob(f"checkpoint-*/{name}")):
+            raise ValueError(f"'{path}' exists, and a model and adapters cannot share a folder: change output_dir")
+
+
+def _check_head(head: nn.Module) -> None:
+    if isinstance(head, FSDPModule) or adapter_of(head) is not None:
+        raise ValueError("TRL reads the weight of lm_head directly, so it can have no adapter or dtype of its own")
+
+
+def _has_learnt(model: nn.Module) -> bool:
+    """Whether our adapters change what it computes. Every rank calls it."""
+    adapters = [module for module in model.modules() if isinstance(module, BaseLoRA)]
+    factors = [factor for lora in adapters for name, factor in lora.named_parameters() if name.endswith("b")]
+    return any(all_gather_object(any(local_tensor(factor).any() for factor in factors), training_group(model)))
 
 
 def _frozen_checksum(model: nn.Module) -> int:

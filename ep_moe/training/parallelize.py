@@ -104,10 +104,11 @@ def _parallelize(
         copy_from_first(shards, meshes.device, meshes.dense.get_group("replicate"))
     kept = set(model.parameters())
     watch_optimizers(model, cpus, [parameter for parameter in originals if parameter not in kept])
-    replace_save_pretrained(model, cpus)
+    replace_save_pretrained(model)
     forbid_save_pretrained(model)
     support_trainer()
-    own_state(model).group, own_state(model).device = meshes.group, meshes.device
+    state = own_state(model)
+    state.group, state.cpus, state.device = meshes.group, cpus, meshes.device
 
 
 def _device_type(model: nn.Module) -> str:

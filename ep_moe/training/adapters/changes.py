@@ -9,6 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ep_moe._utils.modules import owner_of, plain_name
 from ep_moe.hf.files import checksum
+from ep_moe.hf.origin import resized_embeddings
 from ep_moe.hf.routers import selection_biases
 from ep_moe.moe.module_state import own_state
 from ep_moe.sharding.state import deepspeed_masters
@@ -29,6 +30,8 @@ def watch_changes(model: nn.Module) -> None:
 def changed_names(model: nn.Module, *, all_buffers: bool) -> set[str]:
     """Also the adapters that train. Without `all_buffers`, only the buffers and selection biases with new values."""
     names = {name for name, p in model.named_parameters() if p.requires_grad or p in _changed or p in deepspeed_masters}
+    resized = resized_embeddings(model)
+    names |= {name for name, parameter in model.named_parameters() if parameter in resized}
     for name, tensor in _without_optimizer(model):
         owner, attribute = owner_of(model, name)
         if all_buffers or own_state(owner).before_lora.get(attribute) != _checksum(tensor):

@@ -46,7 +46,7 @@ def export_pretrained(
             check_choice("dtype", dtype, (None, *FLOAT_DTYPES))
             if source is not None and not carry_over:
                 raise ValueError(f"source is '{source}', but carry_over is False")
-            inner = _unwrap(model)
+            inner = exported_model(model)
             note_origin(inner)
             try:
                 origin = origin_of(inner, source) if carry_over and is_first(group) else None
@@ -81,7 +81,7 @@ def export_pretrained(
                 raise FileNotFoundError(f"{lost}. For now, what training loaded is in '{path}'") from lost
 
 
-def _unwrap(model: nn.Module) -> Any:
+def exported_model(model: nn.Module) -> Any:
     """The transformers model inside wrappers such as torch.compile's, PEFT's or DeepSpeed's engine."""
     if (inner := transformers_model(model)) is None:
         raise TypeError(f"model is a {type(model).__name__}, expected a transformers model: use save_checkpoint")

@@ -105,6 +105,7 @@ def _train_and_resume(device, kind, base, output, settings):
         ("plain", 2, {}),
         ("sft", 2, {}),
         ("dpo", 2, {}),
+        ("plain", 2, {"label_smoothing_factor": 0.1}),
         slow_on_cpu("plain", 1, {}),
         slow_on_cpu("sft", 1, {}),
         slow_on_cpu("plain", 2, {"optim": "sgd", "learning_rate": 2.0, "max_grad_norm": 0}),
@@ -192,15 +193,22 @@ def test_under_bf16_autocast_and_with_trls_own_reference_model(run_ranks, base, 
 class _Counting(transformers.Trainer):
     saves = 0
 
-    def save_model(self, *args, **kwargs):
+    def _save(self, output_dir=None, state_dict=None):
         self.saves += 1
-        super().save_model(*args, **kwargs)
+        self.model.save_pretrained(output_dir, state_dict=state_dict)
+
+
+class _Wrapper(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.device, self.scale = model, model.device, torch.nn.Parameter(torch.ones(()))
 
 
 def _subclass_logits_and_refusals(device, base, output):
     model, computed = ep_moe.from_pretrained(base), []
     model.register_forward_hook(lambda _, args, out: computed.append(out.logits) if model.training else None)
     metrics = {"compute_metrics": lambda found: {"vocabulary": found.predictions.shape[2]}}
+    _trainer("plain", model, output, 2, max_steps=2).train()  # its checkpoint must not outlive the next run's
     trainer = _trainer("plain", model, output, 2, metrics, save_only_model=True, max_steps=2)
     trainer.train()
     assert computed and all(logits.computed is None for logits in computed)
@@ -217,12 +225,42 @@ def _subclass_logits_and_refusals(device, base, output):
     for name, value in refused.items():
         with pytest.raises(ValueError, match=name):
             _trainer("plain", model, output, 2, **{name: value}).train()
+    with pytest.raises(ValueError, match="cannot share a folder"):
+        _trainer("plain", ep_moe.add_lora(ep_moe.from_pretrained(base), 2), output, 2)
+    adapted = ep_moe.add_lora(ep_moe.from_pretrained(base), 2, targets=["lm_head"])
+    with pytest.raises(ValueError, match="lm_head"):
+        _trainer("sft", adapted, output / "new", 2)
+    adapted = ep_moe.add_lora(ep_moe.from_pretrained(base), 2)
+    torch.nn.init.ones_(adapted.model.layers[1].mlp.experts.lora.down_b)
+    with pytest.raises(ValueError, match="ref_model"):
+        _trainer("dpo", adapted, output / "new", 2)
+    with pytest.raises(TypeError, match="no place in an export"):
+        _trainer("plain", _Wrapper(model), output / "new", 2)
+    with pytest.raises(RuntimeError, match="every rank must"):
+        trainer.save_model() if dist.get_rank() == 0 else model(batch(0, device=device))
     with pytest.raises(ValueError, match="model_init"):
         transformers.Trainer(model_init=lambda: model, args=trainer.args, eval_dataset=[])
 
 
 def test_subclasses_work_logits_are_deferred_and_what_cannot_work_is_refused(run_ranks, base, tmp_path):
     run_ranks(2, _subclass_logits_and_refusals, base, tmp_path)
+
+
+def _with_more_tokens(device, base, output, ours):
+    torch.manual_seed(0)
+    (model := _stock(base)).resize_token_embeddings(260, mean_resizing=False)
+    model = ep_moe.add_lora(ep_moe.parallelize(model), 2) if ours else _with_peft(ep_moe.parallelize(model))
+    _trainer("plain", model, output, 2).save_model()
+    return model(torch.tensor([[259, 3]], device=device)).logits.detach().cpu()
+
+
+@pytest.mark.parametrize("ours", [True, False])
+def test_resized_embeddings_are_saved_with_adapters(run_ranks, base, tmp_path, ours):
+    logits, _ = run_ranks(2, _with_more_tokens, base, tmp_path, ours)
+    torch.manual_seed(1)
+    (stock := _stock(base)).resize_token_embeddings(260, mean_resizing=False)
+    loaded = peft.PeftModel.from_pretrained(stock, tmp_path)
+    assert_match({"logits": loaded(torch.tensor([[259, 3]])).logits}, {"logits": logits})
 
 
 def _save_pretrained(device, base, folder):
