@@ -38,12 +38,12 @@ class ModelFlops:
         others -= {p for module in stacks for p in module.parameters()}
         self._by_token = sum(_cost(parameter) for parameter in others if parameter.ndim == 2)
         self._by_target = _cost(inner.get_output_embeddings().weight)
-        self._by_key, self._windows = 6 * config.num_attention_heads * _head_widths(config), _windows(config)
+        self._by_key = _attention_costs(config)
 
     def of_attention(self, positions: Tensor) -> Tensor:
         """For the tokens at these positions in their documents."""
-        keys = ((positions + 1).clamp(max=window).sum() * layers for window, layers in self._windows.items())
-        return self._by_key * sum(keys, positions.new_zeros(()))
+        costs = ((positions + 1).clamp(max=window).sum() * cost for window, cost in self._by_key.items())
+        return sum(costs, positions.new_zeros(()))
 
     def of_weights(self, tokens: float, targets: float, pairs: float) -> float:
         """`pairs` are those of all layers."""
@@ -61,9 +61,12 @@ def _head_widths(config: Any) -> int:
     return 2 * (getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
 
 
-def _windows(config: Any) -> Counter[int]:
-    """How many layers see at most so many keys."""
-    whole, window = 2**31, getattr(config, "sliding_window", None) or 2**31
-    if not (kinds := getattr(config, "layer_types", None)):
-        return Counter({window: config.num_hidden_layers})
-    return Counter(window if "sliding" in kind else whole for kind in kinds if re.search("sliding|full", kind))
+def _attention_costs(config: Any) -> Counter[int]:
+    """The cost of a key, summed over the layers that see at most so many. Layers may differ, as Gemma 4's heads do."""
+    costs, whole = Counter[int](), 2**31
+    kinds = getattr(config, "layer_types", None) or ["sliding"] * config.num_hidden_layers
+    for kind, layer in zip(kinds, config.per_layer_config, strict=False):
+        if re.search("sliding|full", kind):
+            window = getattr(layer, "sliding_window", None) if "sliding" in kind else None
+            costs[window or whole] += 6 * layer.num_attention_heads * _head_widths(layer)
+    return costs

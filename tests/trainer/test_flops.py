@@ -5,6 +5,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from ep_moe.trainer import flops
+from tests.families import tiny_family
 from tests.tiny_models import tiny_config, tiny_model
 
 
@@ -26,6 +27,13 @@ def test_a_window_bounds_the_keys():
     model, config = tiny_model("gpt_oss"), tiny_config("gpt_oss")
     assert config.layer_types == ["sliding_attention", "full_attention"] and config.sliding_window == 4
     assert flops.ModelFlops(model).of_attention(torch.tensor([1, 9])) == 6 * 2 * 32 * (2 + 4 + 2 + 10)
+
+
+def test_layers_may_differ_in_their_heads():
+    model = tiny_family("gemma4", global_head_dim=32)
+    widths = [layer.self_attn.q_proj.out_features for layer in model.get_decoder().layers]
+    assert len(set(widths)) == 2
+    assert flops.ModelFlops(model).of_attention(torch.tensor([0])) == 6 * 2 * sum(widths)
 
 
 @pytest.mark.parametrize(
