@@ -150,6 +150,19 @@ def tiny_family(family, attn_implementation=None, **overrides):
     return randomize(model).eval()
 
 
+def tiny_multimodal(family, **overrides):
+    """As it is published: the language model inside the class that also has a vision tower."""
+    settings = copy.deepcopy(_SETTINGS.get(family, {})) | overrides
+    default = transformers.CONFIG_MAPPING[family](vision_config={})
+    if family == "gemma4":
+        settings["hidden_size_per_layer_input"] = 0
+    config = _shrunk(default, default.get_text_config(), settings)
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        model = transformers.AutoModelForImageTextToText.from_config(config, experts_implementation="eager")
+    return randomize(model).eval()
+
+
 def inputs_for(family, ids):
     # A diffusion model would draw its canvas at random.
     return {"input_ids": ids, "decoder_input_ids": ids} if family == "diffusion_gemma" else {"input_ids": ids}

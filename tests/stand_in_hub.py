@@ -1,4 +1,4 @@
-"""A Hugging Face Hub on loopback that serves folders as the commits of one model, `NAME`. Use the `hub` fixture."""
+"""A Hub on loopback that serves folders as the commits of a model or data set, `NAME`. Use the `hub` fixture."""
 
 import hashlib
 import json
@@ -27,7 +27,8 @@ class StandInHub(ThreadingHTTPServer):
     def push(self, folder):
         """Make the folder's files the newest commit of the main branch, and return its hash."""
         self.head = hashlib.sha1(f"{self.url} {len(self.commits)}".encode()).hexdigest()
-        self.commits[self.head] = {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+        files = (path for path in Path(folder).rglob("*") if path.is_file())
+        self.commits[self.head] = {str(path.relative_to(folder)): path.read_bytes() for path in files}
         return self.head
 
     def stop(self):
@@ -58,7 +59,8 @@ def connect(url, cache, set_attribute=setattr):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, self.path.partition("?")[0]
-        found = re.fullmatch(rf"(?:/api/models)?/{NAME}(?:/(resolve|revision|tree)/([^/]+)(?:/(.+))?)?", path)
+        kind = "(?:/api/models|/api/datasets|/datasets)?"
+        found = re.fullmatch(rf"{kind}/{NAME}(?:/(resolve|revision|tree)/([^/]+)(?:/(.+))?)?", path)
         if not found or (hub.token and self.headers["Authorization"] != f"Bearer {hub.token}"):
             return self._send(404, {"X-Error-Code": "RepoNotFound"})
         verb, revision, filename = found.groups()

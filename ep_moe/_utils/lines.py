@@ -1,26 +1,31 @@
-"""Reads a user's file line by line, and detects from its content whether it is JSONL, plain text, or neither."""
+"""Reads a user's file line by line, and detects from its content whether it is JSONL, other JSON, a table or text."""
 
 import csv
+import io
 import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from enum import Enum, auto
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, BinaryIO, NamedTuple, TextIO
 
 MAX_LINE = 64_000_000  # characters
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
+_COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
 _HEAD_LINES, _HEAD_SIZE = 64, 1 << 20  # how much of a file is read to detect its format
+PARQUET, ARROW = rb"PAR1[\x00-\x1f]", rb"ARROW1\0|\xff\xff\xff\xff"
+GZIP, ZSTD, XZ, BZIP2 = rb"\x1f\x8b", rb"\x28\xb5\x2f\xfd", rb"\xfd7zXZ", rb"BZh\d1AY&SY"
 _SIGNATURES = {
     rb"version https://(git-lfs|hawser)\.github\.com/spec/": "a Git LFS pointer, not the data: run `git lfs pull`",
-    rb"PAR1[\x00-\x1f]": "a Parquet file: convert it to JSONL",
-    rb"ARROW1\0|\xff\xff\xff\xff": "an Arrow file: convert it to JSONL",
-    rb"\x1f\x8b": "compressed with gzip: unpack it",
-    rb"\x28\xb5\x2f\xfd": "compressed with zstd: unpack it",
-    rb"\xfd7zXZ": "compressed with xz: unpack it",
-    rb"BZh\d1AY&SY": "compressed with bzip2: unpack it",
+    PARQUET: "a Parquet file: convert it to JSONL",
+    ARROW: "an Arrow file: convert it to JSONL",
+    GZIP: "compressed with gzip: unpack it",
+    ZSTD: "compressed with zstd: unpack it",
+    XZ: "compressed with xz: unpack it",
+    BZIP2: "compressed with bzip2: unpack it",
     rb"PK\x03\x04": "a zip archive, or an Office document: unpack it, or save it as text",
     rb"%PDF-\d": "a PDF: extract its text",
 }
@@ -31,24 +36,62 @@ _COLUMN = re.compile(
 )
 
 
+Numbered = Iterator[tuple[int, str]]  # counted from 1; blank lines and line ends are kept
+
+
+class Format(Enum):
+    TEXT = auto()
+    JSONL = auto()
+    JSON_ARRAY = auto()
+    INDENTED_JSON = auto()
+    TABLE = auto()
+
+
+_NOT_LINES = {
+    Format.JSON_ARRAY: "a JSON array, expected one object on each line: convert it with `jq -c '.[]'`",
+    Format.INDENTED_JSON: "indented JSON, expected one object on each line: convert it with `jq -c`",
+    Format.TABLE: "a CSV or TSV table: convert it to JSONL, with one object for each row",
+}
+
+
 class Lines(NamedTuple):
     is_json: bool
-    numbered: Iterator[tuple[int, str]]  # counted from 1; blank lines and line ends are kept
+    numbered: Numbered
 
 
 @contextmanager
 def open_lines(path: Path, jsonl: bool = False) -> Iterator[Lines]:
     """Reads once, so `path` may be a pipe. Raises ValueError, with the path, for anything but JSONL and UTF-8 text."""
-    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-        numbered = _numbered(path, file)
+    with path.open("rb") as file, decode_lines(path, file) as (found, parts):
+        if found in _NOT_LINES:
+            raise ValueError(f"{path} is {_NOT_LINES[found]}")
+        yield Lines(found == Format.JSONL or jsonl, whole_lines(path, parts))
+
+
+@contextmanager
+def decode_lines(path: Path, file: BinaryIO) -> Iterator[tuple[Format, Numbered]]:
+    """The format of UTF-8 text, and its lines. A line past the limit comes in several parts, with one number."""
+    with io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape") as text:
+        parts = _parts(path, text)
         head, size = [], 0
-        for number, line in numbered:
+        for number, line in parts:
             head.append((number, line))
             size += len(line)
             if size >= _HEAD_SIZE or (number >= _HEAD_LINES and line.strip()):
                 break
-        filled = [line for _, line in head if line.strip()]
-        yield Lines(_is_json(path, filled) or jsonl, chain(head, numbered))
+        yield _format(format_suffix(path), [line for _, line in head if line.strip()]), chain(head, parts)
+
+
+def whole_lines(path: Path, parts: Numbered) -> Numbered:
+    for number, line in parts:
+        if len(line) > MAX_LINE and not line.endswith("\n"):
+            raise ValueError(f"{path}, line {number}: longer than the limit of {MAX_LINE:,} characters: split it")
+        yield number, line
+
+
+def format_suffix(path: Path) -> str:
+    """The part of the name that helps to tell the format, where the content leaves it open."""
+    return (path.with_suffix("") if path.suffix.lower() in _COMPRESSED_SUFFIXES else path).suffix.lower()
 
 
 def parse_json(line: str) -> Any:
@@ -60,33 +103,33 @@ def parse_json(line: str) -> Any:
         raise ValueError("the JSON is nested too deeply") from error
 
 
-def _numbered(path: Path, file: TextIO) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), start=1):
-        if number == 1:
+def _parts(path: Path, file: TextIO) -> Numbered:
+    number = 1
+    for index, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), "")):
+        if index == 0:
             for signature, what in _SIGNATURES.items():
                 if re.match(signature, line[:64].encode(errors="surrogateescape")):
                     raise ValueError(f"{path} is {what}")
-        if len(line) > MAX_LINE and not line.endswith("\n"):
-            raise ValueError(f"{path}, line {number}: longer than the limit of {MAX_LINE:,} characters: split it")
         if "\0" in line:  # UTF-16 can pass for UTF-8
             raise ValueError(f"{path}, line {number}: not UTF-8 text (it holds NUL bytes): save the file as UTF-8")
         if not (line.isascii() or line == line.encode(errors="replace").decode()):
             raise ValueError(f"{path}, line {number}: not UTF-8 text: save the file as UTF-8")
         yield number, line
+        number += line.endswith("\n")
 
 
-def _is_json(path: Path, lines: list[str]) -> bool:
+def _format(suffix: str, lines: list[str]) -> Format:
     start = "".join(line[:1000] for line in lines[:8])
     if _ARRAY.match(start):
-        raise ValueError(f"{path} is a JSON array, expected one object on each line: convert it with `jq -c '.[]'`")
+        return Format.JSON_ARRAY
     if _OBJECT.match(start) and lines[0].strip() == "{":
-        raise ValueError(f"{path} is indented JSON, expected one object on each line: convert it with `jq -c`")
+        return Format.INDENTED_JSON
     # Most lines count too, so that a title above JSONL is an error, and does not turn the rest into text.
     if _OBJECT.match(start) or 2 * sum(bool(_OBJECT.match(line)) for line in lines) >= max(len(lines), 1):
-        return True
-    if path.suffix.lower() in (".csv", ".tsv") or _is_table(lines):
-        raise ValueError(f"{path} is a CSV or TSV table: convert it to JSONL, with one object for each row")
-    return path.suffix.lower() in JSON_SUFFIXES
+        return Format.JSONL
+    if suffix in (".csv", ".tsv") or _is_table(lines):
+        return Format.TABLE
+    return Format.JSONL if suffix in JSON_SUFFIXES else Format.TEXT
 
 
 def _is_table(lines: list[str]) -> bool:

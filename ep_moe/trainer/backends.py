@@ -23,7 +23,7 @@ _BETAS = (0.9, 0.95)
 class Fsdp:
     def __init__(self, model: nn.Module, hparams: Hyperparameters) -> None:
         self.model, self._hparams = model, hparams
-        self._optimizer = torch.optim.AdamW(_parameter_groups(model, hparams), betas=_BETAS, fused=True)
+        self._optimizer = torch.optim.AdamW(_parameter_groups(model, hparams, set()), betas=_BETAS, fused=True)
 
     def backward(self, loss: Tensor, last: bool) -> None:
         loss.backward()
@@ -52,6 +52,7 @@ class DeepSpeed:
         ep_size: int,
         micro_batch_size: int,
         bf16: bool,
+        spares_towers: bool,
     ) -> None:
         own = {
             "train_batch_size": hparams.batch_size,
@@ -66,7 +67,7 @@ class DeepSpeed:
             model,
             ep_size=ep_size,
             config={"zero_optimization": {"stage": 2}, "zero_force_ds_cpu_optimizer": False} | config | own,
-            model_parameters=_parameter_groups(model, hparams),
+            model_parameters=_parameter_groups(model, hparams, _towers(model) if spares_towers else set()),
             optimizer=functools.partial(torch.optim.AdamW, betas=_BETAS, fused=True),
         )[0]
         self._engine: Any = self.model
@@ -97,12 +98,19 @@ class DeepSpeed:
         return self._engine.global_steps
 
 
-def _parameter_groups(model: nn.Module, hparams: Hyperparameters) -> list[dict[str, Any]]:
-    """Norms and biases do not decay."""
+def _towers(model: Any) -> set[nn.Parameter]:
+    """What a multimodal model has beside its language model. DeepSpeed steps it even without a gradient."""
+    if model.config.get_text_config() is model.config:
+        return set()
+    return set(model.parameters()) - {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+
+
+def _parameter_groups(model: nn.Module, hparams: Hyperparameters, spared: set[nn.Parameter]) -> list[dict[str, Any]]:
+    """Norms, biases and the `spared` do not decay."""
     by_decay: dict[float, list[Tensor]] = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            decays = parameter.ndim > 1 and not name.endswith("bias")
+            decays = parameter.ndim > 1 and not name.endswith("bias") and parameter not in spared
             by_decay.setdefault(hparams.weight_decay * decays, []).append(parameter)
     return [{"params": parameters, "weight_decay": decay} for decay, parameters in by_decay.items()]
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ep_moe.hf.documents import keeps_documents_apart
 from ep_moe.hf.fusion.loss import model_losses
+from ep_moe.trainer.data.mixing import Mixture
 from ep_moe.trainer.data.packing import IGNORE_INDEX, Batch, Sequences, empty_batch, unpack
 from ep_moe.trainer.flops import ModelFlops, peak_flops
 from ep_moe.training import balance
@@ -79,7 +80,7 @@ class Trainer:
         self._peak_flops = peak_flops(device) if in_bf16 else None
         self._flops = ModelFlops(backend.model) if self._peak_flops else None
 
-    def step(self, step: int, data: Sequences) -> tuple[dict[str, float], Tensor]:
+    def step(self, step: int, data: Sequences | Mixture) -> tuple[dict[str, float], Tensor]:
         """Take step number `step`, counting from 1. Return its metrics, and the expert load [layers, E]."""
         model, hparams, began = self.backend.model, self.hparams, time.perf_counter()
         torch.manual_seed(hash((hparams.seed, step, dist.get_rank())))  # for dropout, the same after a resume

@@ -1,4 +1,4 @@
-"""Logs a training run: a progress bar, a JSONL file, TensorBoard events and a plot of the expert load."""
+"""Logs a training run: a progress bar, a JSONL file, TensorBoard, Weights & Biases and a plot of the expert load."""
 
 import json
 import os
@@ -21,9 +21,9 @@ from ep_moe.trainer.folder import LOAD_PLOT, METRICS, TENSORBOARD
 class MetricsLogger:
     """For the first rank. A failed write sets `failure` and does not raise, so that the ranks can save and stop."""
 
-    def __init__(self, folder: Path, done: int, steps: int) -> None:
+    def __init__(self, folder: Path, done: int, steps: int, wandb: Any = None) -> None:
         """What an interrupted run logged after step `done` is dropped, as those steps are taken again."""
-        self._folder, self.failure = folder, ""
+        self._folder, self._wandb, self.failure = folder, wandb, ""
         console = _Console(markup=False, highlight=False, soft_wrap=True)
         if missing := [name for name in ("tensorboard", "matplotlib") if not find_spec(name)]:
             console.print(f"going on without {' and '.join(missing)}: install ep-moe with its `logs` extra")
@@ -84,6 +84,11 @@ class MetricsLogger:
         if self._events is not None:
             values = [{"tag": name, "simple_value": value} for name, value in metrics.items()]
             self._events.write(step=step, summary={"value": values})
+        if self._wandb is not None:
+            try:
+                self._wandb.log({"step": step, **metrics})
+            except Exception as error:  # its client raises several kinds
+                self.failure = f"cannot log to Weights & Biases: {error}"
 
     @contextmanager
     def _recording_failure(self) -> Iterator[None]:

@@ -7,10 +7,21 @@ import typer
 
 from ep_moe.cli.train.options import BackendName, Options
 
+_ALTERNATIVES = (("steps", "epochs"), ("eval_data", "eval_fraction"))
 
-def train(**given: Any) -> None:
+
+def train(context: typer.Context, **given: Any) -> None:
     """Fine-tune or pre-train a model. Under torchrun, its experts and everything else are split across the ranks."""
+    for pair in _ALTERNATIVES:  # one on the command line replaces the other in the file
+        origins = [getattr(context.get_parameter_source(name), "name", None) for name in pair]
+        if set(origins) == {"COMMANDLINE", "DEFAULT_MAP"}:
+            del given[pair[origins.index("DEFAULT_MAP")]]
+    given["data"] = given["data"] or (context.default_map or {}).get("data")  # Click 8.2 overlooks the file's list
+    if not given["data"]:
+        raise typer.BadParameter("name at least one file, folder or data set", param_hint="DATA")
     options = Options(**given)
+    if options.output is None and not options.dry_run:
+        raise typer.BadParameter("a run needs a folder, unless it is a --dry-run", param_hint="--output")
     if options.lora_alpha is not None and options.lora_rank is None:
         raise typer.BadParameter("it needs --lora-rank", param_hint="--lora-alpha")
     if options.lora_rank is not None and options.pretrains:
@@ -29,4 +40,8 @@ def train(**given: Any) -> None:
 
 
 # Typer reads a command's options from its signature.
-vars(train)["__signature__"] = inspect.signature(Options)
+_CONTEXT = inspect.Parameter("context", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=typer.Context)
+_PARAMETERS = [
+    p.replace(default=None) if p.name == "data" else p for p in inspect.signature(Options).parameters.values()
+]
+vars(train)["__signature__"] = inspect.Signature([_CONTEXT, *_PARAMETERS])

@@ -1,38 +1,30 @@
-"""Reads what a run of `ep-moe train` starts from, and checks it against the model, the other ranks and a stored run."""
+"""Reads the model's config and tokenizer for `ep-moe train`, and checks the options against them and all ranks."""
 
 import json
-import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, fields
-from datetime import datetime
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 import ep_moe
 from ep_moe.cli.errors import CommandError, describe, failing_as
 from ep_moe.cli.job import Job
 from ep_moe.cli.loading import load_tokenizer, read_config
-from ep_moe.cli.train.options import BackendName, Options
+from ep_moe.cli.train.options import Options
 from ep_moe.hf.hub import pin_revision
-from ep_moe.hf.integrity import model_digest, tokenizer_digest
+from ep_moe.hf.integrity import tokenizer_digest
 from ep_moe.hf.routers import selection_biases
 from ep_moe.models.settings import longest_sequence
 from ep_moe.parallel.collectives import check_same, world_group
-from ep_moe.parallel.digests import digest_of, file_digests
 from ep_moe.parallel.meshes import check_ep_size
 from ep_moe.sharding.split import check_even, find_experts
-from ep_moe.trainer.data.checksum_v1 import checksum_v1
-from ep_moe.trainer.data.corpus import Corpus, open_corpus
-from ep_moe.trainer.data.encoding import Encoder
-from ep_moe.trainer.data.packing import Sequences, hold_out
-from ep_moe.trainer.folder import EVAL_TOKENS, MODEL, TOKENS, Run
-from ep_moe.trainer.loop import Hyperparameters
+from ep_moe.trainer.folder import MODEL
 from ep_moe.training.pretrained import skeleton
 
-_COMPARED_BY_CONTENT = ("model", "data", "tokenizer", "eval_data", "deepspeed_config")  # hosts may differ in paths
+# Hosts may differ in these paths.
+_COMPARED_BY_CONTENT = ("model", "data", "tokenizer", "eval_data", "deepspeed_config", "config")
 
 
 @dataclass(frozen=True)
@@ -43,14 +35,6 @@ class Inputs:
     tokenizer: Any
     dtype: str
     deepspeed_config: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Data:
-    corpus: Corpus
-    sequences: Sequences
-    held_out: Sequences
-    digest: str
 
 
 @contextmanager
@@ -69,7 +53,7 @@ def read_inputs(options: Options, job: Job) -> Inputs:
         for name, value in vars(options).items():
             if name not in _COMPARED_BY_CONTENT:
                 check_same(f"--{name.replace('_', '-')}", value, world_group())
-        _check_same_content("MODEL", options.pretrains, job)
+        check_same_content("MODEL", options.pretrains, job)
         revision = None if options.pretrains else pin_revision(options.model, None, world_group())
     with exit_on_error(job):
         config = read_config(options.model, is_file=options.pretrains, revision=revision)
@@ -79,86 +63,11 @@ def read_inputs(options: Options, job: Job) -> Inputs:
         with failing_as(f"cannot read the DeepSpeed config '{options.deepspeed_config}'"):
             deepspeed = dict(json.loads(options.deepspeed_config.read_bytes())) if options.deepspeed_config else {}
     with exit_on_error(job):
-        _check_same_content("the config of MODEL", config.to_diff_dict(), job)
-        _check_same_content("the tokenizer", tokenizer_digest(tokenizer), job)
-        _check_same_content("--deepspeed-config", deepspeed, job)
-        for name, paths in (("DATA", options.data), ("--eval-data", options.eval_data or [])):
-            _check_same_content(name, file_digests(paths, world_group()), job)
+        check_same_content("the config of MODEL", config.to_diff_dict(), job)
+        check_same_content("the tokenizer", tokenizer_digest(tokenizer), job)
+        check_same_content("--deepspeed-config", deepspeed, job)
     dtype = options.dtype.value if options.dtype else "bfloat16" if job.device.type == "cuda" else "float32"
     return Inputs(revision, config, model, tokenizer, dtype, deepspeed)
-
-
-def read_data(options: Options, inputs: Inputs, started: datetime, stack: ExitStack) -> Data:
-    """Tokenize and pack the data. The tokens stay in the output folder until `stack` closes."""
-    encoder, vocab_size = Encoder(inputs.tokenizer, started), inputs.config.get_text_config().vocab_size
-
-    def read(paths: list[Path], name: str) -> Corpus:
-        scratch = options.output / name
-        return stack.enter_context(open_corpus(paths, encoder, options.seq_len, vocab_size, scratch, world_group()))
-
-    corpus = eval_corpus = read(options.data, TOKENS)
-    kept, held = hold_out(len(corpus.chunks), 0 if options.eval_data else options.eval_fraction, options.seed)
-    digest = digest_of([corpus.digest, len(held)])
-    if options.eval_data:
-        eval_corpus = read(options.eval_data, EVAL_TOKENS)
-        held = np.arange(len(eval_corpus.chunks))
-    packing = (options.seq_len, options.seed)
-    return Data(corpus, Sequences(corpus, kept, *packing), Sequences(eval_corpus, held, *packing), digest)
-
-
-def resolve_run(
-    options: Options, inputs: Inputs, data: Data, stored: Run | None, started: datetime, job: Job
-) -> tuple[Run, Hyperparameters]:
-    """Fill in the unset options, and check that a `stored` run agrees. The weights are hashed last, as that is slow."""
-    text_config, identity = inputs.config.get_text_config(), {"data": data.digest}
-    if stored is None:
-        # transformers' balancing loss is top_k where ours is 1, so the config's weight is top_k times as strong.
-        weight = getattr(text_config, "router_aux_loss_coef", None)
-        aux_loss = 0.01 if weight is None else weight * text_config.num_experts_per_tok
-        defaults = {"sequences": len(data.sequences), "aux_loss": aux_loss}
-    elif stored.defaults is None:
-        defaults, identity = _as_version_1(options, inputs, started)
-    else:
-        defaults = stored.defaults
-    hparams = _hyperparameters(options, inputs.skeleton, defaults)
-    settings = asdict(hparams) | {"dtype": inputs.dtype, "backend": options.backend}
-    if options.backend == BackendName.deepspeed:  # its checkpoints load only in the layout that saved them
-        settings |= {
-            "DeepSpeed ranks": job.world,
-            "DeepSpeed ep_size": options.ep_size or job.world,
-            "ZeRO stage": inputs.deepspeed_config.get("zero_optimization", {"stage": 2}).get("stage", 0),
-        }
-    if stored:
-        stored.check_unchanged(options.output, identity)
-        stored.check_unchanged(options.output, settings)
-    model = model_digest(options.model, inputs.revision, world_group())
-    _check_same_content("MODEL", model, job)
-    if stored and stored.defaults is not None:
-        stored.check_unchanged(options.output, {"model": model})
-    settings |= {"data": data.digest, "model": model}
-    return Run(started, settings, defaults, stored.exported if stored else None), hparams
-
-
-def _hyperparameters(options: Options, skeleton: Any, defaults: dict[str, Any]) -> Hyperparameters:
-    """`defaults` has the number of sequences and the family's balancing weight. LoRA does no balancing by default."""
-    lora, has_biases = options.lora_rank is not None, bool(selection_biases(skeleton))
-    unset: Any = {
-        "steps": math.ceil(options.epochs * defaults["sequences"] / options.batch_size),
-        "lr": 3e-4 if lora or options.pretrains else 2e-5,
-        "aux_loss": 0.0 if lora or has_biases else defaults["aux_loss"],
-        "bias_rate": 1e-3 if has_biases and not lora else 0.0,
-    }
-    given = {field.name: getattr(options, field.name) for field in fields(Hyperparameters)}
-    return Hyperparameters(**{name: unset.get(name) if value is None else value for name, value in given.items()})
-
-
-def _as_version_1(options: Options, inputs: Inputs, started: datetime) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The defaults that a run file of version 1 was made with, and how it identifies the data and the model."""
-    fraction = 0 if options.eval_data else options.eval_fraction
-    checksum, sequences = checksum_v1(options.data, inputs.tokenizer, started, options.seq_len, fraction, options.seed)
-    weight = getattr(inputs.config.get_text_config(), "router_aux_loss_coef", 0.01)
-    name = str(Path(options.model).resolve()) if Path(options.model).exists() else options.model
-    return {"sequences": sequences, "aux_loss": weight}, {"data_checksum": checksum, "model": name}
 
 
 def _check_options(options: Options, skeleton: Any, job: Job) -> None:
@@ -173,16 +82,19 @@ def _check_options(options: Options, skeleton: Any, job: Job) -> None:
             f"--seq-len is {options.seq_len}, past the {limit} positions that the model's max_position_embeddings "
             "and RoPE scaling give"
         )
-    if Path(options.model).resolve() == (options.output / MODEL).resolve():
+    if options.output and Path(options.model).resolve() == (options.output / MODEL).resolve():
         raise ValueError("the export would overwrite MODEL: choose another --output")
-    check_ep_size(options.ep_size or job.world, job.world)
+    if not (options.dry_run and job.world == 1):  # one process may try the data of a larger job
+        check_ep_size(options.ep_size or job.world, job.world)
     for experts in find_experts(ep_moe.track_routing(skeleton)).values():
         check_even(len(experts.down_proj), options.ep_size or job.world)
+    if options.wandb_project is not None and job.rank == 0 and not find_spec("wandb"):
+        raise ValueError("--wandb-project needs wandb: install ep-moe with its `wandb` extra")
     if options.bias_rate and not selection_biases(skeleton):
         raise ValueError(f"--bias-rate needs routers with a selection bias, which {skeleton.config.model_type} lacks")
 
 
-def _check_same_content(name: str, content: object, job: Job) -> None:
+def check_same_content(name: str, content: object, job: Job) -> None:
     """Unlike `check_same`, it does not print the values, which are digests or whole configs."""
     first, *others = job.gather(content)
     for rank, other in enumerate(others, start=1):

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from ep_moe.cli.options import DEFAULT_TIMEOUT, DeviceOption, TimeoutOption, finite
+from ep_moe.cli.train.config_file import use_config_file
 
 
 class Decay(StrEnum):
@@ -35,11 +36,26 @@ class Options:
     model: Annotated[
         str, typer.Argument(metavar="MODEL", help="A Hub name or folder to fine-tune, or a config file to pre-train.")
     ]
-    data: Annotated[list[Path], typer.Argument(metavar="DATA...", help="Plain text, or JSONL with text or messages.")]
-    output: Annotated[Path, typer.Option(help="The run's folder. A run that it holds is resumed.")]
+    data: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="DATA...",
+            help="Files, folders or Hub names. Settings follow commas: NAME,split=train,text=COLUMN,weight=2.",
+        ),
+    ]
+    output: Annotated[
+        Path | None, typer.Option(help="The run's folder. A run that it holds is resumed, or extended by more steps.")
+    ] = None
+    config: Annotated[
+        Path | None,
+        typer.Option(help="A YAML file of options. The command line wins.", is_eager=True, callback=use_config_file),
+    ] = None
+    dry_run: Annotated[bool, typer.Option(help="Show samples with their targets, and the counts. Train nothing.")] = (
+        False
+    )
 
     tokenizer: Annotated[str | None, _option("Data", "A Hub name or folder. Default: the model's.")] = None
-    eval_data: Annotated[list[Path] | None, _option("Data", "A file to evaluate on. May be repeated.")] = None
+    eval_data: Annotated[list[str] | None, _option("Data", "A source to evaluate on. May be repeated.")] = None
     eval_fraction: Annotated[float, _option("Data", "Without --eval-data, the fraction held out.", min=0, max=0.5)] = (
         0.02
     )
@@ -84,7 +100,15 @@ class Options:
     device: DeviceOption = None
     timeout: TimeoutOption = DEFAULT_TIMEOUT
     save_every: Annotated[int, _option("Machine", "Steps between checkpoints.", min=1)] = 200
+    keep_checkpoints: Annotated[int, _option("Machine", "How many of the last checkpoints stay.", min=1)] = 1
     eval_every: Annotated[int, _option("Machine", "Steps between evaluations.", min=1)] = 200
+    wandb_project: Annotated[str | None, _option("Machine", "Also log to this project of Weights & Biases.")] = None
+
+    @property
+    def folder(self) -> Path:
+        """`output`, which only a dry run may lack."""
+        assert self.output is not None
+        return self.output
 
     @property
     def pretrains(self) -> bool:

@@ -14,13 +14,20 @@ import ep_moe
 from ep_moe.cli.job import Job, start_job
 from ep_moe.cli.loading import load_whole_model
 from ep_moe.cli.terminal import deferred_signals, shown
-from ep_moe.cli.train.inputs import Data, Inputs, exit_on_error, read_data, read_inputs, resolve_run
+from ep_moe.cli.train.data import Data, find_sources, read_data
+from ep_moe.cli.train.dry_run import dry_run
+from ep_moe.cli.train.inputs import Inputs, exit_on_error, read_inputs
 from ep_moe.cli.train.options import BackendName, Options
+from ep_moe.cli.train.settings import resolve_run
 from ep_moe.hf.compat import enable_activation_checkpointing, model_from_config
+from ep_moe.parallel.collectives import world_group
 from ep_moe.trainer import folder
 from ep_moe.trainer.backends import DeepSpeed, Fsdp
+from ep_moe.trainer.data.cache import TokenCache
+from ep_moe.trainer.kept import keep_checkpoint
 from ep_moe.trainer.loop import Backend, Hyperparameters, NotFiniteError, Trainer
 from ep_moe.trainer.metrics import MetricsLogger
+from ep_moe.trainer.wandb_run import wandb_run
 
 
 def run(options: Options) -> None:
@@ -34,55 +41,82 @@ def run(options: Options) -> None:
 
 def _run(options: Options, job: Job, stack: ExitStack) -> int:
     """Return the signal that stopped the run, or 0."""
-    inputs = read_inputs(options, job)
+    inputs, sources = read_inputs(options, job), find_sources(options, job)
+    if options.dry_run:
+        _say(job, dry_run(options, inputs, sources, job))
+        return 0
     with exit_on_error(job):
-        stored = stack.enter_context(folder.claim(options.output)) if job.rank == 0 else None
+        stored = stack.enter_context(folder.claim(options.folder)) if job.rank == 0 else None
     stored, started = job.gather((stored, stored.started if stored else datetime.now()))[0]
-    with exit_on_error(job):
-        data = read_data(options, inputs, started, stack)
-    with exit_on_error(job):
-        run, hparams = resolve_run(options, inputs, data, stored, started, job)
-    with exit_on_error(job):
-        finished = job.rank == 0 and folder.has_complete_export(options.output, run)
+    cache = TokenCache(options.folder / folder.TOKEN_CACHE, world_group())
+    with cache.replacing(undo_on_error=stored is not None):  # a refused command leaves a stored run as it was
+        with exit_on_error(job):
+            data = read_data(options, inputs, sources, started, cache)
+        with exit_on_error(job):
+            run, hparams = resolve_run(options, inputs, data, stored, started, job)
+        with exit_on_error(job):
+            finished = job.rank == 0 and folder.has_complete_export(options.folder, run)
+            if job.rank == 0 and options.keep_checkpoints > 1 and not finished:
+                folder.check_no_foreign_checkpoints(options.folder, run)
     if job.gather(finished)[0]:
-        _say(job, f"this run has finished: the model is in {options.output / folder.MODEL}")
+        _say(job, f"this run has finished: the model is in {options.folder / folder.MODEL}")
         return 0
 
+    run = replace(run, keeps_checkpoints=run.keeps_checkpoints or options.keep_checkpoints > 1)
     with exit_on_error(job):
         if stored is None and job.rank == 0:
-            run.write(options.output)
-    backend = _build_backend(options, inputs, hparams, job)
+            run.write(options.folder)
+        project = options.wandb_project if job.rank == 0 else None
+        wandb = stack.enter_context(wandb_run(project, options.folder, run)) if project is not None else None
+    backend = _build_backend(options, inputs, run, hparams, job)
     with exit_on_error(job):
-        done = backend.load(options.output / folder.CHECKPOINT) if stored else 0
-    if stored and stored.defaults is None:  # upgrade a run file of version 1, which does not record the export
-        run = replace(run, exported={} if done == hparams.steps else None)
-        with exit_on_error(job):
-            if job.rank == 0:
-                folder.check_no_foreign_export(options.output, run)
-                run.write(options.output)
-        if "model" not in stored.settings:
-            _say(job, "this run did not record its model: the weights come from its checkpoint, whatever MODEL holds")
+        done = backend.load(options.folder / folder.CHECKPOINT) if stored else 0
+    if stored:
+        run = _resume(options, stored, run, done, job)
 
     resumed = f", resuming after step {done}" if done else ""
     _say(job, f"{hparams.steps} steps on {len(data.sequences)} sequences, with {len(data.held_out)} held out{resumed}")
-    corpus = data.corpus
-    if corpus.cut or corpus.skipped:
-        _say(job, f"chats past --seq-len: {corpus.cut} cut at the end, {corpus.skipped} skipped for no target")
-    for what, count in corpus.left_out.items():
-        _say(job, f"the chat template leaves out {what} in {count} chats")
+    if data.corpus.was_cached:
+        _say(job, f"the tokens come from {cache.folder}")
+    for note in (*data.notes(), *data.passes(hparams.steps * hparams.batch_size)):
+        _say(job, note)
     if parts := ep_moe.fused_parts(backend.model):
         _say(job, f"fused: {', '.join(f'{part} ({count})' for part, count in parts.items())}")
     trainer = Trainer(backend, hparams, options.micro_batch_size, job.device, inputs.dtype == "bfloat16")
-    done, signal = _train(trainer, options, data, done, job)
+    done, signal = _train(trainer, options, data, done, wandb, job)
     if signal:
         _say(job, f"stopped after step {done}, and nothing is lost: repeat the command to go on")
     else:
         _export(options, inputs, data, backend, run, job)
-        _say(job, f"the model is in {options.output / folder.MODEL}")
+        _say(job, f"the model is in {options.folder / folder.MODEL}")
     return signal
 
 
-def _build_backend(options: Options, inputs: Inputs, hparams: Hyperparameters, job: Job) -> Backend:
+def _resume(options: Options, stored: folder.Run, run: folder.Run, done: int, job: Job) -> folder.Run:
+    """Bring the run's folder up to date, now that its checkpoint has loaded."""
+    if stored.defaults is None and done == run.settings["steps"]:  # a run file of version 1 does not record the export
+        run = replace(run, exported={}, exported_step=done)
+    with exit_on_error(job):
+        if job.rank == 0 and run != stored:
+            folder.check_no_foreign_export(options.folder, run)
+            run.write(options.folder)
+    _keep_checkpoint(options, done, job)  # a kill may have come between the save and this
+    if "model" not in stored.settings:
+        _say(job, "this run did not record its model: the weights come from its checkpoint, whatever MODEL holds")
+    if run.exported is not None and not run.has_taken_all_steps:
+        _say(job, f"extending the run past step {run.exported_step}: its export is replaced at the end")
+    return run
+
+
+def _keep_checkpoint(options: Options, step: int, job: Job) -> None:
+    if options.keep_checkpoints > 1:
+        with exit_on_error(job):
+            if job.rank == 0:
+                latest, kept = options.folder / folder.CHECKPOINT, options.folder / folder.KEPT
+                keep_checkpoint(latest, kept, step, options.keep_checkpoints)
+
+
+def _build_backend(options: Options, inputs: Inputs, run: folder.Run, hparams: Hyperparameters, job: Job) -> Backend:
     dtype, ep_size = getattr(torch, inputs.dtype), options.ep_size or job.world
     torch.manual_seed(options.seed)
     with exit_on_error(job):
@@ -97,7 +131,11 @@ def _build_backend(options: Options, inputs: Inputs, hparams: Hyperparameters, j
         elif options.pretrains:
             model = model_from_config(type(inputs.skeleton), inputs.config, dtype=dtype)
         else:
-            model = load_whole_model(options.model, inputs.config, inputs.dtype, job, inputs.revision).train()
+            # With the Hub's kernels on, each switch to evaluation would take our fused forwards off the layers.
+            model = load_whole_model(
+                options.model, inputs.config, inputs.dtype, job, inputs.revision, use_kernels=False
+            )
+            model.train()
     with exit_on_error(job):
         if hparams.lora_rank:
             ep_moe.add_lora(model, hparams.lora_rank, alpha=hparams.lora_alpha)
@@ -109,16 +147,17 @@ def _build_backend(options: Options, inputs: Inputs, hparams: Hyperparameters, j
         if options.backend == BackendName.fsdp:
             return Fsdp(model, hparams)
         bf16 = dtype == torch.bfloat16
-        return DeepSpeed(model, hparams, inputs.deepspeed_config, ep_size, options.micro_batch_size, bf16)
+        spares = bool(run.defaults and run.defaults.get("spares_towers"))  # older checkpoints have other groups
+        return DeepSpeed(model, hparams, inputs.deepspeed_config, ep_size, options.micro_batch_size, bf16, spares)
 
 
-def _train(trainer: Trainer, options: Options, data: Data, done: int, job: Job) -> tuple[int, int]:
+def _train(trainer: Trainer, options: Options, data: Data, done: int, wandb: Any, job: Job) -> tuple[int, int]:
     """The training loop. Return the step that the checkpoint has reached, and the signal that stopped it, or 0."""
     steps, loads, signal, logger = trainer.hparams.steps, [], 0, None
     with deferred_signals() as signals, ExitStack() as stack:
         with exit_on_error(job):
             if job.rank == 0:
-                logger = stack.enter_context(closing(MetricsLogger(options.output, done, steps)))
+                logger = stack.enter_context(closing(MetricsLogger(options.folder, done, steps, wandb)))
 
         def must_stop() -> bool:
             """True on all ranks once any has received a signal, or the first cannot write its logs."""
@@ -149,7 +188,8 @@ def _train(trainer: Trainer, options: Options, data: Data, done: int, job: Job) 
             stops = must_stop()
             if stops or step % options.save_every == 0 or step == steps:
                 with exit_on_error(job):
-                    trainer.backend.save(options.output / folder.CHECKPOINT, step)
+                    trainer.backend.save(options.folder / folder.CHECKPOINT, step)
+                _keep_checkpoint(options, step, job)
                 if logger:
                     logger.plot_load(range(step + 1 - len(loads), step + 1), torch.stack(loads).sum(0))
                 loads.clear()
@@ -162,22 +202,24 @@ def _train(trainer: Trainer, options: Options, data: Data, done: int, job: Job) 
 
 
 def _export(options: Options, inputs: Inputs, data: Data, backend: Backend, run: folder.Run, job: Job) -> None:
+    run = replace(run, exported_step=run.settings["steps"])
     with exit_on_error(job):
         if job.rank == 0:
-            folder.check_no_foreign_export(options.output, run)
-            replace(run, exported={}).write(options.output)
+            folder.check_no_foreign_export(options.folder, run)
+            folder.has_complete_export(options.folder, run)  # raises if an earlier export was edited meanwhile
+            replace(run, exported={}).write(options.folder)
     with exit_on_error(job):
         if options.lora_rank:
-            ep_moe.save_adapters(options.output / folder.ADAPTERS, backend.model)
+            ep_moe.save_adapters(options.folder / folder.ADAPTERS, backend.model)
         ep_moe.export_pretrained(
             backend.model,
-            options.output / folder.MODEL,
+            options.folder / folder.MODEL,
             dtype=getattr(torch, inputs.dtype),
             tokenizer=inputs.tokenizer,
             stop_token_ids=data.corpus.stop_token_ids,
         )
         if job.rank == 0:
-            replace(run, exported=folder.export_digests(options.output)).write(options.output)
+            replace(run, exported=folder.export_digests(options.folder)).write(options.folder)
 
 
 def _say(job: Job, text: str) -> None:

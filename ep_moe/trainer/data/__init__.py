@@ -1,1 +1,1 @@
-"""From the user's files to batches: documents, then encoding, corpus and packing."""
+"""From the user's sources to batches: sources, then documents, records, encoding, corpus, packing and mixing."""

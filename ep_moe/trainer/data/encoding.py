@@ -3,9 +3,9 @@
 import re
 from bisect import bisect_right
 from datetime import datetime
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from ep_moe.hf.chat.template import REASONING, TOOLS, ChatEncoder, Part, dropped
 from ep_moe.hf.chat.tokenizing import MAX_UNSPLIT, any_of
 from ep_moe.hf.chat.tracing import Trace
 from ep_moe.hf.chat.turns import Span, TurnFinder
-from ep_moe.trainer.data.documents import Completion, read_record
+from ep_moe.hf.integrity import tokenizer_digest
+from ep_moe.trainer.data.records import Completion, read_record
 
 
 class Example(NamedTuple):
@@ -22,6 +23,7 @@ class Example(NamedTuple):
     has_prompt: bool = False  # if so, it is truncated and not split, since a later chunk would lack the prompt
     stop_token_ids: frozenset[int] = frozenset()
     left_out: frozenset[str] = frozenset()  # what the template does not write, by design
+    form: str = ""  # of its record
 
 
 class _Insert(NamedTuple):
@@ -33,21 +35,47 @@ class _Insert(NamedTuple):
     from_user: bool = False
 
 
+class _Clock:
+    """Stands in for a datetime, and notes what a template asks of it."""
+
+    def __init__(self, now: datetime) -> None:
+        self.now = now
+        self.asked: dict[str, str] = {}
+
+    def strftime(self, pattern: str) -> str:
+        return self.asked.setdefault(pattern, self.now.strftime(pattern))
+
+
 class Encoder:
     def __init__(self, tokenizer: Any, started: datetime) -> None:
         """Some templates hold the date, which must not change when a run resumes on another day than `started`."""
-        self._tokenizer, self._chats = tokenizer, ChatEncoder(tokenizer, started)
+        self.clock = _Clock(started)
+        self._tokenizer, self._chats = tokenizer, ChatEncoder(tokenizer, cast(datetime, self.clock))
         self._offsets = self._chats.offset_tokenizer
         # A template may also use tags that its tokenizer spells out, as when it comes from another model.
         marker = re.compile(any_of(name for name in self._offsets.added if name.strip()) + r"|<[^<>\s]{1,40}>")
         self._turns = lru_cache(maxsize=64)(lambda template: TurnFinder(template, marker, tokenizer.eos_token))
 
+    @cached_property
+    def identity(self) -> list[Any]:
+        """All of the tokenizer that decides the tokens."""
+        tokenizer = self._tokenizer
+        special = [sorted(tokenizer.all_special_tokens), tokenizer.eos_token_id, self._offsets.around]
+        return [type(tokenizer).__name__, tokenizer_digest(tokenizer), *special]
+
     def encode(self, record: Any) -> Example:
         """Raises ValueError, to which the caller adds the record's location."""
-        content = read_record(record)
+        form, content = read_record(record)
         if isinstance(content, Chat):
-            return self._chat(content)
-        return self._completion(content) if isinstance(content, Completion) else self._text(content)
+            if form != "messages" and not self._tokenizer.chat_template:
+                raise ValueError(f"the tokenizer has no chat template, which {form} records need: give --tokenizer one")
+            example = self._chat(content)
+        elif isinstance(content, np.ndarray):
+            is_target = content[1:] >= 0
+            example = Example(content, has_prompt=not is_target.any() or bool((is_target[1:] > is_target[:-1]).any()))
+        else:
+            example = self._completion(content) if isinstance(content, Completion) else self._text(content)
+        return example._replace(form=form)
 
     def _text(self, text: str) -> Example:
         if len(text) <= MAX_UNSPLIT:

@@ -3,6 +3,7 @@
 A save writes a new state folder and then replaces the JSON file, so that file always names a complete state.
 """
 
+import os
 import re
 import shutil
 import uuid
@@ -78,6 +79,19 @@ def current_state(path: Path) -> Path:
                 f"'{folder / name}' is truncated or damaged: it has {found} bytes, {_MANIFEST} says {size}"
             )
     return folder
+
+
+def link_checkpoint(path: Path, target: Path) -> None:
+    """Make the new folder `target` the same checkpoint. Where there are hard links, that takes no room."""
+    state = current_state(path)
+    (target / state.name).mkdir(parents=True)
+    for file in (*state.iterdir(), path / _MANIFEST):
+        try:
+            os.link(file, copy := target / file.relative_to(path))
+        except OSError:
+            flush(shutil.copyfile(file, copy))
+    flush(target / state.name)
+    flush(target)
 
 
 def write_checksums(folder: Path, written: Iterable[Path], group: Group) -> None:

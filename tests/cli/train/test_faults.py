@@ -14,6 +14,7 @@ import torch
 import transformers
 
 import ep_moe
+from ep_moe.training.checkpoint.folder import check_checksums, current_state
 from tests.cli.commands import ep_moe_call
 from tests.cli.train.test_command import SMALL, stock, write_sentences
 from tests.faults import contents, count_operations, fill_disk_at, flip, kill_at, signal_in_step
@@ -24,7 +25,7 @@ from tests.training.models import FIXTURES
 BASE = FIXTURES / "runs-v1/base"
 KINDS = {  # ranks, options
     "full": (1, []),
-    "lora": (1, ["--lora-rank", 2]),
+    "lora": (1, ["--lora-rank", 2, "--keep-checkpoints", 2]),
     "ranks": (2, []),
     "deepspeed": (1, ["--backend", "deepspeed"]),
 }
@@ -117,6 +118,9 @@ def test_a_run_ends_with_the_right_model(runs_of, tmp_path, seed):
     assert "has finished" in result.stdout or (int(resumed[1]) if resumed else 0) >= reached
     assert same(weights_in(run / "model"), runs.right)
     assert len([*run.glob("checkpoint/state-*")]) == 1
+    if kind == "lora" and fault != "flip":
+        assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["step-2", "step-3"]
+        assert all(check_checksums(current_state(path), None) for path in (run / "checkpoints").iterdir())
 
 
 def _export(folder, seed, fault=None):

@@ -119,7 +119,9 @@ def test_a_signal_loses_no_step_and_no_evaluation(train, model, data, run, tmp_p
     assert len(json_lines((run / "metrics.jsonl").read_text())) == 6
 
 
-@pytest.mark.parametrize("stored", ["runs-v1/fsdp", "runs-v1/deepspeed", "runs-v2/fsdp", "runs-v2/deepspeed"])
+@pytest.mark.parametrize(
+    "stored", ["runs-v1/fsdp", "runs-v1/deepspeed", "runs-v2/fsdp", "runs-v2/deepspeed", "runs-v3/fsdp"]
+)
 def test_stored_runs_resume(refused, data, run, tmp_path, stored):
     """They were stopped after step 2, and their later losses are those of their own release."""
     stored, base = FIXTURES / stored, FIXTURES / "runs-v1/base"

@@ -6,10 +6,10 @@ from itertools import groupby
 
 import pytest
 
-from ep_moe.trainer.data.corpus import open_corpus
 from ep_moe.trainer.data.encoding import Encoder
 from tests.hf.chat.oracle import tokenizer_for
 from tests.tiny_models import byte_tokenizer
+from tests.trainer.data.reading import corpus_of
 
 LOOP = "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>\n{% endfor %}"
 PROMPT = "{{ 'assistant: ' * add_generation_prompt }}"
@@ -38,15 +38,15 @@ class Reader:
         self.tokenizer = byte_tokenizer(template) if "{" in template else tokenizer_for(template)
         self._folder = folder
 
-    def open(self, *records, seq_len=10**6):
+    def corpus(self, *records, seq_len=10**6):
         path = self._folder / "a.jsonl"
         path.write_text("".join(json.dumps(record) + "\n" for record in records))
         encoder = Encoder(self.tokenizer, datetime(2020, 2, 3))
-        return open_corpus([path], encoder, seq_len, 1000, self._folder / "tokens", None)
+        return corpus_of([path], encoder, seq_len, 1000, self._folder / "tokens")
 
     def tokens(self, messages=None, **fields):
-        with self.open({"messages": messages} | fields) as corpus:
-            return corpus.tokens(0).tolist()
+        corpus = self.corpus({"messages": messages} | fields)
+        return corpus.tokens(0).tolist()
 
     def targets(self, messages=None, **fields):
         runs = groupby(self.tokens(messages, **fields), lambda token: token >= 0)

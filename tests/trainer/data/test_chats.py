@@ -13,15 +13,12 @@ from tests.tiny_models import END
 def test_a_long_chat_is_cut_at_the_end_or_skipped(under):
     reader = under(LOOP + PROMPT)
     chats = [[user(), answer("a" * 99)], [user("u" * 99), answer()], [user(), answer()], [user(), answer(weight=0)]]
-    with reader.open(*({"messages": chat} for chat in chats), {"text": "t" * 99}, seq_len=40) as corpus:
-        assert corpus.chunks[:, 2].tolist() == [40, 27, 40, 40, 19]
-        assert corpus.tokens(0).tolist()[-19:] == reader.tokenizer.encode("a" * 19)
-        assert (corpus.cut, corpus.skipped) == (1, 2)
-    with (
-        pytest.raises(ValueError, match="no chat has a target within"),
-        reader.open({"messages": chats[1]}, seq_len=40),
-    ):
-        pass
+    corpus = reader.corpus(*({"messages": chat} for chat in chats), {"text": "t" * 99}, seq_len=40)
+    assert corpus.chunks[:, 2].tolist() == [40, 27, 40, 40, 19]
+    assert corpus.tokens(0).tolist()[-19:] == reader.tokenizer.encode("a" * 19)
+    assert (corpus.cut, corpus.skipped) == (1, 2)
+    with pytest.raises(ValueError, match="no chat has a target within"):
+        reader.corpus({"messages": chats[1]}, seq_len=40)
 
 
 @pytest.mark.parametrize(
@@ -36,14 +33,14 @@ def test_a_long_chat_is_cut_at_the_end_or_skipped(under):
 )
 def test_the_corpus_knows_where_generation_must_stop(under, template, stops):
     reader = under(template)
-    with reader.open({"messages": [*with_call(), user(), answer()]}) as corpus:
-        assert sorted(reader.tokenizer.convert_ids_to_tokens(corpus.stop_token_ids)) == stops
+    corpus = reader.corpus({"messages": [*with_call(), user(), answer()]})
+    assert sorted(reader.tokenizer.convert_ids_to_tokens(corpus.stop_token_ids)) == stops
 
 
 def test_what_a_template_omits_by_design_is_counted(under):
     thoughtful = {"messages": [user(), answer(reasoning_content="Hm.")] * 2, "tools": [tool()]}
-    with under("deepseekv3").open(thoughtful, thoughtful, {"messages": [user(), answer()]}) as corpus:
-        assert corpus.left_out == {'"tools"': 2, "the reasoning of earlier turns": 2}
+    corpus = under("deepseekv3").corpus(thoughtful, thoughtful, {"messages": [user(), answer()]})
+    assert corpus.left_out == {'"tools"': 2, "the reasoning of earlier turns": 2}
 
 
 def test_only_the_completion_is_a_target(under):

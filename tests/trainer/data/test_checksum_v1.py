@@ -6,10 +6,10 @@ from datetime import datetime
 import pytest
 
 from ep_moe.trainer.data.checksum_v1 import checksum_v1
-from ep_moe.trainer.data.corpus import open_corpus
 from ep_moe.trainer.data.encoding import Encoder
 from ep_moe.trainer.data.packing import Sequences, hold_out
 from tests.tiny_models import VOCAB, byte_tokenizer
+from tests.trainer.data.reading import corpus_of
 
 STARTED = datetime(2020, 2, 3)
 TEMPLATE = (
@@ -38,10 +38,10 @@ def test_the_checksum_is_that_of_version_1(tmp_path, fraction, stored):
 
 def test_data_that_fits_is_packed_as_in_version_1(tmp_path):
     encode = Encoder(byte_tokenizer(TEMPLATE), STARTED)
-    with open_corpus(write_files(tmp_path, 40), encode, 160, VOCAB, tmp_path / "tokens", None) as corpus:
-        kept, held = hold_out(len(corpus.chunks), 0.1, 5)
-        data = Sequences(corpus, kept, 160, 5)
-        lengths = data.batch(map(data.shuffled, range(len(data)))).mask.sum(1).tolist()
+    corpus = corpus_of(write_files(tmp_path, 40), encode, 160, VOCAB, tmp_path / "tokens")
+    kept, held = hold_out(len(corpus.chunks), 0.1, 5)
+    data = Sequences(corpus, kept, 160, 5)
+    lengths = data.batch(map(data.shuffled, range(len(data)))).mask.sum(1).tolist()
     assert (held.tolist(), lengths) == (
         [20, 25, 23, 0],
         [160, 160, 158, 158, 160, 158, 160, 104, 160, 154, 160, 91, 160, 159, 160],

@@ -8,11 +8,11 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from ep_moe.trainer.data.corpus import open_corpus
 from ep_moe.trainer.data.encoding import Encoder
 from ep_moe.trainer.data.packing import IGNORE_INDEX, Sequences, hold_out
 from tests.hf.chat.chats import encode_with
 from tests.tiny_models import END, VOCAB, byte_tokenizer
+from tests.trainer.data.reading import corpus_of
 
 DATE = datetime(2020, 2, 3)
 TEMPLATE = (
@@ -34,10 +34,10 @@ def _decoded(tokens):
     return byte_tokenizer().decode(list(tokens))
 
 
-def _opened(tmp_path, name, content, seq_len=64, vocab_size=VOCAB):
+def _corpus(tmp_path, name, content, seq_len=64, vocab_size=VOCAB):
     (tmp_path / name).write_bytes(content)
     encoder = Encoder(byte_tokenizer(TEMPLATE), DATE)
-    return open_corpus([tmp_path / name], encoder, seq_len, vocab_size, tmp_path / "tokens", None)
+    return corpus_of([tmp_path / name], encoder, seq_len, vocab_size, tmp_path / "tokens")
 
 
 @pytest.mark.parametrize(
@@ -64,8 +64,8 @@ def test_a_template_sees_the_day_that_the_run_began():
 def test_files_as_users_save_them(tmp_path, name, clean):
     digests = set()
     for text in (clean, "\ufeff" + clean, clean.replace("\n", "\r\n"), clean.rstrip("\n"), clean + "\n \n"):
-        with _opened(tmp_path, name, text.encode()) as corpus:
-            digests.add(corpus.digest)
+        corpus = _corpus(tmp_path, name, text.encode())
+        digests.add(corpus.digest)
     assert len(digests) == 1
 
 
@@ -86,11 +86,8 @@ def test_files_as_users_save_them(tmp_path, name, clean):
     ],
 )
 def test_a_bad_line_is_named(tmp_path, line, message):
-    with (
-        pytest.raises(ValueError, match=f"a.jsonl, line 3: .*{message}"),
-        _opened(tmp_path, "a.jsonl", b'{"text": "a"}\n\n' + line),
-    ):
-        pass
+    with pytest.raises(ValueError, match=f"a.jsonl, line 3: .*{message}"):
+        _corpus(tmp_path, "a.jsonl", b'{"text": "a"}\n\n' + line)
 
 
 @pytest.mark.parametrize(
@@ -102,8 +99,8 @@ def test_a_bad_line_is_named(tmp_path, line, message):
     ],
 )
 def test_unusable_data_is_named(tmp_path, content, vocab_size, message):
-    with pytest.raises(ValueError, match=message), _opened(tmp_path, "a.jsonl", content, vocab_size=vocab_size):
-        pass
+    with pytest.raises(ValueError, match=message):
+        _corpus(tmp_path, "a.jsonl", content, vocab_size=vocab_size)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -111,10 +108,10 @@ def test_an_epoch_predicts_every_token_once_with_little_padding(tmp_path, seed):
     random = np.random.default_rng(seed)
     texts = ["".join(random.choice(list("abcdef"), length)) for length in random.integers(1, 50, 200)]
     content = "\n".join(json.dumps({"text": text}) for text in texts).encode()
-    with _opened(tmp_path, "a.jsonl", content, seq_len=32) as corpus:
-        parts = [Sequences(corpus, chunks, 32, seed) for chunks in hold_out(len(corpus.chunks), 0.1, seed)]
-        epochs = [[parts[0].shuffled(at + epoch * len(parts[0])) for at in range(len(parts[0]))] for epoch in (0, 1)]
-        batches = [parts[0].batch(epochs[1]), parts[1].batch(range(len(parts[1]) + 1))]
+    corpus = _corpus(tmp_path, "a.jsonl", content, seq_len=32)
+    parts = [Sequences(corpus, chunks, 32, seed) for chunks in hold_out(len(corpus.chunks), 0.1, seed)]
+    epochs = [[parts[0].shuffled(at + epoch * len(parts[0])) for at in range(len(parts[0]))] for epoch in (0, 1)]
+    batches = [parts[0].batch(epochs[1]), parts[1].batch(range(len(parts[1]) + 1))]
     assert epochs[0] != epochs[1]
     assert batches[0].mask.float().mean() > 0.95
     pairs = [
@@ -127,8 +124,8 @@ def test_an_epoch_predicts_every_token_once_with_little_padding(tmp_path, seed):
 
 
 def _chunks(tmp_path, name, content):
-    with _opened(tmp_path, name, content) as corpus:
-        return [corpus.tokens(chunk).tolist() for chunk in range(len(corpus.chunks))]
+    corpus = _corpus(tmp_path, name, content)
+    return [corpus.tokens(chunk).tolist() for chunk in range(len(corpus.chunks))]
 
 
 @pytest.mark.parametrize("name", ["train-00001", "chat.txt", "chat.csv"])
@@ -141,16 +138,13 @@ def test_jsonl_is_known_by_its_content(tmp_path, name):
     ("name", "content", "message"),
     [
         ("a.csv", b"a b,c d\n", "is a CSV"),
-        ("a.txt", b'prompt,completion\n"Hi, you","Hello.\nAnd you?"\n', "is a CSV"),
         ("a", b"id;Question;final answer\n1;Why?;So.\n2;How?;Thus.\n", "is a CSV"),
         ("a", b"de\ten\nja\tyes\nnein\tno\n", "is a CSV"),
-        ("a", b"text\nOne.\nTwo.\n", "is a CSV"),
         ("a.txt", b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n", "is a Git LFS pointer"),
-        ("a.jsonl", b"PAR1\x15\x04\x15", "is a Parquet"),
-        ("a.jsonl", gzip.compress(b'{"text": "a"}', mtime=0), "is compressed with gzip"),
-        ("a.txt", json.dumps([{"text": "a"}], indent=2).encode(), "is a JSON array"),
-        ("a.json", json.dumps([{"text": "a"}]).encode(), "is a JSON array"),
-        ("a.txt", json.dumps({"data": [{"text": "a"}]}, indent=2).encode(), "is indented JSON"),
+        ("a.jsonl", b"PAR1\x15\x04\x15", "is truncated or damaged"),
+        ("a.jsonl", gzip.compress(b'{"text": "a"}', mtime=0)[:-9], "is truncated or damaged"),
+        ("a.zip", b"PK\x03\x04", "is a zip archive"),
+        ("a.txt", json.dumps({"data": [{"text": "a"}]}, indent=2).encode(), "record 1 on line 1: .* it has .'data'"),
         ("a.txt", b'My chats\n{"text": "a"}\n{"text": "b"}\n', "line 1: not JSON"),
         ("a.txt", b"{'text': 'a'}\n", "line 1: not JSON"),
     ],
@@ -176,8 +170,8 @@ def test_a_long_line_is_tokenized_in_parts(tmp_path, monkeypatch):
     sizes, words, original = [], 260_000, type(byte_tokenizer()).__call__
     word = byte_tokenizer().encode("word ")
     monkeypatch.setattr(type(byte_tokenizer()), "__call__", measured)
-    with _opened(tmp_path, "a.txt", b"word " * words, seq_len=5 * words) as corpus:
-        assert corpus.tokens(0).tolist() == [*word * words, END]
+    corpus = _corpus(tmp_path, "a.txt", b"word " * words, seq_len=5 * words)
+    assert corpus.tokens(0).tolist() == [*word * words, END]
     assert max(sizes) < 300_000
     assert sum(sizes) < 1.1 * 5 * words
 
@@ -192,6 +186,6 @@ def test_the_digest_covers_tokens_targets_and_order(tmp_path):
     as_context = {"messages": [message | {"weight": 0} for message in first["messages"][:3]] + first["messages"][3:]}
     digests = set()
     for records in ([first, second], [second, first], [as_context, second], [first, _chat("a", "e")]):
-        with _opened(tmp_path, "a.jsonl", "\n".join(map(json.dumps, records)).encode()) as corpus:
-            digests.add(corpus.digest)
+        corpus = _corpus(tmp_path, "a.jsonl", "\n".join(map(json.dumps, records)).encode())
+        digests.add(corpus.digest)
     assert len(digests) == 4

@@ -17,6 +17,7 @@ from tests.cli.commands import ROOT, ep_moe_call, finish, on_ranks, start
 from tests.cli.train.test_command import SENTENCES, SMALL, save_family, series, stock, train, write_sentences  # noqa: F401 (a fixture)
 from tests.faults import signal_in_step
 from tests.processes import as_one, free_port, run_processes
+from tests.stand_in_hub import NAME, connect
 from tests.tiny_models import byte_tokenizer, randomize, save_tiny_checkpoint
 from tests.training.models import assert_match
 
@@ -108,6 +109,25 @@ def test_ranks_that_differ_are_refused(tmp_path, what):
     ranks = run_processes([ep_moe_call("train", *command, "--output", tmp_path / "run") for command in commands])
     assert [rank.returncode for rank in ranks] == [1, 1]
     assert re.search(f"^error: {what} .* rank 1", ranks[0].stderr, re.MULTILINE), ranks[0].stderr
+
+
+@pytest.mark.slow
+def test_ranks_mix_a_data_set_from_one_commit_as_one_process_does(tmp_path, train, hub):  # noqa: F811
+    for name, sentences in (("first", SENTENCES[:20]), ("second", SENTENCES[:9])):
+        (tmp_path / name).mkdir()
+        write_sentences(tmp_path / name / "train.jsonl", sentences)
+    (tmp_path / "first/README.md").write_text("Sums.")
+    commit, local = hub.push(tmp_path / "first"), write_sentences(tmp_path / "data.jsonl", SENTENCES[20:])
+    hub.after_download = lambda filename: hub.push(tmp_path / "second")
+    model, rest = save_tiny_checkpoint(tmp_path / "model"), [f"{local},weight=1", *SMALL, "--steps", 3]
+    train(model, f"{tmp_path / 'first/train.jsonl'},weight=2", *rest)
+    command = ["train", model, f"{NAME},weight=2", *rest, "--output", tmp_path / "split"]
+    result = on_ranks(2, *command, prepare=functools.partial(connect, hub.url, hub.cache))
+    assert result.returncode == 0, result.stderr
+    assert {revision for revision, _ in hub.requests} == {commit} != {hub.head}
+    _assert_follows(tmp_path / "split", tmp_path / "run")
+    result = on_ranks(2, *command, "--dry-run", prepare=functools.partial(connect, hub.url, hub.cache))
+    assert result.stdout.count(f"from train.jsonl at commit {commit}") == 1, result.stderr
 
 
 @pytest.mark.slow

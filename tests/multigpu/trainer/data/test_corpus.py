@@ -4,24 +4,37 @@ import json
 from datetime import datetime
 
 from ep_moe.parallel.collectives import world_group
-from ep_moe.trainer.data.corpus import open_corpus
 from ep_moe.trainer.data.encoding import Encoder
 from tests.tiny_models import END, VOCAB, byte_tokenizer
+from tests.trainer.data.reading import corpus_of
 
 TEMPLATE = "{% for m in messages %}{{ m.content }}<end>{% endfor %}"
 
 
-def _read(device, path, shared):
+def _read(device, path, shared, cache):
     encode, group = Encoder(byte_tokenizer(TEMPLATE), datetime(2020, 2, 3)), world_group() if shared else None
-    with open_corpus([path], encode, 16, VOCAB, path.with_name("tokens"), group) as corpus:
-        tokens = [corpus.tokens(chunk).tolist() for chunk in range(len(corpus.chunks))]
-        return corpus.cut, corpus.skipped, corpus.stop_token_ids, corpus.digest, tokens
+    corpus = corpus_of([path], encode, 16, VOCAB, path.with_name(cache), group)
+    tokens = [corpus.tokens(chunk).tolist() for chunk in range(len(corpus.chunks))]
+    return (
+        corpus.cut,
+        corpus.skipped,
+        corpus.stop_token_ids,
+        corpus.digest,
+        corpus.counts,
+        tokens,
+        corpus.was_cached,
+    )
 
 
 def test_the_corpus_does_not_depend_on_the_number_of_ranks(run_ranks, tmp_path):
     sizes = [(1, 1), (30, 1), (1, 30), (2, 30), (3, 3)]
     chats = [[{"role": "user", "content": "u" * u}, {"role": "assistant", "content": "a" * a}] for u, a in sizes]
     (path := tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in chats))
-    alone = _read("cpu", path, False)
+    alone = _read("cpu", path, False, "of one")
     assert alone[:3] == (2, 1, [END])
-    assert list(run_ranks(2, _read, path, True)) == [alone, alone]
+    assert list(run_ranks(2, _read, path, True, "of two")) == [alone, alone]
+    cached = (*alone[:-1], True)
+    assert list(run_ranks(2, _read, path, True, "of one")) == [cached, cached]
+    assert _read("cpu", path, False, "of two") == cached
+    next(tmp_path.glob("of two/*.tokens-1")).write_bytes(b"")
+    assert list(run_ranks(2, _read, path, True, "of two")) == [alone, alone]
