@@ -25,6 +25,7 @@ from ep_moe.moe.lora import BaseLoRA, adapter_of
 from ep_moe.moe.module_state import split_state, training_group
 from ep_moe.parallel.collectives import all_gather_object, fail_together, is_first
 from ep_moe.parallel.dtensor import local_tensor
+from ep_moe.training.adapters import adapter_settings
 from ep_moe.training.checkpoint.save_load import load_checkpoint, save_checkpoint
 from ep_moe.training.clipping import clip_grad_norm_
 from ep_moe.training.export.pretrained import exported_model
@@ -87,7 +88,7 @@ class _ForSplitModel(Any if TYPE_CHECKING else object):  # type: ignore[misc]
             _check_arguments(self.args, self.model)
             _check_output(Path(self.args.output_dir), self.model)
             if any(base.__module__.startswith("trl.") for base in type(self).__mro__):
-                _check_head(inner.get_output_embeddings())
+                _check_for_trl(self.model, inner.get_output_embeddings())
         # FSDP2 has renamed the class, and label smoothing shifts the labels only for names that it knows.
         type(inner).__name__ = type(inner).__name__.removeprefix("FSDP")
         self.args._n_gpu = min(self.args.n_gpu, 1)  # or one process with several GPUs would use DataParallel
@@ -184,7 +185,9 @@ def _check_output(folder: Path, model: nn.Module) -> None:
             raise ValueError(f"'{path}' exists, and a model and adapters cannot share a folder: change output_dir")
 
 
-def _check_head(head: nn.Module) -> None:
+def _check_for_trl(model: nn.Module, head: nn.Module) -> None:
+    if hasattr(model, "peft_config") and adapter_settings(model) is not None:
+        raise ValueError("TRL turns PEFT's adapters off for a reference, but would leave ours on: use one kind")
     if isinstance(head, FSDPModule) or adapter_of(head) is not None:
         raise ValueError("TRL reads the weight of lm_head directly, so it can have no adapter or dtype of its own")
 

@@ -234,6 +234,8 @@ def _subclass_logits_and_refusals(device, base, output):
     torch.nn.init.ones_(adapted.model.layers[1].mlp.experts.lora.down_b)
     with pytest.raises(ValueError, match="ref_model"):
         _trainer("dpo", adapted, output / "new", 2)
+    with pytest.raises(ValueError, match="use one kind"):
+        _trainer("dpo", _with_peft(adapted), output / "new", 2)
     with pytest.raises(TypeError, match="no place in an export"):
         _trainer("plain", _Wrapper(model), output / "new", 2)
     with pytest.raises(RuntimeError, match="every rank must"):
