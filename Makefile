@@ -20,7 +20,7 @@ run: $(INSTALLED)
 		"Why is the sky blue? Answer in one sentence." \
 		"Translate 'good morning' into Spanish."
 
-# Teach the model to answer unit conversions in JSON, with LoRA on its experts.
+# Teach the model to answer unit conversions in JSON, with LoRA.
 finetune: $(INSTALLED)
 	PYTHON=$(BIN)/python launch/one_node.sh $(RANKS) train $(MODEL) examples/conversions.jsonl --output $(OUTPUT) \
 		--lora-rank 8 --lr 2e-3 --steps 12 --batch-size 4 --seq-len 128 --eval-fraction 0.15

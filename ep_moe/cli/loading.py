@@ -120,8 +120,8 @@ def load_model(name: str, config: Any, dtype: str, job: Job, revision: str | Non
     return model.to(job.device)
 
 
-def load_whole_model(name: str, config: Any, dtype: str, job: Job, revision: str | None = None, **options: Any) -> Any:
-    """On the host. `options` go to transformers."""
+def load_whole_model(name: str, config: Any, dtype: str, job: Job, revision: str | None = None) -> Any:
+    """On the host."""
     if job.rank > 0:
         transformers.logging.disable_progress_bar()
     with failing_as(f"cannot load the weights of '{name}'"):
@@ -135,7 +135,6 @@ def load_whole_model(name: str, config: Any, dtype: str, job: Job, revision: str
             trust_remote_code=False,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # refused below, by name
-            **options,
         )
     if mismatched := sorted(report["mismatched_keys"]):
         tensor, stored, expected = mismatched[0]

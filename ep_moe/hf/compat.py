@@ -29,6 +29,17 @@ def is_model(module: nn.Module) -> bool:
     return hasattr(type(module), "_from_config")
 
 
+def turn_hub_kernels_off(model: nn.Module) -> None:
+    """From 5.27 they are on by default, and each `train()` or `eval()` then replaces the forwards that we have set."""
+    for module in filter(is_model, model.modules()):
+        module.use_kernels = False  # type: ignore[assignment]
+
+
+def use_one_gpu(arguments: Any) -> None:
+    """A `Trainer` in one process that sees several GPUs would wrap its model in DataParallel."""
+    arguments._n_gpu = min(arguments.n_gpu, 1)
+
+
 def model_from_config(cls: Any, config: Any, **options: Any) -> Any:
     """The public `from_config` belongs to the Auto classes, which need not choose this class."""
     return cls._from_config(config, **options)

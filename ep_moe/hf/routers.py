@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from ep_moe._utils.checks import check_shape
 from ep_moe._utils.torch_compat import outside_selective_checkpoint
+from ep_moe.hf.compat import turn_hub_kernels_off
 from ep_moe.hf.experts import is_experts
 from ep_moe.hf.fusion.router import fused_routing
 from ep_moe.hf.scores import routing_of, scoring_of
@@ -29,6 +30,7 @@ _CHOICE_NAMES = ("n_routed_experts", "num_router_classes")  # LongCat's and Zaya
 
 def watch_routers(model: nn.Module) -> list[Tracker]:
     """The trackers of all routers in `model`, in order. transformers' routers get one if they have none."""
+    turn_hub_kernels_off(model)
     batch = _BatchLayout()
     unwatched = [(router, experts) for _, router, experts in _blocks(model) if state_of(router).tracker is None]
     for router, experts in unwatched:

@@ -12,7 +12,7 @@ from ep_moe.integrations.deepspeed.checkpoints import latest_tag
 from ep_moe.parallel.digests import digest_of, file_digests
 from ep_moe.training.checkpoint.folder import has_checkpoint, remove_orphans
 
-CHECKPOINT, MODEL, ADAPTERS = "checkpoint", "model", "adapters.safetensors"
+CHECKPOINT, MODEL, ADAPTERS, PEFT = "checkpoint", "model", "adapters.safetensors", "peft"
 METRICS, TENSORBOARD, LOAD_PLOT = "metrics.jsonl", "tensorboard", "expert_load.png"
 TOKEN_CACHE, KEPT = "token-cache", "checkpoints"
 _SCRATCH = (".tokens", ".eval-tokens")  # followed by a dash and the rank, from before there was a token cache
@@ -56,7 +56,7 @@ def claim(folder: Path) -> Iterator[Run | None]:
     with locked_folder(folder):
         run = _read(folder / _RUN_FILE) if (folder / _RUN_FILE).exists() else None
         if run is None:
-            _refuse_any(folder, MODEL, ADAPTERS, CHECKPOINT, METRICS, TENSORBOARD, LOAD_PLOT)
+            _refuse_any(folder, MODEL, ADAPTERS, PEFT, CHECKPOINT, METRICS, TENSORBOARD, LOAD_PLOT)
         resumes = _has_checkpoint(folder)
         if run is not None and not resumes and (run.exported is not None or _present(folder, MODEL, ADAPTERS)):
             raise ValueError(f"'{folder}' holds a finished run without its checkpoint: choose another --output")
@@ -82,11 +82,12 @@ def check_no_foreign_checkpoints(folder: Path, run: Run) -> None:
 def check_no_foreign_export(folder: Path, run: Run) -> None:
     """Until a run has begun its export, a model in its folder is someone else's."""
     if run.exported is None:
-        _refuse_any(folder, MODEL, ADAPTERS)
+        _refuse_any(folder, MODEL, ADAPTERS, PEFT)
 
 
 def export_digests(folder: Path) -> dict[str, str]:
-    files = [path for path in (*sorted((folder / MODEL).glob("*")), folder / ADAPTERS) if path.is_file()]
+    paths = *sorted((folder / MODEL).glob("*")), *sorted((folder / PEFT).glob("*")), folder / ADAPTERS
+    files = [path for path in paths if path.is_file()]
     return dict(zip((str(path.relative_to(folder)) for path in files), file_digests(files, None), strict=True))
 
 

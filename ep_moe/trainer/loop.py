@@ -37,6 +37,7 @@ class Hyperparameters:
     capacity_factor: float | None
     lora_rank: int | None
     lora_alpha: float | None
+    lora_targets: str | None
     isolate_documents: bool
     seed: int
 

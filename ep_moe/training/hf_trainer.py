@@ -18,6 +18,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from ep_moe._utils.imports import when_imported
+from ep_moe.hf.compat import use_one_gpu
 from ep_moe.hf.hub import INDEX, SINGLE_FILE
 from ep_moe.hf.peft import family_names
 from ep_moe.hf.peft_format import CONFIG as ADAPTER_CONFIG
@@ -91,7 +92,7 @@ class _ForSplitModel(Any if TYPE_CHECKING else object):  # type: ignore[misc]
                 _check_for_trl(self.model, inner.get_output_embeddings())
         # FSDP2 has renamed the class, and label smoothing shifts the labels only for names that it knows.
         type(inner).__name__ = type(inner).__name__.removeprefix("FSDP")
-        self.args._n_gpu = min(self.args.n_gpu, 1)  # or one process with several GPUs would use DataParallel
+        use_one_gpu(self.args)
         super().create_accelerator_and_postprocess()
         if self.is_deepspeed_enabled or self.is_fsdp_enabled:
             raise ValueError("the model is already split: launch it without accelerate's FSDP or DeepSpeed")

@@ -119,3 +119,19 @@ def test_enable_activation_checkpointing():
     model.model.layers[0].input_layernorm.register_forward_hook(lambda *_: calls.append(1))
     model(torch.arange(4)[None], use_cache=False).logits.sum().backward()
     assert len(calls) == 2
+
+
+def test_use_one_gpu(tmp_path):
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True)
+    assert arguments.n_gpu == 0
+    arguments._n_gpu = 4
+    assert arguments.train_batch_size == 4 * arguments.per_device_train_batch_size
+    compat.use_one_gpu(arguments)
+    assert arguments.n_gpu == 1
+
+
+def test_turn_hub_kernels_off(tmp_path):
+    tiny_model("qwen3_moe").save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    compat.turn_hub_kernels_off(model)
+    assert not model.use_kernels

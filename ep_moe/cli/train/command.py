@@ -22,8 +22,9 @@ def train(context: typer.Context, **given: Any) -> None:
     options = Options(**given)
     if options.output is None and not options.dry_run:
         raise typer.BadParameter("a run needs a folder, unless it is a --dry-run", param_hint="--output")
-    if options.lora_alpha is not None and options.lora_rank is None:
-        raise typer.BadParameter("it needs --lora-rank", param_hint="--lora-alpha")
+    for name, value in (("--lora-alpha", options.lora_alpha), ("--lora-targets", options.lora_targets)):
+        if value is not None and options.lora_rank is None:
+            raise typer.BadParameter("it needs --lora-rank", param_hint=name)
     if options.lora_rank is not None and options.pretrains:
         raise typer.BadParameter("MODEL is a config, so there are no weights to adapt", param_hint="--lora-rank")
     if options.deepspeed_config is not None and options.backend != BackendName.deepspeed:

@@ -12,7 +12,7 @@ import ep_moe
 from ep_moe.cli.errors import CommandError, describe, failing_as
 from ep_moe.cli.job import Job
 from ep_moe.cli.loading import load_tokenizer, read_config
-from ep_moe.cli.train.options import Options
+from ep_moe.cli.train.options import Options, lora_targets
 from ep_moe.hf.hub import pin_revision
 from ep_moe.hf.integrity import tokenizer_digest
 from ep_moe.hf.routers import selection_biases
@@ -21,6 +21,7 @@ from ep_moe.parallel.collectives import check_same, world_group
 from ep_moe.parallel.meshes import check_ep_size
 from ep_moe.sharding.split import check_even, find_experts
 from ep_moe.trainer.folder import MODEL
+from ep_moe.training.adapters.targets import Modules
 from ep_moe.training.pretrained import skeleton
 
 # Hosts may differ in these paths.
@@ -88,6 +89,8 @@ def _check_options(options: Options, skeleton: Any, job: Job) -> None:
         check_ep_size(options.ep_size or job.world, job.world)
     for experts in find_experts(ep_moe.track_routing(skeleton)).values():
         check_even(len(experts.down_proj), options.ep_size or job.world)
+    if options.lora_targets is not None:
+        Modules(skeleton).select(lora_targets(options.lora_targets))
     if options.wandb_project is not None and job.rank == 0 and not find_spec("wandb"):
         raise ValueError("--wandb-project needs wandb: install ep-moe with its `wandb` extra")
     if options.bias_rate and not selection_biases(skeleton):

@@ -73,8 +73,11 @@ class Options:
     decay: Annotated[Decay, _option("Optimizer", "How the rate falls to a tenth.")] = Decay.cosine
     weight_decay: Annotated[float, _option("Optimizer", "AdamW's, on matrices.", min=0)] = 0.01
     max_grad_norm: Annotated[float, _option("Optimizer", "0 does not clip.", min=0)] = 1.0
-    lora_rank: Annotated[int | None, _option("Optimizer", "Train only adapters on the experts.", min=1)] = None
+    lora_rank: Annotated[int | None, _option("Optimizer", "Train only adapters, of this rank.", min=1)] = None
     lora_alpha: Annotated[float | None, _option("Optimizer", "Default: the rank.", min=1e-6)] = None
+    lora_targets: Annotated[
+        str | None, _option("Optimizer", "all, experts, or modules' names with commas. Default: all.")
+    ] = None
 
     aux_loss: Annotated[
         float | None,
@@ -113,3 +116,8 @@ class Options:
     @property
     def pretrains(self) -> bool:
         return self.model.endswith(".json") and not Path(self.model).is_dir()
+
+
+def lora_targets(text: str | None) -> Any:
+    """`--lora-targets` as `add_lora` takes it."""
+    return text if text in ("all", "experts") else [name.strip() for name in str(text).split(",")]

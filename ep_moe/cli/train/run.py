@@ -17,7 +17,7 @@ from ep_moe.cli.terminal import deferred_signals, shown
 from ep_moe.cli.train.data import Data, find_sources, read_data
 from ep_moe.cli.train.dry_run import dry_run
 from ep_moe.cli.train.inputs import Inputs, exit_on_error, read_inputs
-from ep_moe.cli.train.options import BackendName, Options
+from ep_moe.cli.train.options import BackendName, Options, lora_targets
 from ep_moe.cli.train.settings import resolve_run
 from ep_moe.hf.compat import enable_activation_checkpointing, model_from_config
 from ep_moe.parallel.collectives import world_group
@@ -131,14 +131,11 @@ def _build_backend(options: Options, inputs: Inputs, run: folder.Run, hparams: H
         elif options.pretrains:
             model = model_from_config(type(inputs.skeleton), inputs.config, dtype=dtype)
         else:
-            # With the Hub's kernels on, each switch to evaluation would take our fused forwards off the layers.
-            model = load_whole_model(
-                options.model, inputs.config, inputs.dtype, job, inputs.revision, use_kernels=False
-            )
-            model.train()
+            model = load_whole_model(options.model, inputs.config, inputs.dtype, job, inputs.revision).train()
     with exit_on_error(job):
         if hparams.lora_rank:
-            ep_moe.add_lora(model, hparams.lora_rank, alpha=hparams.lora_alpha)
+            targets = lora_targets(hparams.lora_targets)
+            ep_moe.add_lora(model, hparams.lora_rank, alpha=hparams.lora_alpha, targets=targets)
         ep_moe.set_capacity(model, hparams.capacity_factor)
         if options.selective_checkpointing:
             enable_activation_checkpointing(model, use_reentrant=False, context_fn=ep_moe.selective_checkpoint_contexts)
@@ -218,6 +215,8 @@ def _export(options: Options, inputs: Inputs, data: Data, backend: Backend, run:
             tokenizer=inputs.tokenizer,
             stop_token_ids=data.corpus.stop_token_ids,
         )
+        if options.lora_rank:
+            ep_moe.export_adapters(backend.model, options.folder / folder.PEFT)
         if job.rank == 0:
             replace(run, exported=folder.export_digests(options.folder)).write(options.folder)
 

@@ -31,7 +31,8 @@ def resolve_run(
         # transformers' balancing loss is top_k where ours is 1, so the config's weight is top_k times as strong.
         weight = getattr(text_config, "router_aux_loss_coef", None)
         aux_loss = 0.01 if weight is None else weight * text_config.num_experts_per_tok
-        defaults = {"sequences": len(data.sequences), "aux_loss": aux_loss, "spares_towers": True}
+        defaults = {"sequences": len(data.sequences), "aux_loss": aux_loss}
+        defaults |= {"spares_towers": True, "lora_targets": "all"}
     elif stored.defaults is None:
         defaults, identity = _as_version_1(options, inputs, data, started)
     else:
@@ -63,6 +64,7 @@ def _hyperparameters(options: Options, skeleton: Any, defaults: dict[str, Any]) 
     unset: Any = {
         "steps": steps_for(options, defaults["sequences"]),
         "lr": 3e-4 if lora or options.pretrains else 2e-5,
+        "lora_targets": defaults.get("lora_targets", "experts") if lora else None,  # 0.1.0 adapted nothing else
         "aux_loss": 0.0 if lora or has_biases else defaults["aux_loss"],
         "bias_rate": 1e-3 if has_biases and not lora else 0.0,
     }

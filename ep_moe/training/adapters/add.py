@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from ep_moe._utils.checks import check_range
+from ep_moe.hf.compat import turn_hub_kernels_off
 from ep_moe.hf.experts import matrix_layout, use_our_kernels
 from ep_moe.hf.origin import note_origin
 from ep_moe.hf.peft import has_peft, keep_adapters_training
@@ -61,6 +62,7 @@ def add_adapters(model: nn.Module, modules: Modules, ranks: Ranks, settings: LoR
     layout = zlib.crc32(repr((ranks, settings)).encode())
     check_same("the checksum of the adapters' targets, ranks and alpha", layout, training_group(model))
     note_origin(model)
+    turn_hub_kernels_off(model)
     if not has_peft(model):  # PEFT has frozen all but what it trains
         model.requires_grad_(False)
     watch_changes(model)

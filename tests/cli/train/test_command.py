@@ -2,6 +2,7 @@
 
 import json
 
+import peft
 import pytest
 import torch
 import transformers
@@ -160,14 +161,22 @@ def test_a_base_model_tuned_on_chats_stops_at_their_end_token(train, tmp_path):
     assert tokenizer.decode(answer) == "Ho<|im_end|>"
 
 
-def test_lora_changes_only_the_experts(train, model, data, tmp_path):
-    train(model, data, "--steps", 3, "--lora-rank", 2)
+@pytest.mark.parametrize(
+    ("option", "parts"),
+    [
+        ([], {"experts", "q_proj", "k_proj", "v_proj", "o_proj"}),
+        (["--lora-targets", "experts"], {"experts"}),
+        pytest.param(["--lora-targets", "experts, v_proj"], {"experts", "v_proj"}, marks=pytest.mark.slow),
+    ],
+)
+def test_lora_changes_only_its_targets(train, model, data, tmp_path, option, parts):
+    train(model, data, "--steps", 3, "--lora-rank", 2, *option)
     exported, ids = stock(tmp_path / "run/model"), torch.arange(20)[None]
     changed = [name for name, change in moved(weights_of(stock(model)), weights_of(exported)).items() if change.any()]
-    assert len(changed) == 4
-    assert all(".experts." in name for name in changed)
-    adapted = load_adapters(tmp_path / "run/adapters.safetensors", stock(model))
-    assert_match({"logits": exported(ids).logits}, {"logits": adapted(ids).logits})
+    assert {name.split(".")[-2] for name in changed} == parts and len(changed) == 2 * (len(parts) + 1)
+    from_file = load_adapters(tmp_path / "run/adapters.safetensors", stock(model))
+    for adapted in (from_file, peft.PeftModel.from_pretrained(stock(model), tmp_path / "run/peft")):
+        assert_match({"logits": exported(ids).logits}, {"logits": adapted(ids).logits})
 
 
 def test_a_loss_that_is_not_finite_stops_before_the_update(train, model, data, tmp_path, monkeypatch):
@@ -193,6 +202,8 @@ def test_a_loss_that_is_not_finite_stops_before_the_update(train, model, data, t
         (["--steps", 2, "--epochs", 2], "--epochs"),
         (["--eval-data", "held.txt", "--eval-fraction", 0.1], "--eval-fraction"),
         (["--lora-alpha", 2], "--lora-rank"),
+        (["--lora-targets", "all"], "--lora-rank"),
+        (["--lora-rank", 2, "--lora-targets", "q_prog"], "q_prog"),
         (["--backend", "deepspeed", "--deepspeed-config", "absent.json"], "cannot read the DeepSpeed config"),
     ],
 )

@@ -97,6 +97,19 @@ def test_a_hook_on_all_modules_sees_every_norm(device):
         assert_same_training(*models, own_loss(device))
 
 
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe", "gpt_oss"])
+def test_a_loaded_model_keeps_our_forwards_between_training_and_evaluation(tmp_path, family):
+    (built := tiny_family(family)).save_pretrained(tmp_path)
+    model = fused(type(built).from_pretrained(tmp_path))
+
+    def forwards():
+        return {name: vars(module).get("forward") for name, module in model.named_modules()}
+
+    before = forwards()
+    model.train().eval()
+    assert forwards() == before
+
+
 def test_a_copy_uses_its_own_weights(device):
     stock, model = stock_and_fused("qwen3_moe", device)
     twice = copy.deepcopy(model)
