@@ -51,6 +51,7 @@ class LoraConfig:
             else:
                 self._require(key, value, not value or key in _WITHOUT_EFFECT)
         self._settings: dict[str, Any] = {"r": 8, "lora_alpha": 8} | given
+        self.all_linear = str(given.get("target_modules")).lower() == "all-linear"  # PEFT itself saves a list instead
         self.dropout = given.get("lora_dropout", 0.0)
         self._require("lora_dropout", self.dropout, 0 <= self.dropout < 1)
         for key, pattern, kind in (("r", "rank_pattern", int), ("lora_alpha", "alpha_pattern", (int, float))):
@@ -68,8 +69,10 @@ class LoraConfig:
         rank, alpha = setting("r", "rank_pattern"), setting("lora_alpha", "alpha_pattern")
         return rank, alpha * math.sqrt(rank) if self._settings.get("use_rslora") else float(alpha)
 
-    def adapts_module(self, path: str) -> bool:
-        if self._lists("exclude_modules", path) or self.saves(path) or not self._lists("target_modules", path):
+    def adapts_module(self, path: str, is_inner_linear: bool) -> bool:
+        """An inner Linear is any but the head, which is what "all-linear" stands for."""
+        is_target = is_inner_linear if self.all_linear else self._lists("target_modules", path)
+        if self._lists("exclude_modules", path) or self.saves(path) or not is_target:
             return False
         targets, layers = self._settings["target_modules"], self._settings.get("layers_to_transform", [])
         if isinstance(targets, str) or path in targets or layers == []:

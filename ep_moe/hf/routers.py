@@ -21,6 +21,7 @@ from ep_moe.hf.experts import is_experts
 from ep_moe.hf.fusion.router import fused_routing
 from ep_moe.hf.scores import routing_of, scoring_of
 from ep_moe.moe import Router, Routing
+from ep_moe.moe.lora import is_plain_linear
 from ep_moe.moe.module_state import own_state, state_of, trackers_of
 from ep_moe.moe.tracker import Tracker
 
@@ -67,7 +68,7 @@ def _blocks(model: nn.Module) -> Iterator[tuple[nn.Module, Any, Any]]:
         children = dict(block.named_children())
         router = children.get("router", children.get("gate"))
         experts = [child for child in children.values() if is_experts(child)]
-        if experts and router is not None and type(router) is not nn.Linear:  # with a bare Linear, the block chooses
+        if experts and router is not None and not is_plain_linear(router):  # with a bare Linear, the block chooses
             yield block, router, experts[0]
 
 

@@ -31,6 +31,7 @@ class ModuleState:
     forward: "FusedForward | None" = None  # what runs in place of its class's
     head: "Head | None" = None  # of a transformers language model
     before_lora: dict[str, int | None] = field(default_factory=dict)  # its buffers' checksums at `add_lora`
+    loaded: set[str] = field(default_factory=set)  # its parameters that `load_adapters` has filled
     # Of the model that was passed to `parallelize`:
     group: dist.ProcessGroup | None = None
     cpus: CpuGroup | None = None

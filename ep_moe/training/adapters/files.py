@@ -25,7 +25,7 @@ from ep_moe.training.adapters.add import (
     new_adapter,
     settings_of,
 )
-from ep_moe.training.adapters.changes import changed_names, note_changed
+from ep_moe.training.adapters.changes import changed_names, check_replaces_loaded, note_loaded
 from ep_moe.training.adapters.from_peft import read_peft_folder
 from ep_moe.training.adapters.targets import Modules
 from ep_moe.training.tensor_files import read_tensors, write_tensors
@@ -80,13 +80,14 @@ def load_adapters(path: str | os.PathLike, model: _Model) -> _Model:
             lora = new_adapter(modules.by_path[target], own_ranks, settings, "meta")
             wanted |= {f"{modules.lora_prefix(target)}{name}": p.shape for name, p in lora.named_parameters()}
         check_shapes(f"'{path}'", {name: tensor.shape for name, tensor in tensors.items()}, wanted)
+        check_replaces_loaded(f"'{path}'", model, tensors)
     if own is None:
         add_adapters(model, modules, ranks, settings)
     selection_biases(model)  # makes them fp32
     state = logical_state(model)
     for name, tensor in tensors.items():
         fill_from(state[name], cast_weight(name, tensor, state[name].dtype))
-    note_changed(parameter for name, parameter in model.named_parameters() if plain_name(name) in tensors)
+    note_loaded(model, tensors)
     return model
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ep_moe._utils.modules import plain_name
+from ep_moe.hf.compat import is_model
 from ep_moe.hf.experts import matrix_layout
 from ep_moe.hf.files import check_shapes
 from ep_moe.hf.peft import family_names, unwrapped
@@ -69,16 +70,22 @@ def read_peft_folder(folder: Path, model: nn.Module, modules: Modules) -> tuple[
     settings = checked_settings(*config.rank_and_alpha(), config.dropout)
     _check_stored(stored, source)
     is_wider = any(_TEXT_MODEL in key for key in stored) and not any(_TEXT_MODEL in path for path in modules.by_path)
+    head = next((m.get_output_embeddings() for m in modules.by_path.values() if is_model(m)), None)
     ranks, pairs = {}, []
     for path in modules.experts | modules.by_path:
         theirs = re.sub(r"^model\.", f"model.{_TEXT_MODEL}", path) if is_wider else path
-        if any(matrices := _matrices(config, modules, path, theirs)):
+        if any(matrices := _matrices(config, modules, path, theirs, head)):
             ranks[path] = [matrix.rank if matrix else 1 for matrix in matrices]
             lora = new_adapter(modules.by_path[path], ranks[path], settings, "meta")
             factors = [(modules.lora_prefix(path) + name, p.shape) for name, p in lora.named_parameters()]
             for matrix, (name_a, a), (name_b, b) in zip(matrices, factors[::2], factors[1::2], strict=True):
                 pairs.append(_Pair((name_a, name_b), a, b, matrix))
     wanted = {key: shape for pair in pairs for key, shape in pair.stored_shapes().items()}
+    if config.all_linear and any(".experts." in key and ".lora_" in key and key not in wanted for key in stored):
+        raise ValueError(
+            f"target_modules is 'all-linear' in {source}, which does not give the ranks of its experts' adapters: "
+            "load it with PEFT, and save it again"
+        )
     check_shapes(source, {key: tensor.shape for key, tensor in stored.items() if ".lora_" in key}, wanted)
     if not ranks:
         raise ValueError(f"{source} holds no adapters")
@@ -103,7 +110,7 @@ def _check_stored(stored: dict[str, Tensor], source: str) -> None:
             raise ValueError(f"{key} in {source} does not hold finite floats")
 
 
-def _matrices(config: LoraConfig, modules: Modules, path: str, theirs: str) -> list[_Matrix | None]:
+def _matrices(config: LoraConfig, modules: Modules, path: str, theirs: str, head: object) -> list[_Matrix | None]:
     """One for a dense module and two for experts, if PEFT adapts them. It knows the module as `theirs`."""
     module = modules.by_path[path]
     own = matrix_layout(module)[:2] if path in modules.experts else ("weight",)
@@ -112,7 +119,7 @@ def _matrices(config: LoraConfig, modules: Modules, path: str, theirs: str) -> l
     if others := [name for name in targeted if name not in own]:
         raise ValueError(f"target_parameters names {path}.{others[0]}, which ep_moe cannot adapt")
     names = {name: f"{theirs}.{name}" for name in targeted}
-    if not targeted and path and config.adapts_module(theirs):
+    if not targeted and path and config.adapts_module(theirs, isinstance(module, nn.Linear) and module is not head):
         names = {"weight": theirs}
     if names and own == ("weight",):
         modules.check(path)

@@ -63,7 +63,10 @@ class _Adapters:
         self._parameters: dict[str, Tensor] = {plain_name(name): parameter for name, parameter in named}
         ours = set(adapter_names(self._root))
         self._family_names = family_names(self._root, [name for name in self._state if name not in ours])
-        self.changed = changed_names(self._root, all_buffers=False) & self._family_names.keys()
+        changed = changed_names(self._root, all_buffers=False)
+        # A tied weight goes under all of its names: transformers replaces each one that it reads, which unties it.
+        held = {parameter for name, parameter in self._parameters.items() if name in changed}
+        self.changed = {name for name in self._family_names if name in changed or self._parameters.get(name) in held}
 
         # By the family's name of each adapted matrix: the names of a and b, and the scale, of each of its adapters.
         self._factors: dict[str, list[tuple[str, str, float]]] = defaultdict(list)

@@ -190,6 +190,33 @@ def test_checkpoints_files_and_exports(run_ranks, tmp_path):
     run_ranks(2, _save_and_load, tmp_path)
 
 
+def _loaded_before_the_split(device, folder):
+    stock = with_peft(_model(), target_modules=["o_proj"], modules_to_save=["lm_head"])
+    stock.save_pretrained(theirs := folder / f"theirs-{dist.get_rank()}")
+    model = ep_moe.parallelize(ep_moe.load_adapters(theirs, _model()))
+    ep_moe.export_adapters(model, folder / "peft")
+    ep_moe.save_adapters(folder / "file", model)
+    assert_same_logits(peft_loads(folder / "peft", _model()), stock)
+    assert_same_logits(ep_moe.load_adapters(folder / "file", _model()), stock)
+
+
+def test_a_head_that_was_loaded_before_the_split_is_saved(run_ranks, tmp_path):
+    run_ranks(2, _loaded_before_the_split, tmp_path)
+
+
+def _linear_router(device):
+    """As Jamba's is in transformers 5.17."""
+
+    def adapted(model):
+        return fill_adapters(_add(model, ["router"]))
+
+    assert_same_logits(ep_moe.parallelize(adapted(tiny_family("jamba"))), adapted(tiny_family("jamba")), tolerance=1e-4)
+
+
+def test_an_adapter_on_a_router_that_is_a_linear(run_ranks):
+    run_ranks(1, _linear_router)
+
+
 def _beside_peft(device, folder, order):
     steps = {"p": lambda m: with_peft(m, target_modules=["q_b_proj", "o_proj"]), "o": _add, "s": ep_moe.parallelize}
     model, whole = _model(), steps["o"](steps["p"](_model()))

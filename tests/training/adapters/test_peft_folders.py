@@ -1,5 +1,6 @@
 """`export_adapters` and `load_adapters` against stock PEFT, and PEFT's own adapters beside ours."""
 
+import copy
 import functools
 import json
 import shutil
@@ -149,6 +150,51 @@ def test_a_copy_of_a_tied_weight_must_stay_tied(tmp_path):
     assert_same_logits(load_adapters(tmp_path / "ours", tied()), stock)
 
 
+def _with_head(folder):
+    stock = with_peft(tiny_model("qwen3_moe"), target_modules=["q_proj"], modules_to_save=["lm_head"])
+    stock.save_pretrained(folder)
+    return stock
+
+
+def test_a_copy_of_the_model_exports_the_weights_that_were_loaded(tmp_path):
+    stock = _with_head(tmp_path / "theirs")
+    export_adapters(copy.deepcopy(load_adapters(tmp_path / "theirs", tiny_model("qwen3_moe"))), tmp_path / "ours")
+    assert_same_logits(peft_loads(tmp_path / "ours", tiny_model("qwen3_moe")), stock)
+
+
+def test_adapters_are_refused_on_the_weights_that_others_brought(tmp_path):
+    stock = _with_head(tmp_path / "first")
+    with_peft(tiny_model("qwen3_moe"), target_modules=["q_proj"]).save_pretrained(tmp_path / "second")
+    model = load_adapters(tmp_path / "first", tiny_model("qwen3_moe"))
+    with pytest.raises(ValueError, match=r"lacks lm_head\.weight, which adapters that were loaded earlier replaced"):
+        load_adapters(tmp_path / "second", model)
+    assert_same_logits(load_adapters(tmp_path / "first", model), stock)
+
+
+@pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|save_embedding_layers)")
+def test_a_tied_weight_that_was_loaded_as_the_head_is_exported(tmp_path):
+    tied = functools.partial(tiny_model, "granitemoe", tie_word_embeddings=True)
+    stock = with_peft(tied(), target_modules=["lm_head"])
+    stock.get_input_embeddings().weight.data.mul_(2)
+    stock.save_pretrained(tmp_path / "theirs")
+    export_adapters(load_adapters(tmp_path / "theirs", tied()), tmp_path / "ours")
+    assert_same_logits(peft_loads(tmp_path / "ours", tied()), stock)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "granitemoe"])
+def test_a_config_that_still_says_all_linear(tmp_path, family):
+    with_peft(tiny_model(family), target_modules="all-linear").save_pretrained(tmp_path)
+    _edit(tmp_path, target_modules="all-linear")
+    assert_same_logits(load_adapters(tmp_path, tiny_model(family)), peft_loads(tmp_path, tiny_model(family)))
+
+
+def test_all_linear_that_stands_for_experts_is_refused_by_name(tmp_path):
+    with_peft(tiny_model("qwen3_moe"), target_modules="all-linear").save_pretrained(tmp_path)
+    _edit(tmp_path, target_modules="all-linear", target_parameters=None, rank_pattern={}, alpha_pattern={})
+    with pytest.raises(ValueError, match=r"'all-linear' .* load it with PEFT"):
+        load_adapters(tmp_path, tiny_model("qwen3_moe"))
+
+
 def test_bad_folders_are_named(tmp_path):
     load = functools.partial(load_adapters, tmp_path, tiny_model("qwen3_moe"))
     with pytest.raises(FileNotFoundError, match=f"has no {CONFIG}"):
@@ -192,6 +238,15 @@ def test_the_folder_names_its_base_model(tmp_path):
     tiny_model("granitemoe").save_pretrained(tmp_path / "base")
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
     export_adapters(fill_adapters(add_lora(model, 2, targets="all")), tmp_path / "adapters")
+    for auto in (peft.AutoPeftModelForCausalLM, transformers.AutoModelForCausalLM):
+        assert_same_logits(auto.from_pretrained(tmp_path / "adapters"), model)
+
+
+def test_transformers_loads_a_tied_weight_that_was_trained(tmp_path):
+    tiny_model("granitemoe", tie_word_embeddings=True).save_pretrained(tmp_path / "base")
+    model = add_lora(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base"), 2, targets="all")
+    model.get_input_embeddings().weight.requires_grad_().data *= 2
+    export_adapters(fill_adapters(model), tmp_path / "adapters")
     for auto in (peft.AutoPeftModelForCausalLM, transformers.AutoModelForCausalLM):
         assert_same_logits(auto.from_pretrained(tmp_path / "adapters"), model)
 
