@@ -38,8 +38,7 @@ def folder_files(folder: Path, subset: str | None, split: str | None) -> list[Pa
             raise ValueError(f"the saved data set {folder} has no {'subsets' if subset else 'splits'}")
         saved = _split(str(folder), saved, split) if isinstance(saved, dict) else saved
         return [Path(file["filename"]) for file in saved.cache_files]
-    found = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file())
-    names = [str(path) for path in found if path.name in _CARDS or not any(p[0] in "._" for p in path.parts)]
+    names = [str(path.relative_to(folder)) for path in _visible_files(folder, frozenset())]
     splits = _files_by_split(str(folder), names, folder.joinpath, subset)
     used = {name for files in splits.values() for name in files}
     lists_files = any(b"configs:" in (folder / card).read_bytes() for card in _CARDS if card in names)
@@ -64,6 +63,14 @@ def download(name: str, pin: Mapping[str, Any]) -> list[Path]:
     """Files that the cache has need no connection."""
     with ThreadPoolExecutor(_DOWNLOADS) as pool:
         return list(pool.map(partial(_download, name, pin["commit"]), pin["files"]))
+
+
+def _visible_files(folder: Path, parents: frozenset[Path]) -> Iterator[Path]:
+    """Links are followed, but not in a circle. A broken one counts as a file, so that a lost shard is an error."""
+    if (real := folder.resolve()) not in parents:
+        for path in sorted(folder.iterdir()):
+            if path.name in _CARDS or path.name[0] not in "._":
+                yield from _visible_files(path, parents | {real}) if path.is_dir() else [path]
 
 
 def _download(name: str, commit: str | None, filename: str) -> Path:
@@ -93,7 +100,8 @@ def _files_by_split(
     inside = {root / filename: filename for filename in data}
     if outside := [file for files in splits.values() for file in files if file not in inside]:
         raise ValueError(f"the card of the data set '{name}' names {outside[0]}, which is none of its data files")
-    return {split: [inside[file] for file in files] for split, files in splits.items()}
+    # `datasets` lists a file once for each pattern that it fits, such as train_2024_train.jsonl.
+    return {split: [inside[file] for file in dict.fromkeys(files)] for split, files in splits.items()}
 
 
 def _split(name: str, splits: Mapping[str, Any], split: str | None) -> Any:

@@ -125,3 +125,17 @@ def test_a_failed_download_is_named(hub, tmp_path, found):
     hub.failing["b.jsonl"] = 403
     with pytest.raises(ValueError, match=r"cannot download b.jsonl of the data set .*403"):
         found(NAME)
+
+
+def test_a_file_that_fits_two_patterns_of_a_split_is_read_once(tmp_path, found):
+    assert found(fill(tmp_path / "data", "train_2024_train.jsonl")) == ["train_2024_train.jsonl"]
+
+
+def test_links_in_a_folder_are_followed_and_a_broken_one_is_named(tmp_path, found):
+    folder = fill(tmp_path / "data", "a.jsonl")
+    (folder / "more").symlink_to(fill(tmp_path / "elsewhere", "b.jsonl"))
+    (folder / "more/back").symlink_to(folder)
+    assert found(folder) == ["a.jsonl", "b.jsonl"]
+    (folder / "c.jsonl").symlink_to(tmp_path / "gone")
+    with pytest.raises((ValueError, FileNotFoundError), match=r"c\.jsonl"):
+        found(folder)
