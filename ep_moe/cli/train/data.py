@@ -1,7 +1,9 @@
 """The data of a run of `ep-moe train`: finds the sources, compares them between the ranks, and packs their tokens."""
 
+from collections import Counter
 from dataclasses import dataclass
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from ep_moe.trainer.data.corpus import Corpus, read_corpus
 from ep_moe.trainer.data.encoding import Encoder
 from ep_moe.trainer.data.mixing import Mixture, shares_of
 from ep_moe.trainer.data.packing import Sequences, hold_out
+from ep_moe.trainer.data.records import FORMS
 from ep_moe.trainer.data.sources import Source, locate, parse_source
 from ep_moe.trainer.folder import stored_run
 
@@ -28,6 +31,15 @@ class Sources:
     @property
     def pins(self) -> dict[str, Any]:
         return {source.hub_key: source.pin for source in self.train + self.eval if source.pin}
+
+    def leaking_file(self) -> Path | None:
+        """A file whose records, if held out, are also in the training data."""
+        trained = Counter(content for source in self.train for content in source.file_contents)
+        for source in self.eval or self.train:
+            for path, content in zip(source.files, source.file_contents, strict=True):
+                if trained[content] > (0 if self.eval else 1):
+                    return path
+        return None
 
 
 @dataclass(frozen=True)
@@ -45,6 +57,10 @@ class Data:
         if corpus.cut or corpus.skipped:
             notes.append(f"chats past --seq-len: {corpus.cut} cut at the end, {corpus.skipped} skipped for no target")
         notes += [f"the chat template leaves out {what} in {count} chats" for what, count in corpus.left_out.items()]
+        notes += _unread(self.sources.train, corpus) + _unread(self.sources.eval, self.eval_corpus)
+        if len(self.held_out) and (path := self.sources.leaking_file()):
+            why = "is both trained and evaluated on" if self.sources.eval else "is in the data more than once"
+            notes.append(f"{path} {why}, so the held-out loss includes records that were trained on")
         return notes
 
     def passes(self, samples: int) -> list[str]:
@@ -55,6 +71,15 @@ class Data:
             f"{source.name}: {float(share):.1%} of the sequences, {float(samples * share / len(part)):.2f} passes"
             for source, share, part in zip(self.sources.train, mixture.shares, mixture.parts, strict=True)
         ]
+
+
+def _unread(sources: list[Source], corpus: Corpus) -> list[str]:
+    return [
+        f"{source.name} is read as {' and '.join(form for form in FORMS if corpus.counts[index][form])}, "
+        f"without its columns {corpus.unread[index]!r:.400}"
+        for index, source in enumerate(sources)
+        if corpus.unread[index]
+    ]
 
 
 def find_sources(options: Options, job: Job) -> Sources:

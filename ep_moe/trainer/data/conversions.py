@@ -15,6 +15,7 @@ _ROLES = {
     **dict.fromkeys(("observation", "tool", "function_response"), "tool"),
 }
 _MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+BESIDE_IDS = ("labels", "attention_mask", "position_ids", "seq_lengths", *_MASKS)
 
 
 def from_json(name: str, value: Any) -> Any:
@@ -65,6 +66,9 @@ def alpaca_messages(fields: dict[str, Any], system: Any) -> list[Message]:
 def token_ids(fields: dict[str, Any]) -> np.ndarray:
     """The ids without their padding, with `~id` for those that are no targets."""
     ids = _integers("input_ids", fields, 0, 2**31 - 1)
+    for name in ("label", "label_ids"):  # transformers' collators take them for "labels"
+        if "labels" not in fields and isinstance(from_json(name, fields.get(name)), list):
+            raise ValueError(f'"{name}" would have no effect: name it as in DATA,labels={name}')
     is_target = np.ones(len(ids), dtype=bool)
     is_real = _integers("attention_mask", {"attention_mask": [1] * len(ids)} | fields, 0, 1, len(ids)) == 1
     if np.count_nonzero(np.diff(is_real, prepend=False, append=False)) > 2:

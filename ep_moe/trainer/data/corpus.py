@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from importlib.metadata import version
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -23,8 +24,11 @@ from ep_moe.parallel.digests import digest_of, file_digests
 from ep_moe.trainer.data.cache import TokenCache
 from ep_moe.trainer.data.documents import Document, read_documents
 from ep_moe.trainer.data.encoding import Encoder, Example
-from ep_moe.trainer.data.records import with_columns
+from ep_moe.trainer.data.records import unread_columns, with_columns
 from ep_moe.trainer.data.sources import Source
+
+_FIRST_ROUND = 256  # documents for each rank
+_MAX_UNREAD = 20  # names of columns, for each source
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class Corpus:
     counts: list[Counter[str]]
     stop_token_ids: list[int]  # the tokens that end the answers, where generation must stop
     left_out: dict[str, int]  # what the template omits by design, and in how many chats
+    unread: list[list[str]]  # for each source, the columns that hold something but were not read
     was_cached: bool
 
     @property
@@ -63,6 +68,7 @@ class _RankPart:
     counts: defaultdict[int, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     stop_token_ids: set[int] = field(default_factory=set)
     left_out: Counter[str] = field(default_factory=Counter)
+    unread: defaultdict[int, list[str]] = field(default_factory=lambda: defaultdict(list))
     dates: dict[str, str] = field(default_factory=dict)  # what the template asked of the date
 
     def add(self, number: int, source: int, example: Example, seq_len: int, file: BinaryIO) -> None:
@@ -103,6 +109,7 @@ def read_corpus(sources: list[Source], encoder: Encoder, seq_len: int, vocab_siz
             [Counter(counts) for counts in summary["counts"]],
             summary["stop_token_ids"],
             summary["left_out"],
+            summary.get("unread", [[] for _ in sources]),
             was_cached,
         )
 
@@ -114,10 +121,17 @@ def _tokenize(
     group = cache.group
     rank, world = (0, 1) if group is None else (group.rank(), group.size())
     own, written = _RankPart(rank), [f"tokens-{rank}"]
-    with fail_together(group), explain_write_errors(cache.folder), cache.path(key, written[0]).open("wb") as file:
-        for number, (index, document) in enumerate(_documents(sources)):
-            if number % world == rank:
-                own.add(number, index, _example(document, sources[index], encoder, vocab_size), seq_len, file)
+    documents, path, size, number = enumerate(_documents(sources)), cache.path(key, written[0]), 0, -1
+    # The ranks meet after rounds that double in length, so that one rank's bad record does not wait for all the rest.
+    while any(all_gather_object(number + 1 == size, group)):
+        count = size or _FIRST_ROUND * world
+        with fail_together(group), explain_write_errors(cache.folder), path.open("ab" if size else "wb") as file:
+            for number, (index, document) in islice(documents, count):
+                if number % world == rank:
+                    example, unread = _example(document, sources[index], encoder, vocab_size)
+                    own.add(number, index, example, seq_len, file)
+                    own.unread[index] = sorted(unread.union(own.unread[index]))[:_MAX_UNREAD]
+        size += count
     own.dates = encoder.clock.asked
     parts = all_gather_object(own, group)
     table = np.concatenate([np.array(part.chunks, dtype=np.int64).reshape(-1, 5) for part in parts])
@@ -135,6 +149,10 @@ def _tokenize(
         "counts": [dict(sorted(of_source.items())) for of_source in counts],
         "stop_token_ids": sorted(set().union(*(part.stop_token_ids for part in parts))),
         "left_out": dict(sorted(sum((part.left_out for part in parts), Counter()).items())),
+        "unread": [
+            sorted({name for part in parts for name in part.unread[index]})[:_MAX_UNREAD]
+            for index in range(len(sources))
+        ],
         "dates": {pattern: date for part in parts for pattern, date in part.dates.items()},
     }
     cache.finish(key, written, summary)
@@ -147,15 +165,16 @@ def _documents(sources: list[Source]) -> Iterator[tuple[int, Document]]:
             yield from ((index, document) for document in read_documents(path, source.columns))
 
 
-def _example(document: Document, source: Source, encoder: Encoder, vocab_size: int) -> Example:
+def _example(document: Document, source: Source, encoder: Encoder, vocab_size: int) -> tuple[Example, set[str]]:
+    """The tokens, and the columns that were not read."""
     try:
-        example = encoder.encode(with_columns(document.parse(), source.columns))
+        example = encoder.encode(with_columns(record := document.parse(), source.columns))
         if (largest := np.maximum(example.tokens, ~example.tokens).max(initial=0)) >= vocab_size:
             origin = '"input_ids" has' if example.form == "token ids" else "the tokenizer gives"
             raise ValueError(f"{origin} id {largest}, but the model's vocab_size is {vocab_size}")
     except Exception as error:  # a tokenizer may raise any kind
         raise ValueError(f"{document.location}: {error}") from error
-    return example
+    return example, unread_columns(record, example.form, source.columns)
 
 
 @lru_cache

@@ -45,8 +45,8 @@ def _record(cells: dict[str, Any], columns: Mapping[str, str]) -> dict[str, Any]
     flags = (cells.keys() & _FLAGS) - set(columns.values())
     cells |= {name: False for name in flags if cells[name].lower() == "false"}
     pair = [columns.get(field, field) for field in ("prompt", "completion")]
-    if all(_MESSAGES.match(cells.get(name, "")) for name in pair):
-        cells |= {name: from_json(name, cells[name]) for name in pair}
+    if _MESSAGES.match(cells.get(pair[0], "")) and pair[1] in cells:
+        cells |= {name: from_json(name, cells[name]) for name in pair if _MESSAGES.match(cells[name])}
     return cells
 
 

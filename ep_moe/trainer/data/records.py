@@ -1,13 +1,20 @@
 """Tells the form of a record, and reads it as a text, a prompt with its completion, a chat, or token ids."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ep_moe.hf.chat.messages import Chat, arguments_of, normalize_messages, read_chat
-from ep_moe.trainer.data.conversions import alpaca_messages, from_json, sharegpt_messages, sharegpt_tools, token_ids
+from ep_moe.trainer.data.conversions import (
+    BESIDE_IDS,
+    alpaca_messages,
+    from_json,
+    sharegpt_messages,
+    sharegpt_tools,
+    token_ids,
+)
 
 # The fields that make each form. Data sets often keep what their text or chat was made from, so the first three win.
 FORMS = {
@@ -18,6 +25,13 @@ FORMS = {
     "Alpaca": ("instruction", "output"),
     "token ids": ("input_ids",),
 }
+_BESIDE_CHATS = ("system", "tools", "chat_template_kwargs")
+# The other fields that each form applies or refuses.
+_OPTIONAL = dict.fromkeys(("messages", "prompt and completion", "ShareGPT"), _BESIDE_CHATS) | {
+    "Alpaca": ("input", "history", *_BESIDE_CHATS),
+    "token ids": BESIDE_IDS,
+}
+_READ = {form: {*needed, *_OPTIONAL.get(form, ())} for form, needed in FORMS.items()}
 FIELDS = (*(field for fields in FORMS.values() for field in fields), "input", "system", "history", "tools", "labels")
 EXPECTED = '"text", "messages", "prompt" and "completion", "conversations", "instruction" and "output", or "input_ids"'
 NAME_COLUMNS = "name other columns as in DATA,text=COLUMN or DATA,instruction=COLUMN,output=COLUMN"
@@ -38,16 +52,34 @@ class Completion(NamedTuple):
     completion: str
 
 
+def forms_with(fields: Collection[str]) -> list[str]:
+    """The forms that read all of these fields."""
+    return [form for form, read in _READ.items() if read.issuperset(fields)]
+
+
+def unread_columns(record: dict[str, Any], form: str, columns: Mapping[str, str]) -> set[str]:
+    """The columns that hold something, but play no part when the record is read as `form`."""
+    read = {columns.get(field, field) for field in _READ[form]}
+    return {name for name, value in record.items() if name not in read and value not in (None, "", [], {})}
+
+
 def with_columns(record: Any, columns: Mapping[str, str]) -> Any:
-    """Read each field from the column that `columns` names. Naming a field of one form hides the other forms."""
+    """Read each field from the column that `columns` names. That hides the forms that lack such a field."""
     if not columns or not isinstance(record, dict):
         return record
     if missing := [column for column in columns.values() if column not in record]:
         raise ValueError(f'there is no column "{missing[0]}", only {list(record)!r:.200}')
-    others = [fields for fields in FORMS.values() if not columns.keys() & fields]
-    hidden = {*columns.values(), *(field for fields in others if len(others) < len(FORMS) for field in fields)}
+    forms = forms_with(columns)
+    hidden = {*columns.values(), *(field for form in FORMS if form not in forms for field in FORMS[form])}
     own = {name: value for name, value in record.items() if name not in hidden}
-    return own | {field: record[column] for field, column in columns.items()}
+    own |= {field: record[column] for field, column in columns.items()}
+    if not any(own.keys() >= set(FORMS[form]) for form in forms):
+        needed = " or ".join(" and ".join(f'"{field}"' for field in FORMS[form]) for form in forms)
+        raise ValueError(
+            f"naming {', '.join(columns)} needs a record with {needed}, "
+            f"but it has {list(record)!r:.200}: {NAME_COLUMNS}"
+        )
+    return own
 
 
 def read_record(record: Any) -> tuple[str, str | Completion | Chat | np.ndarray]:

@@ -14,7 +14,7 @@ from ep_moe._utils.lines import format_suffix
 from ep_moe.parallel.collectives import Group, all_gather_object, check_same, fail_together, is_first
 from ep_moe.parallel.digests import file_digests
 from ep_moe.trainer.data.data_sets import download, folder_files, is_data_file, pin_data_set
-from ep_moe.trainer.data.records import FIELDS
+from ep_moe.trainer.data.records import FIELDS, forms_with
 
 SETTINGS = ("weight", "split", "subset", "revision", *FIELDS)
 _HUB = "hf://datasets/"
@@ -34,6 +34,12 @@ class Source:
     pin: dict[str, Any] | None = None  # on the Hub, the commit and the names of the files
 
     @property
+    def file_contents(self) -> list[tuple[Any, ...]]:
+        """For each file, what decides its records."""
+        columns, *formats = self.content
+        return [(*sorted(columns.items()), digest) for digest, _ in formats]
+
+    @property
     def hub_key(self) -> str:
         return "|".join([self.name.removeprefix(_HUB), self.subset or "", self.split or "", self.revision or ""])
 
@@ -51,6 +57,8 @@ def parse_source(text: str) -> Source:
         given[key] = value
     if not name:
         raise ValueError(f"'{text}' names no file or data set")
+    if not forms_with(named := [key for key in given if key in FIELDS]):
+        raise ValueError(f"{name} has columns for {', '.join(named)}, but no form of record reads them together")
     weight = _weight(name, given.pop("weight")) if "weight" in given else None
     return Source(name, weight, given.pop("split", None), given.pop("subset", None), given.pop("revision", None), given)
 

@@ -83,3 +83,20 @@ def test_a_run_stays_at_its_commit_of_a_data_set(train, model, hub, run, tmp_pat
     assert "resuming after step 1" in train(model, NAME, "--steps", 2)
     assert not hub.requests
     assert [pin["commit"] for pin in json.loads((run / "run.json").read_text())["data_sets"].values()] == [first]
+
+
+def test_columns_that_are_not_read_are_named(train, model, tmp_path):
+    byte_tokenizer(TEMPLATE).save_pretrained(tmp_path / "chat")
+    alpaca = write_jsonl(tmp_path / "a.jsonl", [{"instruction": "Q", "input": "", "output": "A", "text": "Q, A"}])
+    dolly = write_jsonl(tmp_path / "b.jsonl", [{"instruction": "Q", "context": c, "response": "A"} for c in ("", "C")])
+    printed = train(model, alpaca, f"{dolly},output=response", "--tokenizer", tmp_path / "chat", "--dry-run")
+    assert f"{alpaca} is read as text, without its columns ['instruction', 'output']\n" in printed
+    assert f"{dolly} is read as Alpaca, without its columns ['context']\n" in printed
+
+
+def test_a_file_that_is_held_out_and_trained_on_is_named(train, model, tmp_path):
+    first, held = write_sentences(tmp_path / "a.jsonl"), write_sentences(tmp_path / "b.jsonl", SENTENCES[:2])
+    printed = train(model, tmp_path / "?.jsonl", "--eval-data", held, "--dry-run")
+    assert f"{held} is both trained and evaluated on" in printed
+    assert f"{first} is in the data more than once" in train(model, first, first, "--dry-run")
+    assert "held-out loss" not in train(model, first, first, "--eval-data", held, "--dry-run")

@@ -96,6 +96,7 @@ def test_token_ids_are_taken_as_they_are(corpus, fields, expected):
         ({"input_ids": [[1, 2]]}, r'"input_ids" holds \[1, 2\]'),
         ({"input_ids": [1, 99999]}, '"input_ids" has id 99999, but the model\'s vocab_size'),
         ({"input_ids": [1, 2], "labels": 1}, '"labels" is 1, expected a list'),
+        ({"input_ids": [1, 2], "label_ids": [-100, 2]}, "DATA,labels=label_ids"),
         ({"input_ids": [1, 2], "labels": [2]}, '"labels" has 1 values'),
         ({"input_ids": [1, 2], "labels": [2, -100]}, "must not be shifted"),
         ({"input_ids": [1, 2, 3], "attention_mask": [1, 0, 1]}, "padding only at the ends"),
@@ -111,3 +112,22 @@ def test_a_bad_record_is_named(corpus, record, message):
 def test_alpaca_needs_a_chat_template(corpus):
     with pytest.raises(ValueError, match="no chat template, which Alpaca records need"):
         corpus({"instruction": "Q", "output": "A"}, template=None)
+
+
+def test_a_named_column_is_applied_or_refused(tmp_path):
+    alpaca = write_jsonl(tmp_path / "a.jsonl", [{"instruction": "Q", "output": "A", "text": "Q, A", "more": "M"}])
+    assert texts_of(read(tmp_path, f"{alpaca},input=more")) == ["user: Q\n\nM<end>assistant: {A<end>}"]
+    assert texts_of(read(tmp_path, f"{alpaca},system=more")) == ["system: M<end>" + PLAIN]
+    ids = write_jsonl(tmp_path / "b.jsonl", [{"text": "abc", "input_ids": [5, 6, 7], "labels": [-100, -100, 7]}])
+    assert chunks_of(read(tmp_path, f"{ids},labels=labels")) == [[~5, ~6, 7]]
+    with pytest.raises(ValueError, match="prompt, completion, input, but no form of record reads them together"):
+        read(tmp_path, f"{alpaca},prompt=instruction,completion=output,input=more")
+    chat = write_jsonl(tmp_path / "c.jsonl", [{"conversations": QA, "past": [["Q", "A"]]}])
+    with pytest.raises(ValueError, match='naming history needs a record with "instruction" and "output"'):
+        read(tmp_path, f"{chat},history=past")
+
+
+def test_a_prompt_of_messages_in_a_table_is_not_learnt_as_json(tmp_path):
+    (path := tmp_path / "a.csv").write_text('prompt,completion\n"[{""role"": ""user"", ""content"": ""Q""}]",A\n')
+    with pytest.raises(ValueError, match=r"line 2: .*must both be strings, or both be lists"):
+        read(tmp_path, path)

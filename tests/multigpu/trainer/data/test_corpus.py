@@ -3,10 +3,12 @@
 import json
 from datetime import datetime
 
+import pytest
+
 from ep_moe.parallel.collectives import world_group
 from ep_moe.trainer.data.encoding import Encoder
 from tests.tiny_models import END, VOCAB, byte_tokenizer
-from tests.trainer.data.reading import corpus_of
+from tests.trainer.data.reading import corpus_of, write_jsonl
 
 TEMPLATE = "{% for m in messages %}{{ m.content }}<end>{% endfor %}"
 
@@ -38,3 +40,20 @@ def test_the_corpus_does_not_depend_on_the_number_of_ranks(run_ranks, tmp_path):
     assert _read("cpu", path, False, "of two") == cached
     next(tmp_path.glob("of two/*.tokens-1")).write_bytes(b"")
     assert list(run_ranks(2, _read, path, True, "of two")) == [alone, alone]
+
+
+def _count_until_refused(device, path):
+    encoder, records = Encoder(byte_tokenizer(TEMPLATE), datetime(2020, 2, 3)), []
+    encode = encoder.encode
+    encoder.encode = lambda record: records.append(record) or encode(record)
+    with pytest.raises(ValueError, match="line 2: "):
+        corpus_of([path], encoder, 16, VOCAB, path.with_name("refused"), world_group())
+    return len(records)
+
+
+def test_one_ranks_bad_record_stops_the_other_early_and_no_round_loses_any(run_ranks, tmp_path):
+    records = [{"input_ids": [number % 100, number // 100]} for number in range(2048)]
+    bad = write_jsonl(tmp_path / "bad.jsonl", [records[0], {"text": 1}, *records])
+    assert max(run_ranks(2, _count_until_refused, bad)) < 500
+    for *_, tokens, _ in run_ranks(2, _read, write_jsonl(tmp_path / "good.jsonl", records), True, "cache"):
+        assert tokens == [record["input_ids"] for record in records]
