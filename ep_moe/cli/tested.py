@@ -4,10 +4,10 @@ import re
 
 CARDS = ("H100", "H200")
 
-# Those of the CPU come from constraints.txt, and from the last run of `make test-newest`.
+# Those of the CPU come from constraints.txt, and from runs of `make test-newest`.
 RELEASES = {
     "a GPU": {"torch": ("2.11",), "triton": ("3.6", "3.9"), "transformers": ("5.17",)},
-    "the CPU": {"torch": ("2.13", "2.16"), "triton": ("3.9",), "transformers": ("5.27",)},
+    "the CPU": {"torch": ("2.13", "2.14", "2.16"), "triton": ("3.8", "3.9"), "transformers": ("5.27",)},
 }
 
 

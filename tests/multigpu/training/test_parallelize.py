@@ -292,7 +292,7 @@ def _refusals(device):
         (lambda: parallelize(tied), ValueError, r"blocks\.0\.moe\.experts\.down_proj is tied"),
         (functools.partial(parallelize, parallelize(stale)), ValueError, "already split"),
         (optimizer.step, RuntimeError, "build it after parallelize"),
-        (lambda: parallelize(build("mixtral")).save_pretrained("unused"), RuntimeError, "export_pretrained"),
+        (lambda: parallelize(build("mixtral")).model.save_pretrained("unused"), RuntimeError, "export_pretrained"),
     ]:
         with pytest.raises(error, match=message):
             call()
