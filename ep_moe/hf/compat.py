@@ -32,7 +32,8 @@ def is_model(module: nn.Module) -> bool:
 def turn_hub_kernels_off(model: nn.Module) -> None:
     """From 5.27 they are on by default, and each `train()` or `eval()` then replaces the forwards that we have set."""
     for module in filter(is_model, model.modules()):
-        module.use_kernels = False  # type: ignore[assignment]
+        if module.use_kernels:
+            module.use_kernels = False  # type: ignore[assignment]
 
 
 def use_one_gpu(arguments: Any) -> None:
