@@ -81,7 +81,8 @@ class TokenCache:
             self._remove_all_but(self._used)
 
     def _finished(self) -> set[str]:
-        return {path.stem for path in self.folder.glob("*.json")}
+        """Only the first rank looks, since it may be removing the folder while another lists it."""
+        return {path.stem for path in self.folder.glob("*.json")} if is_first(self.group) else set()
 
     def _remove_all_but(self, keys: set[str]) -> None:
         if not is_first(self.group) or not self.folder.is_dir():
