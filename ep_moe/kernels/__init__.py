@@ -7,7 +7,14 @@ from ep_moe.kernels.common.runtime import describe_path
 from ep_moe.kernels.dense.cross_entropy import linear_cross_entropy
 from ep_moe.kernels.experts.grouped import grouped_gemm
 from ep_moe.kernels.experts.operators import fused_experts, unfused_experts
-from ep_moe.kernels.quant import QuantizedWeight, encode_fp8, encode_q8_0, quantized_experts, quantized_linear
+from ep_moe.kernels.quant import (
+    QuantizedWeight,
+    encode_fp8,
+    encode_nf4,
+    encode_q8_0,
+    quantized_experts,
+    quantized_linear,
+)
 from ep_moe.kernels.routing.expert_map import determine_expert_map
 from ep_moe.kernels.routing.gather_scatter import gather, gather_scatter_inds, scatter_add
 from ep_moe.kernels.routing.permute import (
@@ -36,6 +43,7 @@ __all__ = [
     "describe_path",
     "determine_expert_map",
     "encode_fp8",
+    "encode_nf4",
     "encode_q8_0",
     "expand_pools",
     "fused_experts",

@@ -4,7 +4,7 @@ It saves only its inputs, the sort, the pre-activations [R, 2F] and, under LoRA,
 [R, H] outlives a pass. Where R is only a worst case, it saves the pre-activations of fewer rows.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from ep_moe.kernels.experts.fused_grad import fused_backward
 from ep_moe.kernels.experts.gemv import gemv_experts, suits_gemv
 from ep_moe.kernels.gemm.activation import linear_activation
 from ep_moe.kernels.gemm.linear import linear
-from ep_moe.kernels.gemm.mainloop import RANK_STEP, GroupedGemm
+from ep_moe.kernels.gemm.mainloop import RANK_STEP, GroupedGemm, Widen
 from ep_moe.kernels.routing.rows import combine_into
 from ep_moe.kernels.routing.sort import Order, empty_order, sort_at_most
 
@@ -27,34 +27,38 @@ _Operands = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]  # x, ga
 _DIFFERENTIABLE = 10  # the first arguments of `fused_forward`
 
 
-def _empty_results(x: Tensor, gate_up: Tensor, down: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+def empty_results(x: Tensor, gate_up: Tensor, down: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     _, _, _, gate_up_a, _, _, _, ids, *_, num_rows, _, saved_rows = rest
     rank = 0 if gate_up_a is None else cdiv(gate_up_a.shape[1], RANK_STEP.value) * RANK_STEP.value
     saved = x.new_empty(saved_rows, gate_up.shape[1]), x.new_empty(num_rows if rank else 0, rank)
     return x.new_empty(x.shape), *saved, *empty_order(ids, down.shape[0])
 
 
-def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, ...]) -> None:
+def save_inputs(ctx: Any, inputs: tuple, output: tuple[Tensor, ...], *others: Tensor) -> None:
     ctx.set_materialize_grads(False)  # or autograd would fill a gradient of zeros for the pre-activations
     ctx.mark_non_differentiable(*output[1:])
     _, pre, narrow, *order = output
-    ctx.save_for_backward(*inputs[: _DIFFERENTIABLE + 1], pre, narrow if narrow.shape[1] else None, *order)
+    ctx.save_for_backward(*inputs[: _DIFFERENTIABLE + 1], pre, narrow if narrow.shape[1] else None, *order, *others)
     ctx.settings = inputs[_DIFFERENTIABLE + 1 : -1]
 
 
-def _backward(ctx: Any, d_out: Tensor | None, *unused: None) -> tuple:
+def run_backward(ctx: Any, d_out: Tensor | None, operator: Callable[[tuple, tuple], list[Tensor]]) -> tuple:
+    """`operator` takes the tensors and the settings of `fused_backward`."""
     wanted = ctx.needs_input_grad
     if d_out is None:
         return (None,) * len(wanted)
     # Under vmap or torch.export, forward may have saved no pre-activations. `fused_backward` then recomputes them.
     tensors = d_out, *ctx.saved_tensors
     is_last_use = not (needs_custom_op(*tensors) or backward_retains_graph())
-    arguments: tuple = *tensors, *ctx.settings, wanted[:_DIFFERENTIABLE], is_last_use
-    grads = iter(fused_backward(*arguments))
+    grads = iter(operator(tensors, (*ctx.settings, wanted[:_DIFFERENTIABLE], is_last_use)))
     return tuple(next(grads) if want else None for want in wanted)
 
 
-@custom_op("fused_experts", _empty_results, _backward, _save)
+def _backward(ctx: Any, d_out: Tensor | None, *unused: None) -> tuple:
+    return run_backward(ctx, d_out, lambda tensors, settings: fused_backward(*tensors, *settings))
+
+
+@custom_op("fused_experts", empty_results, _backward, save_inputs)
 def fused_forward(
     x: Tensor,
     gate_up: Tensor,
@@ -78,35 +82,37 @@ def fused_forward(
     """Return the output, then what backward needs: the pre-activations, x times `gate_up_a`, and the sort."""
     operands, adapters = (x, gate_up, down, gate_up_bias, down_bias), (gate_up_a, gate_up_b, down_a, down_b)
     settings = name, limit, interleaved, lora_scale, num_rows, expected_rows, saved_rows
-    results, finish = _start(*operands, weights, *adapters, ids, *settings)
+    results, finish = start_forward(*operands, weights, *adapters, ids, *settings)
     finish()
     return results
 
 
-def fused_training(*arguments: Any) -> Tensor:
-    """The output of `fused_forward`, for an eager call with gradients. Autograd saves before the second GEMM runs.
+def in_two_halves(name: str, start: Callable, save: Callable, backward: Callable) -> Callable[..., Tensor]:
+    """An operator's output, for an eager call with gradients. Autograd saves before the second GEMM runs.
 
     Activation checkpointing stops recomputing at the last saved tensor, so where that is ours it skips this GEMM.
     """
-    finish: list[Callable[[], None]] = []
-    out = _FirstHalf.apply(*arguments, finish.append)[0]
-    with torch.no_grad():
-        finish[0]()
-    return out
 
-
-class _FirstHalf(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        results, finish = _start(*arguments[:-1])
+    def first_half(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        results, finish = start(*arguments[:-1])
         arguments[-1](finish)
-        _save(ctx, arguments[:-1], results)
+        save(ctx, arguments[:-1], results)
         return results
 
-    backward = staticmethod(refuse_tangents(_backward))
+    methods = {"forward": staticmethod(first_half), "backward": staticmethod(refuse_tangents(backward))}
+    function: Any = type(name, (torch.autograd.Function,), methods)
+
+    def run(*arguments: Any) -> Tensor:
+        finish: list[Callable[[], None]] = []
+        out = function.apply(*arguments, finish.append)[0]
+        with torch.no_grad():
+            finish[0]()
+        return out
+
+    return run
 
 
-def _start(*arguments: Any) -> tuple[Any, Callable[[], None]]:
+def start_forward(*arguments: Any, widen: Sequence[Widen | None] = (None, None)) -> tuple[Any, Callable[[], None]]:
     """The results of `fused_forward`, whose output is empty until the function beside them has been called."""
     operands, (weights, gate_up_a, gate_up_b, down_a, down_b, ids) = arguments[:5], arguments[5:11]
     name, limit, interleaved, lora_scale, num_rows, expected_rows, saved_rows = arguments[11:]
@@ -114,8 +120,11 @@ def _start(*arguments: Any) -> tuple[Any, Callable[[], None]]:
     pre, order = x.new_empty(saved_rows, gate_up.shape[1]), sort_at_most(ids, down.shape[0], num_rows)
     lora = Adapter.beside(gate_up, gate_up_a, gate_up_b, lora_scale), Adapter.beside(down, down_a, down_b, lora_scale)
     activation = Activation(name, limit, interleaved)
-    out, first, finish = _grouped_gemms(operands, weights, order, activation, num_rows, expected_rows, pre, lora)
+    out, first, finish = grouped_gemms(operands, weights, order, activation, num_rows, expected_rows, pre, lora, widen)
     return (out, pre, x.new_empty(0, 0) if first.low_rank is None else first.low_rank[0], *order), finish
+
+
+fused_training = in_two_halves("FusedExperts", start_forward, save_inputs, _backward)
 
 
 def fused_inference(
@@ -134,12 +143,12 @@ def fused_inference(
     if plain and num_rows == ids.numel() and suits_gemv(x, ids, down.shape[0]):
         return gemv_experts(x.contiguous(), gate_up, down, ids.contiguous(), weights.contiguous(), activation, add)
     order = sort_at_most(ids, down.shape[0], num_rows)
-    out, _, finish = _grouped_gemms(operands, weights, order, activation, num_rows, expected_rows, None)
+    out, _, finish = grouped_gemms(operands, weights, order, activation, num_rows, expected_rows, None)
     finish()
     return out if add is None else out.add_(add)
 
 
-def _grouped_gemms(
+def grouped_gemms(
     operands: _Operands,
     weights: Tensor,
     order: Order,
@@ -148,17 +157,19 @@ def _grouped_gemms(
     expected_rows: int,
     pre: Tensor | None,
     lora: tuple[Adapter | None, Adapter | None] = (None, None),
+    widen: Sequence[Widen | None] = (None, None),
 ) -> tuple[Tensor, GroupedGemm, Callable[[], None]]:
     """Runs the first GEMM. Returns room for the output, that GEMM, and the function that runs the rest."""
     x, gate_up, down, gate_up_bias, down_bias = operands
     offsets, positions, pairs = order
     if num_rows < pairs.numel():
         pairs = pairs[:num_rows]
-    first = adapted(GroupedGemm(x, gate_up, offsets, pairs, weights.shape[1], expected_rows), lora[0])
+    first = adapted(GroupedGemm(x, gate_up, offsets, pairs, weights.shape[1], expected_rows, widen=widen[0]), lora[0])
     hidden, out = linear_activation(first, gate_up_bias, activation, pre), x.new_empty(x.shape)
 
     def finish() -> None:
-        rows = linear(adapted(GroupedGemm(hidden, down, offsets, expected_rows=expected_rows), lora[1]), down_bias)
+        second = GroupedGemm(hidden, down, offsets, expected_rows=expected_rows, widen=widen[1])
+        rows = linear(adapted(second, lora[1]), down_bias)
         combine_into(out, rows, positions, offsets, weights)
 
     return out, first, finish

@@ -12,19 +12,18 @@ from ep_moe.kernels.experts.adapters import Adapter, a_grad, adapted, b_grad
 from ep_moe.kernels.gemm.activation import linear_activation
 from ep_moe.kernels.gemm.activation_grad import linear_activation_grad
 from ep_moe.kernels.gemm.linear import linear
-from ep_moe.kernels.gemm.mainloop import GroupedGemm
+from ep_moe.kernels.gemm.mainloop import GroupedGemm, Widen
 from ep_moe.kernels.gemm.tiles import gathers_on_hopper
 from ep_moe.kernels.gemm.weight_grad import bias_grad, empty_weight_grad, weight_grad_into
 from ep_moe.kernels.routing.rows import combine_into, spread_into
 
 
-def _empty_gradients(d_out: Tensor, *arguments: Any) -> list[Tensor]:
+def empty_gradients(d_out: Tensor, *arguments: Any) -> list[Tensor]:
     wanted = [(index, arguments[index]) for index, want in enumerate(arguments[-2]) if want]
     return [empty_weight_grad(t) if index in (1, 2) else t.new_empty(t.shape) for index, t in wanted]
 
 
-@custom_op("fused_experts_backward", _empty_gradients)
-def fused_backward(
+def gradients(
     d_out: Tensor,
     x: Tensor,
     gate_up: Tensor,
@@ -50,6 +49,7 @@ def fused_backward(
     expected_rows: int,
     wanted: Sequence[bool],
     is_last_use: bool,
+    widen: Sequence[Widen | None] = (None, None),
 ) -> list[Tensor]:
     """The wanted gradients of the arguments from x to `down_b`. On its last use, `pre` may be overwritten."""
     want_x, want_gate_up, want_down, want_gate_up_bias, want_down_bias, want_weights, *want_lora = wanted
@@ -57,7 +57,7 @@ def fused_backward(
     pre, offsets, pairs = pre.contiguous(), offsets.contiguous(), pairs.contiguous()  # a hook may have repacked them
     narrow = contiguous(narrow)
     pairs, activation, recomputed_pre = pairs[:num_rows], Activation(name, limit, interleaved), None
-    first = GroupedGemm(x, gate_up, offsets, pairs, ids.shape[1], expected_rows)
+    first = GroupedGemm(x, gate_up, offsets, pairs, ids.shape[1], expected_rows, widen=widen[0])
     first_lora = Adapter.beside(gate_up, gate_up_a, gate_up_b, lora_scale)
     second_lora = Adapter.beside(down, down_a, down_b, lora_scale)
     if len(pre) < num_rows:
@@ -73,7 +73,8 @@ def fused_backward(
         spread_into(rows, tokens, positions, offsets)
         return GroupedGemm(rows, weight, offsets, expected_rows=expected_rows)
 
-    d_rows = adapted(rows_of(d_out, down.mT, copy=want_down_bias), second_lora and second_lora.transposed)
+    d_rows = rows_of(d_out, down.mT, copy=want_down_bias)._replace(widen=widen[1])
+    d_rows = adapted(d_rows, second_lora and second_lora.transposed)
     d_pre, weighted, d_weights = linear_activation_grad(
         d_rows, pre, activation, weights, pairs, recomputed_pre, overwrite=is_last_use
     )
@@ -95,7 +96,7 @@ def fused_backward(
         with torch.autocast(x.device.type, enabled=False):
             d_weights += (d_out @ down_bias.T).gather(1, ids.where(here, 0).long()).where(here, 0)
 
-    last = GroupedGemm(d_pre, gate_up.mT, offsets, expected_rows=expected_rows)
+    last = GroupedGemm(d_pre, gate_up.mT, offsets, expected_rows=expected_rows, widen=widen[0])
     last = adapted(last, first_lora and first_lora.transposed)
     if narrow is not None and gate_up_a is not None and gate_up_b is not None:
         d_gate_up_a = a_grad(gate_up_a, first, last) if want_lora[0] else None
@@ -110,3 +111,18 @@ def fused_backward(
         d_gate_up_bias = bias_grad(d_pre, offsets)
     grads = d_x, d_gate_up, d_down, d_gate_up_bias, d_down_bias, d_weights.to(weights.dtype) if want_weights else None
     return [grad for grad in (*grads, d_gate_up_a, d_gate_up_b, d_down_a, d_down_b) if grad is not None]
+
+
+@custom_op("fused_experts_backward", empty_gradients)
+def fused_backward(
+    d_out: Tensor, x: Tensor, gate_up: Tensor, down: Tensor, gate_up_bias: Tensor | None, down_bias: Tensor | None,
+    weights: Tensor, gate_up_a: Tensor | None, gate_up_b: Tensor | None, down_a: Tensor | None, down_b: Tensor | None,
+    ids: Tensor, pre: Tensor, narrow: Tensor | None, offsets: Tensor, positions: Tensor, pairs: Tensor,
+    name: str, limit: float | None, interleaved: bool, lora_scale: float,
+    num_rows: int, expected_rows: int, wanted: Sequence[bool], is_last_use: bool,
+) -> list[Tensor]:  # fmt: skip
+    return gradients(
+        d_out, x, gate_up, down, gate_up_bias, down_bias, weights, gate_up_a, gate_up_b, down_a, down_b,
+        ids, pre, narrow, offsets, positions, pairs, name, limit, interleaved, lora_scale,
+        num_rows, expected_rows, wanted, is_last_use,
+    )  # fmt: skip

@@ -3,7 +3,7 @@
 x [T, H], gate_up_proj [E, 2F, H], down_proj [E, H, F], ids and weights [T, K] -> [T, H].
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -55,17 +55,14 @@ def fused_experts(
     num_rows = _check(*operands, ids, weights, max_pairs)
     experts, hidden, width = down_proj.shape
     checks.check_shape("gate_up_proj", gate_up_proj, experts, function.inputs * width, hidden)
-    expected = saved = num_rows
-    if expected_pairs is not None:
-        checks.check_range("expected_pairs", expected_pairs, 0)
-        expected, saved = min(expected_pairs, num_rows), min(expected_pairs * 3 // 2, num_rows)
+    expected, saved = expected_and_saved_rows(num_rows, expected_pairs)
     if add is not None:
         add = autocast(add)
         checks.check_shape("add", add, *x.shape)
         checks.check_same_dtype(x=x, add=add)
         checks.check_operands(x=x, add=add)
     if lora is not None:
-        _check_lora(lora, gate_up_proj, down_proj)
+        check_lora(lora, x, gate_up_proj.shape, down_proj.shape)
     adapters: tuple = lora or (None, None, None, None)
     trains = needs_grad(*operands, weights, *adapters)
     is_eager = not needs_custom_op(*operands, weights, *adapters, ids, add)
@@ -134,19 +131,30 @@ def _check(
     operands = dict(x=x, gate_up_proj=gate_up_proj, down_proj=down_proj, gate_up_bias=gate_up_bias, down_bias=down_bias)
     checks.check_same_dtype(**operands)
     checks.check_operands(**operands)
+    return most_rows(ids, max_pairs)
+
+
+def most_rows(ids: Tensor, max_pairs: int | None) -> int:
     if max_pairs is None:
         return ids.numel()
     checks.check_range("max_pairs", max_pairs, 0)
     return min(max_pairs, ids.numel())
 
 
-def _check_lora(lora: tuple[Tensor, ...], gate_up_proj: Tensor, down_proj: Tensor) -> None:
+def expected_and_saved_rows(num_rows: int, expected_pairs: int | None) -> tuple[int, int]:
+    if expected_pairs is None:
+        return num_rows, num_rows
+    checks.check_range("expected_pairs", expected_pairs, 0)
+    return min(expected_pairs, num_rows), min(expected_pairs * 3 // 2, num_rows)
+
+
+def check_lora(lora: tuple[Tensor, ...], x: Tensor, gate_up_shape: Sequence[int], down_shape: Sequence[int]) -> None:
     if len(lora) != 4:
         raise ValueError(f"lora holds {len(lora)} tensors, expected a and b of gate_up_proj, then of down_proj")
-    for name, weight, a, b in (("gate_up_proj", gate_up_proj, *lora[:2]), ("down_proj", down_proj, *lora[2:])):
-        checks.check_shape(f"lora's a of {name}", a, weight.shape[0], "rank", weight.shape[2])
+    for name, shape, a, b in (("gate_up_proj", gate_up_shape, *lora[:2]), ("down_proj", down_shape, *lora[2:])):
+        checks.check_shape(f"lora's a of {name}", a, shape[0], "rank", shape[2])
         checks.check_range(f"lora's rank of {name}", a.shape[1], 1)
-        checks.check_shape(f"lora's b of {name}", b, *weight.shape[:2], a.shape[1])
+        checks.check_shape(f"lora's b of {name}", b, *shape[:2], a.shape[1])
         checks.check_float(f"lora's a of {name}", a)
         checks.check_float(f"lora's b of {name}", b)
-        checks.check_operands(**{name: weight, "lora's a": a, "lora's b": b})
+        checks.check_operands(**{"x": x, "lora's a": a, "lora's b": b})

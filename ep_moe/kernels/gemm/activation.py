@@ -30,10 +30,11 @@ def linear_activation(gemm: GroupedGemm, bias: Tensor | None, activation: Activa
     """Return the activations, and fill `pre` if it is given. It may have room for only the first rows."""
     out = gemm.x.new_empty(gemm.num_rows, gemm.weight.shape[1] // activation.inputs)
     saved = 0 if pre is None else len(pre)
-    if saved:
-        _activate_into(out, pre, gemm.within(0, saved), bias, activation)
-    if saved < len(out):
-        _activate_into(out, None, gemm.within(saved, len(out)), bias, activation)
+    for batch, its_bias in gemm.batches(bias):
+        if saved:
+            _activate_into(out, pre, batch.within(0, saved), its_bias, activation)
+        if saved < len(out):
+            _activate_into(out, None, batch.within(saved, len(out)), its_bias, activation)
     return out
 
 

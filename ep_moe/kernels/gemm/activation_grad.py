@@ -40,9 +40,10 @@ def linear_activation_grad(
     spent = recomputed_pre if recomputed_pre is not None else pre if overwrite else None
     d_pre = pre.new_empty(num_rows, pre.shape[1]) if spent is None or activation.interleaved else spent
     weighted = pre.new_empty(num_rows, width)
-    parts = [(gemm.within(0, len(pre)), pre)] if len(pre) else []
+    sources = [(0, len(pre), pre)] if len(pre) else []
     if recomputed_pre is not None:
-        parts.append((gemm.within(len(pre), num_rows), recomputed_pre))
+        sources.append((len(pre), num_rows, recomputed_pre))
+    parts = ((batch.within(start, end), source) for batch, _ in gemm.batches() for start, end, source in sources)
     if not use_kernel(pre) or not d_pre.numel():
         d_weights, gate_first = widen(weights.new_zeros(weights.shape)), replace(activation, interleaved=False)
         for part, source in parts:
@@ -55,7 +56,7 @@ def linear_activation_grad(
         return d_pre, weighted, d_weights
 
     grads = (d_pre, None) if activation.interleaved else gate_and_up(d_pre, activation)
-    tiles = gemm.tiles(weighted, *gate_and_up(parts[0][1], activation), *grads, tall=False)
+    tiles = gemm.tiles(weighted, *gate_and_up(sources[0][2], activation), *grads, tall=False)
     partial_sums = weights.new_zeros(*weights.shape, cdiv(width, tiles.n), dtype=torch.float32)
     for part, source in parts:
         matrices = weighted, *gate_and_up(source, activation), *grads

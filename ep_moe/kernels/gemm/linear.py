@@ -17,6 +17,12 @@ from ep_moe.kernels.gemm.tiles import HopperTiles
 
 def linear(gemm: GroupedGemm, bias: Tensor | None = None) -> Tensor:
     out = gemm.x.new_empty(gemm.num_rows, gemm.weight.shape[1])
+    for batch in gemm.batches(bias):
+        _linear_into(out, *batch)
+    return out
+
+
+def _linear_into(out: Tensor, gemm: GroupedGemm, bias: Tensor | None) -> None:
     if not use_kernel(out):
         for expert, rows in spans(gemm.offsets):
             out[rows] = gemm.reference(expert, rows, bias)
@@ -28,7 +34,6 @@ def linear(gemm: GroupedGemm, bias: Tensor | None = None) -> Tensor:
             launches.linear(out, gemm, bias, tiles)
         else:
             gemm.launch(_linear_kernel, tiles, bias, out)
-    return out
 
 
 @triton.jit

@@ -6,6 +6,7 @@ With `gated`, a tile's left half comes from the gate rows of the weight and its 
 With `low_rank`, the loop goes on over LoRA's rank, into the same accumulator.
 """
 
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import triton
@@ -19,6 +20,10 @@ from ep_moe.kernels.gemm.plan import make_plan
 from ep_moe.kernels.gemm.tiles import HopperTiles, Tiles, choose_tiles
 
 RANK_STEP = tl.constexpr(16)  # the least depth of a tensor-core product
+_SCRATCH_BYTES = 2**30  # of widened weights, unless one expert's matrix is larger
+
+# Decodes packed experts: (contiguous room for some, the number of the first, their offsets).
+Widen = Callable[[Tensor, int, Tensor], None]
 
 
 class GroupedGemm(NamedTuple):
@@ -30,6 +35,7 @@ class GroupedGemm(NamedTuple):
     expected_rows: int | None = None  # chooses the tiles, where the buffers are sized for the worst case
     # `narrow` [R, r] and `factor` [E, N, r], whose product is added. `factor` has the same contiguous axis as `weight`.
     low_rank: tuple[Tensor, Tensor] | None = None
+    widen: Widen | None = None  # if set, `weight` is on the meta device, and only the GEMMs of `batches` can run
 
     @property
     def num_rows(self) -> int:
@@ -46,6 +52,27 @@ class GroupedGemm(NamedTuple):
         """The same GEMM, restricted to the rows from `start` to `end`."""
         whole = start == 0 and end >= self.num_rows
         return self if whole else self._replace(offsets=self.offsets.clamp(start, end))
+
+    def batches(self, bias: Tensor | None = None) -> Iterator[tuple["GroupedGemm", Tensor | None]]:
+        """The GEMM and its bias, for as many experts at a time as fit in the scratch. Each overwrites the last."""
+        if self.widen is None:
+            yield self, bias
+            return
+        experts, n, k = self.weight.shape
+        size = cdiv(experts, cdiv(experts, max(_SCRATCH_BYTES // max(n * k * self.x.itemsize, 1), 1)))
+        scratch = self.x.new_empty(size, *((n, k) if self.weight.is_contiguous() else (k, n)))
+        for first in range(0, experts, size):
+            count = min(size, experts - first)
+            some, offsets = slice(first, first + count), self.offsets[first : first + count + 1]
+            self.widen(scratch[:count], first, offsets)
+            batch = self._replace(
+                weight=scratch.as_strided((count, n, k), self.weight.stride()),
+                offsets=offsets,
+                expected_rows=round(self.rows_per_expert * count),
+                low_rank=self.low_rank and (self.low_rank[0], self.low_rank[1][some]),
+                widen=None,
+            )
+            yield batch, None if bias is None else bias[some]
 
     def inputs(self, rows: slice) -> Tensor:
         return self.x[rows] if self.pairs is None else self.x[self.pairs[rows] // self.top_k]

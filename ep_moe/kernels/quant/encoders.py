@@ -1,4 +1,4 @@
-"""Quantises weights to FP8 or Q8_0, in the layout that a checkpoint stores."""
+"""Quantises weights to FP8 or Q8_0, in the layout that a checkpoint stores, or to NF4."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ep_moe._utils import checks
-from ep_moe.kernels.quant.weight import check_matrices, checked_block
+from ep_moe.kernels.quant.four_bit import code_values, pack_codes
+from ep_moe.kernels.quant.weight import QuantizedWeight, batches, check_matrices, checked_block
 
 FP8_MAX = 448.0
 
@@ -32,12 +33,36 @@ def encode_q8_0(weight: Tensor) -> Tensor:
         raise ValueError(f"weight has rows of {wide.shape[-1]}, expected a multiple of 32")
     blocks = wide.unflatten(-1, (-1, 32))
     d = _divided(blocks.abs().amax(-1, keepdim=True), 127)
-    if d.half().isinf().any():
+    if not d.is_meta and d.half().isinf().any():
         raise ValueError(f"weight reaches {wide.abs().max():g}, expected at most {127 * 65504}: the scales are fp16")
     # As ggml does it, to the bit: by the reciprocal, and with ties away from zero.
     scaled = blocks * d.reciprocal().nan_to_num(posinf=0)
     codes = scaled.trunc() + (2 * scaled.frac()).trunc()
     return torch.cat([d.half().view(torch.uint8), codes.to(torch.int8).view(torch.uint8)], -1).flatten(-2)
+
+
+def encode_nf4(weight: Tensor) -> QuantizedWeight:
+    """[out, in] or [E, out, in] in NF4, as bitsandbytes rounds it: blocks of 64, each with its fp32 absmax."""
+    check_matrices("weight", weight, (*checks.FLOAT_DTYPES, torch.float64))
+    *leading, columns = weight.shape
+    if columns % 64:
+        raise ValueError(f"weight has rows of {columns}, expected a multiple of 64")
+    values = weight.new_empty(*leading, columns // 2, dtype=torch.uint8)
+    absmax = weight.new_empty(*leading, columns // 64, dtype=torch.float32)
+    levels = code_values("NF4", weight.device)
+    bounds = (levels[:-1] + levels[1:]) / 2
+    whole = weight.detach(), values, absmax
+    # Flattening transposed experts would copy them all.
+    for part in zip(*whole, strict=True) if weight.ndim == 3 and not weight.is_contiguous() else [whole]:
+        for rows, some_values, some_absmax in batches(*part):
+            blocks = rows.contiguous().float().unflatten(1, (-1, 64))
+            some_absmax[:] = blocks.abs().amax(2)
+            scaled = blocks * some_absmax.clamp(min=1e-38).reciprocal()[..., None]
+            codes = torch.bucketize(scaled, bounds, out_int32=True).to(torch.uint8)
+            some_values[:] = pack_codes(codes.flatten(1), "NF4")
+    if not weight.is_meta and not absmax.isfinite().all():
+        raise ValueError("weight holds NaN or infinity, expected finite values")
+    return QuantizedWeight("NF4", values, absmax.view(torch.uint8), (1, 64))
 
 
 def _divided(tensor: Tensor, divisor: float) -> Tensor:
@@ -48,6 +73,6 @@ def _divided(tensor: Tensor, divisor: float) -> Tensor:
 def _checked(weight: Tensor) -> Tensor:
     check_matrices("weight", weight, (*checks.FLOAT_DTYPES, torch.float64))
     wide = weight.detach().float().contiguous()
-    if not wide.isfinite().all():
+    if not wide.is_meta and not wide.isfinite().all():
         raise ValueError("weight holds NaN or infinity, expected finite values")
     return wide

@@ -1,19 +1,22 @@
-"""A linear layer and the local half of an MoE layer on packed weights, for inference."""
+"""A linear layer and the local half of an MoE layer on packed weights, which are frozen."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ep_moe._utils import checks
-from ep_moe._utils.tensors import autocast
+from ep_moe._utils.tensors import autocast, needs_grad
 from ep_moe.kernels.common.activations import Activation
-from ep_moe.kernels.common.ops import contiguous, custom_op
+from ep_moe.kernels.common.ops import contiguous, custom_op, needs_custom_op
 from ep_moe.kernels.common.runtime import gpu_of, use_kernel
+from ep_moe.kernels.experts.operators import check_lora, expected_and_saved_rows, most_rows
 from ep_moe.kernels.quant.fp8_rows import Fp8Rows, quantize_rows
+from ep_moe.kernels.quant.training import packed_forward, packed_training, packing
 from ep_moe.kernels.quant.weight import QuantizedWeight, check_weight
 from ep_moe.kernels.quant.weight_only import multiply
+from ep_moe.kernels.quant.widen import widened
 from ep_moe.kernels.routing.rows import combine_into
 from ep_moe.kernels.routing.sort import sort_at_most
 
@@ -25,10 +28,10 @@ _FEW_ROWS_PER_EXPERT = 8
 def quantized_linear(
     x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None, *, fp8_activations: bool = True
 ) -> Tensor:
-    """x [..., in] @ weight [out, in].T + bias, in x's dtype.
+    """x [..., in] @ weight [out, in].T + bias, in x's dtype. Differentiable in x and the bias.
 
     `fp8_activations` allows x to be rounded to FP8 where that is faster: on Hopper, for many 16-bit rows and an FP8
-    weight in blocks of 128 by 128.
+    weight in blocks of 128 by 128, in a call that needs no gradient.
     """
     check_linear(weight, bias)
     check_fp8_activations(fp8_activations)
@@ -38,7 +41,8 @@ def quantized_linear(
     checks.check_operands(weight=weight.values, x=x, bias=bias)
     rows = x.reshape(-1, x.shape[-1])
     checks.check_range("the number of rows in x", rows.shape[0], 0, checks.MAX_PAIRS)
-    return _linear(rows, *_parts(weight), bias, fp8_activations).view(*x.shape[:-1], weight.shape[0])
+    rounds = fp8_activations and not needs_grad(x, bias)
+    return _linear(rows, *_parts(weight), bias, rounds).view(*x.shape[:-1], weight.shape[0])
 
 
 def quantized_experts(
@@ -52,29 +56,39 @@ def quantized_experts(
     limit: float | None = None,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
+    interleaved: bool = False,
     max_pairs: int | None = None,
     expected_pairs: int | None = None,
+    lora: tuple[Tensor, Tensor, Tensor, Tensor] | None = None,
+    lora_scale: float = 1.0,
     fp8_activations: bool = True,
 ) -> Tensor:
-    """The forward pass of `fused_experts`, with gate rows first. The two matrices may differ in format.
+    """`fused_experts`, differentiable in all but the two matrices, of which it saves no widened copy.
 
-    `fp8_activations` is as in `quantized_linear`, and also needs an expert width that is a multiple of 128.
+    The two may differ in format. `fp8_activations` is as in `quantized_linear`, and also needs an expert width that is
+    a multiple of 128, gate rows first, and no `lora`.
     """
     limit = None if limit is None else float(limit)
-    check_experts(gate_up_proj, down_proj, gate_up_bias, down_bias, Activation(activation, limit))
+    check_experts(gate_up_proj, down_proj, gate_up_bias, down_bias, Activation(activation, limit, interleaved))
     check_fp8_activations(fp8_activations)
     x = autocast(x)
     checks.check_routed(x, ids, weights)
     checks.check_shape("x", x, "tokens", down_proj.shape[1])
     checks.check_expert_count("the number of experts in gate_up_proj", gate_up_proj.shape[0])
     checks.check_operands(gate_up_proj=gate_up_proj.values, x=x)
-    for name, count in (("max_pairs", max_pairs), ("expected_pairs", expected_pairs)):
-        if count is not None:
-            checks.check_range(name, count, 0)
-    num_rows = ids.numel() if max_pairs is None else min(max_pairs, ids.numel())
-    expected = num_rows if expected_pairs is None else min(expected_pairs, num_rows)
-    matrices = *_parts(gate_up_proj), gate_up_bias, *_parts(down_proj), down_bias
-    return _experts(x, ids, weights, *matrices, activation, limit, num_rows, expected, fp8_activations)
+    num_rows = most_rows(ids, max_pairs)
+    expected, saved = expected_and_saved_rows(num_rows, expected_pairs)
+    trains = needs_grad(x, weights, gate_up_bias, down_bias, *(lora or ()))
+    if lora is None and not trains:
+        matrices = *_parts(gate_up_proj), gate_up_bias, *_parts(down_proj), down_bias
+        return _experts(x, ids, weights, *matrices, activation, limit, interleaved, num_rows, expected, fp8_activations)
+    if lora is not None:
+        check_lora(lora, x, gate_up_proj.shape, down_proj.shape)
+    biases = [None if bias is None else bias.to(x.dtype) for bias in (gate_up_bias, down_bias)]
+    tensors = x, gate_up_proj.values, down_proj.values, *biases, weights, *(lora or [None] * 4), ids
+    settings = activation, limit, interleaved, float(lora_scale), num_rows, expected, saved if trains else 0
+    arguments: tuple = *tensors, *settings, *packing(gate_up_proj, down_proj)
+    return packed_training(*arguments) if trains and not needs_custom_op(*tensors) else packed_forward(*arguments)[0]
 
 
 def takes_fp8_activations(x: Tensor, gate_up: QuantizedWeight, down: QuantizedWeight, num_rows: int) -> bool:
@@ -125,11 +139,36 @@ def _parts(weight: QuantizedWeight) -> tuple[str, Tensor, Tensor, Sequence[int]]
     return weight.format, weight.values, weight.scales, weight.block_size
 
 
-def _refuse_backward(ctx: Any, d_out: Tensor) -> NoReturn:
-    raise RuntimeError("quantised weights are for inference and have no backward pass: dequantize them to train")
+def _save_linear(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    _, ctx.format, values, scales, ctx.block, bias, _ = inputs
+    ctx.bias_dtype = None if bias is None else bias.dtype
+    ctx.save_for_backward(values, scales)
 
 
-@custom_op("quantized_linear", lambda x, format, values, *_: x.new_empty(x.shape[0], values.shape[0]), _refuse_backward)
+def _linear_backward(ctx: Any, d_out: Tensor) -> tuple:
+    values, scales = ctx.saved_tensors
+    d_x = _input_grad(d_out, ctx.format, values, scales, ctx.block) if ctx.needs_input_grad[0] else None
+    d_bias = d_out.sum(0, dtype=torch.float32).to(ctx.bias_dtype) if ctx.needs_input_grad[5] else None
+    return d_x, None, None, None, None, d_bias, None
+
+
+def _empty_input_grad(d_out: Tensor, format: str, values: Tensor, scales: Tensor, block: Sequence[int]) -> Tensor:
+    return d_out.new_empty(d_out.shape[0], QuantizedWeight(format, values, scales, (block[0], block[1])).shape[1])
+
+
+@custom_op("quantized_linear_backward", _empty_input_grad)
+def _input_grad(d_out: Tensor, format: str, values: Tensor, scales: Tensor, block: Sequence[int]) -> Tensor:
+    weight = QuantizedWeight(format, values.contiguous(), scales.contiguous(), (block[0], block[1]))
+    with torch.autocast(d_out.device.type, enabled=False):
+        return d_out @ widened(weight, d_out.dtype)
+
+
+@custom_op(
+    "quantized_linear",
+    lambda x, _, values, *rest: x.new_empty(x.shape[0], values.shape[0]),
+    _linear_backward,
+    _save_linear,
+)
 def _linear(
     x: Tensor, format: str, values: Tensor, scales: Tensor, block: Sequence[int], bias: Tensor | None, fp8: bool
 ) -> Tensor:
@@ -144,17 +183,17 @@ def _linear(
     return out
 
 
-@custom_op("quantized_experts", lambda x, *_: x.new_empty(x.shape), _refuse_backward)
+@custom_op("quantized_experts", lambda x, *_: x.new_empty(x.shape))
 def _experts(
     x: Tensor, ids: Tensor, weights: Tensor,
     up_format: str, up_values: Tensor, up_scales: Tensor, up_block: Sequence[int], up_bias: Tensor | None,
     down_format: str, down_values: Tensor, down_scales: Tensor, down_block: Sequence[int], down_bias: Tensor | None,
-    name: str, limit: float | None, num_rows: int, expected_rows: int, fp8: bool,
+    name: str, limit: float | None, interleaved: bool, num_rows: int, expected_rows: int, fp8: bool,
 ) -> Tensor:  # fmt: skip
     gate_up = QuantizedWeight(up_format, up_values, up_scales, (up_block[0], up_block[1]))
     down = QuantizedWeight(down_format, down_values, down_scales, (down_block[0], down_block[1]))
-    x, activation = x.contiguous(), Activation(name, limit)
-    if fp8 and takes_fp8_activations(x, gate_up, down, expected_rows):
+    x, activation = x.contiguous(), Activation(name, limit, interleaved)
+    if fp8 and not interleaved and takes_fp8_activations(x, gate_up, down, expected_rows):
         layer = gate_up, down, up_bias, down_bias, activation
         return experts_on_fp8_rows(quantize_rows(x), x.dtype, ids, weights, *layer, num_rows)
     offsets, positions, pairs = sort_at_most(ids, down.shape[0], num_rows)
@@ -173,6 +212,8 @@ def experts_on_fp8_rows(
     """`quantized_experts` on tokens that are FP8 already, where `takes_fp8_activations` allows it."""
     from ep_moe.kernels.quant import fp8_hopper
 
+    if activation.interleaved or needs_grad(weights, up_bias, down_bias):
+        raise ValueError("FP8 activations take neither interleaved gates nor gradients")
     experts, hidden, width = down.shape
     offsets, positions, _ = sort_at_most(ids, experts, num_rows)
     inputs, inner = x.spread(positions, offsets, num_rows), Fp8Rows.empty(x.values, num_rows, width)

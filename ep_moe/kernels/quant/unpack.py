@@ -5,8 +5,30 @@ the packed words straight into the layout of a tensor-core operand, and no decod
 A range or a run-time scalar in that chain would undo this, which is why shifts are spelled out and joined.
 """
 
+import math
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
+
+from ep_moe.kernels.common.runtime import gpu_of
+from ep_moe.kernels.gemm.plan import make_plan
+from ep_moe.kernels.gemm.tiles import Tiles
+from ep_moe.kernels.quant.four_bit import NF4, chunk_size
+from ep_moe.kernels.quant.weight import QuantizedWeight
+
+
+def decoding_plan(tiles: Tiles, weight: QuantizedWeight, like: Tensor, **constants: object) -> Any:
+    """The `PLAN` of a kernel that decodes `weight` for the dtype and the device of `like`."""
+    depth, block_columns = weight.shape[-1], weight.block_size[1]
+    return make_plan(
+        tiles, format=weight.format, depth=depth, chunk=chunk_size(depth), scale_row_bytes=weight.scales.shape[-1],
+        block_columns=block_columns, run=math.gcd(block_columns, tiles.k),  # columns under one scale
+        has_fp8=gpu_of(like.device).mma == "wgmma",  # all other cards decode FP8 by bits
+        ptx=like.itemsize == 2 and torch.version.hip is None and not triton.knobs.runtime.interpret, **constants,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -18,8 +40,10 @@ def load_weights(values, scales, rows, scale_rows, depth, PLAN: tl.constexpr):
         block = _q8_0(values, scales, rows, depth, PLAN)
     elif PLAN.format == "Q4_K":
         block = _q4_k(values, scales, rows, depth, PLAN)
-    else:
+    elif PLAN.format == "Q6_K":
         block = _q6_k(values, scales, rows, depth, PLAN)
+    else:
+        block = _four_bit(values, scales, rows, depth, PLAN)
     return block.reshape(PLAN.n, PLAN.k)
 
 
@@ -135,3 +159,48 @@ def _q6_k(values, scales, rows, depth, PLAN: tl.constexpr):
     high = _interleave(_interleave(high << 4, high), _interleave(high << 2, high >> 2)) & 0x30303030
     scale = _scaled(_bytes(factors, 256 * BASE), d, 256 * BASE + 128, PLAN)
     return _scaled(_codes(_nibbles(low) | high, BASE, 16, 16), scale[:, :, None], BASE + 32, PLAN)
+
+
+@triton.constexpr_function
+def _nf4_level(code):
+    return NF4[code]
+
+
+@triton.jit
+def _nf4(code, FIRST: tl.constexpr, COUNT: tl.constexpr):
+    if COUNT == 2:
+        value = tl.where(code & 1 != 0, _nf4_level(FIRST + 1), _nf4_level(FIRST))
+    else:
+        HALF: tl.constexpr = COUNT // 2
+        value = tl.where(code & HALF != 0, _nf4(code, FIRST + HALF, HALF), _nf4(code, FIRST, HALF))
+    return value
+
+
+@triton.jit
+def _code_value(words, INDEX: tl.constexpr, PLAN: tl.constexpr):
+    code = words >> 4 * (INDEX if PLAN.format == "NF4" else INDEX // 2 + INDEX % 2 * 4) & 15
+    if PLAN.format == "NF4":
+        value = _nf4(code, 0, 16)
+    elif PLAN.format == "INT4":
+        value = (code | 0x4B000000).to(tl.float32, bitcast=True) - 8388616.0
+    else:  # the same bits in fp16's fields are 2^14 times smaller
+        value = ((code & 8) << 12 | (code & 7) << 9).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 16384
+    return value
+
+
+@triton.jit
+def _four_bit(values, scales, rows, depth, PLAN: tl.constexpr):
+    words = _load(values, tl.int32, rows * (PLAN.depth // 8), depth, 8, PLAN)
+    v = [_code_value(words, index, PLAN) for index in (0, 1, 2, 3, 4, 5, 6, 7)]
+    even = tl.join(tl.join(v[0], v[4]), tl.join(v[2], v[6]))
+    odd = tl.join(tl.join(v[1], v[5]), tl.join(v[3], v[7]))
+    codes = tl.join(even, odd).reshape(PLAN.n, PLAN.k // PLAN.chunk, 4, PLAN.chunk // 8, 2).permute(0, 1, 3, 2, 4)
+    COUNT: tl.constexpr = PLAN.depth // PLAN.block_columns
+    column = tl.minimum((depth + PLAN.run * tl.arange(0, PLAN.k // PLAN.run)[None, :]) // PLAN.block_columns, COUNT - 1)
+    if PLAN.format == "MXFP4":
+        exponent = tl.load(scales + rows * PLAN.scale_row_bytes + column).to(tl.int32)
+        scale = tl.maximum(exponent << 23, 1 << 22).to(tl.float32, bitcast=True)
+    else:
+        TYPE: tl.constexpr = tl.bfloat16 if PLAN.scale_row_bytes == 2 * COUNT else tl.float32
+        scale = tl.load(scales.to(tl.pointer_type(TYPE)) + rows * COUNT + column).to(tl.float32)
+    return codes.reshape(PLAN.n, PLAN.k // PLAN.run, PLAN.run) * scale[:, :, None]

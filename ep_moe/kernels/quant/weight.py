@@ -6,21 +6,25 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ep_moe._utils import checks
 from ep_moe._utils.tensors import cdiv
+from ep_moe.kernels.quant.four_bit import CODE_VALUES, decode_codes, pack_codes, split_nibbles
 from ep_moe.kernels.quant.repack import BLOCKS, decode, repack
 
+FORMATS = ("FP8", *BLOCKS, *CODE_VALUES)
 _BYTES_AT_ONCE = 2**24  # bounds the temporaries of repacking and decoding
 
 
 @dataclass(frozen=True, eq=False)
 class QuantizedWeight:
-    """A matrix [out, in], or one for each expert [E, out, in], in "FP8", "Q8_0", "Q4_K" or "Q6_K".
+    """A matrix [out, in], or one for each expert [E, out, in], that stays packed.
 
-    Build it with `from_fp8` or `from_gguf`. `values` and `scales` are bytes in the kernels' own layout, and
-    `block_size` is the rows and columns of a block.
+    `format` is "FP8", "Q8_0", "Q4_K", "Q6_K", "MXFP4", "INT4" or "NF4". Build it with one of the `from_` methods, or
+    with `encode_nf4`. `values` and `scales` are bytes in the kernels' own layout, and `block_size` is the rows and
+    columns of a block.
     """
 
     format: str
@@ -29,12 +33,12 @@ class QuantizedWeight:
     block_size: tuple[int, int]
 
     def __post_init__(self) -> None:
-        checks.check_choice("format", self.format, ("FP8", *BLOCKS))
+        checks.check_choice("format", self.format, FORMATS)
         check_matrices("values", self.values, [torch.uint8])
         *experts, rows, columns = self.shape
-        scale_bytes = 4 if self.format == "FP8" else BLOCKS[self.format].scale_bytes
-        grid = cdiv(rows, self.block_size[0]), cdiv(columns, self.block_size[1]) * scale_bytes
-        checks.check_shape("scales", self.scales, *experts, *grid)
+        row_bytes = cdiv(columns, self.block_size[1]) * self._scale_bytes
+        row_bytes += -row_bytes % 4 if self.format == "MXFP4" else 0
+        checks.check_shape("scales", self.scales, *experts, cdiv(rows, self.block_size[0]), row_bytes)
         checks.check_dtype("scales", self.scales, [torch.uint8])
         checks.check_operands(values=self.values, scales=self.scales)
         if not (self.values.is_contiguous() and self.scales.is_contiguous()):
@@ -71,9 +75,47 @@ class QuantizedWeight:
             expected = f"whole {format} blocks of {block.value_bytes + block.scale_bytes} bytes"
             raise ValueError(f"data has rows of {data.shape[-1]} bytes, expected {expected}")
         values, scales = (data.new_empty(*data.shape[:-1], blocks * size) for size in block[1:])
-        for source, some_values, some_scales in _batches(data, values, scales):
+        for source, some_values, some_scales in batches(data, values, scales):
             some_values[:], some_scales[:] = repack(source, format)
         return cls(format, values, scales, (1, block.weights))
+
+    @classmethod
+    def from_mxfp4(cls, blocks: Tensor, scales: Tensor) -> Self:
+        """From gpt-oss's uint8 `blocks` [E, out, in / 32, 16] and `scales` [E, out, in / 32], with or without E."""
+        check_matrices("scales", scales, [torch.uint8, torch.float8_e8m0fnu])
+        checks.check_shape(f"blocks, for scales {list(scales.shape)},", blocks, *scales.shape, 16)
+        checks.check_dtype("blocks", blocks, [torch.uint8])
+        checks.check_operands(blocks=blocks, scales=scales)
+        exponents = scales.view(torch.uint8)
+        if exponents.numel() and not exponents.is_meta and exponents.amax() == 255:
+            raise ValueError("scales holds 255, which stands for NaN, expected finite scales")
+        padded = F.pad(exponents, (0, -scales.shape[-1] % 4)).contiguous()
+        return cls("MXFP4", _repacked(blocks.flatten(-2), "MXFP4"), padded, (1, 32))
+
+    @classmethod
+    def from_int4(cls, weight_packed: Tensor, weight_scale: Tensor, shape: Sequence[int] | Tensor) -> Self:
+        """From compressed-tensors' symmetric int32 [out, in / 8], scales [out, groups] and `weight_shape`.
+
+        The first two may have a leading axis of experts, which `shape` may leave out.
+        """
+        check_matrices("weight_packed", weight_packed, [torch.int32])
+        sizes = shape.tolist() if isinstance(shape, Tensor) else list(shape)
+        *leading, words = weight_packed.shape
+        if sizes not in ([*leading, 8 * words], [leading[-1], 8 * words]) or words % 4:
+            expected = "[out, in] for words [out, in / 8], with in a multiple of 32"
+            raise ValueError(f"shape is {sizes} and weight_packed {list(weight_packed.shape)}, expected {expected}")
+        check_matrices("weight_scale", weight_scale, checks.FLOAT_DTYPES)
+        checks.check_shape("weight_scale", weight_scale, *leading, "groups")
+        checks.check_operands(weight_packed=weight_packed, weight_scale=weight_scale)
+        if words // 4 % weight_scale.shape[-1]:
+            expected = f"to cut rows of {8 * words} into equal groups, each a multiple of 32"
+            raise ValueError(f"weight_scale has shape {list(weight_scale.shape)}, expected {expected}")
+        if not weight_scale.is_meta and not weight_scale.isfinite().all():
+            raise ValueError("weight_scale holds NaN or infinity, expected finite scales")
+        dtype = torch.bfloat16 if weight_scale.dtype == torch.bfloat16 else torch.float32
+        scales = weight_scale.new_empty(weight_scale.shape, dtype=dtype).copy_(weight_scale.detach())
+        values = _repacked(weight_packed.contiguous().view(torch.uint8), "INT4")
+        return cls("INT4", values, scales.view(torch.uint8), (1, 8 * words // scales.shape[-1]))
 
     @classmethod
     def cat(cls, weights: Sequence["QuantizedWeight"]) -> Self:
@@ -96,7 +138,9 @@ class QuantizedWeight:
     @property
     def shape(self) -> tuple[int, ...]:
         *leading, size = self.values.shape
-        if self.format != "FP8":
+        if self.format in CODE_VALUES:
+            size *= 2
+        elif self.format in BLOCKS:
             size = size // BLOCKS[self.format].value_bytes * BLOCKS[self.format].weights
         return *leading, size
 
@@ -135,13 +179,24 @@ class QuantizedWeight:
         """The weights, computed in fp32 and rounded once."""
         checks.check_choice("dtype", dtype, (*checks.FLOAT_DTYPES, torch.float64))
         out = self.values.new_empty(self.shape, dtype=dtype)
-        for values, scales, rows in _batches(self.values, self._scales_of(0, self.shape[-2], 1), out):
-            if self.format == "FP8":
+        for values, scales, rows in batches(self.values, self._scales_of(0, self.shape[-2], 1), out):
+            if self.format in CODE_VALUES:
+                blocks = decode_codes(values, self.format).unflatten(1, (-1, self.block_size[1]))
+                scale_dtype = {1: torch.float8_e8m0fnu, 2: torch.bfloat16, 4: torch.float32}[self._scale_bytes]
+                rows[:] = (blocks * scales.view(scale_dtype).float()[:, : blocks.shape[1], None]).flatten(1)
+            elif self.format == "FP8":
                 factors = scales.view(torch.float32).repeat_interleave(self.block_size[1], 1)
                 rows[:] = values.view(torch.float8_e4m3fn).float() * factors[:, : values.shape[1]]
             else:
                 rows[:] = decode(values, scales, self.format)
         return out
+
+    @property
+    def _scale_bytes(self) -> int:
+        """Of one block. INT4's scales are bf16 if their size says so."""
+        if self.format == "INT4" and self.scales.shape[-1] == 2 * (self.shape[-1] // self.block_size[1]):
+            return 2
+        return BLOCKS[self.format].scale_bytes if self.format in BLOCKS else 1 if self.format == "MXFP4" else 4
 
     def _scales_of(self, start: int, stop: int, block_rows: int) -> Tensor:
         """The scales of these rows, repeated for blocks of fewer rows."""
@@ -196,9 +251,19 @@ def _check_alike(weights: Sequence[QuantizedWeight], any_rows: bool) -> None:
         got, expected = (f"{each.format} in blocks of {each.block_size[1]} columns" for each in (part, first))
         if got != expected:
             raise ValueError(f"{name} is {got}, expected {expected} as weights[0] is")
+        if part._scale_bytes != first._scale_bytes:
+            raise ValueError(f"only one of {name} and weights[0] has bf16 scales, expected both or neither")
 
 
-def _batches(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+def _repacked(data: Tensor, format: str) -> Tensor:
+    """The values for 4-bit codes that come in order, the low nibble first."""
+    values = data.new_empty(data.shape)
+    for source, some_values in batches(data, values):
+        some_values[:] = pack_codes(split_nibbles(source), format)
+    return values
+
+
+def batches(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """The same rows of each tensor, a few at a time."""
     if tensors[0].numel() and not tensors[0].is_meta:
         rows = cdiv(_BYTES_AT_ONCE, tensors[0].shape[-1])

@@ -5,7 +5,6 @@ pairs[r] // top_k. The tile is computed transposed: the weight is then the opera
 registers, where it is dequantised, and the few rows of a decode step fill their narrow side.
 """
 
-import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -20,9 +19,8 @@ from ep_moe.kernels.common.pdl import launch_pdl, pdl_launch_dependents, pdl_wai
 from ep_moe.kernels.common.runtime import gpu_of, use_kernel
 from ep_moe.kernels.gemm.blocks import grouped_order, halves, spans, store_block, wide_matmul
 from ep_moe.kernels.gemm.mainloop import count_tiles, find_tile
-from ep_moe.kernels.gemm.plan import make_plan
 from ep_moe.kernels.gemm.tiles import Tiles
-from ep_moe.kernels.quant.unpack import load_weights
+from ep_moe.kernels.quant.unpack import decoding_plan, load_weights
 from ep_moe.kernels.quant.weight import QuantizedWeight
 
 
@@ -52,7 +50,7 @@ _MANY = _Tiles(128, 128, 128, 8, 3)
 def _choose_tiles(format: str, rows: int, experts: int, n: int, depth: int, x: Tensor) -> _Tiles:
     if x.itemsize == 4:
         return _FP32
-    gpu, narrow = gpu_of(x.device), format in ("Q4_K", "Q6_K")
+    gpu, narrow = gpu_of(x.device), format not in ("FP8", "Q8_0")
     if rows <= max(8 * experts, 16):
         return _FEW_NARROW if narrow else _FEW_SHORT_FP8 if format == "FP8" and depth <= 2048 else _FEW
     if gpu.mma != "wgmma":
@@ -90,12 +88,8 @@ def multiply(
         )
     elif out.numel():
         tiles = _choose_tiles(weight.format, expected_rows or len(out), experts, n, depth, x)
-        plan = make_plan(
-            tiles, format=weight.format, depth=depth, gated=gated, expert_lanes=max(next_power_of_2(experts), 128),
-            block_columns=weight.block_size[1], run=math.gcd(weight.block_size[1], tiles.k),  # columns under one scale
-            has_fp8=gpu_of(x.device).mma == "wgmma",  # all other cards decode FP8 by bits
-            ptx=x.itemsize == 2 and torch.version.hip is None and not triton.knobs.runtime.interpret,
-        )  # fmt: skip
+        interleaved, lanes = activation is not None and activation.interleaved, max(next_power_of_2(experts), 128)
+        plan = decoding_plan(tiles, weight, x, gated=gated, interleaved=interleaved, expert_lanes=lanes)
         row_tiles = min(len(out), (len(out) + experts * (tiles.m - 1)) // tiles.m)
         launch_pdl(
             _weight_only_kernel, row_tiles * cdiv(n, tiles.n), x,
@@ -146,7 +140,8 @@ def _weight_only_kernel(
     COLUMNS: tl.constexpr = PLAN.n // 2 if PLAN.gated else PLAN.n
     width = sizes.n // 2 if PLAN.gated else sizes.n
     lane = tl.arange(0, PLAN.n)[:, None]
-    n = tl.minimum(column * COLUMNS + lane % COLUMNS, width - 1) + lane // COLUMNS * width
+    n = tl.minimum(column * COLUMNS + lane % COLUMNS, width - 1)
+    n = 2 * n + lane // COLUMNS if PLAN.interleaved else n + lane // COLUMNS * width
     weight_rows = tl.cast(expert, tl.int64) * sizes.n + n
     scale_rows = tl.cast(expert, tl.int64) * tl.cdiv(sizes.n, sizes.block_rows) + n // sizes.block_rows
 

@@ -3,10 +3,11 @@
 import torch
 import torch.nn.functional as F
 
-from ep_moe.kernels.quant import QuantizedWeight, quantized_experts
+from ep_moe.kernels.quant import QuantizedWeight, encode_nf4, quantized_experts
+from ep_moe.kernels.quant.four_bit import NF4
 from tests.oracles import assert_near, experts_loop
 
-FORMATS = ["FP8", "Q8_0", "Q4_K", "Q6_K"]
+FORMATS = ["FP8", "Q8_0", "Q4_K", "Q6_K", "MXFP4", "INT4", "NF4"]
 
 # Weights and bytes of a block, and for each fp16 field its place and a size that gives weights of about 1.
 _BLOCKS = {
@@ -43,8 +44,29 @@ def decode_blocks(format, data):
     return (halves[..., :1] * scale * q - halves[..., 1:2] * minimum).flatten(-2)
 
 
-def random_weight(format, *shape, device="cpu", block=(128, 128), seed=0):
-    """A packed weight, and its values in fp64."""
+def _random_four_bit(format, shape, device, seed, group, scale_dtype):
+    generator, group = torch.Generator().manual_seed(seed), {"MXFP4": 32, "INT4": group, "NF4": 64}[format]
+    codes = torch.randint(16, (*shape[:-1], shape[-1] // group, group), generator=generator)
+    scales = (0.2 + torch.rand(codes.shape[:-1], generator=generator)) * shape[-1] ** -0.5
+    data = (codes[..., ::2] + 16 * codes[..., 1::2]).to(device, torch.uint8)
+    if format == "MXFP4":
+        exponents, power, fraction = (scales / 2).log2().round(), codes // 2 % 4, codes % 2 / 2
+        values = (1 - 2 * (codes // 8)) * torch.where(power == 0, fraction, (1 + fraction) * 2.0 ** (power - 1))
+        weight, scales = QuantizedWeight.from_mxfp4(data, (exponents + 127).to(device, torch.uint8)), 2**exponents
+    elif format == "INT4":
+        values, scales = codes - 8, (scales / 4).to(scale_dtype)
+        weight = QuantizedWeight.from_int4(data.flatten(-2).view(torch.int32), scales.to(device), shape)
+    else:  # the levels are checked against bitsandbytes' in test_makers.py
+        codes[..., 5] = 15
+        values, scales = torch.tensor(NF4)[codes], 2 * scales
+        weight = encode_nf4((values * scales[..., None]).flatten(-2).to(device))
+    return weight, (values.double() * scales[..., None]).flatten(-2).to(device)
+
+
+def random_weight(format, *shape, device="cpu", block=(128, 128), seed=0, group=32, scale_dtype=torch.bfloat16):
+    """A packed weight, and its values in fp64. `block` is for FP8, `group` and `scale_dtype` are for INT4."""
+    if format in ("MXFP4", "INT4", "NF4"):
+        return _random_four_bit(format, shape, device, seed, group, scale_dtype)
     if format != "FP8":
         data = random_blocks(format, *shape, seed=seed)
         return QuantizedWeight.from_gguf(data.to(device), format), decode_blocks(format, data).to(device)

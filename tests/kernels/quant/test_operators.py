@@ -54,7 +54,10 @@ def test_every_fp8_code_is_decoded(any_device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["fp32", "fp16"])
-@pytest.mark.parametrize(("format", "depth"), [("FP8", 300), ("Q8_0", 288), ("Q4_K", 512), ("Q6_K", 768)])
+@pytest.mark.parametrize(
+    ("format", "depth"),
+    [("FP8", 300), ("Q8_0", 288), ("Q4_K", 512), ("Q6_K", 768), ("MXFP4", 288), ("INT4", 384), ("NF4", 320)],
+)
 def test_linear(any_device, format, depth, dtype):
     weight, exact = random_weight(format, 21, depth, device=any_device)
     x, bias = normal(3, 2, 2 * depth, device=any_device, dtype=dtype)[..., ::2], normal(42, device=any_device)[::2]
@@ -129,12 +132,6 @@ def test_modules_survive_casts_and_state_dicts(device):
         empty = copy.deepcopy(module).to("meta").to_empty(device=device)
         empty.load_state_dict(module.state_dict())
         assert torch.equal(empty(x, *routing), module(x, *routing))
-
-
-def test_backward_raises(device):
-    for module, (x, *routing), _ in _modules(device):
-        with pytest.raises(RuntimeError, match="for inference"):
-            module(x.clone().requires_grad_(), *routing).sum().backward()
 
 
 def test_modules_compile_into_one_graph(device):

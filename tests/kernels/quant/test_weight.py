@@ -24,7 +24,7 @@ def test_decoding_follows_the_definition_in_any_batches(device, format, monkeypa
     assert torch.equal(weight.dequantize(torch.bfloat16), exact.float().bfloat16())
 
 
-@pytest.mark.parametrize("format", FORMATS[1:])
+@pytest.mark.parametrize("format", ["Q8_0", "Q4_K", "Q6_K"])
 def test_decoding_equals_the_gguf_packages_at_the_same_size(format):
     gguf = pytest.importorskip("gguf")
     data = random_blocks(format, 2, 37, 768)
