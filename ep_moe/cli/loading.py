@@ -15,6 +15,7 @@ from ep_moe.engine import Engine
 from ep_moe.hf.compat import model_class
 from ep_moe.hf.experts import is_experts
 from ep_moe.hf.hub import pin_revision, weight_files
+from ep_moe.hf.quantization import without_quantization
 from ep_moe.models.decoder import Decoder
 from ep_moe.models.families import build_model
 from ep_moe.models.loading.checkpoint import read_settings, read_vocabulary
@@ -52,10 +53,8 @@ def read_config(name: str, *, is_file: bool = False, revision: str | None = None
     """The model's config, once it is known to describe a language model whose experts we can split."""
     with _finding(name, is_file):
         config = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
-    if _quantisation(config.to_dict()):
-        raise CommandError(f"the model '{name}' is quantised: use a bfloat16, float16 or float32 checkpoint")
     with failing_as(f"the model '{name}' is not a causal language model"), torch.device("meta"):
-        skeleton = auto_class(config).from_config(config, trust_remote_code=False)
+        skeleton = auto_class(config).from_config(without_quantization(config), trust_remote_code=False)
     counts = [len(module.down_proj) for module in skeleton.modules() if is_experts(module)]
     if not counts:
         raise CommandError(

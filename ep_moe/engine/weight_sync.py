@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from ep_moe._utils.modules import owner_of
 from ep_moe._utils.rounding import round_stochastically
 from ep_moe._utils.torch_compat import children_of
+from ep_moe.hf.packed_experts import packed_format
 from ep_moe.models.decoder import Decoder
 from ep_moe.models.layers import PackedLinear
 from ep_moe.models.loading.weight_map import EMBEDDING, HEAD, WeightSlice, match
@@ -76,6 +77,8 @@ def _narrowed(merged: Tensor, dtype: torch.dtype, name: str) -> Tensor:
 
 def _read(source: nn.Module | Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Adapter]]:
     if isinstance(source, nn.Module):
+        if format := packed_format(source):
+            raise ValueError(f"the new weights' experts are packed as {format}: export them, or train on plain ones")
         state = logical_state(source)
         adapters = adapters_by_matrix(source, state)
         for name in adapter_names(source):

@@ -5,15 +5,22 @@ just the experts that this rank holds.
 """
 
 import copy
+import functools
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ep_moe._utils.modules import owner_of
 from ep_moe.hf.compat import conversion_rules, ignored_on_load, set_conversion_rules
+from ep_moe.hf.experts import matrix_layout
+from ep_moe.hf.files import FLOATS
+from ep_moe.hf.packed_experts import fill_packed, make_room
+from ep_moe.hf.quantization import PackedSlice
+from ep_moe.kernels.quant import QuantizedWeight
 from ep_moe.parallel.dtensor import fill_from, local_tensor, own_slices
 
 _QUANTISED = ("F8", "F4", "F6")
@@ -26,6 +33,7 @@ class Source:
     target: str
     converter: Any  # None if one stored tensor is the target as it stands
     parts: dict[str, list[tuple[str, Any]]] = field(default_factory=dict)  # by pattern: (key, lazy slice)
+    is_packed: bool = False  # whether the model takes the stored bytes
 
     def only_part(self) -> Any:
         return next(iter(self.parts.values()))[0][1]
@@ -41,16 +49,48 @@ class Source:
                 if len(parts) > 1 and int(re.findall(r"\.(\d+)\.", key)[-1]) != expert:
                     raise ValueError(f"the checkpoint has {key} where expert {expert} should be")
 
-    def read_into(self, model: Any, state: dict[str, Tensor]) -> None:
+    def keep_packed(self, model: Any) -> None:
+        """For a matrix of the experts: give it the format in which it is stored, unless that is plain."""
+        module, name = owner_of(model, self.target)
+        parts = [pair for pairs in self.parts.values() for pair in pairs]
+        if not any(isinstance(part, PackedSlice) for _, part in parts):
+            return
+        for key, part in parts:
+            if not isinstance(part, PackedSlice):
+                raise ValueError(f"{key} is plain, and the rest of {self.target} is quantised: pass dequantize=True")
+            if part.transposed != matrix_layout(module)[2] or not (self.converter is None or self._stacks_experts()):
+                raise ValueError(f"{part.key} is stored in a layout that cannot stay packed: pass dequantize=True")
+        self.is_packed = True
+        make_room(module, name, self._packed(torch.device("meta"), slice(1)), self.target.rpartition(".")[0])
+
+    def read_into(self, model: Any, state: dict[str, Tensor], packed: Container[str] = ()) -> None:
+        """The `packed` matrices are encoded as they are read, unless they are stored so."""
         tensor = state[self.target]
-        if self.converter is None:
+
+        def fill(name: str, read: Callable[[slice], Any]) -> None:
+            fill_packed(*owner_of(model, name), read, name.rpartition(".")[0])
+
+        if self.is_packed:
+            fill(self.target, functools.partial(self._packed, tensor.device))
+        elif self.converter is None and self.target in packed:
+            fill(self.target, self.only_part().__getitem__)
+        elif self.converter is None:
             fill_from(tensor, self.only_part())
         elif not self._stacks_experts():
             for name, converted in self._convert(model, lambda part: part[...]).items():
-                fill_from(state[name], converted)
+                fill(name, converted.__getitem__) if name in packed else fill_from(state[name], converted)
+        elif self.target in packed:
+            fill(self.target, lambda experts: self._convert(model, lambda part: part[...], experts)[self.target])
         elif local_tensor(tensor).numel():
             experts, *within = own_slices(tensor)
             local_tensor(tensor).copy_(self._convert(model, lambda part: part[...], experts)[self.target][:, *within])
+
+    def _packed(self, device: torch.device, experts: slice) -> QuantizedWeight:
+        if self.converter is None:
+            return self.only_part().packed(device, experts)
+        in_order = [self.parts[pattern][experts] for pattern in self.converter.source_patterns if pattern in self.parts]
+        stacks = [QuantizedWeight.stack([part.packed(device) for _, part in parts]) for parts in in_order]
+        return QuantizedWeight.cat(stacks)
 
     def _stacks_experts(self) -> bool:
         stack, *others = [(type(step).__name__, getattr(step, "dim", None)) for step in self.converter.operations]
@@ -99,8 +139,9 @@ def match_sources(model: Any, stored: dict[str, Any]) -> tuple[list[Source], lis
     sources: dict[str, Source] = {}
     unused = []
     for key, (target, converter, pattern) in targets_of(model, stored, state).items():
-        if stored[key].get_dtype().startswith(_QUANTISED):
-            raise ValueError(f"{key} has dtype {stored[key].get_dtype()}: quantised weights cannot be trained")
+        dtype, is_matrix = stored[key].get_dtype(), target in state and state[target].ndim > 1
+        if dtype.startswith(_QUANTISED) or (is_matrix and state[target].is_floating_point() and dtype not in FLOATS):
+            raise ValueError(f"{key} is quantised, of dtype {dtype}, in a way that the config does not describe")
         if target in state:
             source = sources.setdefault(target, Source(target, converter))
             source.parts.setdefault(pattern, []).append((key, stored[key]))

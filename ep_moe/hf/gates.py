@@ -110,7 +110,7 @@ def matching_activation(
 
 
 def _stand_in(cls: Any, settings: _Settings, act_fn: Any, act_settings: _Settings) -> Any:
-    module = cls.__new__(cls)
+    module = object.__new__(cls)  # FSDP2's subclass has a `__new__` that builds a whole module
     nn.Module.__init__(module)
     module.__dict__.update(settings)
     if isinstance(act_fn, type):

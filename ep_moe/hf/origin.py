@@ -21,6 +21,7 @@ from ep_moe.hf.conversion import targets_of
 from ep_moe.hf.files import FLOATS, checksum, main_dtype, stored_tensors
 from ep_moe.hf.hub import INDEX, PROCESSOR_FILES, SINGLE_FILE, pin_revision
 from ep_moe.hf.peft import family_names
+from ep_moe.hf.quantization import Quantization, plain_slices
 from ep_moe.moe.module_state import own_state, state_of
 
 _ADVICE = "pass source=, a folder with that checkpoint, or carry_over=False to export only what training loaded"
@@ -41,6 +42,7 @@ class Origin:
     kept: dict[str, Tensor]  # copies of the others, so that the folder may be deleted
     unloaded: dict[str, int]  # or only their checksums, if they are too large to copy
     stored_in_fp32: dict[str, Tensor]  # the few such tensors of a 16-bit checkpoint, by their names in the model
+    quantization: Quantization | None = None  # by which `unloaded` is widened
 
     def unloaded_tensors(self, folder: Path | None) -> Iterator[dict[str, Tensor]]:
         """A layer of experts at a time, and all others together. `folder` holds the checkpoint if it has moved."""
@@ -53,7 +55,8 @@ class Origin:
             layers[layer_of(key) if "expert" in key else ""].append(key)
 
         try:
-            with stored_tensors(str(folder.absolute())) as stored:
+            with stored_tensors(str(folder.absolute())) as slices:
+                stored = plain_slices(slices, self.quantization)
                 for keys in layers.values():
                     tensors = {key: stored[key][...].clone() for key in keys if key in stored}
                     for key in keys:
@@ -108,8 +111,13 @@ def resized_embeddings(model: nn.Module) -> set[Tensor]:
     return {*inner.get_input_embeddings().parameters(), *inner.get_output_embeddings().parameters()}
 
 
-def read_origin(model: Any, folder: Path, stored: Mapping[str, Any], writes: bool = True) -> Origin:
-    """Also narrows the model's conversion rules to this checkpoint's. Only a rank that `writes` reads tensors."""
+def read_origin(
+    model: Any, folder: Path, stored: Mapping[str, Any], writes: bool = True, quantization: Quantization | None = None
+) -> Origin:
+    """Also narrows the model's conversion rules to this checkpoint's. Only a rank that `writes` reads tensors.
+
+    With a `quantization`, `stored` comes from `plain_slices`.
+    """
     import transformers
 
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -152,6 +160,7 @@ def read_origin(model: Any, folder: Path, stored: Mapping[str, Any], writes: boo
         {key: stored[key][...].clone() for key in unloaded if writes and fits},
         {key: checksum({key: stored[key][...]}) for key in unloaded if writes and not fits},
         stored_in_fp32,
+        quantization,
     )
 
 

@@ -75,10 +75,11 @@ def _check(experts: LocalExperts, slots: int, x: Tensor) -> None:
 
 def _forward_received(experts: LocalExperts, received: Dispatched) -> Tensor:
     """Run the experts on the tokens that the dispatch has delivered, with buffers sized for them."""
-    gate_up, down, gate_up_bias, down_bias, activation, _, post_norm, fp8_activations = experts
+    gate_up, down, gate_up_bias, down_bias, activation, lora, post_norm, fp8_activations = experts
     dtype = received.x.dtype if received.handle is None else received.handle.dtype  # before any rounding to FP8
     _, hidden_size, width = down.shape
-    bytes_each = bytes_for_pair(hidden_size, width, 1 if isinstance(down, QuantizedWeight) else dtype.itemsize)
+    has_no_backward = isinstance(down, QuantizedWeight) and not (received.x.requires_grad or lora is not None)
+    bytes_each = bytes_for_pair(hidden_size, width, 1 if has_no_backward else dtype.itemsize)
     fused = isinstance(activation, Activation) and post_norm is None
     max_pairs, expected_pairs = received.pairs(bytes_each if fused else math.inf)
     ids, weights = received.ids, received.weights
@@ -115,8 +116,9 @@ def _local_forward(
     if not isinstance(activation, Activation):
         return unfused_experts(*operands, gate=activation, beside=None if lora is None else lora.branches(), **options)
     options.update(activation=activation.name, limit=activation.limit, expected_pairs=expected_pairs)
-    if isinstance(gate_up, QuantizedWeight):
-        return quantized_experts(*operands, fp8_activations=fp8_activations, **options)
+    options.update(interleaved=activation.interleaved)
     if lora is not None:
         options.update(lora=(lora.gate_up_a, lora.gate_up_b, lora.down_a, lora.down_b), lora_scale=lora.scale)
-    return fused_experts(*operands, interleaved=activation.interleaved, **options)
+    if isinstance(gate_up, QuantizedWeight):
+        return quantized_experts(*operands, fp8_activations=fp8_activations, **options)
+    return fused_experts(*operands, **options)

@@ -6,7 +6,7 @@ users read the first and the second is in state-dict keys. The state is copied, 
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -23,10 +23,19 @@ if TYPE_CHECKING:
     from ep_moe.training.balance import OutputAnchor
 
 
+class Packing(NamedTuple):
+    """What the bytes of a packed matrix stand for."""
+
+    format: str
+    block_size: tuple[int, int]
+    inputs: int
+
+
 @dataclass(eq=False)
 class ModuleState:
     tracker: Tracker | None = None  # of a router
     expert_mesh: DeviceMesh | None = None  # of experts that `parallelize` has split
+    packing: dict[str, Packing] = field(default_factory=dict)  # of transformers' experts, by each packed matrix's name
     fused: Sequence[str] = ()  # the parts of this module that `fuse=True` has replaced
     forward: "FusedForward | None" = None  # what runs in place of its class's
     head: "Head | None" = None  # of a transformers language model

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ep_moe.hf.documents import transformers_model
+from ep_moe.moe.module_state import state_of
 from ep_moe.sharding.split import find_experts
 
 # Dense bf16, from the makers' data sheets. The first pattern that matches the card's name counts.
@@ -33,7 +34,7 @@ class ModelFlops:
         inner = transformers_model(model)
         decoder, config = inner.get_decoder(), inner.config.get_text_config()
         stacks = list(find_experts(decoder).values())
-        self._by_pair = sum(_cost(p) // len(p) for m in stacks for p in m.parameters() if p.ndim == 3) / len(stacks)
+        self._by_pair = sum(map(_expert_cost, stacks)) / len(stacks)
         others = {p for m in decoder.modules() if not isinstance(m, nn.Embedding) for p in m.parameters(recurse=False)}
         others -= {p for module in stacks for p in module.parameters()}
         self._by_token = sum(_cost(parameter) for parameter in others if parameter.ndim == 2)
@@ -52,6 +53,12 @@ class ModelFlops:
 
 def _cost(matrix: Tensor) -> int:
     return (6 if matrix.requires_grad else 4) * matrix.numel()
+
+
+def _expert_cost(experts: nn.Module) -> int:
+    plain = sum(_cost(p) // len(p) for p in experts.parameters() if p.ndim == 3 and p.is_floating_point())
+    packed = state_of(experts).packing.items()
+    return plain + sum(4 * getattr(experts, name).shape[1] * packing.inputs for name, packing in packed)
 
 
 def _head_widths(config: Any) -> int:

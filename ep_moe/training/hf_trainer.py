@@ -20,6 +20,7 @@ from torch.distributed.tensor import DTensor
 from ep_moe._utils.imports import when_imported
 from ep_moe.hf.compat import use_one_gpu
 from ep_moe.hf.hub import INDEX, SINGLE_FILE
+from ep_moe.hf.packed_experts import packed_format
 from ep_moe.hf.peft import family_names
 from ep_moe.hf.peft_format import CONFIG as ADAPTER_CONFIG
 from ep_moe.moe.lora import BaseLoRA, adapter_of
@@ -31,6 +32,7 @@ from ep_moe.training.checkpoint.save_load import load_checkpoint, save_checkpoin
 from ep_moe.training.clipping import clip_grad_norm_
 from ep_moe.training.export.pretrained import exported_model
 from ep_moe.training.export.save_pretrained import save_trained, saves_adapters
+from ep_moe.training.frozen_base import ADVICE, is_frozen
 
 _STATE = "ep_moe"  # inside a `checkpoint-N` folder: what a resumed run loads
 # These work value by value. Others, such as Adafactor, would see a shard as a whole matrix.
@@ -104,12 +106,16 @@ class _ForSplitModel(Any if TYPE_CHECKING else object):  # type: ignore[misc]
                 device_placement, evaluation_mode = False, True
             elif _has_learnt(self.model) and getattr(model, "name_or_path", None) == inner.name_or_path:
                 raise ValueError("the reference model lacks the model's trained adapters: pass a split ref_model")
+            elif packed_format(self.model) and getattr(model, "name_or_path", None) == inner.name_or_path:
+                raise ValueError("the reference model is not packed as the model is: pass a split ref_model")
             return prepare_model(model, device_placement, evaluation_mode)
 
         self.accelerator.prepare_model = prepare_without_ddp
         self._base_checksum = _frozen_checksum(self.model) if saves_adapters(self.model) else None
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        if is_frozen(self.model) and packed_format(self.model):
+            raise ValueError(ADVICE)
         if self.optimizer is None and self.optimizer_cls_and_kwargs is None and self.args.optim not in _OPTIMIZERS:
             raise ValueError(f"optim is '{self.args.optim.value}', expected one of {_OPTIMIZERS} for a split model")
         return super().create_optimizer(*args, **kwargs)
@@ -201,7 +207,7 @@ def _has_learnt(model: nn.Module) -> bool:
 
 
 def _frozen_checksum(model: nn.Module) -> int:
-    """The sum of the frozen base's 16-bit words, which is the same however they are split."""
+    """The sum of the frozen base's 16-bit words and packed bytes, which is the same however they are split."""
     group, parameters, total = training_group(model), dict(model.named_parameters()), 0
     for parameter in (parameters[name] for name in family_names(model, parameters)):
         is_copy = not is_first(group)
@@ -209,6 +215,7 @@ def _frozen_checksum(model: nn.Module) -> int:
             axes = [axis for axis, placement in enumerate(parameter.placements) if placement.is_replicate()]
             is_copy = any(map(parameter.device_mesh.get_local_rank, axes))
         if not (is_copy or parameter.requires_grad):
-            words = local_tensor(parameter.detach()).flatten().view(torch.int16)
+            words = local_tensor(parameter.detach()).flatten()
+            words = words.view(torch.int16) if words.itemsize > 1 else words
             total += sum(int(part.sum()) for part in words.split(2**26))  # a sum first widens all that it is given
     return sum(all_gather_object(total, group))

@@ -18,16 +18,22 @@ from ep_moe._utils.modules import owner_of
 from ep_moe._utils.torch_compat import allocate_meta_tensors
 from ep_moe.hf.compat import PATH_SETTING, attention_of, dtype_plan, init_layer, init_model, set_attention
 from ep_moe.hf.conversion import Source, match_sources
+from ep_moe.hf.experts import matrix_layout
 from ep_moe.hf.files import check_shapes, dtype_of, main_dtype, same_values, stored_tensors
 from ep_moe.hf.hub import HUB_OPTIONS, model_file, pin_revision, weight_files
 from ep_moe.hf.integrity import check_export, check_same_model
 from ep_moe.hf.origin import read_origin
+from ep_moe.hf.packed_experts import ENCODERS, fill_packed, pack_experts, packed_matrices
+from ep_moe.hf.quantization import Quantization, plain_slices, quantization_of, widening_to, without_quantization
 from ep_moe.moe.module_state import own_state
 from ep_moe.parallel import init_distributed
-from ep_moe.parallel.collectives import Group, all_gather_object, fail_together, is_first, world_group
+from ep_moe.parallel.collectives import Group, all_gather_object, check_same, fail_together, is_first, world_group
+from ep_moe.parallel.devices import device_for
 from ep_moe.parallel.dtensor import fill_from
 from ep_moe.parallel.meshes import build_meshes
+from ep_moe.sharding.split import find_experts
 from ep_moe.sharding.state import group_of
+from ep_moe.training.frozen_base import freeze_if_packed
 from ep_moe.training.parallelize import parallelize
 
 _NOT_ATTRIBUTES = ("attn_implementation", "experts_implementation")
@@ -43,6 +49,8 @@ def from_pretrained(
     max_tokens: int | None = None,
     micro_batches: int = 1,
     fuse: bool = True,
+    quantize: str | None = None,
+    dequantize: bool = False,
     revision: str | None = None,
     **overrides: Any,
 ) -> Any:
@@ -50,6 +58,9 @@ def from_pretrained(
 
     `dtype` defaults to the checkpoint's. `overrides` change its config, as `attn_implementation` does, except
     that `token`, `cache_dir` and `local_files_only` apply to the download.
+
+    The experts of an FP8, MXFP4 or INT4 checkpoint stay packed, and the model is frozen, for `add_lora`. `dequantize`
+    widens them for full training. `quantize`, "nf4" or "fp8", packs the experts of a plain checkpoint as they load.
     """
     name, hub = os.fspath(name_or_path), {key: overrides.pop(key) for key in HUB_OPTIONS if key in overrides}
     group = _model_group(ep_size, mesh)
@@ -62,22 +73,30 @@ def from_pretrained(
                 raise FileNotFoundError(f"'{name}' has no config.json")
             folder = config_file.parent
             config = _read_config(name, folder, overrides)
-            _check_not_quantised(config)
+            quantization = checked_quantization(config, quantize, dequantize)
             weight_files(name, commit, **hub)  # downloads them into `folder`
             with stored_tensors(str(folder)) as stored:
-                model = skeleton(config, dtype or dtype_of(config) or main_dtype(stored))
+                dtype = dtype or dtype_of(config) or main_dtype(plain_slices(stored, quantization)) or torch.float32
+            model = skeleton(config, dtype)
             _set_generation_config(model, folder, overrides)
         check_same_model(name, commit, group)
         _check_same_config(model, group)
+        check_same("quantize", quantize, group)
+        check_same("dequantize", dequantize, group)
         check_export(folder, group)
     with ExitStack() as files:
         with fail_together(world_group()):
-            stored = files.enter_context(stored_tensors(str(folder)))
-            sources, unused = match_sources(model, stored)
+            device = device_for(None, world_group())
+            stored = plain_slices(files.enter_context(stored_tensors(str(folder))), quantization)
+            sources, unused = match_sources(model, widening_to(stored, dtype, device))
             _untie_what_differs(model, sources)
             _check_complete(name, model, {key: size for s in sources for key, size in s.shapes(model).items()})
-            origin = read_origin(model, folder, stored, writes=is_first(group))
+            origin = read_origin(model, folder, stored, is_first(group), quantization)
             own_state(model).origin, own_state(model).origin_noted = origin, True
+            _init_buffers(model)
+            if quantization is not None and not dequantize:
+                _keep_packed(model, sources)
+            _pack(model, quantize)
         model.name_or_path = model.config.name_or_path = name
         if unused:
             warnings.warn(
@@ -86,9 +105,10 @@ def from_pretrained(
         options = {"max_tokens": max_tokens, "micro_batches": micro_batches, "fuse": fuse}
         _materialize(model, ep_size=ep_size, mesh=mesh, mp_policy=mp_policy, **options)
         with fail_together(group_of(model)):
-            state = model.state_dict()
+            state, packed = model.state_dict(), packed_matrices(model)
             for source in sources:
-                source.read_into(model, state)
+                source.read_into(model, state, packed)
+    freeze_if_packed(model)
     return model
 
 
@@ -102,23 +122,37 @@ def from_config(
     max_tokens: int | None = None,
     micro_batches: int = 1,
     fuse: bool = True,
+    quantize: str | None = None,
 ) -> Any:
-    """A parallelized language model with fresh weights. The first rank's seed gives the same ones at any world size."""
+    """A parallelized language model with fresh weights. The first rank's seed gives the same ones at any world size.
+
+    `quantize` is as in `from_pretrained`, and also takes "mxfp4". It replaces the config's own quantisation.
+    """
     import transformers
 
     group = _model_group(ep_size, mesh)
     with _fail_with_other_meshes(group):
         with fail_together(group):
+            check_choice("quantize", quantize, (None, *ENCODERS))
+            if quantize is None and without_quantization(config) is not config:
+                raise ValueError(
+                    "the config has a quantization_config: remove it to train all weights, or pass quantize"
+                )
             model, source = skeleton(config, dtype), skeleton(config, dtype)
+            _init_buffers(model)
+            _pack(model, quantize)
         _check_same_config(model, group)
+        check_same("quantize", quantize, group)
     options = {"max_tokens": max_tokens, "micro_batches": micro_batches, "fuse": fuse}
     device = _materialize(model, ep_size=ep_size, mesh=mesh, mp_policy=mp_policy, **options)
     seed = all_gather_object(int(torch.randint(2**62, ())), group_of(model))[0]
-    state = model.state_dict()
+    state, packed = model.state_dict(), packed_matrices(model)
 
     def take_weights() -> None:
         for name, tensor in source.state_dict().items():
-            if not tensor.is_meta:
+            if name in packed and not tensor.is_meta:
+                fill_packed(*owner_of(model, name), tensor.__getitem__, name.rpartition(".")[0])
+            elif not tensor.is_meta:
                 fill_from(state[name], tensor)
 
     # Each rank initializes every layer in full, one at a time, and keeps its own shard.
@@ -136,13 +170,14 @@ def from_config(
         init_model(source)
         source.tie_weights()
         take_weights()
+    freeze_if_packed(model)
     return model
 
 
 def skeleton(config: Any, dtype: torch.dtype | None = None) -> Any:
-    """The language model of `config` on the meta device."""
+    """The language model of `config` on the meta device, with plain weights."""
     check_choice("dtype", dtype, (None, *FLOAT_DTYPES, torch.float64))
-    _check_not_quantised(config)
+    config = without_quantization(config)
     dtype = dtype or dtype_of(config) or torch.float32
     with torch.device("meta"):
         model = auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False)
@@ -161,9 +196,33 @@ def auto_class(config: Any) -> Any:
     return transformers.AutoModelForCausalLM if text_only else transformers.AutoModelForImageTextToText
 
 
-def _check_not_quantised(config: Any) -> None:
-    if any(getattr(part, "quantization_config", None) for part in (config, config.get_text_config())):
-        raise ValueError("the model is quantised: training needs bfloat16, float16 or float32 weights")
+def checked_quantization(config: Any, quantize: str | None, dequantize: bool) -> Quantization | None:
+    """The checkpoint's, if it is known and these options suit it."""
+    check_choice("quantize", quantize, (None, "nf4", "fp8"))
+    check_choice("dequantize", dequantize, (False, True))
+    quantization = quantization_of(config)
+    if quantize is not None and dequantize:
+        raise ValueError(f"quantize is {quantize!r} and dequantize is on: give one of the two")
+    if quantize is not None and quantization is not None:
+        raise ValueError(f"quantize is {quantize!r}, but the checkpoint is already in {quantization.format}: omit it")
+    return quantization
+
+
+def _pack(model: Any, format: str | None) -> None:
+    if format is not None:
+        for path, module in find_experts(model).items():
+            pack_experts(module, format, path)
+
+
+def _keep_packed(model: Any, sources: list[Source]) -> None:
+    """Layers that the checkpoint left plain stay so."""
+    by_target = {source.target: source for source in sources}
+    for path, module in find_experts(model).items():
+        own = [by_target[key] for name in matrix_layout(module)[:2] if (key := f"{path}.{name}") in by_target]
+        for source in own:
+            source.keep_packed(model)
+        if len(own_state(module).packing) == 1:
+            raise ValueError(f"only one of the two matrices of {path} is quantised: pass dequantize=True")
 
 
 def _model_group(ep_size: int | None, mesh: DeviceMesh | None) -> Group:
@@ -185,6 +244,8 @@ def _read_config(name: str, folder: Path, overrides: dict[str, Any]) -> Any:
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if overrides.get("experts_implementation", "ep_moe") != "ep_moe":
         raise TypeError("experts_implementation cannot be chosen: split experts always run on ep_moe's kernels")
+    if "quantization_config" in overrides:
+        raise TypeError("quantization_config cannot be passed: use quantize or dequantize")
     text = config.get_text_config()
     uses_whole = text is config or type(skeleton(config).config) is type(config)
     of_text = {key: value for key, value in overrides.items() if hasattr(text, key)} | overrides.get("text_config", {})
@@ -243,11 +304,15 @@ def _check_complete(name: str, model: Any, stored: dict[str, torch.Size]) -> Non
     check_shapes(f"'{name}'", stored, wanted)
 
 
-def _materialize(model: Any, **options: Any) -> torch.device:
-    """Parallelize, and give every tensor memory. Buffers that no checkpoint holds, such as RoPE's, get their values."""
+def _init_buffers(model: Any) -> None:
+    """Those that no checkpoint holds, such as RoPE's, get their values."""
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
         setattr(*owner_of(model, name), torch.zeros_like(buffer, device="cpu"))
     init_model(model)
+
+
+def _materialize(model: Any, **options: Any) -> torch.device:
+    """Parallelize, and give every tensor memory."""
     parallelize(model, **options)
     device = own_state(model).device
     assert device is not None

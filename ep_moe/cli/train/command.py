@@ -22,11 +22,18 @@ def train(context: typer.Context, **given: Any) -> None:
     options = Options(**given)
     if options.output is None and not options.dry_run:
         raise typer.BadParameter("a run needs a folder, unless it is a --dry-run", param_hint="--output")
-    for name, value in (("--lora-alpha", options.lora_alpha), ("--lora-targets", options.lora_targets)):
+    for_lora = {
+        "--lora-alpha": options.lora_alpha,
+        "--lora-targets": options.lora_targets,
+        "--quantize": options.quantize,
+    }
+    for name, value in for_lora.items():
         if value is not None and options.lora_rank is None:
             raise typer.BadParameter("it needs --lora-rank", param_hint=name)
     if options.lora_rank is not None and options.pretrains:
         raise typer.BadParameter("MODEL is a config, so there are no weights to adapt", param_hint="--lora-rank")
+    if options.dequantize and options.pretrains:
+        raise typer.BadParameter("MODEL is a config, so there are no weights to widen", param_hint="--dequantize")
     if options.deepspeed_config is not None and options.backend != BackendName.deepspeed:
         raise typer.BadParameter("it needs --backend deepspeed", param_hint="--deepspeed-config")
     if options.steps is not None and options.epochs != Options.epochs:

@@ -12,7 +12,7 @@ import ep_moe
 from ep_moe.cli.errors import CommandError, describe, failing_as
 from ep_moe.cli.job import Job
 from ep_moe.cli.loading import load_tokenizer, read_config
-from ep_moe.cli.train.options import Options, lora_targets
+from ep_moe.cli.train.options import BackendName, Options, lora_targets
 from ep_moe.hf.hub import pin_revision
 from ep_moe.hf.integrity import tokenizer_digest
 from ep_moe.hf.routers import selection_biases
@@ -22,7 +22,7 @@ from ep_moe.parallel.meshes import check_ep_size
 from ep_moe.sharding.split import check_even, find_experts
 from ep_moe.trainer.folder import MODEL
 from ep_moe.training.adapters.targets import Modules
-from ep_moe.training.pretrained import skeleton
+from ep_moe.training.pretrained import checked_quantization, skeleton
 
 # Hosts may differ in these paths.
 _COMPARED_BY_CONTENT = ("model", "data", "tokenizer", "eval_data", "deepspeed_config", "config")
@@ -36,6 +36,7 @@ class Inputs:
     tokenizer: Any
     dtype: str
     deepspeed_config: dict[str, Any]
+    packed: str | None  # the format in which the experts stay
 
 
 @contextmanager
@@ -58,6 +59,7 @@ def read_inputs(options: Options, job: Job) -> Inputs:
         revision = None if options.pretrains else pin_revision(options.model, None, world_group())
     with exit_on_error(job):
         config = read_config(options.model, is_file=options.pretrains, revision=revision)
+        packed = _packed_format(options, config)
         _check_options(options, model := skeleton(config), job)
         source = str(Path(options.model).parent) if options.pretrains else options.model
         tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else load_tokenizer(source, revision)
@@ -68,7 +70,23 @@ def read_inputs(options: Options, job: Job) -> Inputs:
         check_same_content("the tokenizer", tokenizer_digest(tokenizer), job)
         check_same_content("--deepspeed-config", deepspeed, job)
     dtype = options.dtype.value if options.dtype else "bfloat16" if job.device.type == "cuda" else "float32"
-    return Inputs(revision, config, model, tokenizer, dtype, deepspeed)
+    return Inputs(revision, config, model, tokenizer, dtype, deepspeed, packed)
+
+
+def _packed_format(options: Options, config: Any) -> str | None:
+    chosen = options.quantize and options.quantize.value
+    stored = checked_quantization(config, chosen, options.dequantize)
+    if stored and options.pretrains:
+        raise ValueError("the config has a quantization_config: remove it to pre-train")
+    if (stored or chosen) and options.backend == BackendName.deepspeed:
+        raise ValueError("--backend deepspeed takes no quantised checkpoint and no --quantize: use --backend fsdp")
+    if stored is None or options.dequantize:
+        return chosen
+    if options.lora_rank is None and not options.dry_run:
+        raise ValueError(
+            f"MODEL is in {stored.format}, and stays frozen: add --lora-rank, or --dequantize to train all weights"
+        )
+    return stored.format.lower()
 
 
 def _check_options(options: Options, skeleton: Any, job: Job) -> None:

@@ -27,6 +27,11 @@ class Precision(StrEnum):
     float32 = "float32"
 
 
+class PackedFormat(StrEnum):
+    nf4 = "nf4"
+    fp8 = "fp8"
+
+
 def _option(panel: str, text: str, **limits: Any) -> Any:
     return typer.Option(help=text, rich_help_panel=panel, callback=finite if limits else None, **limits)
 
@@ -100,6 +105,8 @@ class Options:
         bool, _option("Machine", "Recompute each layer, except for its attention and its dispatch.")
     ] = False
     dtype: Annotated[Precision | None, _option("Machine", "To compute in. Default: bfloat16 on a GPU.")] = None
+    quantize: Annotated[PackedFormat | None, _option("Machine", "Pack the experts as they load, for LoRA.")] = None
+    dequantize: Annotated[bool, _option("Machine", "Widen a quantised checkpoint, to train all weights.")] = False
     device: DeviceOption = None
     timeout: TimeoutOption = DEFAULT_TIMEOUT
     save_every: Annotated[int, _option("Machine", "Steps between checkpoints.", min=1)] = 200

@@ -127,6 +127,7 @@ def _build_backend(options: Options, inputs: Inputs, run: folder.Run, hparams: H
             if options.pretrains:
                 model = ep_moe.from_config(inputs.config, ep_size=ep_size, **precision)
             else:
+                precision |= {"quantize": options.quantize and options.quantize.value, "dequantize": options.dequantize}
                 model = ep_moe.from_pretrained(options.model, ep_size=ep_size, revision=inputs.revision, **precision)
         elif options.pretrains:
             model = model_from_config(type(inputs.skeleton), inputs.config, dtype=dtype)

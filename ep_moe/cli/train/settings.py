@@ -45,8 +45,12 @@ def resolve_run(
             "DeepSpeed ep_size": options.ep_size or job.world,
             "ZeRO stage": inputs.deepspeed_config.get("zero_optimization", {"stage": 2}).get("stage", 0),
         }
+    if inputs.packed:
+        settings["experts"] = inputs.packed
     if stored:
         stored.check_unchanged(options.folder, identity)
+        with_format = replace(stored, settings={"experts": "plain"} | stored.settings)
+        with_format.check_unchanged(options.folder, {"experts": inputs.packed or "plain"})
         extends = stored.has_taken_all_steps and hparams.steps > stored.settings["steps"]
         stored.check_unchanged(options.folder, settings | ({"steps": stored.settings["steps"]} if extends else {}))
     model = model_digest(options.model, inputs.revision, world_group())

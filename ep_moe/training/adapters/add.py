@@ -10,7 +10,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from ep_moe._utils.checks import check_range
 from ep_moe.hf.compat import turn_hub_kernels_off
-from ep_moe.hf.experts import matrix_layout, use_our_kernels
+from ep_moe.hf.experts import matrix_layout, matrix_shape, use_our_kernels
 from ep_moe.hf.origin import note_origin
 from ep_moe.hf.peft import has_peft, keep_adapters_training
 from ep_moe.moe.lora import BaseLoRA, DenseLoRA, LoRA, LoRASettings, MatrixShape
@@ -87,10 +87,8 @@ def add_adapters(model: nn.Module, modules: Modules, ranks: Ranks, settings: LoR
 def new_adapter(module: Any, ranks: Sequence[int], settings: LoRASettings, device: str) -> BaseLoRA:
     if len(ranks) == 1:
         return DenseLoRA(MatrixShape(module.weight.shape[0], module.weight.shape[1], ranks[0]), settings, device)
-    *names, transposed = matrix_layout(module)
-    outputs, inputs = (2, 1) if transposed else (1, 2)
-    shapes = [getattr(module, name).shape for name in names]
-    first, down = (MatrixShape(shape[outputs], shape[inputs], rank) for shape, rank in zip(shapes, ranks, strict=True))
+    shapes = [matrix_shape(module, name) for name in matrix_layout(module)[:2]]
+    first, down = (MatrixShape(shape[1], shape[2], rank) for shape, rank in zip(shapes, ranks, strict=True))
     return LoRA(shapes[0][0], first, down, settings, device)
 
 

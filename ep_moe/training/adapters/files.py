@@ -10,6 +10,7 @@ from ep_moe._utils.modules import plain_name
 from ep_moe._utils.rounding import cast_weight
 from ep_moe._utils.torch_compat import children_of
 from ep_moe.hf.files import check_shapes
+from ep_moe.hf.packed_experts import packed_matrices
 from ep_moe.hf.routers import selection_biases
 from ep_moe.moe.lora import LoRASettings
 from ep_moe.parallel.collectives import all_gather_object, fail_together, is_first
@@ -73,6 +74,10 @@ def load_adapters(path: str | os.PathLike, model: _Model) -> _Model:
             raise ValueError(
                 f"'{path}' has rank {settings.rank} and alpha {settings.alpha}{dropout}, "
                 f"but the model's adapters have {adapter_settings(model)}"
+            )
+        if packed := tensors.keys() & packed_matrices(model).keys():
+            raise ValueError(
+                f"'{path}' holds a trained {min(packed)}, which is packed in this model: load plain weights"
             )
         adapters = set(adapter_names(model))
         wanted = {name: tensor.shape for name, tensor in state.items() if name in tensors or name in adapters}

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from ep_moe._utils.modules import plain_name
 from ep_moe.hf.files import check_shapes
+from ep_moe.hf.packed_experts import packed_format
 from ep_moe.hf.routers import selection_biases
 from ep_moe.moe.module_state import training_group
 from ep_moe.parallel.collectives import fail_together, is_first
@@ -49,6 +50,7 @@ def save_checkpoint(
             model={key: value for key, value in state.items() if not isinstance(value, Tensor)},
             left_out=sorted(left_out),
             adapters=adapter_settings(model),
+            packed=packed_format(model),
             optimizer=description,
             extra=extra or {},
         )
@@ -81,6 +83,8 @@ def load_checkpoint(path: str | os.PathLike, model: nn.Module, optimizer: Optimi
         stored: dict[str, Any] = index.state_dict_metadata
         if objects["adapters"] != (adapters := adapter_settings(model)):
             raise ValueError(f"{source} has the adapters {objects['adapters']}, but the model has {adapters}")
+        if (theirs := objects.get("packed")) != (ours := packed_format(model)):
+            raise ValueError(f"{source} is for {theirs or 'plain'} experts, but the model's are {ours or 'plain'}")
         selection_biases(model)  # casts them to fp32, or loading would round the stored ones
         state = model.state_dict()
         tensors = {plain_name(key): value for key, value in state.items() if isinstance(value, Tensor)}

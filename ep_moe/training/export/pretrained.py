@@ -33,7 +33,7 @@ def export_pretrained(
     source: str | os.PathLike | None = None,
     carry_over: bool = True,
 ) -> None:
-    """Write the model under the family's names on disk, with adapters merged, in place of the one in `path`.
+    """Write the model under the family's names on disk, widened and with adapters merged, over the one in `path`.
 
     Every rank calls it. The first one writes, and holds one layer at a time. `dtype` defaults to the weights' own.
     The model will stop at `stop_token_ids` and at the EOS of `tokenizer`, which is saved with it. What training did
@@ -57,7 +57,7 @@ def export_pretrained(
             if is_first(group):
                 sources = (source, getattr(state_of(inner).origin, "folder", None))
                 onto_source = any(folder and folder.resolve() == path.resolve() for folder in sources)
-                if onto_source and (weights.has_adapters or not carry_over):
+                if onto_source and (weights.has_adapters or weights.packed or not carry_over):
                     raise ValueError(f"the export would lose the base model in '{path}': choose another folder")
                 staged = stack.enter_context(stage_export(path))
                 for tensors in origin.unloaded_tensors(source) if origin else ():

@@ -1,4 +1,4 @@
-"""A trained model's tensors as its family stores them: gathered, with adapters merged, and in the export's dtype."""
+"""A trained model's tensors as its family stores them: gathered, widened, with adapters merged, and cast."""
 
 import functools
 import re
@@ -11,7 +11,11 @@ from torch import Tensor
 from ep_moe._utils.modules import layer_of, plain_name
 from ep_moe._utils.rounding import Update, cast_weight
 from ep_moe.hf.compat import dtype_plan, ignored_on_save
-from ep_moe.hf.peft import family_names, merges_by_weight
+from ep_moe.hf.experts import SCALES, matrix_layout
+from ep_moe.hf.packed_experts import packed_matrices
+from ep_moe.hf.peft import family_modules, family_names, merges_by_weight
+from ep_moe.kernels.quant import QuantizedWeight
+from ep_moe.moe.module_state import Packing
 from ep_moe.sharding.state import Adapter, adapter_names, adapters_by_matrix, full_value, logical_state
 
 
@@ -29,7 +33,7 @@ class Weights:
         names = family_names(model, [name for name in state if name not in adapters])
         self._state = {own: state[name] for name, own in names.items()}
         self._parameters = {own: parameters[name] for name, own in names.items() if name in parameters}
-        self._own_dtype = max(self._parameters.values(), key=Tensor.numel).dtype
+        self._own_dtype = max(filter(Tensor.is_floating_point, self._parameters.values()), key=Tensor.numel).dtype
         self.dtype = dtype or self._own_dtype
         self._fp32_patterns = list(dtype_plan(model, self.dtype))
 
@@ -38,6 +42,9 @@ class Weights:
             if name in names:  # not if PEFT has replaced its module with a copy
                 self._merges[names[name]].append(functools.partial(_merge, adapter))
         self.has_adapters = bool(self._merges)
+        self.packed = {names[name]: packing for name, packing in packed_matrices(model).items() if name in names}
+        for name, packing in self.packed.items():
+            self._widen_when_merging(name, packing)
         if unknown := self._merges.keys() - self._state.keys():
             raise ValueError(f"an adapter changes {min(unknown)}, which the model does not store")
 
@@ -77,6 +84,25 @@ class Weights:
         from transformers.core_model_loading import revert_weight_conversion
 
         return {name: tensor.contiguous() for name, tensor in revert_weight_conversion(self._model, layer).items()}
+
+    def _widen_when_merging(self, name: str, packing: Packing) -> None:
+        """Zeros that take no memory stand in for the matrix, and its first update widens a few experts at a time."""
+        values, scales = self._parameters[name], self._parameters.pop(name + SCALES)
+        transposed = matrix_layout(family_modules(self._model)[name.rpartition(".")[0]])[2]
+        zeros = torch.zeros((), dtype=self._own_dtype, device=values.device).expand(*values.shape[:2], packing.inputs)
+        self._state[name] = self._parameters[name] = zeros.mT if transposed else zeros
+        del self._state[name + SCALES]
+
+        def widen(fetch: Any) -> Update:
+            whole = QuantizedWeight(packing.format, fetch(values), fetch(scales), packing.block_size)
+
+            def update(_: Tensor, experts: slice) -> Tensor:
+                wide = whole.select_experts(experts).dequantize(zeros.dtype).double()
+                return wide.mT.contiguous() if transposed else wide
+
+            return update
+
+        self._merges[name].insert(0, widen)
 
     def _fetch(self, parameter: Tensor) -> Tensor:
         return full_value(self._entries[parameter], parameter)

@@ -38,7 +38,9 @@ def distribute_experts(split: Split, meshes: Meshes, policy: MixedPrecisionPolic
     for name, parameter in list(module.named_parameters()):
         divides = held % shards == 0 or (parameter.ndim > 1 and parameter.shape[1] % shards == 0)
         # Adapters are small, and may be added when FSDP2 is already running. They stay whole in either case.
-        by_fsdp = shards > 1 and divides and name in names and not name.startswith("lora.")
+        # So do packed matrices, whose bytes FSDP2 cannot take.
+        may_shard = name in names and not name.startswith("lora.") and parameter.is_floating_point()
+        by_fsdp = shards > 1 and divides and may_shard
         distributed = as_dtensor(parameter, mesh["ep"] if by_fsdp else mesh, meshes.device, by_expert=name in names)
         setattr(*owner_of(module, name), distributed)
         if by_fsdp:
@@ -122,7 +124,7 @@ def _local_expert(dtype: torch.dtype | None, parameter: DTensor, local: Tensor) 
     if local.requires_grad and (mesh := parameter.device_mesh).size() > 1:
         replica_groups = _replica_groups(mesh, parameter.placements)
         local.register_hook(functools.partial(_average_gradient, mesh.size(), replica_groups))
-    return local if dtype is None else local.to(dtype)
+    return local.to(dtype) if dtype and local.is_floating_point() else local
 
 
 def _local_replica(dtype: torch.dtype | None, parameter: DTensor, local: Tensor) -> Tensor:
