@@ -4,10 +4,12 @@ The only others are the methods that training/hf_trainer.py overrides. transform
 """
 
 from collections.abc import Callable
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 GATE_METHOD = "_apply_gate"  # of an experts class: all that lies between its two projections
 PATH_SETTING = "_name_or_path"  # in a config's dictionary: where it was read, which is no part of the model
@@ -116,3 +118,26 @@ def enable_activation_checkpointing(model: Any, **checkpoint_options: Any) -> No
     """transformers 5.17 has only the older name, which 5.27 deprecates."""
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     enable(checkpoint_options)
+
+
+def own_forward(cls: Any) -> Any:
+    """The class's `forward`. From 5.27 a layer's is wrapped for activation checkpointing, again in each subclass."""
+    forward = cls.forward
+    while getattr(getattr(forward, "__code__", None), "co_name", None) == "forward_with_checkpointing":
+        forward = forward.__wrapped__
+    return forward
+
+
+def checkpointed_like(cls: Any, forward: Callable) -> Callable:
+    """`forward` inside a copy of that wrapper, if the class has one."""
+    if (wrapper := cls.forward) is own_forward(cls):
+        return forward
+    cells = (CellType(forward) if cell.cell_contents is wrapper.__wrapped__ else cell for cell in wrapper.__closure__)
+    return FunctionType(wrapper.__code__, wrapper.__globals__, closure=tuple(cells))
+
+
+def is_checkpointed(layer: Any) -> bool:
+    """Whether the layer runs under torch's `checkpoint`, with no offloading and no choice of what is kept."""
+    function = getattr(layer, "_gradient_checkpointing_func", None)
+    is_plain = getattr(function, "func", None) is checkpoint and "context_fn" not in getattr(function, "keywords", ())
+    return is_plain and layer.gradient_checkpointing and layer.training

@@ -1,5 +1,6 @@
 """Canaries: each private name of transformers still does what we rely on. On a new release, these fail first."""
 
+import functools
 import json
 import re
 
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 import transformers
 from jinja2 import nodes
 from safetensors.torch import load_file
+from torch.utils.checkpoint import noop_context_fn
 
 from ep_moe.hf import compat
 from tests.families import tiny_family
@@ -135,3 +137,22 @@ def test_turn_hub_kernels_off(tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     compat.turn_hub_kernels_off(model)
     assert not model.use_kernels
+
+
+def test_a_forward_of_ours_is_checkpointed_like_the_layers():
+    model, calls = tiny_model("mixtral").train(), []
+    layer = model.model.layers[0]
+    assert compat.own_forward(type("Subclass", (type(layer),), {})) is compat.own_forward(type(layer))
+
+    def ours(module, *args, **kwargs):
+        calls.append(module)
+        return compat.own_forward(type(module))(module, *args, **kwargs)
+
+    layer.forward = functools.partial(compat.checkpointed_like(type(layer), ours), layer)
+    assert not compat.is_checkpointed(layer)
+    compat.enable_activation_checkpointing(model, use_reentrant=False)
+    assert compat.is_checkpointed(layer)
+    model(torch.arange(4)[None], use_cache=False).logits.sum().backward()
+    assert calls == [layer, layer]
+    compat.enable_activation_checkpointing(model, use_reentrant=False, context_fn=noop_context_fn)
+    assert not compat.is_checkpointed(layer)

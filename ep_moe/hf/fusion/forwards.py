@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ep_moe.hf.compat import checkpointed_like, own_forward
 from ep_moe.moe.module_state import own_state
 
 
@@ -17,7 +18,7 @@ class FusedForward(NamedTuple):
 
 
 def replace_forward(module: nn.Module, ours: Callable, *settings: Any) -> None:
-    own_state(module).forward = FusedForward(type(module).forward, ours, settings)
+    own_state(module).forward = FusedForward(own_forward(type(module)), ours, settings)
     # A method, because torch.compile guards on the identity of any other callable, and would compile each layer anew.
     vars(module)["forward"] = MethodType(forward, module)
 
@@ -30,7 +31,11 @@ def fused_forward_of(module: nn.Module) -> FusedForward | None:
 def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
     if (fused := _current(module)) is None:
         return type(module).forward(module, *args, **kwargs)
-    return fused.ours(module, *fused.settings, *args, **kwargs)
+
+    def ours(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return fused.ours(module, *fused.settings, *args, **kwargs)
+
+    return checkpointed_like(type(module), ours)(module, *args, **kwargs)
 
 
 def _current(module: nn.Module) -> FusedForward | None:
@@ -38,4 +43,4 @@ def _current(module: nn.Module) -> FusedForward | None:
     if torch.compiler.is_compiling():
         return None
     fused = own_state(module).forward
-    return fused if fused is not None and fused.probed is type(module).forward else None
+    return fused if fused is not None and fused.probed is own_forward(type(module)) else None

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ep_moe._utils.torch_compat import own_tensors
+from ep_moe.hf.compat import own_forward
 from ep_moe.hf.fusion.forwards import fused_forward_of, replace_forward
 from ep_moe.hf.stand_ins import agree, can_skip_call, normal, random_like, run_probe, stand_in_for
 from ep_moe.kernels.dense.rms_norm import MAX_WIDTH, add_rms_norm
@@ -87,7 +88,7 @@ def fuse_layer(module: Any) -> bool:
 
 def _layer_forward(module: Any, layer: _Layer, *args: Any, **kwargs: Any) -> Any:
     if len(args) != 1 or not kwargs.keys() >= _ATTENTION_NEEDS:
-        return type(module).forward(module, *args, **kwargs)
+        return own_forward(type(module))(module, *args, **kwargs)
     x, second, scale = args[0], module.post_attention_layernorm, float(vars(module).get("residual_multiplier", 1))
     passed = {name: value for name, value in kwargs.items() if name not in layer.dropped}
     update = module.self_attn(hidden_states=module.input_layernorm(x), **passed)[0]
@@ -115,7 +116,7 @@ def _probe_layer(module: nn.Module, mlp_name: str, in_tuple: bool) -> _Layer | N
 
     parts = dict(zip((*_LAYER_PARTS, mlp_name), (nn.Tanh(), attention, nn.Softsign(), mlp), strict=True))
     stand_in, x = stand_in_for(module, random_like, **parts).train(), normal(2, 8, 8, std=torch.logspace(-2, 5, 8))
-    theirs = type(module).forward(stand_in, x, **marks)
+    theirs = own_forward(type(module))(stand_in, x, **marks)
     layer = _Layer(mlp_name, frozenset(marks.keys() - received.keys()))
     if not isinstance(theirs, Tensor) or not received.items() <= marks.items() or parameters[-1].name in layer.dropped:
         return None

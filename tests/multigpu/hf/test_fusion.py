@@ -1,5 +1,7 @@
 """The fused loss under FSDP2 and DeepSpeed, which free or move the head's weight around it."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -112,3 +114,27 @@ def _options(device):
 
 def test_mixed_precision_and_fuse_false(run_ranks):
     run_ranks(2, _options)
+
+
+def _checkpointed_layers(device, before_split):
+    model, calls, ids = build("granitemoe"), [], batch(dist.get_rank(), device=device)
+    if before_split:
+        enable_activation_checkpointing(model, use_reentrant=False)
+    ep_moe.parallelize(model)
+    if not before_split:
+        enable_activation_checkpointing(model, use_reentrant=False)
+    layers = model.model.layers
+    assert ep_moe.fused_parts(model)["residual with RMSNorm"] == len(layers)
+    layers[0].self_attn.register_forward_hook(lambda *_: calls.append("attention"))
+    # The fused layer skips this norm's call. Unlike a hook, this patch does not stop it.
+    norm = layers[0].post_attention_layernorm
+    with mock.patch.object(norm, "_call_impl", side_effect=AssertionError("the layer is not fused")):
+        _own_loss(model, ids).backward()
+    assert len(calls) == 2
+    assert_match(gradients_of(model), _one_process(_own_loss))
+
+
+@pytest.mark.parametrize("world", [1, 2])
+@pytest.mark.parametrize("before_split", [False, True])
+def test_a_checkpointed_layer_is_fused_and_recomputed(run_ranks, world, before_split):
+    run_ranks(world, _checkpointed_layers, before_split)
