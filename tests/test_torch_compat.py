@@ -263,3 +263,37 @@ def test_symmetric_memory():
 def test_symmetric_bytes():
     buffer = compat.symmetric_bytes(512, torch.device("cuda:0"))
     assert (buffer.shape, buffer.dtype, buffer.storage_offset()) == ((512,), torch.uint8, 0)
+
+
+def test_in_function_mode():
+    with torch.device("cpu"):
+        assert not compat.in_function_mode()
+        with torch.overrides.BaseTorchFunctionMode():
+            assert compat.in_function_mode()
+
+
+def test_is_compiled():
+    def function(x):
+        return x
+
+    wrapped = function, torch.compiler.disable(function), torch.compile(function, backend="eager")
+    assert list(map(compat.is_compiled, wrapped)) == [False, False, True]
+
+
+def test_non_owning_view(device):
+    tensor = torch.arange(12.0, device=device).view(3, 4).T[1:]
+    view = compat.non_owning_view(tensor)
+    assert view.equal(tensor) and (view.data_ptr(), view.stride()) == (tensor.data_ptr(), tensor.stride())
+    assert view.untyped_storage() is not tensor.untyped_storage()
+
+
+def test_without_saved_tensor_hooks():
+    packed, x = [], torch.ones(1, requires_grad=True)
+    outer, inner = (torch.autograd.graph.saved_tensors_hooks(lambda _, n=n: packed.append(n), id) for n in (1, 2))
+    with outer, inner:
+        with compat.without_saved_tensor_hooks():
+            assert not compat.has_saved_tensor_hooks()
+            x.sin()
+        assert compat.has_saved_tensor_hooks()
+        x.sin()
+    assert packed == [2]

@@ -6,7 +6,7 @@ Names are looked up when they are called, so a release that drops one breaks onl
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -76,6 +76,20 @@ def in_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
+def in_function_mode() -> bool:
+    """Under a `TorchFunctionMode`, other than that of a default device."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(type(mode).__name__ != "DeviceContext" for mode in modes)
+
+
+def non_owning_view(tensor: Tensor) -> Tensor:
+    """The same memory, which the allocator still gets back when the tensor goes. torch.compile's graphs do the same."""
+    owner = tensor.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(owner.data_ptr(), tensor.device, owner.nbytes())
+    view = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return view.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
 def has_pending_values(tensor: Tensor) -> bool:
     """torch can leave a negation pending, or zeros without memory, until its dispatch needs them."""
     return tensor.is_neg() or tensor._is_zerotensor()
@@ -85,6 +99,12 @@ def outside_selective_checkpoint() -> AbstractContextManager:
     """Selective checkpointing demands the same operators in both passes, so it must not see routing or dispatch."""
     watching = type(_python_dispatch._get_current_dispatch_mode()).__module__ == "torch.utils.checkpoint"
     return _python_dispatch._pop_mode_temporarily() if watching else nullcontext()
+
+
+def is_compiled(function: Any) -> bool:
+    """Whether `torch.compile` made it. `torch.compiler.disable` makes its wrappers in the same module."""
+    home = getattr(function, "__globals__", {}).get("__name__")
+    return home == "torch._dynamo.eval_frame" and not getattr(function, "_torchdynamo_disable", False)
 
 
 def notes_of_trace() -> dict[str, Any]:
@@ -147,6 +167,25 @@ def backward_retains_graph() -> bool:
 def in_reentrant_checkpoint() -> bool:
     """Inside an autograd function's forward, which unlike `no_grad` turns forward-mode gradients off too."""
     return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def has_saved_tensor_hooks() -> bool:
+    """As under activation checkpointing or offloading."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+@contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """Hooks that do nothing would also turn off autograd's check for changes in place."""
+    engine, hooks = torch._C._autograd, list[Any]()
+    while has_saved_tensor_hooks():
+        hooks.append(engine._top_saved_tensors_default_hooks(False))
+        engine._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for pair in reversed(hooks):
+            engine._push_saved_tensors_default_hooks(*pair)
 
 
 def version_of(tensor: Tensor) -> int:

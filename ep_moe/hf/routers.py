@@ -7,7 +7,8 @@ choose with `topk`, so one wrapper can both read their choice and force another.
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +26,7 @@ from ep_moe.moe.lora import is_plain_linear
 from ep_moe.moe.module_state import own_state, state_of, trackers_of
 from ep_moe.moe.tracker import Tracker
 
-_BIAS_NAMES = ("e_score_correction_bias", "expert_bias")
+BIAS_NAMES = ("e_score_correction_bias", "expert_bias")
 _CHOICE_NAMES = ("n_routed_experts", "num_router_classes")  # LongCat's and Zaya's also count the choices of no expert
 
 
@@ -54,7 +55,7 @@ def selection_biases(model: nn.Module) -> dict[nn.Module, Tensor]:
     }
     for block, router, _ in _blocks(model):
         for owner in (block, *router.modules()):
-            for name in _BIAS_NAMES:
+            for name in BIAS_NAMES:
                 if isinstance(bias := getattr(owner, name, None), Tensor):
                     biases[router] = bias
     for bias in biases.values():
@@ -112,6 +113,31 @@ class _BatchLayout:
             tracker.expect((size, length), padding)
 
 
+class DeferredCall(NamedTuple):
+    ids: Tensor
+    logits: Tensor
+    report: Callable[[Tensor, Tensor], None]  # tells the router's tracker of a call with such ids and logits
+
+
+_deferred: ContextVar[list[DeferredCall] | None] = ContextVar("deferred routing", default=None)
+
+
+@contextmanager
+def deferred_routing() -> Iterator[list[DeferredCall]]:
+    """For the capture of a CUDA graph: routers list their calls here, and their trackers hear of each replay."""
+    calls: list[DeferredCall] = []
+    token = _deferred.set(calls)
+    try:
+        yield calls
+    finally:
+        _deferred.reset(token)
+
+
+def _report(router: nn.Module, tracker: Tracker, batch: _BatchLayout, ids: Tensor, logits: Tensor) -> None:
+    batch.describe(tracker, logits)
+    tracker.route(lambda _: Routing(ids, logits, logits), logits, router.training)
+
+
 @torch.compiler.disable
 def _tracked_forward(
     router: nn.Module, forward: Callable, tracker: Tracker, batch: _BatchLayout, x: Tensor, *args: Any, **kwargs: Any
@@ -138,9 +164,13 @@ def _tracked_forward(
             ids = ids.masked_fill(skips[0], tracker.num_experts)
         return Routing(ids, weights, logits if softmax is None else softmax.logits.flatten(0, -2))
 
-    with outside_selective_checkpoint():
-        batch.describe(tracker, x)
-    ids = tracker.route(choose, x, router.training).ids
+    if (calls := _deferred.get()) is not None:
+        ids, _, logits = choose(None)
+        calls.append(DeferredCall(ids, logits, functools.partial(_report, router, tracker, batch)))
+    else:
+        with outside_selective_checkpoint():
+            batch.describe(tracker, x)
+        ids = tracker.route(choose, x, router.training).ids
     with outside_selective_checkpoint():
         ids = ids.masked_fill(skips[0], 0) if skips else ids
     ids_at = 2 if outputs[0].is_floating_point() else 0

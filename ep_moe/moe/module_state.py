@@ -18,6 +18,7 @@ from ep_moe.parallel.cpu_group import CpuGroup
 
 if TYPE_CHECKING:
     from ep_moe.hf.fusion.forwards import FusedForward
+    from ep_moe.hf.fusion.graphs.layer import LayerGraphs
     from ep_moe.hf.fusion.loss import Head
     from ep_moe.hf.origin import Origin
     from ep_moe.training.balance import OutputAnchor
@@ -38,6 +39,8 @@ class ModuleState:
     packing: dict[str, Packing] = field(default_factory=dict)  # of transformers' experts, by each packed matrix's name
     fused: Sequence[str] = ()  # the parts of this module that `fuse=True` has replaced
     forward: "FusedForward | None" = None  # what runs in place of its class's
+    graphs: "LayerGraphs | None" = None  # of a decoder layer
+    graph_tokens: int = 0  # the most for which they are faster
     head: "Head | None" = None  # of a transformers language model
     before_lora: dict[str, int | None] = field(default_factory=dict)  # its buffers' checksums at `add_lora`
     loaded: set[str] = field(default_factory=set)  # its parameters that `load_adapters` has filled

@@ -13,6 +13,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from ep_moe._utils.cuda_graphs import pool_of
+from ep_moe.hf.fusion.graphs.layer import graph_layers
 from ep_moe.hf.fusion.model import fuse_model
 from ep_moe.hf.origin import note_origin
 from ep_moe.hf.packed_rows import guard_packed_rows
@@ -46,6 +48,7 @@ def parallelize(
     max_tokens: int | None = None,
     micro_batches: int = 1,
     fuse: bool = True,
+    cuda_graphs: bool = True,
 ) -> _Model:
     """Split `model` over the ranks for training, in place, and return it. Build the optimizer afterwards.
 
@@ -53,10 +56,14 @@ def parallelize(
     the ranks' losses. `ep_size` ranks share one set of experts; the default is all of them. In a `mesh` of two or
     three dimensions they are those along "ep", or along the last one. `max_tokens` and `micro_batches` are those of
     `Dispatcher`. `fuse=False` keeps a transformers model's own dense layers, attention and loss.
+    `cuda_graphs=False` never replays its layers as CUDA graphs, which small steps on one GPU otherwise do.
     """
     with torch.device("cpu"):  # the caller may be building on the meta device, where collectives do not work
         meshes = build_meshes(_device_type(model), ep_size, mesh)
         _parallelize(model, meshes, mp_policy, fuse, max_tokens=max_tokens, micro_batches=micro_batches)
+    if cuda_graphs and meshes.device.type == "cuda" and _needs_no_fsdp(meshes, mp_policy):
+        for root in _roots(model):
+            graph_layers(root, pool_of(meshes.device))
     return model
 
 
@@ -84,10 +91,9 @@ def _parallelize(
     ignored = {parameter for split in splits for parameter in split.module.parameters()}.union(biases)
     roots, experts = _roots(model), {split.module for split in splits}
     replicated: list[ParameterRef] = []
-    without_fsdp = meshes.dense.size() == 1 and mp_policy is None
     for root in roots:
         blocks = _blocks(root, experts)
-        if without_fsdp:  # FSDP2 would only copy. The root stays a unit, for `set_requires_gradient_sync`.
+        if _needs_no_fsdp(meshes, mp_policy):  # the root stays a unit, for `set_requires_gradient_sync`
             for layer in (*blocks, root):
                 replicated += _replicate(layer, set(_undistributed(layer, ignored)), meshes, policy, ignored)
         else:
@@ -109,6 +115,11 @@ def _parallelize(
     support_trainer()
     state = own_state(model)
     state.group, state.cpus, state.device = meshes.group, cpus, meshes.device
+
+
+def _needs_no_fsdp(meshes: Meshes, mp_policy: MixedPrecisionPolicy | None) -> bool:
+    """It would only copy."""
+    return meshes.dense.size() == 1 and mp_policy is None
 
 
 def _device_type(model: nn.Module) -> str:

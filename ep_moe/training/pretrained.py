@@ -49,6 +49,7 @@ def from_pretrained(
     max_tokens: int | None = None,
     micro_batches: int = 1,
     fuse: bool = True,
+    cuda_graphs: bool = True,
     quantize: str | None = None,
     dequantize: bool = False,
     revision: str | None = None,
@@ -102,7 +103,7 @@ def from_pretrained(
             warnings.warn(
                 f"the model has no use for {len(unused)} tensors of '{name}', such as {unused[0]}", stacklevel=2
             )
-        options = {"max_tokens": max_tokens, "micro_batches": micro_batches, "fuse": fuse}
+        options = {"max_tokens": max_tokens, "micro_batches": micro_batches, "fuse": fuse, "cuda_graphs": cuda_graphs}
         _materialize(model, ep_size=ep_size, mesh=mesh, mp_policy=mp_policy, **options)
         with fail_together(group_of(model)):
             state, packed = model.state_dict(), packed_matrices(model)
@@ -122,6 +123,7 @@ def from_config(
     max_tokens: int | None = None,
     micro_batches: int = 1,
     fuse: bool = True,
+    cuda_graphs: bool = True,
     quantize: str | None = None,
 ) -> Any:
     """A parallelized language model with fresh weights. The first rank's seed gives the same ones at any world size.
@@ -143,7 +145,7 @@ def from_config(
             _pack(model, quantize)
         _check_same_config(model, group)
         check_same("quantize", quantize, group)
-    options = {"max_tokens": max_tokens, "micro_batches": micro_batches, "fuse": fuse}
+    options = {"max_tokens": max_tokens, "micro_batches": micro_batches, "fuse": fuse, "cuda_graphs": cuda_graphs}
     device = _materialize(model, ep_size=ep_size, mesh=mesh, mp_policy=mp_policy, **options)
     seed = all_gather_object(int(torch.randint(2**62, ())), group_of(model))[0]
     state, packed = model.state_dict(), packed_matrices(model)

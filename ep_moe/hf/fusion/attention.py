@@ -23,6 +23,7 @@ class _Pattern(NamedTuple):
     documents: Documents
     window: int | None
     dense: Callable[[], Tensor | None]  # the mask that it stands for
+    for_graph: Callable[[], Documents | None]
 
 
 def fuse_attention(model: Any) -> bool:
@@ -78,10 +79,30 @@ def _mask_for_documents(dense: Callable[[], Tensor | None], call: dict[str, Any]
     *starts, end = torch.cat([is_start.flatten(), ~is_other.any()[None]]).nonzero().flatten().tolist()
     if end != batch * length:
         return dense()
-    mask = torch.empty(batch, 1, 0, 0, dtype=torch.bool, device=device)
-    documents = Documents([stop - start for start, stop in pairwise([*starts, end])], device)
-    vars(mask.untyped_storage())["pattern"] = _Pattern(documents, window, functools.cache(dense))
+    documents = Documents.of([stop - start for start, stop in pairwise([*starts, end])], device)
+    return _empty_mask(batch, documents, window, dense)
+
+
+def _empty_mask(batch: int, documents: Documents, window: int | None, dense: Callable[[], Tensor | None]) -> Tensor:
+    mask = torch.empty(batch, 1, 0, 0, dtype=torch.bool, device=documents.starts[0].device)
+    pattern = _Pattern(documents, window, functools.cache(dense), functools.cache(documents.for_graph))
+    vars(mask.untyped_storage())["pattern"] = pattern
     return mask
+
+
+def starts_of_mask(mask: Tensor) -> tuple[tuple, Tensor] | None:
+    """For a CUDA graph: what it must fix of an empty mask, and the tensor that may change between replays."""
+    if (pattern := getattr(mask.untyped_storage(), "pattern", None)) is None or not (documents := pattern.for_graph()):
+        return None
+    return (len(mask), documents.lengths, documents.calls, pattern.window), documents.starts[0]
+
+
+def mask_from_starts(fixed: tuple, starts: Tensor) -> Tensor:
+    def dense() -> None:
+        raise NotImplementedError("a graph has no dense mask for its documents")
+
+    batch, lengths, calls, window = fixed
+    return _empty_mask(batch, Documents(lengths, calls, [starts]), window, dense)
 
 
 def _attention(
@@ -102,7 +123,7 @@ def _attend_to_documents(
 ) -> tuple[Tensor, Tensor | None]:
     if (pattern := getattr(mask.untyped_storage(), "pattern", None)) is None:
         raise RuntimeError("the attention mask was copied, but fused attention has no real mask: pass fuse=False")
-    documents, window, dense = pattern
+    documents, window, dense, _ = pattern
     has_more = any(options.get(name) is not None for name in ("softcap", "position_bias"))
     if has_more or options.get("dropout") or options.get("output_attentions") or k.shape[2] != q.shape[2]:
         return _stock(before, module)(module, q, k, v, dense(), **options)

@@ -1,5 +1,6 @@
 """Puts a fused function in place of one module's `forward`. The class's own runs wherever ours might differ."""
 
+import functools
 from collections.abc import Callable
 from types import MethodType
 from typing import Any, NamedTuple
@@ -29,13 +30,25 @@ def fused_forward_of(module: nn.Module) -> FusedForward | None:
 
 
 def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+    state = own_state(module)
+    if torch.compiler.is_compiling() and args and _suits_graph(state.graph_tokens, args[0]):
+        return _uncompiled_forward(module, *args, **kwargs)
     if (fused := _current(module)) is None:
         return type(module).forward(module, *args, **kwargs)
 
-    def ours(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def eager(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return fused.ours(module, *fused.settings, *args, **kwargs)
 
+    ours = eager if state.graphs is None else functools.partial(state.graphs.run, eager)
     return checkpointed_like(type(module), ours)(module, *args, **kwargs)
+
+
+_uncompiled_forward = torch.compiler.disable(forward)
+
+
+def _suits_graph(max_tokens: int, x: Any) -> bool:
+    """Compiled code is launched from Python too, so it would lose to the layer's CUDA graph."""
+    return max_tokens > 0 and torch.is_grad_enabled() and x.numel() <= max_tokens * x.shape[-1]
 
 
 def _current(module: nn.Module) -> FusedForward | None:

@@ -10,7 +10,7 @@ from ep_moe.hf.documents import BY_DOCUMENT
 from ep_moe.hf.fusion.attention import fuse_attention
 from ep_moe.hf.fusion.loss import fuse_loss
 from ep_moe.hf.fusion.mlp import fuse_mlp
-from ep_moe.hf.fusion.norms import fuse_layer, fuse_norm
+from ep_moe.hf.fusion.norms import FUSED_LAYER, fuse_layer, fuse_norm
 from ep_moe.hf.fusion.recurrent import fuse_recurrent_layers
 from ep_moe.hf.fusion.rope import fuse_rope
 from ep_moe.hf.fusion.router import plan_for
@@ -40,7 +40,7 @@ def _fuse(module: Any, probed: dict[Any, bool]) -> list[str]:
         return ["router"] if plan_for(module) else []
     if "forward" in vars(module):  # the experts, or another library's patch
         return []
-    for part, fuse in (("RMSNorm", fuse_norm), ("gated MLP", fuse_mlp), ("residual with RMSNorm", fuse_layer)):
+    for part, fuse in (("RMSNorm", fuse_norm), ("gated MLP", fuse_mlp), (FUSED_LAYER, fuse_layer)):
         if fuse(module):
             return [part]
     return [rope] if (rope := fuse_rope(module, probed)) else []

@@ -12,6 +12,7 @@ from ep_moe.hf.fusion.forwards import fused_forward_of, replace_forward
 from ep_moe.hf.stand_ins import agree, can_skip_call, normal, random_like, run_probe, stand_in_for
 from ep_moe.kernels.dense.rms_norm import MAX_WIDTH, add_rms_norm
 
+FUSED_LAYER = "residual with RMSNorm"  # as `fused_parts` names it
 _LAYER_PARTS = "input_layernorm", "self_attn", "post_attention_layernorm"
 _ATTENTION_NEEDS = {"attention_mask", "position_embeddings"}
 

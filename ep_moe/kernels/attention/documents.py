@@ -6,13 +6,13 @@ kernels. Others take torch's variable-length flash attention, or where that cann
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ep_moe._utils.tensors import autocast, cdiv, widen
+from ep_moe._utils.tensors import autocast, cdiv, next_power_of_2, widen
 from ep_moe._utils.torch_compat import flash_attention, flash_attention_grad
 
 # Flash attention's backward pass takes memory for 128 more tokens with each document of a call.
@@ -20,13 +20,31 @@ _DOCUMENTS_PER_CALL = 256
 _FLASH_WIDTH = 256
 
 
-class Documents:
-    """The lengths of the documents that follow each other in T tokens. All layers of a forward pass share it."""
+class Documents(NamedTuple):
+    """The documents that follow each other in T tokens. All layers of a forward pass share it."""
 
-    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
-        self.lengths = lengths
-        self.groups = [lengths[at : at + _DOCUMENTS_PER_CALL] for at in range(0, len(lengths), _DOCUMENTS_PER_CALL)]
-        self.starts = [torch.tensor([0, *accumulate(group)], dtype=torch.int32, device=device) for group in self.groups]
+    lengths: tuple[int, ...] | None  # None if only `starts` has them
+    calls: tuple[tuple[int, int], ...]  # of flash attention: each one's tokens, and the most that a document has
+    starts: list[Tensor]  # int32, for each call: where its documents start, and where the last one ends
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], device: torch.device) -> Self:
+        groups = [lengths[at : at + _DOCUMENTS_PER_CALL] for at in range(0, len(lengths), _DOCUMENTS_PER_CALL)]
+        starts = [torch.tensor([0, *accumulate(group)], dtype=torch.int32, device=device) for group in groups]
+        return cls(tuple(lengths), tuple((sum(group), max(group)) for group in groups), starts)
+
+    def for_graph(self) -> Self | None:
+        """The same documents, such that other batches differ only in the values of one tensor of `starts`.
+
+        Empty documents fill up their number to a power of 4. None if there are too many for one call.
+        """
+        if len(self.calls) > 1 or self.lengths is None:
+            return None
+        if min(self.lengths) == max(self.lengths):
+            return self
+        (tokens, longest), count = self.calls[0], 4 ** cdiv((len(self.lengths) - 1).bit_length(), 2)
+        starts = F.pad(self.starts[0], (0, count - len(self.lengths)), value=tokens)
+        return self._replace(lengths=None, calls=((tokens, min(next_power_of_2(longest), tokens)),), starts=[starts])
 
 
 def document_attention(
@@ -40,12 +58,14 @@ def document_attention(
 ) -> Tensor:
     """A token sees at most `window` tokens, itself included. `sinks` [N] are scores that only add to softmax's sum."""
     q, k, v, lengths = autocast(q), autocast(k), autocast(v), documents.lengths
-    window = None if window is None or window >= max(lengths) else window
-    is_even = min(lengths) == max(lengths)
+    sizes, longest = zip(*documents.calls, strict=True)
+    window = None if window is None or window >= max(longest) else window
+    is_even = lengths is not None and min(lengths) == max(lengths)
     if _suits_flash(q, v) and not (is_even and window is None and sinks is None):
-        pieces = zip(*_split([sum(group) for group in documents.groups], q, k, v), strict=True)
-        calls = zip(pieces, documents.starts, map(max, documents.groups), strict=True)
-        outs = [_flash(*piece, sinks, starts, longest, scale, window) for piece, starts, longest in calls]
+        calls = zip(*_split(sizes, q, k, v), documents.starts, longest, strict=True)
+        outs = [_flash(q, k, v, sinks, starts, most, scale, window) for q, k, v, starts, most in calls]
+    elif lengths is None:
+        raise NotImplementedError("only flash attention reads the documents' lengths on the device")
     elif is_even:
         outs = [_batched((q, k, v), len(lengths), scale, window, sinks)]
     else:

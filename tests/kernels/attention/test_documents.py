@@ -24,7 +24,7 @@ def oracle(q, k, v, lengths, window, sinks=None):
 def check(device, dtype, lengths, window=None, sinks=False, widths=(32, 32)):
     tokens, (key, value), more = sum(lengths), widths, {"sinks": (8,)} if sinks else {}
     case = leaves(device, dtype, q=(tokens, 8, key), k=(tokens, 2, key), v=(tokens, 2, value), **more)
-    out = document_attention(**case, documents=Documents(lengths, device), scale=0.2, window=window)
+    out = document_attention(**case, documents=Documents.of(lengths, device), scale=0.2, window=window)
     exact = in_fp64(case)
     expected = with_gradients(oracle(**exact, lengths=lengths, window=window), exact)
     assert_all_near(with_gradients(out, case), expected, dtype)

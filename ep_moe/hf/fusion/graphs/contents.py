@@ -1,0 +1,74 @@
+"""What a decoder layer consists of, and whether a CUDA graph can stand for it."""
+
+import functools
+import operator
+from types import BuiltinFunctionType
+from typing import Any
+
+from torch import Tensor, nn
+
+from ep_moe._utils.torch_compat import children_of, has_hooks, is_compiled, own_tensors
+from ep_moe.hf.compat import attention_of
+from ep_moe.hf.documents import FUSED_ATTENTION
+from ep_moe.hf.routers import BIAS_NAMES
+from ep_moe.moe.module_state import state_of
+
+_KNOWN_CODE = ("ep_moe.", "kernels.", "peft.tuners.lora.", "torch.", "transformers.")  # transformers uses `kernels`
+
+Slot = tuple[dict[str, Any], str]  # a module's table of parameters or of buffers, and a name in it
+
+
+class Contents:
+    def __init__(self, layer: Any) -> None:
+        modules, self._values = _snapshot(layer)
+        parts, config = modules[1:], getattr(layer.self_attn, "config", None)
+        around = [value for value in vars(layer).values() if is_compiled(value)]  # it has called us
+        self._is_known = (
+            config is not None
+            and attention_of(config).startswith(FUSED_ATTENTION)
+            and all(_is_known(value) or any(value is call for call in around) for value in self._values)
+            and all(type(part).__module__.startswith(_KNOWN_CODE) and not has_hooks(part) for part in parts)
+        )
+        tables = [table for module in modules for table in own_tensors(module)]
+        slots = [(table, name) for table in tables for name in table if table[name] is not None]
+        self.weights: list[Slot] = [slot for slot in slots if slot[1] not in BIAS_NAMES]
+        # Balancing may move the selection biases before the backward pass, so a graph takes copies of them.
+        self.biases: list[Slot] = [slot for slot in slots if slot[1] in BIAS_NAMES]
+        self._trackers = [tracker for part in parts if (tracker := state_of(part).tracker) is not None]
+        self._dispatchers = [each for part in parts if (each := vars(part).get("dispatcher")) is not None]
+
+    def is_current(self, layer: nn.Module) -> bool:
+        _, values = _snapshot(layer)
+        return len(values) == len(self._values) and all(map(operator.is_, values, self._values))
+
+    def can_be_graphed(self) -> bool:
+        """A capacity, a replay or a placement changes the routing from outside the layer."""
+        is_steered = any(each.capacity_factor is not None or each.replay is not None for each in self._trackers)
+        return self._is_known and not is_steered and all(each.placement.is_identity for each in self._dispatchers)
+
+
+def _snapshot(layer: Any) -> tuple[list[Any], list[Any]]:
+    """Its modules, and all that they hold but the values of parameters and buffers: settings, hooks and children."""
+    modules: list[Any] = [layer]
+    values: list[Any] = []
+    for module in modules:
+        modules += [child for child in children_of(module).values() if child is not None]
+        parameters, buffers = own_tensors(module)
+        values += type(module).forward, *parameters, *buffers, *vars(module).values()
+        values += [tensor is None for tensor in (*parameters.values(), *buffers.values())]
+        for value in vars(module).values():
+            if isinstance(value, (dict, list)) and value and value is not parameters and value is not buffers:
+                values += value.values() if isinstance(value, dict) else value
+    return modules, [*values, *vars(getattr(layer.self_attn, "config", layer)).values()]
+
+
+def _is_known(value: Any) -> bool:
+    """False for the user's own functions, and for a tensor in a plain attribute, which no graph would follow."""
+    if isinstance(value, functools.partial):
+        return all(map(_is_known, (value.func, *value.args)))
+    if not callable(value) or isinstance(value, (nn.Module, BuiltinFunctionType)):
+        return not isinstance(value, Tensor)
+    function = getattr(value, "__func__", value)
+    home = getattr(function, "__globals__", {}).get("__name__", "")  # a wrapper copies `__module__` from what it wraps
+    is_known = home.startswith(_KNOWN_CODE) and not is_compiled(function)
+    return is_known and _is_known(getattr(function, "__wrapped__", None))
