@@ -1,9 +1,7 @@
 """The data of a run of `ep-moe train`: finds the sources, compares them between the ranks, and packs their tokens."""
 
-from collections import Counter
 from dataclasses import dataclass
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +15,7 @@ from ep_moe.trainer.data.cache import TokenCache
 from ep_moe.trainer.data.corpus import Corpus, read_corpus
 from ep_moe.trainer.data.encoding import Encoder
 from ep_moe.trainer.data.mixing import Mixture, shares_of
-from ep_moe.trainer.data.packing import Sequences, hold_out
+from ep_moe.trainer.data.packing import Sequences, find_repeats, hold_out
 from ep_moe.trainer.data.records import FORMS
 from ep_moe.trainer.data.sources import Source, locate, parse_source
 from ep_moe.trainer.folder import stored_run
@@ -32,15 +30,6 @@ class Sources:
     def pins(self) -> dict[str, Any]:
         return {source.hub_key: source.pin for source in self.train + self.eval if source.pin}
 
-    def leaking_file(self) -> Path | None:
-        """A file whose records, if held out, are also in the training data."""
-        trained = Counter(content for source in self.train for content in source.file_contents)
-        for source in self.eval or self.train:
-            for path, content in zip(source.files, source.file_contents, strict=True):
-                if trained[content] > (0 if self.eval else 1):
-                    return path
-        return None
-
 
 @dataclass(frozen=True)
 class Data:
@@ -49,6 +38,7 @@ class Data:
     eval_corpus: Corpus  # the same, without --eval-data
     sequences: Sequences | Mixture
     held_out: Sequences
+    repeats: int  # the chunks to evaluate on that are also trained on
     digest: str
 
     def notes(self) -> list[str]:
@@ -58,9 +48,10 @@ class Data:
             notes.append(f"chats past --seq-len: {corpus.cut} cut at the end, {corpus.skipped} skipped for no target")
         notes += [f"the chat template leaves out {what} in {count} chats" for what, count in corpus.left_out.items()]
         notes += _unread(self.sources.train, corpus) + _unread(self.sources.eval, self.eval_corpus)
-        if len(self.held_out) and (path := self.sources.leaking_file()):
-            why = "is both trained and evaluated on" if self.sources.eval else "is in the data more than once"
-            notes.append(f"{path} {why}, so the held-out loss includes records that were trained on")
+        if self.repeats and self.sources.eval:
+            notes.append(f"{self.repeats} pieces of --eval-data are also in the training data")
+        elif self.repeats:
+            notes.append(f"{self.repeats} held-out pieces are also in the training data, and are not evaluated on")
         return notes
 
     def passes(self, samples: int) -> list[str]:
@@ -108,7 +99,9 @@ def read_data(options: Options, inputs: Inputs, sources: Sources, started: datet
     if sources.eval:
         eval_corpus = read_corpus(sources.eval, encoder, options.seq_len, vocab_size, cache)
         held = np.arange(len(eval_corpus.chunks))
+    repeats = find_repeats(eval_corpus, held, corpus, kept)
+    held_out = Sequences(eval_corpus, held if sources.eval else held[~repeats], *packing)
     if shares := shares_of(sources.train):
         identity += [list(map(str, shares)), np.bincount(corpus.chunks[:, 3]).tolist()]
     sequences = Mixture(corpus, kept, sources.train, *packing) if shares else Sequences(corpus, kept, *packing)
-    return Data(sources, corpus, eval_corpus, sequences, Sequences(eval_corpus, held, *packing), digest_of(identity))
+    return Data(sources, corpus, eval_corpus, sequences, held_out, int(repeats.sum()), digest_of(identity))

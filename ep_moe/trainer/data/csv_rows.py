@@ -4,7 +4,7 @@ import csv
 import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from itertools import chain, dropwhile
+from itertools import chain, dropwhile, islice, tee
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +25,18 @@ def csv_rows(path: Path, numbered: Numbered, columns: Mapping[str, str]) -> Iter
         return
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     dialect, names = _header(path, *header, columns)
-    rows = csv.reader((line for _, line in chain([header], numbered)), strict=True, **dialect)
+    lines, copies = tee(line for _, line in chain([header], numbered))
+    rows = csv.reader(lines, strict=True, **dialect)
     number, first = header[0], None
     try:
         for row in rows:
             first = first or row
+            own_lines = list(islice(copies, header[0] + rows.line_num - number))
+            if dialect["delimiter"] == "\t" and _are_rows(own_lines, len(names)):
+                raise ValueError(
+                    f"{path}, line {number}: a quote joins {len(own_lines)} lines that could each be a row: if it is "
+                    "text, put its cell in quotes and double it, and otherwise write the table as CSV or JSONL"
+                )
             if row != first and any(cell.strip() for cell in row):  # joined files repeat the header
                 if len(row) != len(names):
                     raise csv.Error(f"the row has {len(row)} cells, but the header has {len(names)}")
@@ -40,10 +47,14 @@ def csv_rows(path: Path, numbered: Numbered, columns: Mapping[str, str]) -> Iter
         raise ValueError(f"{path}, line {number}: {error}: {advice}") from error
 
 
+def _are_rows(lines: list[str], cells: int) -> bool:
+    """Many programs write TSV without quoting, so a quote that opens a cell may be its text."""
+    tabs = [line.count("\t") for line in lines if line.strip()]
+    return len(tabs) > 1 and set(tabs) == {cells - 1}
+
+
 def _record(cells: dict[str, Any], columns: Mapping[str, str]) -> dict[str, Any]:
-    """Restore the two kinds of value that, left as text, would be learnt wrongly with no error."""
-    flags = (cells.keys() & _FLAGS) - set(columns.values())
-    cells |= {name: False for name in flags if cells[name].lower() == "false"}
+    """Restore a prompt and a completion that are lists of messages. Left as text, they would be learnt as JSON."""
     pair = [columns.get(field, field) for field in ("prompt", "completion")]
     if _MESSAGES.match(cells.get(pair[0], "")) and pair[1] in cells:
         cells |= {name: from_json(name, cells[name]) for name in pair if _MESSAGES.match(cells[name])}

@@ -63,6 +63,19 @@ def hold_out(num_chunks: int, fraction: float, seed: int) -> tuple[np.ndarray, n
     return order[count:], order[:count]
 
 
+def find_repeats(corpus: Corpus, chunks: np.ndarray, other: Corpus, other_chunks: np.ndarray) -> np.ndarray:
+    """For each of the few `chunks`, whether one of `other_chunks` has the same tokens."""
+
+    def content(source: Corpus, chunk: int) -> bytes:
+        return np.maximum(tokens := source.tokens(chunk), ~tokens).tobytes()
+
+    contents = [content(corpus, chunk) for chunk in chunks]
+    unseen = set(contents)
+    for chunk in other_chunks[np.isin(other.chunks[other_chunks, 2], corpus.chunks[chunks, 2])]:
+        unseen.discard(content(other, chunk))
+    return np.array([each not in unseen for each in contents], dtype=bool)
+
+
 def _permutation(count: int, seed: int) -> Tensor:
     return torch.randperm(count, generator=torch.Generator().manual_seed(seed))
 

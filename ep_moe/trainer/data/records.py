@@ -43,7 +43,7 @@ _UNSUPPORTED_FIELDS = {
     "documents": 'put it in "chat_template_kwargs", or rename it',
     "weight": 'put "weight": 0 or 1 on a message, or rename it',
 } | dict.fromkeys(("image", "images", "audio", "audios", "video", "videos"), "only text is supported")
-# In data for KTO, these are false for a bad answer.
+# In data for KTO, these are false or 0 for a bad answer.
 _VERDICTS = {"prompt and completion": ("label",), "ShareGPT": ("label", "kto_tag"), "Alpaca": ("label", "kto_tag")}
 
 
@@ -110,8 +110,10 @@ def _content(form: str, fields: dict[str, Any]) -> str | Completion | Chat | np.
         if fields.get(name, "") not in ("", []):
             raise ValueError(f'"{name}" would have no effect: {advice}')
     for name in _VERDICTS.get(form, ()):
-        if fields.get(name) is False:
-            raise ValueError(f'"{name}" is false, which marks a completion not to learn: remove the line')
+        if (verdict := str(fields.get(name)).strip().lower()) in ("false", "0", "0.0"):  # a table's cell is text
+            raise ValueError(
+                f'"{name}" is {verdict}, which marks a completion not to learn: remove the line, or rename the field'
+            )
     if form == "token ids":
         return token_ids(fields)
     if form != "prompt and completion":

@@ -34,12 +34,6 @@ class Source:
     pin: dict[str, Any] | None = None  # on the Hub, the commit and the names of the files
 
     @property
-    def file_contents(self) -> list[tuple[Any, ...]]:
-        """For each file, what decides its records."""
-        columns, *formats = self.content
-        return [(*sorted(columns.items()), digest) for digest, _ in formats]
-
-    @property
     def hub_key(self) -> str:
         return "|".join([self.name.removeprefix(_HUB), self.subset or "", self.split or "", self.revision or ""])
 

@@ -94,9 +94,14 @@ def test_columns_that_are_not_read_are_named(train, model, tmp_path):
     assert f"{dolly} is read as Alpaca, without its columns ['context']\n" in printed
 
 
-def test_a_file_that_is_held_out_and_trained_on_is_named(train, model, tmp_path):
-    first, held = write_sentences(tmp_path / "a.jsonl"), write_sentences(tmp_path / "b.jsonl", SENTENCES[:2])
-    printed = train(model, tmp_path / "?.jsonl", "--eval-data", held, "--dry-run")
-    assert f"{held} is both trained and evaluated on" in printed
-    assert f"{first} is in the data more than once" in train(model, first, first, "--dry-run")
-    assert "held-out loss" not in train(model, first, first, "--eval-data", held, "--dry-run")
+def test_records_that_are_trained_on_are_not_held_out(train, model, tmp_path):
+    def plan(*records, options=("--eval-fraction", 0.5)):
+        path = write_jsonl(tmp_path / "a.jsonl", [{"input_ids": [token] * 9} for token in records])
+        return train(model, path, "--seq-len", 8, "--dry-run", *options)
+
+    assert "on 10 sequences, with 10 held out" in (printed := plan(*range(20))) and "also in" not in printed
+    assert "on 10 sequences, with 0 held out" in (printed := plan(*[7] * 20))
+    assert "10 held-out pieces are also in the training data, and are not evaluated on" in printed
+    held = write_jsonl(tmp_path / "b.jsonl", [{"input_ids": [token] * 9} for token in (3, 4, 50)])
+    printed = plan(*range(20), options=("--eval-data", held))
+    assert "2 pieces of --eval-data are also in the training data" in printed and "with 3 held out" in printed
