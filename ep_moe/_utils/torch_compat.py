@@ -3,6 +3,7 @@
 Names are looked up when they are called, so a release that drops one breaks only what needs it.
 """
 
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -213,6 +214,31 @@ def children_of(module: nn.Module) -> dict[str, Any]:
 def allocate_meta_tensors(module: nn.Module, device: torch.device) -> None:
     """The public `to_empty` would also discard the values of the tensors that have some."""
     module._apply(lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor)
+
+
+def skip_idle_conversions(model: nn.Module) -> None:
+    """Make `to` and its kin skip the modules with split parameters, if none of those would change.
+
+    `_apply` swaps every DTensor for a new one, even for an equal one. That fails on one which a graph holds, or which
+    has a weak reference, as a trained one does.
+    """
+    vars(model)["_apply"] = functools.partial(_convert, model)
+
+
+def _convert(model: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+    from torch.distributed.tensor import DTensor
+
+    split = [p for p in model.parameters(recurse) if isinstance(p, DTensor)]
+    with torch.no_grad():
+        changes = any(convert(parameter) is not parameter for parameter in split)
+    if changes and any(map(weakref.getweakrefcount, split)):
+        raise RuntimeError("a split model that is in use cannot change its device or dtype: choose them as it loads")
+    if changes:
+        return type(model)._apply(model, convert, recurse)
+    for module in model.modules() if recurse else [model]:
+        if not any(isinstance(parameter, DTensor) for parameter in module._parameters.values()):
+            type(module)._apply(module, convert, recurse=False)
+    return model
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -14,6 +14,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from ep_moe._utils.cuda_graphs import pool_of
+from ep_moe._utils.torch_compat import skip_idle_conversions
 from ep_moe.hf.fusion.graphs.layer import graph_layers
 from ep_moe.hf.fusion.model import fuse_model
 from ep_moe.hf.origin import note_origin
@@ -110,6 +111,7 @@ def _parallelize(
         copy_from_first(shards, meshes.device, meshes.dense.get_group("replicate"))
     kept = set(model.parameters())
     watch_optimizers(model, cpus, [parameter for parameter in originals if parameter not in kept])
+    skip_idle_conversions(model)
     replace_save_pretrained(model)
     forbid_save_pretrained(model)
     support_trainer()

@@ -1,5 +1,7 @@
 """Parameters that are plain tensors while their layer runs: on one rank, all the dense ones."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,16 +10,19 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
-from ep_moe import parallelize
+from ep_moe import add_lora, parallelize
+from tests.tiny_models import tiny_model
 from tests.training.models import (
     HIDDEN,
     Block,
     Net,
+    adamw,
     assert_match,
     build_oracle,
     gradients_of,
     mean_loss,
     own_loss,
+    weights_of,
 )
 
 
@@ -127,3 +132,27 @@ def _after_a_failure(device, error, in_backward):
 )
 def test_the_step_after_one_that_failed(run_ranks, error, in_backward):
     run_ranks(1, _after_a_failure, error, in_backward)
+
+
+def _moved_between_steps(device, build):
+    def train(move):
+        model = add_lora(parallelize(build()), 2, targets="all")
+        optimizer = adamw([parameter for parameter in model.parameters() if parameter.requires_grad])
+        for _ in range(2):
+            (loss := own_loss(model, device)).backward()
+            assert not move or model.to(device) is model
+            optimizer.step()
+            assert not move or model.to(device.type, torch.float32) is model
+        with pytest.raises(RuntimeError, match="cannot change its device or dtype"):
+            model.to(torch.bfloat16)
+        return weights_of(model) | {"loss": loss.detach().cpu()}
+
+    torch.manual_seed(0)
+    moved = train(True)
+    torch.manual_seed(0)
+    assert_match(moved, train(False), 1e-5)
+
+
+@pytest.mark.parametrize(("world", "build"), [(1, Net), (2, functools.partial(tiny_model, "qwen3_moe"))])
+def test_moving_a_model_to_where_it_is_changes_nothing(run_ranks, world, build):
+    run_ranks(world, _moved_between_steps, build)
