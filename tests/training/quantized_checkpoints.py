@@ -108,8 +108,28 @@ def save_int4(folder):
     return write(folder, tensors, config)
 
 
+def save_int4_by_hand(folder):
+    """For a machine without compressed-tensors. Its subfolder `wide` holds the same weights, plain."""
+    tensors, generator = stored(save_plain(folder)), torch.Generator().manual_seed(0)
+    wide = dict(tensors)
+    for key in [key for key in tensors if ".experts." in key]:
+        rows, columns = tensors.pop(key).shape
+        codes = torch.randint(16, (rows, columns), generator=generator)
+        scale = torch.randint(4, 16, (rows, columns // 32), generator=generator).bfloat16() / 1024
+        wide[key] = (codes - 8) * scale.repeat_interleave(32, 1)
+        words = (codes.unflatten(1, (-1, 8)) << 4 * torch.arange(8)).sum(-1).int()  # the first code is the lowest
+        tensors |= {f"{key}_packed": words, f"{key}_scale": scale, f"{key}_shape": torch.tensor([rows, columns])}
+    (folder / "wide").mkdir()
+    write(folder / "wide", wide, settings(folder))
+    return write(folder, tensors, settings(folder) | {"quantization_config": INT4})
+
+
 def stock_dequantized(folder, dtype=torch.float32):
     config = settings(folder)
+    if (folder / "wide").is_dir():
+        return transformers.AutoModelForCausalLM.from_pretrained(
+            folder / "wide", dtype=dtype, experts_implementation="eager"
+        )
     if "text_config" in config:
         given = transformers.CompressedTensorsConfig(**INT4 | {"run_compressed": False})
         return transformers.AutoModelForImageTextToText.from_pretrained(

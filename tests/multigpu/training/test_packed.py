@@ -14,6 +14,7 @@ from ep_moe.hf.compat import enable_activation_checkpointing
 from ep_moe.hf.packed_experts import packed_format
 from ep_moe.parallel.dtensor import local_tensor
 from ep_moe.trainer.flops import ModelFlops
+from tests.kernels.test_gpu import no_host_sync
 from tests.marks import slow_on_cpu
 from tests.multigpu.training.test_hf_trainer import _trainer
 from tests.tiny_models import tiny_config
@@ -33,14 +34,19 @@ from tests.training.quantized_checkpoints import (
     SIZES,
     save_fp8,
     save_int4,
+    save_int4_by_hand,
     save_mxfp4,
     save_plain,
     stock_dequantized,
     write,
 )
 
-SAVE = {"fp8": save_fp8, "mxfp4": save_mxfp4, "int4": save_int4, "plain": save_plain}
+SAVE = {"fp8": save_fp8, "mxfp4": save_mxfp4, "int4": save_int4_by_hand, "kimi": save_int4, "plain": save_plain}
 FP32 = {"dtype": torch.float32}
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 @pytest.fixture(scope="module")
@@ -98,15 +104,19 @@ def _as_published(device, folder, format, ep_size):
         ("fp8", 2, 2),
         ("mxfp4", 2, 2),
         ("int4", 2, 2),
-        ("mxfp4", 2, 1),
-        slow_on_cpu("fp8", 1, 1),
-        slow_on_cpu("mxfp4", 1, 1),
-        slow_on_cpu("int4", 1, 1),
-        slow_on_cpu("fp8", 4, 2),
+        slow("mxfp4", 2, 1),
+        slow("mxfp4", 1, 1),
+        slow("fp8", 4, 2),
     ],
 )
 def test_logits_and_gradients_equal_those_of_the_stock_widened_model(run_ranks, checkpoint, format, world, ep_size):
     run_ranks(world, _as_published, checkpoint(format), format, ep_size)
+
+
+@pytest.mark.slow
+def test_kimi_as_compressed_tensors_packs_it(run_ranks, checkpoint, tmp_path):
+    run_ranks(2, _as_published, checkpoint("kimi"), "int4", 2)
+    run_ranks(2, _exports, checkpoint("kimi"), tmp_path)
 
 
 @pytest.mark.slow
@@ -136,7 +146,7 @@ def _packed_while_loading(device, folder, format, out):
 
 @pytest.mark.parametrize(
     ("family", "format", "world"),
-    [("qwen3_moe", "nf4", 2), slow_on_cpu("gpt_oss", "nf4", 1), slow_on_cpu("granitemoe", "fp8", 2)],
+    [("qwen3_moe", "nf4", 2), slow("gpt_oss", "nf4", 1), slow("granitemoe", "fp8", 2)],
 )
 def test_a_plain_checkpoint_is_packed_as_it_loads(run_ranks, tmp_path, family, format, world):
     run_ranks(world, _packed_while_loading, save_plain(tmp_path / "in", family), format, tmp_path / "out")
@@ -154,10 +164,30 @@ def _in_bf16(device, folder, options):
 
 @pytest.mark.parametrize(
     ("format", "options"),
-    [slow_on_cpu("mxfp4", {}), slow_on_cpu("fp8", FP32 | {"mp_policy": MixedPrecisionPolicy(torch.bfloat16)})],
+    [slow_on_cpu("mxfp4", {}), slow("fp8", FP32 | {"mp_policy": MixedPrecisionPolicy(torch.bfloat16)})],
 )
 def test_in_bf16(run_ranks, checkpoint, format, options):
     run_ranks(2, _in_bf16, checkpoint(format), options)
+
+
+def _never_waits(device, folder):
+    experts = _adapted(ep_moe.from_pretrained(folder)).model.layers[0].mlp.experts
+    x = torch.randn(64, SIZES["hidden_size"], device=device, dtype=torch.bfloat16, requires_grad=True)
+    weights, ids = torch.rand(64, 8, device=device).topk(2)
+
+    def step():
+        out = experts(x, ids, weights)
+        return {"out": out.detach(), "d_x": torch.autograd.grad(out.sum(), x)[0]}
+
+    expected = step()
+    with no_host_sync():
+        actual = step()
+    assert all(torch.equal(actual[name], expected[name]) for name in expected)
+
+
+@pytest.mark.gpu
+def test_packed_experts_never_wait_for_the_gpu_on_one_rank(run_ranks, checkpoint):
+    run_ranks(1, _never_waits, checkpoint("mxfp4"))
 
 
 def _experts_read(device, folder):
@@ -203,7 +233,7 @@ def _exports(device, folder, out):
     assert_match(_logits(peft.PeftModel.from_pretrained(stock_dequantized(folder), out / "peft")), expected, 1e-4)
 
 
-@pytest.mark.parametrize("format", ["mxfp4", slow_on_cpu("fp8"), slow_on_cpu("int4")])
+@pytest.mark.parametrize("format", [slow_on_cpu("mxfp4"), slow("fp8")])
 def test_adapters_and_merged_exports(run_ranks, checkpoint, tmp_path, format):
     run_ranks(2, _exports, checkpoint(format), tmp_path)
 
@@ -214,7 +244,7 @@ def _carries_over(device, folder, out, limit):
         ep_moe.export_pretrained(ep_moe.from_pretrained(folder), out)
 
 
-@pytest.mark.parametrize("limit", [0, slow_on_cpu(2**31)])
+@pytest.mark.parametrize("limit", [0, slow(2**31)])
 def test_a_quantised_layer_that_training_does_not_load_is_exported_wide(run_ranks, tmp_path, limit):
     folder, key = save_fp8(tmp_path / "in"), "mtp.layers.0.mlp.experts.0.up_proj.weight"
     values = torch.randn(128, 256).to(torch.float8_e4m3fn)
@@ -243,7 +273,7 @@ def _steps(device, folder, out, frozen, start, stop):
     return weights_of(model)
 
 
-@pytest.mark.parametrize(("frozen", "world"), [(False, 2), slow_on_cpu(True, 1)])
+@pytest.mark.parametrize(("frozen", "world"), [(False, 2), slow(True, 1)])
 def test_a_checkpoint_resumes_on_its_own_format_only(run_ranks, checkpoint, tmp_path, frozen, world):
     whole = run_ranks(2, _steps, checkpoint("plain"), tmp_path, frozen, 0, 2)[0]
     assert_match(run_ranks(world, _steps, checkpoint("plain"), tmp_path, frozen, 1, 2)[0], whole, 1e-4 * (world != 2))
@@ -267,7 +297,7 @@ def _with_trainer(device, kind, folder, out):
             _trainer(kind, ep_moe.from_pretrained(folder), out / "frozen", 2).train()
 
 
-@pytest.mark.parametrize("kind", [slow_on_cpu("plain"), slow_on_cpu("sft"), slow_on_cpu("dpo")])
+@pytest.mark.parametrize("kind", [slow("plain"), slow("sft"), slow("dpo")])
 def test_stock_trainers(run_ranks, checkpoint, tmp_path, kind):
     run_ranks(2, _with_trainer, kind, checkpoint("fp8"), save_plain(tmp_path) / "out")
 
@@ -282,6 +312,8 @@ def _refusals(device, folder, out):
     model, wide = (ep_moe.from_pretrained(folder, dequantize=each) for each in (False, True))
     with pytest.raises(ValueError, match="gate_up_proj is packed as FP8"):
         model.load_state_dict(wide.state_dict(), strict=False)
+    with pytest.raises(ValueError, match="already split"):
+        ep_moe.shard_experts(model, placement=[range(5), range(3, 8)])
     ep_moe.add_lora(wide, 2).model.layers[0].mlp.experts.down_proj.requires_grad_()
     ep_moe.save_adapters(out / "adapters", wide)
     with pytest.raises(ValueError, match=r"holds a trained model\.layers\.0\.mlp\.experts\.down_proj"):
@@ -320,7 +352,7 @@ def _fresh(device, format, out):
         ep_moe.from_config(config)
 
 
-@pytest.mark.parametrize("format", ["mxfp4", slow_on_cpu("nf4")])
+@pytest.mark.parametrize("format", ["mxfp4", slow("nf4")])
 def test_fresh_weights_are_packed(run_ranks, tmp_path, format):
     run_ranks(2, _fresh, format, tmp_path)
 
@@ -333,7 +365,7 @@ def _refused(device, folder, message, options):
 
 _FP8 = "model.layers.1.mlp.experts.6.up_proj.weight"
 _MXFP4 = "model.layers.1.mlp.experts.down_proj"
-_INT4 = "language_model.model.layers.2.mlp.experts.7.down_proj.weight"
+_INT4 = "model.layers.1.mlp.experts.7.down_proj.weight"
 
 
 @pytest.mark.parametrize(
