@@ -7,6 +7,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -109,6 +110,18 @@ def resized_embeddings(model: nn.Module) -> set[Tensor]:
     if inner.config.get_text_config().vocab_size == origin.config.get_text_config().vocab_size:
         return set()
     return {*inner.get_input_embeddings().parameters(), *inner.get_output_embeddings().parameters()}
+
+
+def stored_first_rows(model: Any, name: str, wanted: list[str]) -> list[list[Tensor]]:
+    """Of the model's `wanted` matrices, in each copy of the checkpoint `name` that this machine has and can read."""
+    found, tensors = [], _tensors(model)
+    for folder in _folders(name):
+        with suppress(OSError, ValueError), stored_tensors(str(folder)) as stored:
+            targets = targets_of(model, stored, tensors).items()
+            parts = {target: stored[key] for key, (target, converter, _) in targets if not converter}
+            if all(target in parts and parts[target].get_dtype() in FLOATS for target in wanted):
+                found.append([parts[target][:1].flatten().clone() for target in wanted])
+    return found
 
 
 def read_origin(

@@ -135,9 +135,18 @@ def exact_patterns(values: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return {f"^{re.escape(name)}": value for name, value in values}
 
 
-def header_for(tensors: dict[str, Tensor]) -> dict[str, str]:
+def header_for(tensors: dict[str, Tensor], base: str) -> dict[str, str]:
     """The checksum is in the file itself, so it goes when PEFT saves other adapters in its place."""
-    return {"format": "pt", "ep_moe_version": str(_VERSION), "ep_moe_checksum": str(checksum(tensors))}
+    ours = {"ep_moe_version": str(_VERSION), "ep_moe_checksum": str(checksum(tensors)), "ep_moe_base": base}
+    return {"format": "pt", **ours}
+
+
+def base_of(folder: Path) -> tuple[str | None, str | None]:
+    """The sample of the base model's weights that `header_for` was given, and that model's name."""
+    with open_tensors(folder / WEIGHTS) as opened:
+        sample = (opened.metadata() or {}).get("ep_moe_base")
+    name = read_json(folder / CONFIG).get("base_model_name_or_path")
+    return sample, name if isinstance(name, str) else None
 
 
 def is_exported(file: Path) -> bool:

@@ -19,6 +19,11 @@ class Split(NamedTuple):
     dispatcher: Dispatcher
 
 
+def holds_experts(module: nn.Module) -> bool:
+    """Whether it is an experts module, ours or transformers'."""
+    return isinstance(module, Experts) or is_experts(module)
+
+
 def find_experts(model: nn.Module) -> dict[str, Any]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, expected an nn.Module")
@@ -27,9 +32,7 @@ def find_experts(model: nn.Module) -> dict[str, Any]:
             raise ValueError(
                 f"{name or 'model'} is quantised: it cannot train, and is split by its `dispatcher` argument"
             )
-    found = {
-        name: module for name, module in model.named_modules() if isinstance(module, Experts) or is_experts(module)
-    }
+    found = {name: module for name, module in model.named_modules() if holds_experts(module)}
     if not found:
         raise ValueError(
             f"{type(model).__name__} has no experts: expected ep_moe.Experts, or a transformers model whose experts "

@@ -19,17 +19,17 @@ from torch.distributed.tensor import DTensor
 
 from ep_moe._utils.imports import when_imported
 from ep_moe.hf.compat import use_one_gpu
-from ep_moe.hf.hub import INDEX, SINGLE_FILE
 from ep_moe.hf.packed_experts import packed_format
 from ep_moe.hf.peft import family_names
-from ep_moe.hf.peft_format import CONFIG as ADAPTER_CONFIG
-from ep_moe.moe.lora import BaseLoRA, adapter_of
+from ep_moe.moe.lora import BaseLoRA
 from ep_moe.moe.module_state import split_state, training_group
 from ep_moe.parallel.collectives import all_gather_object, fail_together, is_first
 from ep_moe.parallel.dtensor import local_tensor
 from ep_moe.training.adapters import adapter_settings
+from ep_moe.training.adapters.trl_head import is_trl
 from ep_moe.training.checkpoint.save_load import load_checkpoint, save_checkpoint
 from ep_moe.training.clipping import clip_grad_norm_
+from ep_moe.training.export.folder import check_no_adapters, check_no_model
 from ep_moe.training.export.pretrained import exported_model
 from ep_moe.training.export.save_pretrained import save_trained, saves_adapters
 from ep_moe.training.frozen_base import ADVICE, is_frozen
@@ -90,7 +90,7 @@ class _ForSplitModel(Any if TYPE_CHECKING else object):  # type: ignore[misc]
         with fail_together(training_group(self.model)):
             _check_arguments(self.args, self.model)
             _check_output(Path(self.args.output_dir), self.model)
-            if any(base.__module__.startswith("trl.") for base in type(self).__mro__):
+            if is_trl(self):
                 _check_for_trl(self.model, inner.get_output_embeddings())
         # FSDP2 has renamed the class, and label smoothing shifts the labels only for names that it knows.
         type(inner).__name__ = type(inner).__name__.removeprefix("FSDP")
@@ -187,16 +187,16 @@ def _check_arguments(args: Any, model: nn.Module) -> None:
 
 def _check_output(folder: Path, model: nn.Module) -> None:
     """Now, and not at the first checkpoint: an export refuses a folder that holds the other kind."""
-    for name in (INDEX, SINGLE_FILE) if saves_adapters(model) else (ADAPTER_CONFIG,):
-        for path in (*folder.glob(name), *folder.glob(f"checkpoint-*/{name}")):
-            raise ValueError(f"'{path}' exists, and a model and adapters cannot share a folder: change output_dir")
+    check = check_no_model if saves_adapters(model) else check_no_adapters
+    for path in (folder, *folder.glob("checkpoint-*")):
+        check(path)
 
 
 def _check_for_trl(model: nn.Module, head: nn.Module) -> None:
     if hasattr(model, "peft_config") and adapter_settings(model) is not None:
         raise ValueError("TRL turns PEFT's adapters off for a reference, but would leave ours on: use one kind")
-    if isinstance(head, FSDPModule) or adapter_of(head) is not None:
-        raise ValueError("TRL reads the weight of lm_head directly, so it can have no adapter or dtype of its own")
+    if isinstance(head, FSDPModule):
+        raise ValueError("TRL reads the weight of lm_head directly, so it can have no dtype of its own")
 
 
 def _has_learnt(model: nn.Module) -> bool:

@@ -13,9 +13,10 @@ def test_the_action_follows_the_import_or_comes_at_once(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "meta_path", [*sys.meta_path])
     seen = []
     when_imported("late_module", lambda module: seen.append(module.value))
+    when_imported("late_module", lambda module: seen.append(-module.value))
     assert importlib.util.find_spec("late_module") and seen == []
     importlib.import_module("late_module")
-    assert seen == [3]
+    assert seen == [3, -3]
     when_imported("late_module", lambda module: seen.append(module.value))
-    assert seen == [3, 3]
+    assert seen == [3, -3, 3]
     del sys.modules["late_module"]

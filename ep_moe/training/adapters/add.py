@@ -19,6 +19,7 @@ from ep_moe.parallel.collectives import check_same, fail_together
 from ep_moe.sharding.split import find_experts, forbid_save_pretrained
 from ep_moe.training.adapters.changes import watch_changes
 from ep_moe.training.adapters.targets import Modules, Targets
+from ep_moe.training.adapters.trl_head import guard_trl, has_adapted_head
 from ep_moe.training.fsdp.parameters import distribute_adapter
 from ep_moe.training.optimizer_checks import refuse_optimizers_without, register_once
 
@@ -80,6 +81,8 @@ def add_adapters(model: nn.Module, modules: Modules, ranks: Ranks, settings: LoR
             use_our_kernels(module)
             module.lora = lora
         added += lora.parameters()
+    if has_adapted_head(model):
+        guard_trl()
     forbid_save_pretrained(model)
     refuse_optimizers_without(model, added)
 

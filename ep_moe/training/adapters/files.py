@@ -10,7 +10,9 @@ from ep_moe._utils.modules import plain_name
 from ep_moe._utils.rounding import cast_weight
 from ep_moe._utils.torch_compat import children_of
 from ep_moe.hf.files import check_shapes
+from ep_moe.hf.origin import note_origin
 from ep_moe.hf.packed_experts import packed_matrices
+from ep_moe.hf.peft_format import base_of
 from ep_moe.hf.routers import selection_biases
 from ep_moe.moe.lora import LoRASettings
 from ep_moe.parallel.collectives import all_gather_object, fail_together, is_first
@@ -26,6 +28,7 @@ from ep_moe.training.adapters.add import (
     new_adapter,
     settings_of,
 )
+from ep_moe.training.adapters.base_check import BaseSample
 from ep_moe.training.adapters.changes import changed_names, check_replaces_loaded, note_loaded
 from ep_moe.training.adapters.from_peft import read_peft_folder
 from ep_moe.training.adapters.targets import Modules
@@ -50,23 +53,31 @@ def save_adapters(path: str | os.PathLike, model: nn.Module) -> None:
         gathered = full_value(state[name], parameters.get(name))
         if is_first(group):
             tensors[name] = gathered.to("cpu", copy=True)
+    notes = {**settings, "moe_layers": len(find_experts(model)), "base": BaseSample(Modules(model))}
     with fail_together(group):
         if is_first(group):
-            notes = settings | {"moe_layers": len(find_experts(model))}
             write_tensors(path, tensors, _FORMAT, _VERSION, **{key: str(value) for key, value in notes.items()})
 
 
-def load_adapters(path: str | os.PathLike, model: _Model) -> _Model:
+def load_adapters(path: str | os.PathLike, model: _Model, *, check_base: bool = True) -> _Model:
     """Fill the model from `save_adapters`' file or a folder of PEFT's, adding adapters if it has none.
 
-    Every rank calls it. What does not fit the model is refused before anything changes. Returns the model.
+    Every rank calls it. What does not fit the model is refused before anything changes. So are adapters that were
+    trained on other base weights, unless `check_base` is off. Returns the model.
     """
     with fail_together(group_of(model)):
         find_experts(model)
         check_can_load(model)
         modules, state, own = Modules(model), logical_state(model), settings_of(model)
-        read = read_peft_folder if Path(path).is_dir() else _read_file
-        tensors, ranks, settings = read(Path(path), model, modules)
+        if Path(path).is_dir():
+            (tensors, ranks, settings), (sample, base) = (
+                read_peft_folder(Path(path), model, modules),
+                base_of(Path(path)),
+            )
+        else:
+            tensors, notes = read_tensors(path, _FORMAT, _VERSION)
+            tensors, ranks, settings = _fit_file(path, tensors, notes, model, modules)
+            sample, base = notes.get("base"), None
         if own is None:
             check_can_add(model)
         elif own != settings:
@@ -86,6 +97,11 @@ def load_adapters(path: str | os.PathLike, model: _Model) -> _Model:
             wanted |= {f"{modules.lora_prefix(target)}{name}": p.shape for name, p in lora.named_parameters()}
         check_shapes(f"'{path}'", {name: tensor.shape for name, tensor in tensors.items()}, wanted)
         check_replaces_loaded(f"'{path}'", model, tensors)
+    note_origin(model)
+    ours = BaseSample(modules)
+    with fail_together(group_of(model)):
+        if check_base:
+            ours.check(f"'{path}'", sample, base, tensors)
     if own is None:
         add_adapters(model, modules, ranks, settings)
     selection_biases(model)  # makes them fp32
@@ -96,8 +112,10 @@ def load_adapters(path: str | os.PathLike, model: _Model) -> _Model:
     return model
 
 
-def _read_file(path: Path, model: nn.Module, modules: Modules) -> tuple[dict[str, Tensor], Ranks, LoRASettings]:
-    tensors, notes = read_tensors(path, _FORMAT, _VERSION)
+def _fit_file(
+    path: str | os.PathLike, tensors: dict[str, Tensor], notes: dict[str, str], model: nn.Module, modules: Modules
+) -> tuple[dict[str, Tensor], Ranks, LoRASettings]:
+    """As `read_peft_folder`, for what `save_adapters` wrote."""
     if all(name.startswith("module.") for name in tensors) and "module" not in children_of(model):
         tensors = {name.removeprefix("module."): tensor for name, tensor in tensors.items()}  # from a wrapper
     settings = checked_settings(int(notes["rank"]), float(notes["alpha"]), float(notes.get("dropout", 0)))

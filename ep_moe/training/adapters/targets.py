@@ -13,10 +13,9 @@ from typing import Any
 from torch import nn
 
 from ep_moe._utils.modules import plain_name
-from ep_moe.hf.experts import is_experts
 from ep_moe.hf.peft import family_modules, unwrapped
-from ep_moe.moe import Experts
 from ep_moe.moe.lora import is_plain_linear
+from ep_moe.sharding.split import holds_experts
 
 Targets = str | Sequence[str]
 
@@ -30,9 +29,10 @@ class Modules:
     def __init__(self, model: nn.Module) -> None:
         self.by_path: dict[str, Any] = family_modules(unwrapped(model))
         self._prefixes = {module: plain_name(f"{path}.").lstrip(".") for path, module in model.named_modules()}
-        self.experts = dict.fromkeys(p for p, m in self.by_path.items() if isinstance(m, Experts) or is_experts(m))
+        self.experts = dict.fromkeys(path for path, module in self.by_path.items() if holds_experts(module))
         blocks = {_parent(path) for path in self.experts}
-        self._routers = {_join(block, name) for block in blocks for name in _ROUTERS} & self.by_path.keys()
+        routers = {_join(block, name) for block in blocks for name in _ROUTERS}
+        self.routers = [path for path in self.by_path if path in routers]
 
     def select(self, targets: Targets) -> list[str]:
         """The experts first, so that they start alike for one seed, whatever else is adapted."""
@@ -46,9 +46,12 @@ class Modules:
             raise ValueError(f"targets is {targets!r}, expected 'experts', 'all' or a list of module names")
         return [path for path in self.experts | self.by_path if path in chosen]
 
+    def prefix(self, path: str) -> str:
+        """What the names of this module's tensors start with in the model's state dict, wrappers included."""
+        return self._prefixes[self.by_path[path]]
+
     def lora_prefix(self, path: str) -> str:
-        """What the names of this module's adapter start with in the model's state dict, wrappers included."""
-        return f"{self._prefixes[self.by_path[path]]}lora."
+        return f"{self.prefix(path)}lora."
 
     def check(self, path: str) -> None:
         """Raise unless a dense adapter on this module would act as one merged into its weight does."""
@@ -91,7 +94,7 @@ class Modules:
         for path, module in self.by_path.items():
             if outer.isdisjoint(around := _ancestors(path)) or not self.experts.keys().isdisjoint(around):
                 continue
-            chooses = not self._routers.isdisjoint([*around, path]) or "indexer" in path.split(".")
+            chooses = not {*around, path}.isdisjoint(self.routers) or "indexer" in path.split(".")
             is_projection = is_plain_linear(module) and module.out_features > 1 and not chooses
             if path in self.experts or (is_projection and not self._obstacle(path)):
                 found.append(path)
@@ -100,7 +103,7 @@ class Modules:
     def _obstacle(self, path: str) -> str | None:
         module = self.by_path[path]
         weight = getattr(module, "weight", None)
-        if not (is_plain_linear(module) or (path in self._routers and getattr(weight, "ndim", 0) == 2)):
+        if not (is_plain_linear(module) or (path in self.routers and getattr(weight, "ndim", 0) == 2)):
             return f"it is a {type(module).__name__}, expected experts, a router, or a plain nn.Linear"
         if not module.weight.is_floating_point() or module.weight.itemsize < 2:
             return f"its weight is {module.weight.dtype}"

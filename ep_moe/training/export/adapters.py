@@ -18,6 +18,7 @@ from ep_moe.moe.lora import is_plain_linear
 from ep_moe.parallel.collectives import all_gather_object, fail_together, is_first
 from ep_moe.sharding.state import adapter_names, adapters_by_matrix, full_value, group_of, logical_state
 from ep_moe.training.adapters.add import settings_of
+from ep_moe.training.adapters.base_check import BaseSample
 from ep_moe.training.adapters.changes import changed_names
 from ep_moe.training.adapters.targets import Modules
 from ep_moe.training.export.folder import publish_adapters, stage_adapters
@@ -35,7 +36,7 @@ def export_adapters(model: nn.Module, folder: str | os.PathLike) -> None:
             adapters = _Adapters(model)
             staged = stack.enter_context(stage_adapters(folder)) if is_first(group) else None
         changed = sorted(adapters.changed.union(*all_gather_object(adapters.changed, group)))
-        values = {}
+        values, base = {}, str(BaseSample(Modules(model)))
         for name in (*adapters.factor_names, *changed):
             gathered = adapters.gather(name)
             if staged is not None:
@@ -44,7 +45,7 @@ def export_adapters(model: nn.Module, folder: str | os.PathLike) -> None:
             if staged is not None:
                 if bad := [name for name, tensor in values.items() if tensor.isnan().any()]:
                     raise ValueError(f"{bad[0]} holds NaN, so the adapters are not exported")
-                publish_adapters(folder, staged, *adapters.for_peft(values, changed))
+                publish_adapters(folder, staged, *adapters.for_peft(values, changed), base)
                 stack.close()
 
 

@@ -74,13 +74,20 @@ class StagedExport:
         _swap_in(self._folder, replaced, _CONFIG)
 
 
+def check_no_adapters(folder: Path) -> None:
+    if (folder / peft_format.CONFIG).exists():
+        raise ValueError(f"'{folder}' holds PEFT adapters, which transformers would add to the export: choose another")
+
+
+def check_no_model(folder: Path) -> None:
+    if (folder / INDEX).exists() or (folder / SINGLE_FILE).exists():
+        raise ValueError(f"'{folder}' holds a model, to which transformers would add the adapters: choose another")
+
+
 @contextmanager
 def stage_export(folder: Path) -> Iterator[StagedExport]:
     with _stage(folder, _CONFIG):
-        if (folder / peft_format.CONFIG).exists():
-            raise ValueError(
-                f"'{folder}' holds PEFT adapters, which transformers would add to the export: choose another"
-            )
+        check_no_adapters(folder)
         read_manifest(folder)  # refuses the export of a newer release
         yield StagedExport(folder)
 
@@ -89,15 +96,14 @@ def stage_export(folder: Path) -> Iterator[StagedExport]:
 def stage_adapters(folder: Path) -> Iterator[Path]:
     """Yield the place for `publish_adapters`."""
     with _stage(folder, peft_format.CONFIG) as staged:
-        if (folder / INDEX).exists() or (folder / SINGLE_FILE).exists():
-            raise ValueError(f"'{folder}' holds a model, to which transformers would add the adapters: choose another")
+        check_no_model(folder)
         peft_format.is_exported(folder / peft_format.WEIGHTS)  # refuses the export of a newer release
         yield staged
 
 
-def publish_adapters(folder: Path, staged: Path, tensors: dict[str, Tensor], config: dict[str, Any]) -> None:
+def publish_adapters(folder: Path, staged: Path, tensors: dict[str, Tensor], config: dict[str, Any], base: str) -> None:
     weights, names = staged / peft_format.WEIGHTS, (peft_format.CONFIG, peft_format.WEIGHTS)
-    save_file(tensors, weights, peft_format.header_for(tensors))
+    save_file(tensors, weights, peft_format.header_for(tensors, base))
     flush(weights)
     peft_format.read_weights(weights)  # raises unless it reads back as it was written
     write_json(staged / peft_format.CONFIG, config)

@@ -225,7 +225,7 @@ def _subclass_logits_and_refusals(device, base, output):
     for name, value in refused.items():
         with pytest.raises(ValueError, match=name):
             _trainer("plain", model, output, 2, **{name: value}).train()
-    with pytest.raises(ValueError, match="cannot share a folder"):
+    with pytest.raises(ValueError, match="holds a model, to which"):
         _trainer("plain", ep_moe.add_lora(ep_moe.from_pretrained(base), 2), output, 2)
     adapted = ep_moe.add_lora(ep_moe.from_pretrained(base), 2, targets=["lm_head"])
     with pytest.raises(ValueError, match="lm_head"):
@@ -285,3 +285,12 @@ def test_each_overridden_method_exists_with_our_parameters():
     for name, ours in inspect.getmembers(_ForSplitModel, inspect.isfunction):
         theirs = inspect.signature(getattr(transformers.Trainer, name)).parameters
         assert name == "create_optimizer" or list(theirs) == list(inspect.signature(ours).parameters), name
+
+
+def test_trl_refuses_an_adapter_on_the_head_of_a_whole_model(base, tmp_path):
+    pytest.importorskip("trl")
+    model = ep_moe.add_lora(_stock(base), 2, targets=["lm_head"])
+    with pytest.raises(ValueError, match="lm_head directly, so it would skip its adapter"):
+        _trainer("sft", model, tmp_path, 1)
+    assert _trainer("plain", model, tmp_path, 1).model is model  # it calls the head
+    assert _trainer("sft", ep_moe.add_lora(_stock(base), 2, targets="all"), tmp_path, 1)
