@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ep_moe._utils import checks
 from ep_moe._utils.tensors import autocast, cdiv, needs_grad, next_power_of_2, widen
-from ep_moe.kernels.common.ops import contiguous, custom_op
+from ep_moe.kernels.common.ops import contiguous, custom_op, needs_custom_op
 from ep_moe.kernels.common.runtime import launch, use_kernel
 
 IGNORE_INDEX = -100
@@ -101,7 +101,12 @@ def _scaled(wide: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     """In one pass, with no fp32 copy."""
     if torch.compiler.is_compiling() or type(wide) is not Tensor or factor.requires_grad:
         return (wide * factor).to(dtype)
-    return torch.mul(wide, factor, out=torch.empty_like(wide, dtype=dtype))
+    out = torch.empty_like(wide, dtype=dtype)
+    if factor.ndim or not (use_kernel(out) and wide.is_contiguous()) or needs_custom_op(wide, factor):
+        return torch.mul(wide, factor, out=out)
+    # torch's kernel for mixed dtypes reaches under half of the bandwidth.
+    launch(_scale_kernel, cdiv(wide.numel(), 4096), wide, wide, factor, out, wide.numel(), BLOCK=4096, num_warps=8)
+    return out
 
 
 @custom_op("linear_cross_entropy", _empty_results, _backward, _save)
@@ -188,6 +193,12 @@ def _losses_into(
         errors = logprobs.exp_()
         errors[chosen] -= 1
         logits.copy_(errors.mul_(slope) if row_factors is None else errors.mul_(slope * row_factors[rows, None]))
+
+
+@triton.jit
+def _scale_kernel(wide, factor, out, count, BLOCK: tl.constexpr):
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + at, tl.load(wide + at, at < count) * tl.load(factor), at < count)
 
 
 @triton.jit
