@@ -86,10 +86,12 @@ def saved_mib(forward: Callable[[], Tensor]) -> float:
 
 
 def peak_gib(call: Callable[[], Any]) -> float:
-    """The most that is allocated during `call`, with all that was there before."""
+    """The most that is allocated during `call`, with all that was there before, and what CUDA graphs keep."""
     torch.cuda.reset_peak_memory_stats()
     call()
-    return torch.cuda.max_memory_allocated() / 2**30
+    of_graphs = [segment for segment in torch.cuda.memory_snapshot() if any(segment["segment_pool_id"])]
+    kept = sum(segment["total_size"] - segment["allocated_size"] for segment in of_graphs)
+    return (torch.cuda.max_memory_allocated() + kept) / 2**30
 
 
 def free_gib() -> float:

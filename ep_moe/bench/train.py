@@ -4,8 +4,10 @@ With LoRA, every layer is checkpointed, and the other ways take their adapters f
 """
 
 import gc
+import multiprocessing
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -17,14 +19,21 @@ from torch import Tensor
 from ep_moe.bench import measure
 from ep_moe.bench.cases import SHAPES, Shape
 from ep_moe.bench.decode import MODELS
+from ep_moe.bench.peers import version_of
 from ep_moe.hf.compat import enable_activation_checkpointing
+from ep_moe.hf.experts import matrix_layout
+from ep_moe.hf.packed_experts import ENCODERS, pack_experts
+from ep_moe.hf.peft_format import split_experts
 from ep_moe.parallel.dtensor import local_tensor
 from ep_moe.training.adapters import add_lora
 from ep_moe.training.parallelize import parallelize
+from ep_moe.training.pretrained import from_config
 
 _MOST_LAYERS = 48
+_STEPS_TO_GRAPHS = 3  # from then on, ours may run as CUDA graphs
 # Rounding sends a few tokens to other experts, so gradients agree in size and direction, not value by value.
 _LEAST_COSINE = 0.95
+_OTHERS_ATTENTION = {"gpt_oss": "flex_attention"}  # it has no SDPA, and its eager attention would not fit
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,8 @@ class Case:
     documents: tuple[int, int] | None = None  # the least and the most tokens in a packed document
     lora_rank: int | None = None
     family: str = "qwen3_moe"
+    quantize: str | None = None  # the other ways get the same weights, widened again
+    checked_layers: int | None = None  # if they fit with no more. Ours then runs alone, with an optimizer.
 
 
 CASES = {
@@ -47,13 +58,25 @@ CASES = {
     "small": Case(batch_size=1, seq_len=2048),
     "lora-4k": Case(batch_size=1, layers=48, lora_rank=16),
     "lora-16k": Case(batch_size=1, seq_len=16384, layers=48, lora_rank=16),
+    "lora-4k-nf4": Case(batch_size=1, layers=48, lora_rank=16, quantize="nf4"),
     "deepseek-v2-lite": Case(Shape(2048, 1408, 64, 6), 102400, family="deepseek_v2"),
     "gpt-oss-20b": Case(Shape(2880, 2880, 32, 4), 201088, layers=4, family="gpt_oss"),
+    "gpt-oss-120b": Case(
+        Shape(2880, 2880, 128, 4),
+        201088,
+        1,
+        4096,
+        36,
+        lora_rank=8,
+        family="gpt_oss",
+        quantize="mxfp4",
+        checked_layers=2,
+    ),
 }
 
 
 class Way(NamedTuple):
-    who: str  # "transformers", "liger" or "ep_moe"
+    who: str  # "transformers", "ep_moe" or a peer
     compiled: bool = False
 
 
@@ -70,13 +93,17 @@ class Result:
 
 def run_case(case: Case, ways: Sequence[Way], device: torch.device) -> Iterator[Result]:
     """Each way is checked against the first that fits in memory, so ours come last."""
+    if case.checked_layers is not None and case.layers > case.checked_layers:
+        yield from run_case(replace(case, layers=case.checked_layers), ways, device)
+        yield _measure_with_optimizer(case, device)
+        return
     expected: list[Tensor] = []
-    for way in sorted(ways, key=lambda way: way.who == "ep_moe"):
+    for way in sorted((way for way in ways if _applies(way, case)), key=lambda way: way.who == "ep_moe"):
         if way.who == "ep_moe" and not expected:
             raise measure.WrongResultError("no other way fits in memory, so nothing can check ours: take fewer layers")
+        _free_memory()
         try:
-            with ExitStack() as patches:
-                result, outcome = _measure(case, way, device, patches)
+            result, outcome = (_measure_apart if way.who == "unsloth" else _measure)(case, way, device)
         except torch.OutOfMemoryError:
             result, outcome = Result(*way, case.layers), []
         if outcome:
@@ -88,10 +115,21 @@ def layers_that_fit(case: Case, device: torch.device) -> int:
     """For stock transformers, from its peaks with one and two layers, leaving a twentieth of the card free."""
 
     def peak(layers: int) -> float:
+        _free_memory()
         return measure.peak_gib(lambda: _step(*_build(replace(case, layers=layers), Way("transformers"), device)))
 
     one, two = peak(1), peak(2)
     return max(1, min(_MOST_LAYERS, 1 + int((0.95 * measure.free_gib() - one) / (two - one))))
+
+
+def _applies(way: Way, case: Case) -> bool:
+    return way.who != "unsloth" or (case.lora_rank is not None and case.family == "qwen3_moe")
+
+
+def _free_memory() -> None:
+    """Of the model before this one."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def _config(case: Case) -> Any:
@@ -111,9 +149,7 @@ def _config(case: Case) -> Any:
 
 
 def _build(case: Case, way: Way, device: torch.device) -> tuple[Any, dict[str, Tensor]]:
-    # gpt-oss has no SDPA, and its eager attention would not fit.
-    attention = "flex_attention" if case.family == "gpt_oss" and way.who != "ep_moe" else None
-    gc.collect()  # the model before this one
+    attention = None if way.who == "ep_moe" else _OTHERS_ATTENTION.get(case.family)
     torch.manual_seed(0)
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(
@@ -121,14 +157,32 @@ def _build(case: Case, way: Way, device: torch.device) -> tuple[Any, dict[str, T
         )
         # Of unit size, or attention's output would drown the tokens, and send them all to the same experts.
         torch.nn.init.normal_(model.model.embed_tokens.weight)
-        ids = torch.randint(case.vocab_size, (case.batch_size, case.seq_len))
+    if case.quantize:
+        _quantize(model, case.quantize, keep_packed=way.who == "ep_moe")
+    return model.train(), _inputs(case, device)
+
+
+@torch.no_grad()
+def _quantize(model: Any, format: str, keep_packed: bool) -> None:
+    for layer in model.model.layers:
+        if keep_packed:
+            pack_experts(layer.mlp.experts, format)
+            continue
+        *names, transposed = matrix_layout(layer.mlp.experts)
+        for weight in (getattr(layer.mlp.experts, name) for name in names):
+            for some in (weight.mT if transposed else weight).split(16):
+                some.copy_(ENCODERS[format](some).dequantize(some.dtype))
+
+
+def _inputs(case: Case, device: torch.device) -> dict[str, Tensor]:
+    ids = torch.randint(case.vocab_size, (case.batch_size, case.seq_len), device=device)
     inputs = {"input_ids": ids, "labels": ids}
     if case.documents is not None:
         draw, positions = random.Random(0), list[int]()
         while len(positions) < case.seq_len:
             positions += range(draw.randint(*case.documents))
         inputs["position_ids"] = torch.tensor(positions[: case.seq_len], device=device).expand_as(ids)
-    return model.train(), inputs
+    return inputs
 
 
 def _step(model: Any, inputs: dict[str, Tensor]) -> Tensor:
@@ -138,9 +192,57 @@ def _step(model: Any, inputs: dict[str, Tensor]) -> Tensor:
     return loss.detach()
 
 
-def _measure(case: Case, way: Way, device: torch.device, patches: ExitStack) -> tuple[Result, list[Tensor]]:
+def _measure(case: Case, way: Way, device: torch.device) -> tuple[Result, list[Tensor]]:
+    with ExitStack() as patches:
+        model, inputs = _prepare(case, way, device, patches)
+        for _ in range(_STEPS_TO_GRAPHS if way.who == "ep_moe" else 1):
+            loss = _step(model, inputs)
+        outcome = _outcome(loss, model, case)
+        return _timed(case, way, lambda: _step(model, inputs), loss.item()), outcome
+
+
+def _measure_apart(case: Case, way: Way, device: torch.device) -> tuple[Result, list[Tensor]]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_measure, case, way, device).result()
+
+
+def _measure_with_optimizer(case: Case, device: torch.device) -> Result:
+    """The wide model would not fit, so the check is that the loss of the one batch falls."""
+    _free_memory()
+    torch.manual_seed(0)
+    model = from_config(_config(case), dtype=torch.bfloat16, quantize=case.quantize).train()
+    torch.nn.init.normal_(local_tensor(model.model.embed_tokens.weight))
+    enable_activation_checkpointing(model, use_reentrant=False)
+    assert case.lora_rank is not None
+    add_lora(model, case.lora_rank)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-4, fused=True)
+    inputs, losses = _inputs(case, device), list[Tensor]()
+
+    def step() -> None:
+        losses.append(_step(model, inputs))
+        optimizer.step()
+
+    for _ in range(_STEPS_TO_GRAPHS):
+        step()
+    result = _timed(case, Way("ep_moe"), step, losses[0].item())
+    if not losses[-1] < losses[0]:
+        raise measure.WrongResultError(f"the loss went from {losses[0]} to {losses[-1]}, expected it to fall")
+    return result
+
+
+def _timed(case: Case, way: Way, step: Callable[[], object], loss: float) -> Result:
+    peak, ms = measure.peak_gib(step), measure.wall_milliseconds(step)
+    return Result(*way, case.layers, ms, 1000 * case.batch_size * case.seq_len / ms, peak, loss)
+
+
+def _prepare(case: Case, way: Way, device: torch.device, patches: ExitStack) -> tuple[Any, dict[str, Tensor]]:
+    if way.who == "unsloth":
+        from ep_moe.bench.peers import _unsloth
+
+        _unsloth.patch()
     model, inputs = _build(case, way, device)
-    if way.who == "liger":
+    # Liger's loss and norms stand in for Unsloth's own, which only its loader applies.
+    if way.who == "liger" or (way.who == "unsloth" and version_of("liger")):
         from ep_moe.bench.peers import _liger
 
         patches.enter_context(_liger.patched(model))
@@ -154,10 +256,7 @@ def _measure(case: Case, way: Way, device: torch.device, patches: ExitStack) -> 
         for layer in model.model.layers:
             layer.compile()
         model.loss_function = torch.compile(model.loss_function)
-    outcome = _outcome(_step(model, inputs), model, case)
-    peak = measure.peak_gib(lambda: _step(model, inputs))
-    ms = measure.wall_milliseconds(lambda: _step(model, inputs))
-    return Result(*way, case.layers, ms, 1000 * inputs["labels"].numel() / ms, peak, outcome[0].item()), outcome
+    return model, inputs
 
 
 def _add_adapters(model: Any, way: Way, rank: int) -> None:
@@ -182,8 +281,8 @@ def _adapters(model: Any, rank: int, part: Any) -> Iterator[Tensor]:
             yield from map(part, experts.lora.parameters())
             continue
         for wrapper in sorted((experts, experts.base_layer), key=lambda wrapper: wrapper.parameter_name, reverse=True):
-            yield part(wrapper.lora_A["default"].weight).unflatten(0, (-1, rank))
-            yield part(wrapper.lora_B["default"].weight).unflatten(1, (rank, -1)).permute(2, 0, 1)
+            a, b = (part(factor["default"].weight) for factor in (wrapper.lora_A, wrapper.lora_B))
+            yield from split_experts(a, b, len(a) // rank)
 
 
 def _outcome(loss: Tensor, model: Any, case: Case) -> list[Tensor]:

@@ -31,6 +31,7 @@ class _Peer(NamedTuple):
 PEERS = {
     "sonicmoe": _Peer("sonicmoe", "sonic-moe", ("experts-train", "experts-forward")),
     "liger": _Peer("liger_kernel", "liger-kernel", ("experts-train", "experts-forward", "train-step")),
+    "unsloth": _Peer("unsloth", "unsloth", ("train-step",)),
     "vllm": _Peer("vllm", "vllm", ("experts-forward", "experts-decode")),
     "triton_kernels": _Peer("triton_kernels", "triton-kernels", ("experts-forward", "experts-decode")),
     "flashinfer": _Peer("flashinfer", "flashinfer-python", ("mla-decode", "sampling")),

@@ -9,7 +9,10 @@ import typer
 
 from ep_moe.cli.bench.common import JsonOption, PeersOption, find_peers, parse_shape, start_table
 
-_CASES = "full, packed, packed-16k, packed-uneven, small, lora-4k, lora-16k, deepseek-v2-lite or gpt-oss-20b"
+_CASES = (
+    "full, packed, packed-16k, packed-uneven, small, lora-4k, lora-16k, lora-4k-nf4, deepseek-v2-lite, gpt-oss-20b or "
+    "gpt-oss-120b"
+)
 
 
 def train(

@@ -73,13 +73,22 @@ def test_a_whole_model_is_checked_and_timed_beside_transformers(run, tmp_path, m
         run("train", *SMALL_MODEL)
 
 
-@pytest.mark.parametrize("name", ["packed-uneven", "lora-4k", "deepseek-v2-lite"])
+@pytest.mark.parametrize("name", ["packed-uneven", "lora-4k", "lora-4k-nf4", "deepseek-v2-lite"])
 def test_a_named_case_is_checked_against_the_other_ways(run, monkeypatch, name):
-    case = replace(train.CASES[name], shape=Shape(64, 32, 4, 4), vocab_size=99, batch_size=1, seq_len=48)
+    case = replace(train.CASES[name], shape=Shape(64, 64, 4, 4), vocab_size=99, batch_size=1, seq_len=48)
     monkeypatch.setitem(train.CASES, name, replace(case, documents=case.documents and (3, 20)))
     rows = run("train", "--case", name, "--layers", 2, "--no-compile").stdout.splitlines()[-2:]
     assert [row.split()[:2] for row in rows] == [[name, "transformers"], [name, "ep_moe"]]
     assert run("train", "--case", name, "--seq-len", 8).exit_code == 2
+
+
+def test_a_model_that_fits_only_packed_is_checked_with_fewer_layers(run, monkeypatch, device):
+    if device.type == "cpu":  # where flex attention has no backward pass
+        monkeypatch.setitem(train._OTHERS_ATTENTION, "gpt_oss", "eager")
+    case = replace(train.CASES["gpt-oss-120b"], shape=Shape(64, 64, 4, 4), vocab_size=99, seq_len=48, checked_layers=1)
+    monkeypatch.setitem(train.CASES, "gpt-oss-120b", case)
+    rows = run("train", "--case", "gpt-oss-120b", "--layers", 2, "--no-compile").stdout.splitlines()[-3:]
+    assert [row.split()[1:4:2] for row in rows] == [["transformers", "1"], ["ep_moe", "1"], ["ep_moe", "2"]]
 
 
 def test_a_way_that_runs_out_of_memory_is_named_and_checks_nothing(run, monkeypatch):
