@@ -62,17 +62,10 @@ CASES = {
     "deepseek-v2-lite": Case(Shape(2048, 1408, 64, 6), 102400, family="deepseek_v2"),
     "gpt-oss-20b": Case(Shape(2880, 2880, 32, 4), 201088, layers=4, family="gpt_oss"),
     "gpt-oss-120b": Case(
-        Shape(2880, 2880, 128, 4),
-        201088,
-        1,
-        4096,
-        36,
-        lora_rank=8,
-        family="gpt_oss",
-        quantize="mxfp4",
+        Shape(2880, 2880, 128, 4), 201088, batch_size=1, layers=36, lora_rank=8, family="gpt_oss", quantize="mxfp4",
         checked_layers=2,
     ),
-}
+}  # fmt: skip
 
 
 class Way(NamedTuple):

@@ -18,12 +18,6 @@ def experts(inputs: Inputs) -> Callable[[], Tensor]:
     return partial(LigerFusedMoEFunction.apply, *inputs._replace(ids=inputs.ids.int()))
 
 
-def has_family(family: str) -> bool:
-    from liger_kernel import transformers as patches
-
-    return hasattr(patches, f"apply_liger_kernel_to_{family}")
-
-
 @contextmanager
 def patched(model: Any) -> Iterator[None]:
     """Its loss, norms and RoPE, over transformers' experts, which are faster than its own."""
