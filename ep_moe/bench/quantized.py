@@ -12,10 +12,10 @@ from ep_moe.bench import measure
 from ep_moe.bench.cases import Inputs, Shape, Workload, random_inputs
 from ep_moe.bench.experts import experts_loop
 from ep_moe.kernels import fused_experts
-from ep_moe.kernels.quant import QuantizedWeight, encode_fp8, encode_q8_0, quantized_experts
+from ep_moe.kernels.quant import QuantizedWeight, encode_fp8, encode_nf4, encode_q8_0, quantized_experts
 from ep_moe.kernels.quant.operators import takes_fp8_activations
 
-FORMATS = ("FP8", "Q8_0", "Q4_K", "Q6_K")
+ROW_MULTIPLES = {"FP8": 1, "Q8_0": 32, "Q4_K": 256, "Q6_K": 256, "MXFP4": 32, "INT4": 32, "NF4": 64}  # by format
 
 
 @dataclass
@@ -62,9 +62,17 @@ def random_weight(format: str, like: Tensor) -> QuantizedWeight:
         return QuantizedWeight.stack([QuantizedWeight.from_fp8(*encode_fp8(matrix)) for matrix in like])
     if format == "Q8_0":
         return QuantizedWeight.from_gguf(torch.stack([encode_q8_0(matrix) for matrix in like]), format)
+    if format == "NF4":
+        return encode_nf4(like)
     experts, rows, columns = like.shape
-    size, generator = 144 if format == "Q4_K" else 210, torch.Generator(like.device).manual_seed(rows)
-    blocks = like.new_empty(experts, rows, columns // 256, size, dtype=torch.uint8).random_(generator=generator)
+    size, generator = {"Q4_K": 144, "Q6_K": 210}.get(format, 16), torch.Generator(like.device).manual_seed(rows)
+    grid = experts, rows, columns // ROW_MULTIPLES[format]
+    blocks = like.new_empty(*grid, size, dtype=torch.uint8).random_(generator=generator)
+    if format in ("MXFP4", "INT4"):
+        scales = like.new_empty(grid).uniform_(0.1 * columns**-0.5, 0.3 * columns**-0.5, generator=generator)
+        if format == "INT4":
+            return QuantizedWeight.from_int4(blocks.flatten(2).view(torch.int32), scales, like.shape)
+        return QuantizedWeight.from_mxfp4(blocks, (scales.log2().ceil() + 127).to(torch.uint8))
     halves = blocks.view(torch.float16)
     if format == "Q4_K":
         halves[..., 0], halves[..., 1] = columns**-0.5 / 260, 7.5 * columns**-0.5 / 260

@@ -37,6 +37,12 @@ def change_gpu(triton_device, monkeypatch):
     return change
 
 
+@pytest.fixture
+def hopper(device):
+    if not gpu_of(device).runs_hopper_kernels:
+        pytest.skip("needs a Hopper GPU")
+
+
 @pytest.fixture(params=["hopper", "hopper-tall", "portable"])
 def gpu_path(request, triton_device, many_tokens, change_gpu, monkeypatch):
     """Runs the test on the tiles of each kind of GPU, and on Hopper's tiles of either height, whatever the size."""

@@ -20,6 +20,7 @@ from triton.tools.ragged_tma import create_ragged_descriptor
 start_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 start_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
+_HAS_REINTERPRET = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinterpret"))
 
 
 def describe(
@@ -40,7 +41,8 @@ def describe_rows(matrix: Tensor, box: list[int]) -> TensorDescriptor:
 
 @functools.lru_cache(1024)
 def _checked_fields(dtype: torch.dtype, shape: tuple, strides: tuple, box: tuple) -> dict[str, Any]:
-    base, layout = torch.empty(0, dtype=dtype, device="meta"), gl.NVMMASharedLayout(128, 16, len(box))
+    base = torch.empty(0, dtype=dtype, device="meta")
+    layout = gl.NVMMASharedLayout(min(box[-1] * dtype.itemsize, 128), 8 * dtype.itemsize, len(box))
     return vars(TensorDescriptor(base, [*shape], [*strides], [*box], layout))
 
 
@@ -76,6 +78,16 @@ def signal(barrier):
     """Arrive once for the whole partition, when all its warps have come this far."""
     sync_warps()
     mbarrier.arrive(barrier)
+
+
+@gluon.jit
+def reinterpret(buffers, SHAPE: gl.constexpr, like):
+    """The same shared memory, cut into buffers with the layout of `like`."""
+    if _HAS_REINTERPRET:
+        view = buffers.reinterpret(buffers.dtype, SHAPE, like.layout)
+    else:
+        view = buffers._reinterpret(buffers.dtype, SHAPE, like.layout)
+    return view
 
 
 @gluon.jit

@@ -39,7 +39,7 @@ class Adapter(NamedTuple):
 
     def narrow(self, gemm: GroupedGemm) -> Tensor:
         """The GEMM's input times `a` and the scale: [R, r]."""
-        return to_rank(gemm._replace(weight=self.a, low_rank=None, widen=None), self.scale)
+        return to_rank(gemm._replace(weight=self.a, low_rank=None, packed=None), self.scale)
 
 
 def adapted(gemm: GroupedGemm, adapter: Adapter | None, narrow: Tensor | None = None) -> GroupedGemm:

@@ -19,7 +19,7 @@ from ep_moe.kernels.experts.fused_grad import fused_backward
 from ep_moe.kernels.experts.gemv import gemv_experts, suits_gemv
 from ep_moe.kernels.gemm.activation import linear_activation
 from ep_moe.kernels.gemm.linear import linear
-from ep_moe.kernels.gemm.mainloop import RANK_STEP, GroupedGemm, Widen
+from ep_moe.kernels.gemm.mainloop import RANK_STEP, GroupedGemm, Packed
 from ep_moe.kernels.routing.rows import combine_into
 from ep_moe.kernels.routing.sort import Order, empty_order, sort_at_most
 
@@ -112,7 +112,7 @@ def in_two_halves(name: str, start: Callable, save: Callable, backward: Callable
     return run
 
 
-def start_forward(*arguments: Any, widen: Sequence[Widen | None] = (None, None)) -> tuple[Any, Callable[[], None]]:
+def start_forward(*arguments: Any, packed: Sequence[Packed | None] = (None, None)) -> tuple[Any, Callable[[], None]]:
     """The results of `fused_forward`, whose output is empty until the function beside them has been called."""
     operands, (weights, gate_up_a, gate_up_b, down_a, down_b, ids) = arguments[:5], arguments[5:11]
     name, limit, interleaved, lora_scale, num_rows, expected_rows, saved_rows = arguments[11:]
@@ -120,7 +120,7 @@ def start_forward(*arguments: Any, widen: Sequence[Widen | None] = (None, None))
     pre, order = x.new_empty(saved_rows, gate_up.shape[1]), sort_at_most(ids, down.shape[0], num_rows)
     lora = Adapter.beside(gate_up, gate_up_a, gate_up_b, lora_scale), Adapter.beside(down, down_a, down_b, lora_scale)
     activation = Activation(name, limit, interleaved)
-    out, first, finish = grouped_gemms(operands, weights, order, activation, num_rows, expected_rows, pre, lora, widen)
+    out, first, finish = grouped_gemms(operands, weights, order, activation, num_rows, expected_rows, pre, lora, packed)
     return (out, pre, x.new_empty(0, 0) if first.low_rank is None else first.low_rank[0], *order), finish
 
 
@@ -157,18 +157,18 @@ def grouped_gemms(
     expected_rows: int,
     pre: Tensor | None,
     lora: tuple[Adapter | None, Adapter | None] = (None, None),
-    widen: Sequence[Widen | None] = (None, None),
+    packed: Sequence[Packed | None] = (None, None),
 ) -> tuple[Tensor, GroupedGemm, Callable[[], None]]:
     """Runs the first GEMM. Returns room for the output, that GEMM, and the function that runs the rest."""
     x, gate_up, down, gate_up_bias, down_bias = operands
     offsets, positions, pairs = order
     if num_rows < pairs.numel():
         pairs = pairs[:num_rows]
-    first = adapted(GroupedGemm(x, gate_up, offsets, pairs, weights.shape[1], expected_rows, widen=widen[0]), lora[0])
+    first = adapted(GroupedGemm(x, gate_up, offsets, pairs, weights.shape[1], expected_rows, packed=packed[0]), lora[0])
     hidden, out = linear_activation(first, gate_up_bias, activation, pre), x.new_empty(x.shape)
 
     def finish() -> None:
-        second = GroupedGemm(hidden, down, offsets, expected_rows=expected_rows, widen=widen[1])
+        second = GroupedGemm(hidden, down, offsets, expected_rows=expected_rows, packed=packed[1])
         rows = linear(adapted(second, lora[1]), down_bias)
         combine_into(out, rows, positions, offsets, weights)
 

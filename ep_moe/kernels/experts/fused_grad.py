@@ -12,7 +12,7 @@ from ep_moe.kernels.experts.adapters import Adapter, a_grad, adapted, b_grad
 from ep_moe.kernels.gemm.activation import linear_activation
 from ep_moe.kernels.gemm.activation_grad import linear_activation_grad
 from ep_moe.kernels.gemm.linear import linear
-from ep_moe.kernels.gemm.mainloop import GroupedGemm, Widen
+from ep_moe.kernels.gemm.mainloop import GroupedGemm, Packed
 from ep_moe.kernels.gemm.tiles import gathers_on_hopper
 from ep_moe.kernels.gemm.weight_grad import bias_grad, empty_weight_grad, weight_grad_into
 from ep_moe.kernels.routing.rows import combine_into, spread_into
@@ -49,7 +49,7 @@ def gradients(
     expected_rows: int,
     wanted: Sequence[bool],
     is_last_use: bool,
-    widen: Sequence[Widen | None] = (None, None),
+    packed: Sequence[Packed | None] = (None, None),
 ) -> list[Tensor]:
     """The wanted gradients of the arguments from x to `down_b`. On its last use, `pre` may be overwritten."""
     want_x, want_gate_up, want_down, want_gate_up_bias, want_down_bias, want_weights, *want_lora = wanted
@@ -57,7 +57,7 @@ def gradients(
     pre, offsets, pairs = pre.contiguous(), offsets.contiguous(), pairs.contiguous()  # a hook may have repacked them
     narrow = contiguous(narrow)
     pairs, activation, recomputed_pre = pairs[:num_rows], Activation(name, limit, interleaved), None
-    first = GroupedGemm(x, gate_up, offsets, pairs, ids.shape[1], expected_rows, widen=widen[0])
+    first = GroupedGemm(x, gate_up, offsets, pairs, ids.shape[1], expected_rows, packed=packed[0])
     first_lora = Adapter.beside(gate_up, gate_up_a, gate_up_b, lora_scale)
     second_lora = Adapter.beside(down, down_a, down_b, lora_scale)
     if len(pre) < num_rows:
@@ -73,7 +73,7 @@ def gradients(
         spread_into(rows, tokens, positions, offsets)
         return GroupedGemm(rows, weight, offsets, expected_rows=expected_rows)
 
-    d_rows = rows_of(d_out, down.mT, copy=want_down_bias)._replace(widen=widen[1])
+    d_rows = rows_of(d_out, down.mT, copy=want_down_bias)._replace(packed=packed[1])
     d_rows = adapted(d_rows, second_lora and second_lora.transposed)
     d_pre, weighted, d_weights = linear_activation_grad(
         d_rows, pre, activation, weights, pairs, recomputed_pre, overwrite=is_last_use
@@ -96,7 +96,7 @@ def gradients(
         with torch.autocast(x.device.type, enabled=False):
             d_weights += (d_out @ down_bias.T).gather(1, ids.where(here, 0).long()).where(here, 0)
 
-    last = GroupedGemm(d_pre, gate_up.mT, offsets, expected_rows=expected_rows, widen=widen[0])
+    last = GroupedGemm(d_pre, gate_up.mT, offsets, expected_rows=expected_rows, packed=packed[0])
     last = adapted(last, first_lora and first_lora.transposed)
     if narrow is not None and gate_up_a is not None and gate_up_b is not None:
         d_gate_up_a = a_grad(gate_up_a, first, last) if want_lora[0] else None

@@ -30,7 +30,7 @@ def linear_activation(gemm: GroupedGemm, bias: Tensor | None, activation: Activa
     """Return the activations, and fill `pre` if it is given. It may have room for only the first rows."""
     out = gemm.x.new_empty(gemm.num_rows, gemm.weight.shape[1] // activation.inputs)
     saved = 0 if pre is None else len(pre)
-    for batch, its_bias in gemm.batches(bias):
+    for batch, its_bias in gemm.batches(bias, out, *gate_and_up(pre if saved else None, activation)):
         if saved:
             _activate_into(out, pre, batch.within(0, saved), its_bias, activation)
         if saved < len(out):

@@ -43,7 +43,10 @@ def linear_activation_grad(
     sources = [(0, len(pre), pre)] if len(pre) else []
     if recomputed_pre is not None:
         sources.append((len(pre), num_rows, recomputed_pre))
-    parts = ((batch.within(start, end), source) for batch, _ in gemm.batches() for start, end, source in sources)
+    grads = (d_pre, None) if activation.interleaved else gate_and_up(d_pre, activation)
+    moved = weighted, *gate_and_up(sources[0][2] if sources else None, activation), *grads
+    batches = gemm.batches(None, *moved)
+    parts = ((batch.within(start, end), source) for batch, _ in batches for start, end, source in sources)
     if not use_kernel(pre) or not d_pre.numel():
         d_weights, gate_first = widen(weights.new_zeros(weights.shape)), replace(activation, interleaved=False)
         for part, source in parts:
@@ -55,8 +58,7 @@ def linear_activation_grad(
                 d_weights.view(-1)[row_pairs[rows]] = (grad * values).sum(1).to(d_weights.dtype)
         return d_pre, weighted, d_weights
 
-    grads = (d_pre, None) if activation.interleaved else gate_and_up(d_pre, activation)
-    tiles = gemm.tiles(weighted, *gate_and_up(sources[0][2], activation), *grads, tall=False)
+    tiles = gemm.tiles(*moved, tall=False)
     partial_sums = weights.new_zeros(*weights.shape, cdiv(width, tiles.n), dtype=torch.float32)
     for part, source in parts:
         matrices = weighted, *gate_and_up(source, activation), *grads

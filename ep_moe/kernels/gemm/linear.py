@@ -17,7 +17,7 @@ from ep_moe.kernels.gemm.tiles import HopperTiles
 
 def linear(gemm: GroupedGemm, bias: Tensor | None = None) -> Tensor:
     out = gemm.x.new_empty(gemm.num_rows, gemm.weight.shape[1])
-    for batch in gemm.batches(bias):
+    for batch in gemm.batches(bias, out):
         _linear_into(out, *batch)
     return out
 

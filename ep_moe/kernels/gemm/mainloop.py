@@ -6,8 +6,8 @@ With `gated`, a tile's left half comes from the gate rows of the weight and its 
 With `low_rank`, the loop goes on over LoRA's rank, into the same accumulator.
 """
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
 
 import triton
 import triton.language as tl
@@ -17,13 +17,29 @@ from ep_moe._utils.tensors import cdiv, next_power_of_2
 from ep_moe.kernels.common.pdl import launch_pdl
 from ep_moe.kernels.gemm.blocks import grouped_order, load_block, load_span, wide_matmul
 from ep_moe.kernels.gemm.plan import make_plan
-from ep_moe.kernels.gemm.tiles import HopperTiles, Tiles, choose_tiles
+from ep_moe.kernels.gemm.tiles import (
+    DecodingTiles,
+    HopperTiles,
+    Tiles,
+    choose_tiles,
+    decoding_tiles,
+    suits_hopper_tiles,
+)
 
 RANK_STEP = tl.constexpr(16)  # the least depth of a tensor-core product
 _SCRATCH_BYTES = 2**30  # of widened weights, unless one expert's matrix is larger
 
-# Decodes packed experts: (contiguous room for some, the number of the first, their offsets).
-Widen = Callable[[Tensor, int, Tensor], None]
+
+class Packed(Protocol):
+    """A quantised weight. Hopper's kernels decode it as they go, and for the others it is widened into scratch."""
+
+    def suits_decoder(self, rows_per_expert: float) -> bool: ...
+
+    def decoder(self, x: Tensor, transposed: bool) -> tuple[Any, tuple, Any, dict[str, Any]]:
+        """The descriptor of the codes, the decoder's other arguments, its function, and its constants."""
+
+    def widen_into(self, out: Tensor, first: int, offsets: Tensor | None) -> None:
+        """Fill the contiguous `out` with the experts from `first` on. Those without rows in `offsets` are left out."""
 
 
 class GroupedGemm(NamedTuple):
@@ -35,7 +51,7 @@ class GroupedGemm(NamedTuple):
     expected_rows: int | None = None  # chooses the tiles, where the buffers are sized for the worst case
     # `narrow` [R, r] and `factor` [E, N, r], whose product is added. `factor` has the same contiguous axis as `weight`.
     low_rank: tuple[Tensor, Tensor] | None = None
-    widen: Widen | None = None  # if set, `weight` is on the meta device, and only the GEMMs of `batches` can run
+    packed: Packed | None = None  # if set, `weight` is on the meta device, and only the GEMMs of `batches` can run
 
     @property
     def num_rows(self) -> int:
@@ -53,9 +69,12 @@ class GroupedGemm(NamedTuple):
         whole = start == 0 and end >= self.num_rows
         return self if whole else self._replace(offsets=self.offsets.clamp(start, end))
 
-    def batches(self, bias: Tensor | None = None) -> Iterator[tuple["GroupedGemm", Tensor | None]]:
-        """The GEMM and its bias, for as many experts at a time as fit in the scratch. Each overwrites the last."""
-        if self.widen is None:
+    def batches(self, bias: Tensor | None, *others: Tensor | None) -> Iterator[tuple["GroupedGemm", Tensor | None]]:
+        """The GEMM and its bias, for as many experts at a time as fit in the scratch. Each overwrites the last.
+
+        `others` are the matrices that its epilogue moves.
+        """
+        if self.packed is None or isinstance(self.tiles(*others), DecodingTiles):
             yield self, bias
             return
         experts, n, k = self.weight.shape
@@ -64,13 +83,13 @@ class GroupedGemm(NamedTuple):
         for first in range(0, experts, size):
             count = min(size, experts - first)
             some, offsets = slice(first, first + count), self.offsets[first : first + count + 1]
-            self.widen(scratch[:count], first, offsets)
+            self.packed.widen_into(scratch[:count], first, offsets)
             batch = self._replace(
                 weight=scratch.as_strided((count, n, k), self.weight.stride()),
                 offsets=offsets,
                 expected_rows=round(self.rows_per_expert * count),
                 low_rank=self.low_rank and (self.low_rank[0], self.low_rank[1][some]),
-                widen=None,
+                packed=None,
             )
             yield batch, None if bias is None else bias[some]
 
@@ -86,7 +105,11 @@ class GroupedGemm(NamedTuple):
     def tiles(self, *others: Tensor | None, gated: bool = False, tall: bool = True) -> Tiles | HopperTiles:
         weights = [self.weight] if self.low_rank is None else [self.weight, self.low_rank[1]]
         weights = [weight.mT for weight in weights] if self.weight.stride(2) != 1 and not gated else weights
-        return choose_tiles(self.rows_per_expert, self.x, *weights, *others, gathered=self.pairs is not None, tall=tall)
+        others, gathered = (*weights, *others), self.pairs is not None
+        decodes = self.packed is not None and self.packed.suits_decoder(self.rows_per_expert)
+        if decodes and suits_hopper_tiles(self.x, *others, gathered=gathered):
+            return decoding_tiles(tall)
+        return choose_tiles(self.rows_per_expert, self.x, *others, gathered=gathered, tall=tall)
 
     def launch(self, kernel: Any, tiles: Tiles, *epilogue: Any, gated: bool = False, **constants: Any) -> None:
         """Run `kernel(x, weight, offsets, pairs, sizes, narrow, factor, factor_sizes, *epilogue, PLAN, ...)`."""

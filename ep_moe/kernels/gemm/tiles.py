@@ -41,6 +41,15 @@ class HopperTiles:
         return 64 * self.warpgroups
 
 
+@dataclass(frozen=True)
+class DecodingTiles(HopperTiles):
+    """Two warpgroups multiply, and a third decodes a packed weight for them."""
+
+    stages: int = 3
+    fetches: int = 3  # of codes, in flight
+    decoder_registers: int = 128  # the other two share the rest
+
+
 _FP32 = Tiles(64, 64, 32, 4, 3)
 _PORTABLE = Tiles(128, 128, 64, 8, 3, parts=2)
 _WIDE_TOKENS = 6144  # of tokens wider than this, 16 row tiles would not stay in L2
@@ -66,8 +75,7 @@ def choose_tiles(
     for most_rows, tiles in _DECODE:
         if rows_per_expert <= most_rows and not sums_rows:
             return replace(tiles, stages=gpu.stages(tiles.stages))
-    reachable = _can_gather(first) if gathered else suits_tma(first)
-    if not (gpu.runs_hopper_kernels and reachable and all(map(suits_tma, others))):
+    if not suits_hopper_tiles(first, *others, gathered=gathered):
         return replace(_PORTABLE, stages=gpu.stages(_PORTABLE.stages))
     if tall and rows_per_expert >= _TALL_ROWS:
         return HopperTiles(warpgroups=3, stages=3, group=11 if sums_rows else 6)
@@ -75,6 +83,18 @@ def choose_tiles(
         return HopperTiles()
     group = 8 if gathered and first.shape[1] > _WIDE_TOKENS else 16
     return HopperTiles(group=group, in_step=rows_per_expert >= _MANY_ROWS)
+
+
+def suits_hopper_tiles(first: Tensor, *others: Tensor | None, gathered: bool) -> bool:
+    if first.itemsize != 2 or not gpu_of(first.device).runs_hopper_kernels:
+        return False
+    reachable = _can_gather(first) if gathered else suits_tma(first)
+    return reachable and all(suits_tma(matrix) for matrix in others if matrix is not None)
+
+
+def decoding_tiles(tall: bool) -> DecodingTiles:
+    """`tall` is as in `choose_tiles`."""
+    return DecodingTiles() if tall else DecodingTiles(decoder_registers=64)
 
 
 def gathers_on_hopper(tokens: Tensor, weight: Tensor, num_rows: int) -> bool:

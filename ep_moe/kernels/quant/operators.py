@@ -12,7 +12,12 @@ from ep_moe.kernels.common.activations import Activation
 from ep_moe.kernels.common.ops import contiguous, custom_op, needs_custom_op
 from ep_moe.kernels.common.runtime import gpu_of, use_kernel
 from ep_moe.kernels.experts.operators import check_lora, expected_and_saved_rows, most_rows
+from ep_moe.kernels.gemm.activation import linear_activation
+from ep_moe.kernels.gemm.linear import linear
+from ep_moe.kernels.gemm.mainloop import GroupedGemm
+from ep_moe.kernels.gemm.tiles import DecodingTiles
 from ep_moe.kernels.quant.fp8_rows import Fp8Rows, quantize_rows
+from ep_moe.kernels.quant.packed import PackedOperand
 from ep_moe.kernels.quant.training import packed_forward, packed_training, packing
 from ep_moe.kernels.quant.weight import QuantizedWeight, check_weight
 from ep_moe.kernels.quant.weight_only import multiply
@@ -23,6 +28,9 @@ from ep_moe.kernels.routing.sort import sort_at_most
 # Up to this many rows for each matrix, the time goes to reading weights, and FP8 activations would gain nothing.
 _FEW_TOKENS = 128
 _FEW_ROWS_PER_EXPERT = 8
+
+_WEIGHT_ONLY_ROWS = 32  # for each expert: what one of that kernel's tiles holds
+_WIDENING_ROWS = 384  # for each matrix. From here on, widening it once costs less than decoding it for each tile.
 
 
 def quantized_linear(
@@ -174,13 +182,17 @@ def _linear(
 ) -> Tensor:
     weight = QuantizedWeight(format, values, scales, (block[0], block[1]))
     x, bias = x.contiguous(), contiguous(bias)
-    if not (fp8 and len(x) > _FEW_TOKENS and _suits_fp8_gemm(x, weight)):
-        return multiply(x, weight, bias)
-    from ep_moe.kernels.quant import fp8_hopper
+    if fp8 and len(x) > _FEW_TOKENS and _suits_fp8_gemm(x, weight):
+        from ep_moe.kernels.quant import fp8_hopper
 
-    out = x.new_empty(len(x), weight.shape[0])
-    fp8_hopper.multiply_into(out, quantize_rows(x), weight, bias)
-    return out
+        out = x.new_empty(len(x), weight.shape[0])
+        fp8_hopper.multiply_into(out, quantize_rows(x), weight, bias)
+        return out
+    if len(x) < _WIDENING_ROWS or not values.numel():
+        return multiply(x, weight, bias)
+    expert = QuantizedWeight(format, values[None], scales[None], weight.block_size)
+    offsets = torch.arange(0, len(x) + 1, len(x), dtype=torch.int32, device=x.device)
+    return _grouped(x, expert, None if bias is None else bias[None], offsets, len(x))
 
 
 @custom_op("quantized_experts", lambda x, *_: x.new_empty(x.shape))
@@ -197,12 +209,24 @@ def _experts(
         layer = gate_up, down, up_bias, down_bias, activation
         return experts_on_fp8_rows(quantize_rows(x), x.dtype, ids, weights, *layer, num_rows)
     offsets, positions, pairs = sort_at_most(ids, down.shape[0], num_rows)
-    gather = pairs[:num_rows], ids.shape[1]
-    rows = multiply(x, gate_up, contiguous(up_bias), offsets, activation, *gather, expected_rows=expected_rows)
-    rows = multiply(rows, down, contiguous(down_bias), offsets, expected_rows=expected_rows)
+    rows = _grouped(x, gate_up, up_bias, offsets, expected_rows, activation, pairs[:num_rows], ids.shape[1])
+    rows = _grouped(rows, down, down_bias, offsets, expected_rows)
     out = x.new_empty(x.shape)
     combine_into(out, rows, positions, offsets, weights)
     return out
+
+
+def _grouped(
+    x: Tensor, weight: QuantizedWeight, bias: Tensor | None, offsets: Tensor, expected_rows: int,
+    activation: Activation | None = None, pairs: Tensor | None = None, top_k: int = 1,
+) -> Tensor:  # fmt: skip
+    """Few rows take the weight-only kernel, and many the 16-bit GEMMs."""
+    if expected_rows > _WEIGHT_ONLY_ROWS * weight.shape[0] and x.itemsize == 2:
+        packed = PackedOperand(weight)
+        gemm = GroupedGemm(x, packed.stand_in(x.dtype), offsets, pairs, top_k, expected_rows, packed=packed)
+        if gemm.rows_per_expert >= _WIDENING_ROWS or isinstance(gemm.tiles(), DecodingTiles):
+            return linear(gemm, bias) if activation is None else linear_activation(gemm, bias, activation, None)
+    return multiply(x, weight, contiguous(bias), offsets, activation, pairs, top_k, expected_rows=expected_rows)
 
 
 def experts_on_fp8_rows(

@@ -1,22 +1,19 @@
-"""The passes of `fused_experts` on frozen, packed weights. Each GEMM widens its matrix into scratch, which it frees.
+"""The passes of `fused_experts` on frozen, packed weights. No widened matrix outlives its GEMM.
 
 The operators take the arguments of `fused_forward` and `fused_backward`, with each matrix's `values` in its place,
 and then the rest of the two weights.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ep_moe.kernels.common.ops import custom_op
 from ep_moe.kernels.experts.fused import empty_results, in_two_halves, run_backward, save_inputs, start_forward
 from ep_moe.kernels.experts.fused_grad import empty_gradients, gradients
-from ep_moe.kernels.gemm.mainloop import Widen
+from ep_moe.kernels.quant.packed import PackedOperand
 from ep_moe.kernels.quant.weight import QuantizedWeight
-from ep_moe.kernels.quant.widen import widen_into
 
 _PACKING = 5  # the last arguments: two scales, two formats, and the blocks
 
@@ -25,24 +22,18 @@ def packing(gate_up: QuantizedWeight, down: QuantizedWeight) -> tuple:
     return gate_up.scales, down.scales, gate_up.format, down.format, (*gate_up.block_size, *down.block_size)
 
 
-def stand_ins(x: Tensor, *weights: QuantizedWeight) -> tuple[list[Tensor], tuple[Widen, ...]]:
-    """The widened matrices on the meta device, and the functions that fill them."""
-    matrices = [torch.empty(weight.shape, dtype=x.dtype, device="meta") for weight in weights]
-    return matrices, tuple(partial(widen_into, weight) for weight in weights)
-
-
-def _unpacked(arguments: tuple) -> tuple[tuple, tuple[Widen, ...]]:
-    """From x on: the arguments for 16-bit weights, and their `widen`."""
+def _unpacked(arguments: tuple) -> tuple[tuple, tuple[PackedOperand, ...]]:
+    """From x on: the arguments for 16-bit weights, and their `packed`."""
     x, up_values, down_values, *rest, up_scales, down_scales, up_format, down_format, blocks = arguments
     gate_up = QuantizedWeight(up_format, up_values.contiguous(), up_scales.contiguous(), (blocks[0], blocks[1]))
     down = QuantizedWeight(down_format, down_values.contiguous(), down_scales.contiguous(), (blocks[2], blocks[3]))
-    matrices, widen = stand_ins(x, gate_up, down)
-    return (x, *matrices, *rest), widen
+    packed = PackedOperand(gate_up), PackedOperand(down)
+    return (x, *(operand.stand_in(x.dtype) for operand in packed), *rest), packed
 
 
 def _start(*arguments: Any) -> tuple[Any, Callable[[], None]]:
-    plain, widen = _unpacked(arguments)
-    return start_forward(*plain, widen=widen)
+    plain, packed = _unpacked(arguments)
+    return start_forward(*plain, packed=packed)
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, ...]) -> None:
@@ -87,10 +78,10 @@ def _packed_backward(
     num_rows: int, expected_rows: int, wanted: Sequence[bool], is_last_use: bool,
     up_scales: Tensor, down_scales: Tensor, up_format: str, down_format: str, blocks: Sequence[int],
 ) -> list[Tensor]:  # fmt: skip
-    plain, widen = _unpacked((
+    plain, packed = _unpacked((
         x, up_values, down_values, up_bias, down_bias, weights, up_a, up_b, down_a, down_b,
         ids, pre, narrow, offsets, positions, pairs, name, limit, interleaved, lora_scale,
         num_rows, expected_rows, wanted, is_last_use, up_scales, down_scales, up_format, down_format, blocks,
     ))  # fmt: skip
-    arguments: tuple = d_out, *plain, widen
+    arguments: tuple = d_out, *plain, packed
     return gradients(*arguments)

@@ -34,6 +34,13 @@ class _Tiles(Tiles):
         return super().launch_options | ({"maxnreg": self.registers} if capped else {})
 
 
+@dataclass(frozen=True)
+class _FewRowTiles(_Tiles):
+    """For the kernel in few_rows_hopper.py."""
+
+    scales_sums: bool = True
+
+
 # A step of Q4_K and Q6_K is one block of 256.
 _FP32 = _Tiles(16, 32, 256, 4, 1)
 _FEW = _Tiles(16, 64, 256, 4, 3)
@@ -58,6 +65,26 @@ def _choose_tiles(format: str, rows: int, experts: int, n: int, depth: int, x: T
     if rows <= 40 * experts or 2 * cdiv(rows, 128) * cdiv(n, 128) <= gpu.multiprocessors:  # large tiles would idle
         return _SOME
     return _MANY_NARROW if narrow else _MANY
+
+
+def _scale_words(weight: QuantizedWeight) -> int:
+    """The 32-bit words of scales that 256 weights have. Zero for a weight that `few_rows_kernel` cannot read."""
+    depth, group, row_bytes = weight.shape[-1], weight.block_size[1], weight.scales.shape[-1]
+    if weight.format in ("FP8", "Q8_0", "Q6_K") or depth % 64 or row_bytes % 4:
+        return 0
+    if weight.format == "INT4" and 128 % group:
+        return 0
+    return 2 if weight.format == "MXFP4" else 64 * row_bytes // depth
+
+
+def _few_row_tiles(weight: QuantizedWeight, rows: int, x: Tensor) -> _FewRowTiles | None:
+    experts = weight.shape[0]
+    aligned = x.data_ptr() % 16 == 0 and weight.scales.data_ptr() % 4 == 0
+    if x.itemsize == 4 or not (gpu_of(x.device).runs_hopper_kernels and aligned and _scale_words(weight)):
+        return None
+    if experts <= rows <= 8 * experts:
+        return _FewRowTiles(8 if rows <= 4 * experts else 16, 64, 256, 4, 1)
+    return None
 
 
 class _Sizes(NamedTuple):
@@ -87,12 +114,20 @@ def multiply(
             out, x if pairs is None else x[(pairs // top_k).clamp(max=len(x) - 1)], weight, bias, offsets, activation
         )
     elif out.numel():
-        tiles = _choose_tiles(weight.format, expected_rows or len(out), experts, n, depth, x)
+        rows, kernel = expected_rows or len(out), _weight_only_kernel
+        tiles: _Tiles | None = None if offsets is None else _few_row_tiles(weight, rows, x)
+        if tiles is None:
+            tiles = _choose_tiles(weight.format, rows, experts, n, depth, x)
+        else:
+            from ep_moe.kernels.quant.few_rows_hopper import few_rows_kernel
+
+            kernel = few_rows_kernel
         interleaved, lanes = activation is not None and activation.interleaved, max(next_power_of_2(experts), 128)
-        plan = decoding_plan(tiles, weight, x, gated=gated, interleaved=interleaved, expert_lanes=lanes)
+        constants = {"expert_lanes": lanes, "scale_words": _scale_words(weight), "exact": False}
+        plan = decoding_plan(tiles, weight, x, gated=gated, interleaved=interleaved, **constants)
         row_tiles = min(len(out), (len(out) + experts * (tiles.m - 1)) // tiles.m)
         launch_pdl(
-            _weight_only_kernel, row_tiles * cdiv(n, tiles.n), x,
+            kernel, row_tiles * cdiv(n, tiles.n), x,
             out, x, weight.values, weight.scales, bias, offsets, pairs, len(out),
             _Sizes(experts, n, top_k, weight.block_size[0]), activation and activation.limit,
             plan, activation and activation.name, **tiles.launch_options,

@@ -25,7 +25,7 @@ def widened(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
 
 
 def widen_into(weight: QuantizedWeight, out: Tensor, first: int, offsets: Tensor | None) -> None:
-    """Fill the contiguous `out` with the experts from `first` on. Those without rows in `offsets` are left out."""
+    """See `Packed.widen_into`."""
     experts, n, _ = out.shape
     if not use_kernel(out):
         for expert in range(experts) if offsets is None else dict(spans(offsets)):
@@ -35,7 +35,7 @@ def widen_into(weight: QuantizedWeight, out: Tensor, first: int, offsets: Tensor
     launch(
         _widen_kernel, experts * cdiv(n, _TILES.n), out,
         out, weight.values, weight.scales, offsets, first, n, weight.block_size[0],
-        decoding_plan(_TILES, weight, out), **_TILES.launch_options,
+        decoding_plan(_TILES, weight, out, exact=True), **_TILES.launch_options,
     )  # fmt: skip
 
 

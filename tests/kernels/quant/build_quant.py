@@ -34,9 +34,17 @@ def count_variants(lengths):
 
 
 def build(format, tokens):
+    """A linear layer's kernel, or for "few" tokens the last GEMM of some experts."""
+    x = torch.empty(4 if tokens == "few" else int(tokens), 1024, dtype=torch.bfloat16)
     with compile_only() as compiled:
-        quantized_linear(torch.empty(int(tokens), 1024, dtype=torch.bfloat16), random_weight(format, 256, 1024)[0])
-    return {"name": compiled[-1].name, "wgmma": "wgmma" in compiled[-1].asm["ptx"], **resources(compiled[-1])._asdict()}
+        if tokens == "few":
+            weight, ids = random_weight(format, 2, 1024, 1024)[0], torch.zeros(len(x), 1, dtype=torch.int64)
+            quantized_experts(x, weight, weight, ids, ids.float(), activation="relu2")
+            compiled.pop()  # the combine
+        else:
+            quantized_linear(x, random_weight(format, 256, 1024)[0])
+    kernel = compiled[-1]
+    return {"name": kernel.name, "mma": "mma" in kernel.asm["ptx"], **resources(kernel)._asdict()}
 
 
 if __name__ == "__main__":

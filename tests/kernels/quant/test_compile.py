@@ -10,13 +10,13 @@ import pytest
 from benchmarks.compile_only import H100_SHARED_BYTES
 from tests.kernels.quant.cases import FORMATS
 
-EVERY_TILE = [f"{format}:{tokens}" for format in FORMATS for tokens in (1, 64, 10000)]
+EVERY_TILE = [f"{format}:{tokens}" for format in FORMATS for tokens in (1, 64, 1000, "few")]
 
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     "cases",
-    [["Q4_K:1", "FP8:1000"], pytest.param(EVERY_TILE, marks=pytest.mark.slow)],
+    [["Q4_K:1", "FP8:1000", "Q4_K:few", "NF4:1000"], pytest.param(EVERY_TILE, marks=pytest.mark.slow)],
     ids=["each_kernel", "each_tile"],
 )
 def test_kernels_build_for_an_h100_in_few_variants_whatever_the_token_count(cases):
@@ -26,5 +26,6 @@ def test_kernels_build_for_an_h100_in_few_variants_whatever_the_token_count(case
     assert report["variants"]["_weight_only_kernel"] <= 2 * 3 * 3  # formats, tiles, and products
     assert (report["variants"]["_fp8_kernel"], report["variants"]["_quantize_kernel"]) == (3, 1)
     assert report["new_in_second_sweep"] == 0
-    assert {kernel["name"] for kernel in report["built"]} == {"_weight_only_kernel", "_fp8_kernel"}
-    assert all(kernel["wgmma"] and kernel["shared_bytes"] <= H100_SHARED_BYTES for kernel in report["built"])
+    names = {"_weight_only_kernel", "_fp8_kernel", "few_rows_kernel", "linear_kernel"}
+    assert {kernel["name"] for kernel in report["built"]} == names
+    assert all(kernel["mma"] and kernel["shared_bytes"] <= H100_SHARED_BYTES for kernel in report["built"])

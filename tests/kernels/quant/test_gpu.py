@@ -4,19 +4,12 @@ import pytest
 import torch
 
 from ep_moe.bench.measure import graphed
-from ep_moe.kernels.common.runtime import gpu_of
 from ep_moe.kernels.quant import QuantizedWeight, quantized_experts, quantized_linear
 from tests.kernels.quant.cases import FORMATS, check_experts, experts_case, normal, random_weight, rounded_to_fp8
 from tests.oracles import activate, assert_near, experts_loop
 
 pytestmark = pytest.mark.gpu
 BF16 = torch.bfloat16
-
-
-@pytest.fixture
-def hopper(device):
-    if not gpu_of(device).runs_hopper_kernels:
-        pytest.skip("needs a Hopper GPU")
 
 
 @pytest.mark.parametrize("tokens", [9, 70, 700])

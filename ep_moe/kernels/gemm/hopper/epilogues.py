@@ -55,10 +55,11 @@ def _finish_linear(operands, sizes, tile, boxes, staging, stores, begun, GROUP: 
 
 @_kernel
 def linear_kernel(
-    x, pairs, stride, width, weight, offsets, counter, experts, n, k, narrow, factor, out, bias, PLAN: gl.constexpr
-):
-    sources = Sources(x, pairs, stride, width, weight, narrow, factor, ())
-    run(sources, offsets, counter, Sizes(experts, n, k), (out, bias), None, _finish_linear, PLAN)
+    x, pairs, stride, width, weight, offsets, counter, experts, n, k, narrow, factor, scales, DECODE: gl.constexpr,
+    out, bias, PLAN: gl.constexpr,
+):  # fmt: skip
+    sources = Sources(x, pairs, stride, width, weight, scales, narrow, factor, ())
+    run(sources, offsets, counter, Sizes(experts, n, k), (out, bias), None, _finish_linear, DECODE, PLAN)
 
 
 @gluon.jit
@@ -73,8 +74,8 @@ def _finish_weight_grad(operands, sizes, tile, boxes, staging, stores, begun, GR
 
 @_kernel
 def weight_grad_kernel(left, pairs, stride, width, right, offsets, counter, experts, n, k, out, PLAN: gl.constexpr):
-    sources = Sources(left, pairs, stride, width, right, None, None, ())
-    run(sources, offsets, counter, Sizes(experts, n, k), (out,), None, _finish_weight_grad, PLAN)
+    sources = Sources(left, pairs, stride, width, right, None, None, None, ())
+    run(sources, offsets, counter, Sizes(experts, n, k), (out,), None, _finish_weight_grad, None, PLAN)
 
 
 @gluon.jit
@@ -101,12 +102,12 @@ def _finish_activation(operands, sizes, tile, boxes, staging, stores, begun, GRO
 
 @_kernel
 def activation_kernel(
-    x, pairs, stride, width, weight, offsets, counter, experts, n, k, narrow, factor,
+    x, pairs, stride, width, weight, offsets, counter, experts, n, k, narrow, factor, scales, DECODE: gl.constexpr,
     out, saved_gate, saved_up, bias, limit, PLAN: gl.constexpr,
 ):  # fmt: skip
-    sources = Sources(x, pairs, stride, width, weight, narrow, factor, ())
+    sources = Sources(x, pairs, stride, width, weight, scales, narrow, factor, ())
     operands = _Forward(out, saved_gate, saved_up, bias, limit)
-    run(sources, offsets, counter, Sizes(experts, n, k), operands, None, _finish_activation, PLAN)
+    run(sources, offsets, counter, Sizes(experts, n, k), operands, None, _finish_activation, DECODE, PLAN)
 
 
 @gluon.jit
@@ -147,12 +148,11 @@ def _finish_activation_grad(
 
 @_kernel
 def activation_grad_kernel(
-    d_out, pairs, stride, width, weight, offsets, counter, experts, n, k, narrow, factor,
+    d_out, pairs, stride, width, weight, offsets, counter, experts, n, k, narrow, factor, scales, DECODE: gl.constexpr,
     weighted, saved_gate, saved_up, d_gate, d_up, row_pairs, weights, partial_sums, limit, PLAN: gl.constexpr,
 ):  # fmt: skip
     saved = (saved_gate,) if saved_up is None else (saved_gate, saved_up)
-    sources = Sources(d_out, pairs, stride, width, weight, narrow, factor, saved)
+    sources = Sources(d_out, pairs, stride, width, weight, scales, narrow, factor, saved)
     operands = _Backward(weighted, d_gate, d_up, row_pairs, weights, partial_sums, limit)
-    run(
-        sources, offsets, counter, Sizes(experts, n, k), operands, _begin_activation_grad, _finish_activation_grad, PLAN
-    )
+    sizes = Sizes(experts, n, k)
+    run(sources, offsets, counter, sizes, operands, _begin_activation_grad, _finish_activation_grad, DECODE, PLAN)

@@ -17,7 +17,7 @@ from ep_moe.kernels.gemm.plan import make_plan
 from ep_moe.kernels.gemm.tiles import HopperTiles
 
 _BOX = BOX.value
-_DEFAULTS = {"sums_rows": False, "gated": False, "interleaved": False, "saved_steps": 0, "low_rank_steps": 0}
+_DEFAULTS = dict(sums_rows=False, gated=False, interleaved=False, decodes=False, saved_steps=0, low_rank_steps=0)
 
 
 def linear(out: Tensor, gemm: GroupedGemm, bias: Tensor | None, tiles: HopperTiles) -> None:
@@ -78,8 +78,13 @@ def _multiply_rows(kernel: Any, gemm: GroupedGemm, tiles: HopperTiles, *epilogue
     if gemm.low_rank is not None:
         narrow, factor = gemm.low_rank
         low_rank, constants["low_rank_steps"] = (_boxes(narrow), as_right(factor)), cdiv(narrow.shape[1], _BOX)
-    right, row_tiles = as_right(gemm.weight), gemm.max_row_tiles(tiles.m)
-    _launch(kernel, gemm, right, gemm.weight.shape, row_tiles, tiles, *low_rank, *epilogue, **constants)
+    if gemm.packed is None:
+        right, scales, decode = as_right(gemm.weight), None, None
+    else:
+        right, scales, decode, decoding = gemm.packed.decoder(gemm.x, transposed)
+        constants |= decoding | {"decodes": True}
+    rest = *low_rank, scales, decode, *epilogue
+    _launch(kernel, gemm, right, gemm.weight.shape, gemm.max_row_tiles(tiles.m), tiles, *rest, **constants)
 
 
 def _launch(

@@ -2,6 +2,7 @@
 
 TMA loads everything but rows that are gathered from their tokens, which come by asynchronous copies of 16 bytes.
 Rows past an expert's last are zeros either way. Boxes that the epilogue reads follow a tile's steps through the ring.
+A packed weight is not loaded here: one more warpgroup decodes it into the ring, and takes part in every turn.
 """
 
 from typing import Any, NamedTuple
@@ -11,12 +12,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 from triton.tools.ragged_tma import to_ragged_indices
 
-from ep_moe.kernels.common.gluon import matrix_at, new_barriers, new_buffers, start_copy, start_load
+from ep_moe.kernels.common.gluon import matrix_at, new_barriers, new_buffers, reinterpret, start_copy, start_load
 from ep_moe.kernels.gemm.hopper import schedule
 from ep_moe.kernels.gemm.hopper.schedule import BOX
 
 _COPIES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-_RENAMED = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinterpret"))  # after Triton 3.6
 
 
 class Sources(NamedTuple):
@@ -24,7 +24,8 @@ class Sources(NamedTuple):
     pairs: Any
     stride: Any  # of a token, in units of 8 elements so that the compiler knows it is aligned
     width: Any  # likewise
-    right: Any
+    right: Any  # with `PLAN.decodes`, a descriptor of packed codes
+    scales: Any  # what else the decoder needs, or None
     narrow: Any  # LoRA's left and right operands, or None
     factor: Any
     saved: Any  # descriptors of the matrices that the epilogue reads
@@ -41,8 +42,20 @@ class Ring(NamedTuple):
 def new_ring(box, right, PLAN: gl.constexpr):
     """`box` is any descriptor of boxes."""
     lefts = [new_buffers(box, PLAN.stages) for _ in (0, 1, 2)[: PLAN.warpgroups]]
-    filled = new_barriers(PLAN.stages, 1 + 128 * PLAN.gathers)
-    return Ring(lefts, new_buffers(right, PLAN.stages), filled, new_barriers(PLAN.stages, len(lefts)))
+    filled = new_barriers(PLAN.stages, 1 + 128 * PLAN.gathers + PLAN.decodes)
+    if PLAN.decodes:
+        LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, 16, 4 if PLAN.gated else 3)
+        SHAPE: gl.constexpr = right_boxes(PLAN.stages, PLAN.n, PLAN.gated, PLAN.transposed)
+        rights = gl.allocate_shared_memory(box.dtype, SHAPE, LAYOUT)
+    else:
+        rights = new_buffers(right, PLAN.stages)
+    return Ring(lefts, rights, filled, new_barriers(PLAN.stages, len(lefts)))
+
+
+@gluon.constexpr_function
+def right_boxes(count, n, gated, transposed):
+    """The shape of `count` stages of a weight."""
+    return [count, 1, 2, n // 2, 64] if gated else [count, 1, 64, n] if transposed else [count, 1, n, 64]
 
 
 @gluon.jit
@@ -56,11 +69,7 @@ def saved_buffer(ring, stage, GROUP: gl.constexpr, SIDE: gl.constexpr, PLAN: gl.
     """Where a warpgroup's box of saved gates or up values lies: in a quarter of the right operand's buffer."""
     gl.static_assert(PLAN.warpgroups == 2, "only two warpgroups' saved boxes fit in a stage")
     SHAPE: gl.constexpr = [4 * PLAN.stages, 1, 1, BOX, BOX]
-    if _RENAMED:
-        boxes = ring.rights.reinterpret(ring.rights.dtype, SHAPE, ring.lefts[0].layout)
-    else:
-        boxes = ring.rights._reinterpret(ring.rights.dtype, SHAPE, ring.lefts[0].layout)
-    return boxes.index(4 * stage + 2 * GROUP + SIDE)
+    return reinterpret(ring.rights, SHAPE, ring.lefts[0]).index(4 * stage + 2 * GROUP + SIDE)
 
 
 @gluon.jit
@@ -112,8 +121,10 @@ def _load_right(right, tile, depth, barrier, buffer, PLAN: gl.constexpr):
 def _load_step(sources, ring, tile, step, turn, pairs, PLAN: gl.constexpr):
     """`pairs` are those of each warpgroup's box, if rows are gathered."""
     depth = step * BOX
-    stage, filled = _claim(ring, turn + step, PLAN.n // BOX + (0 if PLAN.gathers else PLAN.warpgroups), PLAN)
-    _load_right(sources.right, tile, depth, filled, ring.rights.index(stage), PLAN)
+    BOXES: gl.constexpr = (0 if PLAN.decodes else PLAN.n // BOX) + (0 if PLAN.gathers else PLAN.warpgroups)
+    stage, filled = _claim(ring, turn + step, BOXES, PLAN)
+    if not PLAN.decodes:
+        _load_right(sources.right, tile, depth, filled, ring.rights.index(stage), PLAN)
     for group in gl.static_range(PLAN.warpgroups):
         own = tile.row + group * BOX
         row, column = (depth, own) if PLAN.sums_rows else (own, depth)

@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.tools.ragged_tma import to_ragged_indices
 
-from ep_moe.kernels.common.gluon import matrix_at, new_buffers, signal, sync_warps
+from ep_moe.kernels.common.gluon import matrix_at, new_barriers, new_buffers, signal, sync_warps
 from ep_moe.kernels.gemm.blocks import column_parts, halves
 from ep_moe.kernels.gemm.hopper import schedule
 from ep_moe.kernels.gemm.hopper.loader import load_tiles, new_ring, saved_buffer, stage_and_phase
@@ -97,9 +97,9 @@ def _work(
     sizes, ring, queue, staging, operands,
     BEGIN: gl.constexpr, FINISH: gl.constexpr, GROUP: gl.constexpr, PLAN: gl.constexpr,
 ):  # fmt: skip
-    # ptxas limits an instruction to the registers that a thread starts with. With three warpgroups, 256 columns
+    # ptxas limits an instruction to the registers that a thread starts with. With a third warpgroup, 256 columns
     # do not fit in those.
-    COLUMNS: gl.constexpr = 256 if PLAN.warpgroups == 2 else 128
+    COLUMNS: gl.constexpr = 256 if PLAN.warpgroups + PLAN.decodes == 2 else 128
     number, turn, stores = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     tile = schedule.pop(queue, number, GROUP * BOX)
     while tile.expert < sizes.experts:
@@ -124,19 +124,45 @@ def _work(
 
 
 @gluon.jit
-def run(sources, offsets, counter, sizes, operands, BEGIN: gl.constexpr, FINISH: gl.constexpr, PLAN: gl.constexpr):
-    """The epilogue's `operands` start with a descriptor of boxes. `BEGIN` may add to them as each tile starts."""
-    ring, queue = new_ring(operands[0], sources.right, PLAN), schedule.new_queue(PLAN.warpgroups)
+def _decode(sources, codes, sizes, ring, queue, DECODE: gl.constexpr, PLAN: gl.constexpr):
+    """A partition's function cannot itself be an argument."""
+    DECODE(sources.right, sources.scales, codes, sizes, ring, queue, PLAN)
+
+
+@gluon.jit
+def run(
+    sources, offsets, counter, sizes, operands,
+    BEGIN: gl.constexpr, FINISH: gl.constexpr, DECODE: gl.constexpr, PLAN: gl.constexpr,
+):  # fmt: skip
+    """The epilogue's `operands` start with a descriptor of boxes. `BEGIN` may add to them as each tile starts.
+
+    `DECODE` is the warpgroup that decodes a packed weight, or None.
+    """
+    ring, queue = new_ring(operands[0], sources.right, PLAN), schedule.new_queue(PLAN.warpgroups + PLAN.decodes)
     stagings = [new_buffers(operands[0], PLAN.slots) for _ in ring.lefts]
-    fence_async_shared()
     LOADERS: gl.constexpr = 4 if PLAN.gathers else 1
-    gl.warp_specialize(
-        [
-            (_work, (sizes, ring, queue, stagings[group], operands, BEGIN, FINISH, group, PLAN))
-            if group < PLAN.warpgroups
-            else (load_tiles, (sources, offsets, counter, sizes, ring, queue, PLAN))
-            for group in (0, 1, 2, 3)[: PLAN.warpgroups + 1]
-        ],
-        [4, LOADERS] if PLAN.warpgroups == 2 else [4, 4, LOADERS],
-        [232, 40] if PLAN.warpgroups == 2 else [160, 160, 32],
-    )
+    if PLAN.decodes:
+        codes = new_buffers(sources.right, PLAN.fetches * PLAN.fetched_boxes), new_barriers(PLAN.fetches, 1)
+        fence_async_shared()
+        gl.warp_specialize(
+            [
+                (_work, (sizes, ring, queue, stagings[0], operands, BEGIN, FINISH, 0, PLAN)),
+                (_work, (sizes, ring, queue, stagings[1], operands, BEGIN, FINISH, 1, PLAN)),
+                (_decode, (sources, codes, sizes, ring, queue, DECODE, PLAN)),
+                (load_tiles, (sources, offsets, counter, sizes, ring, queue, PLAN)),
+            ],
+            [4, 4, LOADERS],
+            [(480 - PLAN.decoder_registers) // 2, PLAN.decoder_registers, 32],
+        )
+    else:
+        fence_async_shared()
+        gl.warp_specialize(
+            [
+                (_work, (sizes, ring, queue, stagings[group], operands, BEGIN, FINISH, group, PLAN))
+                if group < PLAN.warpgroups
+                else (load_tiles, (sources, offsets, counter, sizes, ring, queue, PLAN))
+                for group in (0, 1, 2, 3)[: PLAN.warpgroups + 1]
+            ],
+            [4, LOADERS] if PLAN.warpgroups == 2 else [4, 4, LOADERS],
+            [232, 40] if PLAN.warpgroups == 2 else [160, 160, 32],
+        )

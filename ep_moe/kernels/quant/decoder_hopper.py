@@ -1,0 +1,261 @@
+"""The warpgroup that decodes a packed weight into the ring of Hopper's 16-bit GEMMs, in Gluon.
+
+The other warpgroups find in shared memory just what they would find there of the widened weight, so every epilogue,
+LoRA and the backward pass work unchanged, and no widened weight reaches the GPU's memory.
+
+A segment is 64 bytes of one row's codes: 128 weights, or 64 in the 8-bit formats. Each thread decodes whole segments,
+which share their scales. Codes are fetched by TMA several steps ahead, and scales one fetch
+ahead into registers. Overhanging rows and columns decode to finite values, which are multiplied by zeros or not stored.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
+
+from ep_moe.kernels.common.gluon import describe, reinterpret, signal, start_load
+from ep_moe.kernels.gemm.blocks import halves
+from ep_moe.kernels.gemm.hopper import schedule
+from ep_moe.kernels.gemm.hopper.loader import stage_and_phase
+from ep_moe.kernels.gemm.hopper.schedule import BOX
+from ep_moe.kernels.quant import unpack
+from ep_moe.kernels.quant.weight import QuantizedWeight
+
+# A thread holds all of a segment, whatever the other axes are.
+_BY_THREAD = gl.constexpr(gl.BlockedLayout([1, 1], [32, 1], [4, 1], [1, 0]))
+_BY_THREAD_3D = gl.constexpr(gl.BlockedLayout([1, 1, 1], [32, 1, 1], [4, 1, 1], [2, 1, 0]))
+
+
+def decoder(weight: QuantizedWeight, x: Tensor, transposed: bool) -> tuple[Any, tuple, Any, dict[str, Any]]:
+    """See `Packed.decoder`."""
+    rows, columns = 64 if transposed else 128, 64 if weight.format in ("FP8", "Q8_0") else 128
+    codes = weight.values.flatten(0, -2).view(torch.uint8 if weight.format == "FP8" else torch.int32)
+    constants = unpack.decoding_constants(weight, x, columns) | {
+        "segment": columns,
+        "block_rows": weight.block_size[0],
+        "box_rows": rows,
+        "fetched_boxes": 256 // columns if transposed else 2,
+    }
+    return describe(codes, [rows, 64 // codes.itemsize]), (weight.values, weight.scales), _decode_tiles, constants
+
+
+@gluon.jit
+def _place(tile, fetch, box, sizes, PLAN: gl.constexpr):
+    """The first row of a box within its expert's matrix, and the number of its segment within a row."""
+    if PLAN.transposed:
+        row, segment = fetch * BOX + 0 * box, tile.column // PLAN.segment + box
+    elif PLAN.gated:
+        row, segment = tile.column // 2 + box * (sizes.n // 2), fetch + 0 * box
+    else:
+        row, segment = tile.column + box * PLAN.box_rows, fetch + 0 * box
+    return row, segment
+
+
+@gluon.jit
+def _start_fetch(source, codes, tile, fetch, count, sizes, PLAN: gl.constexpr):
+    buffers, landed = codes
+    slot, height = (count.to(gl.uint32) % PLAN.fetches).to(gl.int32), sizes.k if PLAN.transposed else sizes.n
+    mbarrier.expect(landed.index(slot), PLAN.fetched_boxes * PLAN.box_rows * 64)
+    for box in gl.static_range(PLAN.fetched_boxes):
+        row, segment = _place(tile, fetch, box, sizes, PLAN)
+        corner = [tile.expert * height + row, segment * buffers.shape[2]]
+        start_load(source, corner, landed.index(slot), buffers.index(slot * PLAN.fetched_boxes + box))
+
+
+@gluon.jit
+def _fetched(codes, count, PLAN: gl.constexpr):
+    buffers, landed = codes
+    slot, phase = count.to(gl.uint32) % PLAN.fetches, count.to(gl.uint32) // PLAN.fetches % 2
+    mbarrier.wait(landed.index(slot.to(gl.int32)), phase.to(gl.int32))
+    SHAPE: gl.constexpr = [PLAN.fetches, PLAN.fetched_boxes * PLAN.box_rows, buffers.shape[2]]
+    return reinterpret(buffers, SHAPE, buffers).index(slot.to(gl.int32)).load(_BY_THREAD)
+
+
+@gluon.jit
+def _words(data, row, ROW_WORDS: gl.constexpr, FIRST: gl.constexpr, index, COUNT: gl.constexpr):
+    """Run `index` of COUNT words, counted from word FIRST of each row."""
+    column = FIRST + index * COUNT + gl.arange(0, COUNT, gl.SliceLayout(0, _BY_THREAD))[None, :]
+    if ROW_WORDS % COUNT:
+        column = gl.minimum(column, ROW_WORDS - 1)
+    return gl.load(data.to(gl.pointer_type(gl.int32)) + row * ROW_WORDS + column)
+
+
+@gluon.jit
+def _load_scales(arrays, tile, fetch, sizes, PLAN: gl.constexpr):
+    """All but the codes of each segment, as it is stored: any arithmetic on it would wait for the load."""
+    values, scales = arrays
+    lane = gl.arange(0, PLAN.fetched_boxes * PLAN.box_rows, gl.SliceLayout(1, _BY_THREAD))[:, None]
+    own, segment = _place(tile, fetch, lane // PLAN.box_rows, sizes, PLAN)
+    height = sizes.k if PLAN.transposed else sizes.n
+    own, segment = (
+        gl.minimum(own + lane % PLAN.box_rows, height - 1),
+        gl.minimum(segment, (PLAN.depth - 1) // PLAN.segment),
+    )
+    row = (tile.expert * gl.cdiv(height, PLAN.block_rows) + own // PLAN.block_rows).to(gl.int64)
+    WORDS: gl.constexpr = PLAN.scale_row_bytes // 4
+    if PLAN.format == "MXFP4" or PLAN.format == "Q8_0":
+        loaded = (_words(scales, row, WORDS, 0, segment, 1),)  # type: tuple
+    elif PLAN.format == "NF4" or (PLAN.short_scales and PLAN.block_columns == 32):
+        loaded = (_words(scales, row, WORDS, 0, segment, 2),)
+    elif PLAN.format == "Q4_K":
+        loaded = _words(scales, row, WORDS, 0, segment // 2, 4), segment % 2
+    elif PLAN.format == "Q6_K":
+        BLOCKS: gl.constexpr = PLAN.depth // 256
+        d = gl.load(scales.to(gl.pointer_type(gl.float16)) + row * BLOCKS + segment // 2)
+        high = _words(values, row, 52 * BLOCKS, 32 * BLOCKS, segment, 8)
+        loaded = d, high, _words(values, row, 52 * BLOCKS, 48 * BLOCKS, segment, 2)
+    else:
+        COUNT: gl.constexpr = (PLAN.depth + PLAN.block_columns - 1) // PLAN.block_columns
+        runs = gl.arange(0, PLAN.segment // PLAN.run, gl.SliceLayout(0, _BY_THREAD))[None, :]
+        column = gl.minimum((segment * PLAN.segment + runs * PLAN.run) // PLAN.block_columns, COUNT - 1)
+        TYPE: gl.constexpr = gl.bfloat16 if PLAN.short_scales else gl.float32
+        loaded = (gl.load(scales.to(gl.pointer_type(TYPE)) + row * COUNT + column),)
+    return loaded
+
+
+@gluon.jit
+def _own(block):
+    """A thread's values in the one order that elementwise operations need. No data moves."""
+    return gl.convert_layout(block, _BY_THREAD if len(block.shape) == 2 else _BY_THREAD_3D, assert_trivial=True)
+
+
+@gluon.jit
+def _groups(block, COUNT: gl.constexpr):
+    return _own(block.reshape(block.shape[0], COUNT, block.shape[1] // COUNT))
+
+
+@gluon.jit
+def _half(block, HALF: gl.constexpr):
+    """What belongs to the first or the second 64 columns. A single value belongs to both."""
+    if block.shape[1] > 1:
+        block = _own(halves(block)[HALF])
+    return block
+
+
+@gluon.jit
+def _half_of_chunk(words, HALF: gl.constexpr):
+    """The same of 128 columns that are stored in four parts, thread by thread."""
+    parts = words.reshape(words.shape[0], 4, 2, words.shape[1] // 8).permute(0, 1, 3, 2)
+    return _own(gl.split(parts)[HALF].reshape(words.shape[0], words.shape[1] // 2))
+
+
+@gluon.jit
+def _prmt(first, second, selector):
+    """Four of the eight bytes, chosen by the selector's low four nibbles."""
+    selector = gl.to_tensor(selector)
+    return gl.inline_asm_elementwise(
+        "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [first, second, selector], gl.int32, True, 1
+    )
+
+
+@gluon.jit
+def _nf4_pair(absmax, FIRST: gl.constexpr, DTYPE: gl.constexpr):
+    PTX: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if gl.bfloat16 == DTYPE else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    both = [absmax * unpack.nf4_level(FIRST), absmax * unpack.nf4_level(FIRST + 1)]
+    return gl.inline_asm_elementwise(PTX, "=r,r,r", both, gl.int32, True, 1)
+
+
+@gluon.jit
+def _look_up(table, low_bits, side):
+    return _prmt(_prmt(table[0], table[1], low_bits), _prmt(table[2], table[3], low_bits), side)
+
+
+@gluon.jit
+def _nf4(words, absmax, DTYPE: gl.constexpr):
+    """A block has only 16 values. They are rounded once, and their low and high bytes are then looked up in fours."""
+    fours = [(_nf4_pair(absmax, first, DTYPE), _nf4_pair(absmax, first + 2, DTYPE)) for first in (0, 4, 8, 12)]
+    lows, highs = (
+        [_prmt(four[0], four[1], 0x6420) for four in fours],
+        [_prmt(four[0], four[1], 0x7531) for four in fours],
+    )
+    SIDE: gl.constexpr = "lop3.b32 $0, $1, 0x44444444, 0x32103210, 0xEA;"  # a & b | c
+    low_bits, side = words & 0x77777777, gl.inline_asm_elementwise(SIDE, "=r,r", [words >> 1], gl.int32, True, 1)
+    pairs = ()  # type: tuple
+    for shift in gl.static_range(0, 32, 16):
+        low, high = _look_up(lows, low_bits >> shift, side >> shift), _look_up(highs, low_bits >> shift, side >> shift)
+        pairs += _prmt(low, high, 0x5140), _prmt(low, high, 0x7362)
+    return unpack.in_order([unpack.split_pair(pair, DTYPE) for pair in pairs], 64)
+
+
+@gluon.jit
+def _decode(codes, scales, HALF: gl.constexpr, DTYPE: gl.constexpr, PLAN: gl.constexpr):
+    """64 columns of each segment."""
+    scale = scales[0]
+    if PLAN.segment == 128:
+        codes = _half_of_chunk(codes, HALF) if PLAN.chunk == 128 else _half(codes, HALF)
+    if PLAN.format == "FP8":
+        numbers = codes.to(gl.float8e4nv, bitcast=True).to(gl.float16).to(gl.float32)
+        block = _groups(numbers, scale.shape[1]) * _groups(scale, scale.shape[1])
+    elif PLAN.format == "Q8_0":
+        d = unpack.split_words(scale, 2).to(gl.int16).to(gl.float16, bitcast=True).to(gl.float32)
+        block = unpack.scaled(_own(unpack.ordered_codes(codes, 32768, 4, 32)), _groups(d, 2), 32768 + 128, PLAN)
+    elif PLAN.format == "Q4_K":
+        fields = [_own(field) for field in unpack.q4_k_fields(scale, 128)]
+        both = [unpack.scaled(fields[2 + side], fields[side], 128, PLAN) for side in (0, 1)]
+        own = [_groups(_half(gl.where(scales[1] == 0, _half(part, 0), _half(part, 1)), HALF), 2) for part in both]
+        block = (_own(unpack.ordered_codes(unpack.nibbles(codes), 128, 8, 32)) - 128) * own[0] - own[1]
+    elif PLAN.format == "Q6_K":
+        codes = _own(unpack.nibbles(codes)) | _own(unpack.high_bits(_half_of_chunk(scales[1], HALF)))
+        factors = _own(unpack.byte_values(_half(scales[2], HALF), 32768))
+        scale = unpack.scaled(factors, scale.to(gl.float32), 32768 + 128, PLAN)
+        block = unpack.scaled(_own(unpack.ordered_codes(codes, 128, 8, 16)), _groups(scale, 4), 128 + 32, PLAN)
+    elif PLAN.format == "NF4":
+        block = _nf4(codes, _half(scale, HALF).to(gl.float32, bitcast=True), DTYPE)
+    else:
+        if scale.dtype == gl.int32:
+            scale = unpack.scales_in_words(scale, PLAN)
+        scale = _half(scale, HALF)
+        values = _groups(unpack.four_bit_values(codes, 64, PLAN), scale.shape[1])
+        block = unpack.times_scale(values, _groups(scale, scale.shape[1]), PLAN)
+    return _own(block.to(DTYPE).reshape(codes.shape[0], BOX))
+
+
+@gluon.jit
+def _claim(ring, turn, PLAN: gl.constexpr):
+    stage, phase = stage_and_phase(turn, PLAN)
+    mbarrier.wait(ring.freed.index(stage), phase ^ 1)
+    return stage
+
+
+@gluon.jit
+def _fill(ring, turn, codes, scales, HALF: gl.constexpr, PLAN: gl.constexpr):
+    """A stage takes one half of each segment, or if the weight is transposed, 64 rows of whole segments."""
+    stage = _claim(ring, turn, PLAN)
+    block = _decode(codes, scales, HALF, ring.rights.dtype, PLAN)
+    if PLAN.transposed:
+        if PLAN.segment == 128:
+            block = gl.join(block, _decode(codes, scales, 1, ring.rights.dtype, PLAN)).permute(0, 2, 1)
+        block = block.reshape(PLAN.fetched_boxes, BOX, PLAN.segment).permute(1, 0, 2).reshape(BOX, PLAN.n)
+    ring.rights.index(stage).reshape(block.shape).store(block)
+    fence_async_shared()
+    signal(ring.filled.index(stage))
+
+
+@gluon.jit
+def _decode_tiles(source, arrays, codes, sizes, ring, queue, PLAN: gl.constexpr):
+    STEPS: gl.constexpr = 1 if PLAN.transposed else PLAN.segment // BOX  # that one fetch serves
+    steps = gl.cdiv(sizes.k, BOX)
+    fetches = gl.cdiv(steps, STEPS)
+    number, turn, count = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
+    tile = schedule.pop(queue, number, 0)
+    while tile.expert < sizes.experts:
+        coming = _load_scales(arrays, tile, 0, sizes, PLAN)
+        for fetch in range(gl.minimum(fetches, PLAN.fetches)):
+            _start_fetch(source, codes, tile, fetch, count + fetch, sizes, PLAN)
+        for fetch in range(fetches):
+            scales, coming = coming, _load_scales(arrays, tile, gl.minimum(fetch + 1, fetches - 1), sizes, PLAN)
+            words = _fetched(codes, count + fetch, PLAN)
+            _fill(ring, turn + STEPS * fetch, words, scales, 0, PLAN)
+            if fetch + PLAN.fetches < fetches:  # every warp has read the buffer by now
+                _start_fetch(source, codes, tile, fetch + PLAN.fetches, count + fetch, sizes, PLAN)
+            if STEPS == 2:  # noqa: SIM102, as only the outer test is made at compile time
+                if PLAN.depth % PLAN.segment == 0 or 2 * fetch + 1 < steps:
+                    _fill(ring, turn + 2 * fetch + 1, words, scales, 1, PLAN)
+        end = turn + steps + PLAN.low_rank_steps + PLAN.saved_steps
+        for other in range(turn + steps, end):  # the loader fills these alone
+            signal(ring.filled.index(_claim(ring, other, PLAN)))
+        number, turn, count = number + 1, end, count + fetches
+        tile = schedule.pop(queue, number, 0)

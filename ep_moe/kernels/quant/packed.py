@@ -1,0 +1,37 @@
+"""A packed weight as an operand of the 16-bit grouped GEMMs."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ep_moe.kernels.quant.weight import QuantizedWeight
+from ep_moe.kernels.quant.widen import widen_into
+
+# For each expert. Every tile of rows decodes the weight again, so with more it is cheaper to widen it once.
+_MOST_DECODED_ROWS = 1 << 30
+
+
+class PackedOperand(NamedTuple):
+    """The `Packed` of a weight [E, N, K]."""
+
+    weight: QuantizedWeight
+
+    def stand_in(self, dtype: torch.dtype) -> Tensor:
+        """The widened weight, on the meta device."""
+        return torch.empty(self.weight.shape, dtype=dtype, device="meta")
+
+    def suits_decoder(self, rows_per_expert: float) -> bool:
+        weight = self.weight
+        experts, n, depth = weight.shape
+        whole = depth % 64 == 0 and weight.block_size[1] % 32 == 0 and 0 < experts * n < 2**31
+        aligned = weight.values.data_ptr() % 16 == 0 and weight.scales.data_ptr() % 4 == 0
+        return whole and aligned and rows_per_expert <= _MOST_DECODED_ROWS
+
+    def decoder(self, x: Tensor, transposed: bool) -> tuple[Any, tuple, Any, dict[str, Any]]:
+        from ep_moe.kernels.quant import decoder_hopper
+
+        return decoder_hopper.decoder(self.weight, x, transposed)
+
+    def widen_into(self, out: Tensor, first: int, offsets: Tensor | None) -> None:
+        widen_into(self.weight, out, first, offsets)
