@@ -32,7 +32,7 @@ from ep_moe.training.balance import anchor_losses_to_output
 from ep_moe.training.export.save_pretrained import replace_save_pretrained
 from ep_moe.training.fsdp.hooks import FsdpHooks
 from ep_moe.training.fsdp.local import ParameterRef
-from ep_moe.training.fsdp.parameters import distribute_experts, replicate
+from ep_moe.training.fsdp.parameters import cast_inputs, distribute_experts, replicate
 from ep_moe.training.hf_trainer import support_trainer
 from ep_moe.training.optimizer_checks import watch_optimizers
 
@@ -61,15 +61,23 @@ def parallelize(
     """
     with torch.device("cpu"):  # the caller may be building on the meta device, where collectives do not work
         meshes = build_meshes(_device_type(model), ep_size, mesh)
-        _parallelize(model, meshes, mp_policy, fuse, max_tokens=max_tokens, micro_batches=micro_batches)
-    if cuda_graphs and meshes.device.type == "cuda" and _needs_no_fsdp(meshes, mp_policy):
+        # On one rank FSDP2 would only copy, and its gathered weights have no fixed address for a graph.
+        casts = getattr(mp_policy, "param_dtype", None) is not None
+        with_fsdp = meshes.dense.size() > 1 or not (mp_policy is None or (casts and cuda_graphs))
+        _parallelize(model, meshes, mp_policy, fuse, with_fsdp, max_tokens=max_tokens, micro_batches=micro_batches)
+    if cuda_graphs and meshes.device.type == "cuda" and not with_fsdp:
         for root in _roots(model):
-            graph_layers(root, pool_of(meshes.device))
+            graph_layers(root, pool_of(meshes.device), casts)
     return model
 
 
 def _parallelize(
-    model: nn.Module, meshes: Meshes, mp_policy: MixedPrecisionPolicy | None, fuse: bool, **options: Any
+    model: nn.Module,
+    meshes: Meshes,
+    mp_policy: MixedPrecisionPolicy | None,
+    fuse: bool,
+    with_fsdp: bool,
+    **options: Any,
 ) -> None:
     with fail_together(meshes.group):
         splits = plan_even_splits(model, meshes.experts.get_group("ep"), **options)
@@ -94,12 +102,14 @@ def _parallelize(
     replicated: list[ParameterRef] = []
     for root in roots:
         blocks = _blocks(root, experts)
-        if _needs_no_fsdp(meshes, mp_policy):  # the root stays a unit, for `set_requires_gradient_sync`
-            for layer in (*blocks, root):
-                replicated += _replicate(layer, set(_undistributed(layer, ignored)), meshes, policy, ignored)
-        else:
+        if with_fsdp:
             for block in blocks:
                 replicated += _shard_dense(block, meshes, replace(policy, output_dtype=None), ignored)
+        else:  # the root stays a unit, for `set_requires_gradient_sync` and for the policy's casts
+            for layer in (*blocks, root):
+                replicated += _replicate(layer, set(_undistributed(layer, ignored)), meshes, policy, ignored)
+            for block in blocks:
+                cast_inputs(block, policy)
         if not isinstance(root, FSDPModule):
             replicated += _shard_dense(root, meshes, policy, ignored)
         anchor_losses_to_output(root)
@@ -117,11 +127,6 @@ def _parallelize(
     support_trainer()
     state = own_state(model)
     state.group, state.cpus, state.device = meshes.group, cpus, meshes.device
-
-
-def _needs_no_fsdp(meshes: Meshes, mp_policy: MixedPrecisionPolicy | None) -> bool:
-    """It would only copy."""
-    return meshes.dense.size() == 1 and mp_policy is None
 
 
 def _device_type(model: nn.Module) -> str:

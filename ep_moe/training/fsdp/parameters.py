@@ -6,7 +6,7 @@ divide factor is right for some meshes and silently wrong for others. With one s
 weights back and forth, and is left out.
 
 What FSDP2 cannot take is replicated on all ranks: a scalar, and a parameter whose dtype differs from its layer's.
-On one rank that goes for all dense parameters, unless there is an `mp_policy`.
+On one rank that usually goes for all dense parameters.
 """
 
 import functools
@@ -22,7 +22,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from ep_moe._utils.modules import owner_of
-from ep_moe._utils.torch_compat import own_tensors
+from ep_moe._utils.torch_compat import leaves, map_leaves, own_tensors
 from ep_moe.moe.lora import BaseLoRA, DenseLoRA
 from ep_moe.moe.module_state import own_state, state_of
 from ep_moe.parallel.meshes import Meshes
@@ -66,8 +66,21 @@ def replicate(layer: nn.Module, parameters: set[Any], meshes: Meshes, dtype: tor
     for owner, name in refs:
         setattr(owner, name, distribute(getattr(owner, name)))
     if refs:
-        LocalParameters(refs, functools.partial(_local_replica, dtype), copy_gradients=True).swap_while_running(layer)
+        copies = any(dtype in (None, getattr(*ref).dtype) for ref in refs)  # a cast makes a new gradient in any case
+        LocalParameters(refs, functools.partial(_local_replica, dtype), copy_gradients=copies).swap_while_running(layer)
     return refs
+
+
+def cast_inputs(layer: nn.Module, policy: MixedPrecisionPolicy) -> None:
+    """As FSDP2 does for a unit."""
+    if policy.cast_forward_inputs and policy.param_dtype is not None:
+        layer.register_forward_pre_hook(functools.partial(_cast, policy.param_dtype), with_kwargs=True, prepend=True)
+
+
+def _cast(dtype: torch.dtype, layer: nn.Module, *inputs: Any) -> Any:
+    if any(isinstance(x, Tensor) and x.is_floating_point() and x.dtype != dtype for x in leaves(inputs)):
+        return map_leaves(Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, inputs)
+    return None  # a dictionary that the layers share must stay the same object
 
 
 def distribute_adapter(lora: BaseLoRA, module: nn.Module, weight: Tensor) -> None:

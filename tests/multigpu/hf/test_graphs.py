@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 
 import ep_moe
 from ep_moe._utils.cuda_graphs import GraphedFunction, GraphPool
@@ -25,7 +26,7 @@ EAGER_STEPS = 2
 def graphed(model, device, **options):
     ep_moe.parallelize(model, **options)
     if device.type == "cpu":
-        graph_layers(model, RecordedPool(device))
+        graph_layers(model, RecordedPool(device), casts="mp_policy" in options)
     return model
 
 
@@ -206,6 +207,23 @@ def _adapters(device):
 
 def test_adapters_added_later(run):
     run(_adapters)
+
+
+def _mixed_precision(device, family, checkpointed):
+    """The oracle has FSDP2 on its layers."""
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    models = [ep_moe.parallelize(build(family), mp_policy=policy, cuda_graphs=False)]
+    models.append(graphed(build(family), device, mp_policy=policy))
+    assert [isinstance(model.model.layers[0], FSDPModule) for model in models] == [True, False]
+    for model in models if checkpointed else ():
+        enable_activation_checkpointing(model, use_reentrant=False)
+    assert take_steps(models, _accumulated) > 0
+    assert graphed_layers(models[1]) == len(models[1].model.layers)
+
+
+@pytest.mark.parametrize(("family", "checkpointed"), [("qwen3_moe", False), ("deepseek_v3", True)])
+def test_mixed_precision(run, family, checkpointed):
+    run(_mixed_precision, family, checkpointed)
 
 
 def _set_top_k(model):

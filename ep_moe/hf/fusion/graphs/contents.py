@@ -19,7 +19,7 @@ Slot = tuple[dict[str, Any], str]  # a module's table of parameters or of buffer
 
 
 class Contents:
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: Any, casts: bool) -> None:
         modules, self._values = _snapshot(layer)
         parts, config = modules[1:], getattr(layer.self_attn, "config", None)
         around = [value for value in vars(layer).values() if is_compiled(value)]  # it has called us
@@ -31,9 +31,14 @@ class Contents:
         )
         tables = [table for module in modules for table in own_tensors(module)]
         slots = [(table, name) for table in tables for name in table if table[name] is not None]
-        self.weights: list[Slot] = [slot for slot in slots if slot[1] not in BIAS_NAMES]
         # Balancing may move the selection biases before the backward pass, so a graph takes copies of them.
         self.biases: list[Slot] = [slot for slot in slots if slot[1] in BIAS_NAMES]
+        others = [slot for slot in slots if slot[1] not in BIAS_NAMES]
+        # Under mixed precision, the layer has been handed new copies of its dense weights.
+        self.casts: list[Slot] = [(table, name) for table, name in others if casts and type(table[name]) is Tensor]
+        self.weights: list[Slot] = [
+            (table, name) for table, name in others if not casts or type(table[name]) is not Tensor
+        ]
         self._trackers = [tracker for part in parts if (tracker := state_of(part).tracker) is not None]
         self._dispatchers = [each for part in parts if (each := vars(part).get("dispatcher")) is not None]
 

@@ -29,16 +29,17 @@ _MAX_WAITING = 64  # shapes that are remembered while they have no graph
 # Python takes as long for a layer as an H100 does for this many products in the forward pass, with their backward.
 _HOST_WORK = 5.5e11
 _COPY_WORK = 350  # in the same unit: copying one parameter's gradient out of the graph
+_CAST_WORK = 5 * _COPY_WORK  # the same in fp32, with the casts of the parameter and of its gradient
 _PLAIN = (Tensor, nn.Parameter, DTensor)
 
 
-def graph_layers(model: nn.Module, pool: GraphPool) -> None:
-    """For a model that `fuse_model` has fused, and that runs whole on one GPU. `model` is what the user calls."""
+def graph_layers(model: nn.Module, pool: GraphPool, casts: bool) -> None:
+    """For what the user calls of a fused model that runs whole on one GPU. With `casts`, in mixed precision."""
     layers = [module for module in model.modules() if FUSED_LAYER in state_of(module).fused]
     steps = _Steps(pool)
     for layer in layers:
         state = own_state(layer)
-        state.graphs, state.graph_tokens = LayerGraphs(steps), _max_tokens(layer)
+        state.graphs, state.graph_tokens = LayerGraphs(steps, casts), _max_tokens(layer, casts)
     if layers:
         model.register_forward_pre_hook(steps.begin_pass)
         model.register_forward_hook(steps.end_pass, always_call=True)
@@ -74,9 +75,9 @@ class _Steps:
 class _Call(NamedTuple):
     layer: nn.Module
     forward: Callable
-    slots: list[Slot]  # of the selection biases, and then of the weights
+    slots: list[Slot]  # of the inputs that follow the arguments', and then of the weights
     arguments: Arguments
-    inputs: list[Tensor]  # the arguments' tensors, and then the selection biases
+    inputs: list[Tensor]  # the arguments' tensors come first
     weights: list[Tensor]
 
 
@@ -89,8 +90,8 @@ class _Graph(NamedTuple):
 class LayerGraphs:
     """One layer's graphs, by the shapes of its arguments."""
 
-    def __init__(self, steps: _Steps) -> None:
-        self._steps = steps
+    def __init__(self, steps: _Steps, casts: bool) -> None:
+        self._steps, self._casts = steps, casts
         self._generation = steps.generation
         self._contents: Contents | None = None
         self._weights_key: object = None
@@ -98,18 +99,20 @@ class LayerGraphs:
         self._waiting: dict[Hashable, set[int]] = {}  # the steps in which such a call was seen
 
     def __reduce__(self) -> tuple:
-        return LayerGraphs, (self._steps,)
+        return LayerGraphs, (self._steps, self._casts)
 
     def run(self, forward: Callable, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """`forward(layer, *args, **kwargs)`."""
         if len(args) == 1 and self._suits(layer, args[0]) and (arguments := arguments_of(layer, args[0], kwargs)):
             if self._contents is None or not self._contents.is_current(layer):
                 self._forget(layer)
-                self._contents = Contents(layer)
+                self._contents = Contents(layer, self._casts)
             if (contents := self._contents).can_be_graphed():
                 inputs = [*arguments.tensors, *(table[name].clone() for table, name in contents.biases)]
+                inputs += [table[name] for table, name in contents.casts]
                 weights = [table[name] for table, name in contents.weights]
-                call = _Call(layer, forward, contents.biases + contents.weights, arguments, inputs, weights)
+                slots = contents.biases + contents.casts + contents.weights
+                call = _Call(layer, forward, slots, arguments, inputs, weights)
                 if graph := self._graph_for(call):
                     return _replay(graph, call)
         return forward(layer, *args, **kwargs)
@@ -143,7 +146,7 @@ class LayerGraphs:
             weights_key = addresses_of(weights), [(w.dtype, w.shape, w.stride(), w.requires_grad) for w in weights]
         if weights_key != self._weights_key or self._generation != steps.generation:
             self._forget(layer)
-            self._weights_key, own_state(layer).graph_tokens = weights_key, _max_tokens(layer)
+            self._weights_key, own_state(layer).graph_tokens = weights_key, _max_tokens(layer, self._casts)
         if x.numel() > own_state(layer).graph_tokens * x.shape[-1]:
             return None
         keep = not torch_compat.has_saved_tensor_hooks()
@@ -209,7 +212,7 @@ def _numerics(device: torch.device) -> tuple:
     )
 
 
-def _max_tokens(layer: nn.Module) -> int:
+def _max_tokens(layer: nn.Module, casts: bool) -> int:
     """With more, the GPU is the slower of the two, and copying in and out of a graph would only add to its time."""
     active, top_k = 0, max((vars(module).get("top_k", 1) for module in layer.modules()), default=1)
     for module in layer.modules():
@@ -219,7 +222,7 @@ def _max_tokens(layer: nn.Module) -> int:
         elif isinstance(module, nn.Linear):
             active += module.in_features * module.out_features
     trained = sum(parameter.numel() for parameter in layer.parameters() if parameter.requires_grad)
-    return int((_HOST_WORK - _COPY_WORK * trained) / max(active, 1))
+    return int((_HOST_WORK - (_CAST_WORK if casts else _COPY_WORK) * trained) / max(active, 1))
 
 
 def _report(layer: nn.Module, graphed: bool) -> None:
