@@ -97,6 +97,7 @@ def _beside(scale, block):
 
 @gluon.jit
 def _mma(left, right, total):
+    left = left.to(right.dtype).reshape(total.shape[0], right.shape[0])
     left = gl.convert_layout(left, gl.DotOperandLayout(0, total.type.layout, 2), assert_trivial=True)
     return mma_v2(
         left, gl.convert_layout(right, gl.DotOperandLayout(1, total.type.layout, 2), assert_trivial=True), total
@@ -104,40 +105,43 @@ def _mma(left, right, total):
 
 
 @gluon.jit
-def _add_q4_k(total, words, header, right, PLAN: gl.constexpr):
-    d, d_min, factors, min_factors = unpack.q4_k_fields(header, 128)
-    scale = unpack.scaled(factors, _beside(d, factors), 128, PLAN)
-    minimum = unpack.scaled(min_factors, _beside(d_min, min_factors), 128, PLAN) + 128 * scale
-    if PLAN.scales_sums and right.dtype == gl.bfloat16:
-        # Scales and minima are applied to each group's sums, so the tensor cores get just 128 + the codes.
-        PTX: gl.constexpr = "lop3.b32 $0, $1, 0x000F000F, 0x43004300, 0xEA;"
-        words = gl.inline_asm_elementwise("prmt.b32 $0, $1, 0, 0x3120;", "=r,r", [words], gl.int32, True, 1)
-        pairs = [gl.inline_asm_elementwise(PTX, "=r,r", [words >> shift], gl.int32, True, 1) for shift in (0, 8, 4, 12)]
-        codes = column_parts(unpack.in_order([unpack.split_pair(pair, gl.bfloat16) for pair in pairs], 128), 8)
-        inputs, scales, minima = column_parts(right.permute(1, 0), 8), column_parts(scale, 8), column_parts(minimum, 8)
-        ones, zeros = gl.full_like(codes[0], 1), gl.zeros_like(total)
-        for group in gl.static_range(8):
-            total += _mma(codes[group], inputs[group].permute(1, 0), zeros) * _beside(scales[group], total)
-            total -= _mma(ones, inputs[group].permute(1, 0), zeros) * _beside(minima[group], total)
-    else:
-        codes = unpack.ordered_codes(unpack.nibbles(words), 128, 16, 32)
-        block = codes * _beside(scale, codes) - _beside(minimum, codes)
-        total = _mma(block.to(right.dtype).reshape(PLAN.n, _BLOCK), right, total)
+def _q4_k_scales(fields, HALF: gl.constexpr, PLAN: gl.constexpr):
+    """The scales and the minima of four groups, for codes that are 128 too large."""
+    factors, min_factors = halves(fields[2])[HALF], halves(fields[3])[HALF]
+    scale = unpack.scaled(factors, _beside(fields[0], factors), 128, PLAN)
+    return scale, unpack.scaled(min_factors, _beside(fields[1], min_factors), 128, PLAN) + 128 * scale
+
+
+@gluon.jit
+def _add_q4_k_sums(total, words, scale, minimum, right):
+    """Applies scales and minima to each group's sums. The tensor cores then need only 128 + the codes, in bf16."""
+    PTX: gl.constexpr = "lop3.b32 $0, $1, 0x000F000F, 0x43004300, 0xEA;"  # a & b | c
+    words = gl.inline_asm_elementwise("prmt.b32 $0, $1, 0, 0x3120;", "=r,r", [words], gl.int32, True, 1)
+    pairs = [gl.inline_asm_elementwise(PTX, "=r,r", [words >> shift], gl.int32, True, 1) for shift in (0, 8, 4, 12)]
+    codes = column_parts(unpack.in_order([unpack.split_pair(pair, gl.bfloat16) for pair in pairs], 128), 4)
+    inputs, scales, minima = column_parts(right.permute(1, 0), 4), column_parts(scale, 4), column_parts(minimum, 4)
+    ones, zeros = gl.full_like(codes[0], 1), gl.zeros_like(total)
+    for group in gl.static_range(4):
+        total += _mma(codes[group], inputs[group].permute(1, 0), zeros) * _beside(scales[group], total)
+        total -= _mma(ones, inputs[group].permute(1, 0), zeros) * _beside(minima[group], total)
     return total
 
 
 @gluon.jit
-def _add_block(total, words, scales, right, PLAN: gl.constexpr):
+def _add_half(total, words, scales, right, HALF: gl.constexpr, PLAN: gl.constexpr):
+    """Of a block. All of one would be decoded before its first product, into too many registers."""
+    words, right = halves(words)[HALF], halves(right.permute(1, 0))[HALF].permute(1, 0)
     if PLAN.format == "Q4_K":
-        total = _add_q4_k(total, words, scales, right, PLAN)
+        scale, minimum = _q4_k_scales(unpack.q4_k_fields(scales, 128), HALF, PLAN)
+        if PLAN.scales_sums and right.dtype == gl.bfloat16:
+            total = _add_q4_k_sums(total, words, scale, minimum, right)
+        else:
+            codes = unpack.ordered_codes(unpack.nibbles(words), 128, 16, 32)
+            total = _mma(codes * _beside(scale, codes) - _beside(minimum, codes), right, total)
     else:
-        scale = unpack.scales_in_words(scales, PLAN)
-        for half in gl.static_range(2):  # or all 256 columns would be decoded first, into too many registers
-            own = halves(scale)[half]
-            codes = unpack.four_bit_values(halves(words)[half], PLAN.chunk, PLAN)
-            codes = codes.reshape(PLAN.n, own.shape[1], 128 // own.shape[1])
-            block = unpack.times_scale(codes, _beside(own, codes), PLAN).to(right.dtype).reshape(PLAN.n, 128)
-            total = _mma(block, halves(right.permute(1, 0))[half].permute(1, 0), total)
+        scale = halves(unpack.scales_in_words(scales, PLAN))[HALF]
+        codes = unpack.four_bit_values(words, PLAN.chunk, PLAN).reshape(PLAN.n, scale.shape[1], 128 // scale.shape[1])
+        total = _mma(unpack.times_scale(codes, _beside(scale, codes), PLAN), right, total)
     return total
 
 
@@ -195,7 +199,8 @@ def few_rows_kernel(
                 coming = _start_step(sources, buffers, step + 1, PLAN)
         for index in gl.static_range(BLOCKS):
             right = buffers.index(step % 2 * BLOCKS + index).permute((1, 0)).load(gl.DotOperandLayout(1, MMA, 2))
-            total = _add_block(total, loaded[index][0], loaded[index][1], right, PLAN)
+            for half in gl.static_range(2):
+                total = _add_half(total, loaded[index][0], loaded[index][1], right, half, PLAN)
 
     if bias is not None:
         lane = gl.arange(0, PLAN.n, gl.SliceLayout(1, MMA))
