@@ -32,10 +32,14 @@ _T = TypeVar("_T")
 # Of inputs, which are copied in for each call, and weights, which are read where they are.
 Function = Callable[[list[Tensor], list[Tensor]], list[Tensor]]
 
-_KEPT_FRACTION = 1 / 16  # of the card, at most, for activations that stay from forward to backward
+_KEPT_FRACTION = 1 / 16  # of the card: no capture begins once the activations that are kept take this much
 _FREE_FRACTION = 1 / 10  # of the card, at least, beside the highest peak so far
 _numbers = itertools.count()
 _log = logging.getLogger(__name__)
+
+
+class _BrokenCaptureError(RuntimeError):
+    """torch's allocator and generator still take the capture to be running, so the process cannot go on."""
 
 
 class GraphPool:
@@ -116,7 +120,10 @@ class GraphPool:
         try:
             result = run()
         finally:
-            graph.capture_end()
+            try:
+                graph.capture_end()
+            except RuntimeError as error:
+                raise _BrokenCaptureError("CUDA could not capture a layer: pass cuda_graphs=False") from error
         self._graphs.add(graph)
         return graph.replay, result
 
@@ -146,6 +153,8 @@ class GraphedFunction:
                 _try_eagerly(pool, function, inputs, weights)
                 with _without_garbage_collection(), pool.capturing():
                     return cls(pool, function, inputs, weights, keep)
+        except _BrokenCaptureError:
+            raise
         except Exception:  # if the fault is the caller's, the eager call raises it
             _log.debug("a function runs without a CUDA graph", exc_info=True)
             return None
@@ -233,7 +242,7 @@ def addresses_of(weights: Sequence[Tensor]) -> tuple[int, ...]:
 
 
 def _try_eagerly(pool: GraphPool, function: Function, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
-    """It also loads the kernels. A capture that fails would leave CUDA's generator unusable."""
+    """Finds what would break a capture, and loads the kernels."""
     sources = [*(_leaf(x.clone()) for x in inputs), *map(_leaf, weights)]
     versions = [version_of(_local(source)) for source in sources]
 

@@ -246,6 +246,12 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(forward or module._backward_hooks or module._backward_pre_hooks)
 
 
+def hooks_of(module: nn.Module) -> list[Any]:
+    """Those that a call runs."""
+    tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return [hook for table in tables for hook in table.values()]
+
+
 def has_global_hooks() -> bool:
     """Those that run for every module, as from `register_module_forward_hook`."""
     return bool(nn.modules.module._has_any_global_hook())

@@ -3,7 +3,8 @@
 The only others are the methods that training/hf_trainer.py overrides. transformers is imported on first use.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import CellType, FunctionType
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 GATE_METHOD = "_apply_gate"  # of an experts class: all that lies between its two projections
 PATH_SETTING = "_name_or_path"  # in a config's dictionary: where it was read, which is no part of the model
+CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"  # of a layer. TRL sets it anew in every step.
 GENERATION_CALL = "_generation_support"  # what a chat template's `{% generation %}` block compiles to
 
 
@@ -138,6 +140,30 @@ def checkpointed_like(cls: Any, forward: Callable) -> Callable:
 
 def is_checkpointed(layer: Any) -> bool:
     """Whether the layer runs under torch's `checkpoint`, with no offloading and no choice of what is kept."""
-    function = getattr(layer, "_gradient_checkpointing_func", None)
+    function = getattr(layer, CHECKPOINT_FUNCTION, None)
     is_plain = getattr(function, "func", None) is checkpoint and "context_fn" not in getattr(function, "keywords", ())
     return is_plain and layer.gradient_checkpointing and layer.training
+
+
+def is_output_hook(hook: Any) -> bool:
+    """One of those that `output_router_logits` and its like leave in a model. They only add to `collected_outputs`."""
+    return getattr(getattr(hook, "__code__", None), "co_name", None) == "output_capturing_hook"
+
+
+def collected_outputs() -> dict[str, list[Tensor]]:
+    """The lists of the running model, for what its caller has asked for."""
+    from transformers.utils.output_capturing import _active_collector
+
+    return {key: found for key, found in (_active_collector.get() or {}).items() if not key.startswith("_")}
+
+
+@contextmanager
+def collecting_apart() -> Iterator[dict[str, list[Tensor]]]:
+    """Into new lists, under the same keys."""
+    from transformers.utils.output_capturing import _active_collector
+
+    token = _active_collector.set(collected := {key: list[Tensor]() for key in collected_outputs()})
+    try:
+        yield collected
+    finally:
+        _active_collector.reset(token)

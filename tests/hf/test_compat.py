@@ -12,6 +12,7 @@ from jinja2 import nodes
 from safetensors.torch import load_file
 from torch.utils.checkpoint import noop_context_fn
 
+from ep_moe._utils.torch_compat import hooks_of
 from ep_moe.hf import compat
 from tests.families import tiny_family
 from tests.tiny_models import tiny_config, tiny_model
@@ -156,3 +157,18 @@ def test_a_forward_of_ours_is_checkpointed_like_the_layers():
     assert calls == [layer, layer]
     compat.enable_activation_checkpointing(model, use_reentrant=False, context_fn=noop_context_fn)
     assert not compat.is_checkpointed(layer)
+
+
+def test_outputs_are_collected_by_hooks():
+    model, seen = tiny_model("mixtral"), []
+    router = model.model.layers[0].mlp.gate
+
+    def call_again(layer, args):
+        with compat.collecting_apart() as collected:
+            router(args[0])
+        seen.extend([collected, {key: len(found) for key, found in compat.collected_outputs().items()}])
+
+    model.model.layers[1].register_forward_pre_hook(call_again)
+    assert len(model(torch.arange(4)[None], output_router_logits=True).router_logits) == 2
+    assert [logits.shape for logits in seen[0]["router_logits"]] == [(4, 8)] and seen[1] == {"router_logits": 1}
+    assert [compat.is_output_hook(hook) for hook in hooks_of(router)] == [True]

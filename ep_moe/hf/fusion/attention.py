@@ -136,6 +136,12 @@ def _attend_to_documents(
     return kept_output(attend, *(x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))), None
 
 
+def stock_attention(module: Any) -> Callable | None:
+    """The function to which an attention module's calls with a real mask or none go. None if it is not fused."""
+    name = attention_of(module.config) if hasattr(module, "config") else ""
+    return _stock(name.removeprefix(FUSED_ATTENTION), module) if name.startswith(FUSED_ATTENTION) else None
+
+
 def _stock(before: str, module: nn.Module) -> Callable:
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 

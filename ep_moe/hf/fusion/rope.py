@@ -127,7 +127,9 @@ def _half(rope: Callable, width: int, table_width: int) -> int | None:
         ]
         return next((half for half in halves if agree(theirs, norm_and_rope(q, k, cos, sin, half), [q, k])), None)
 
-    return run_probe(probe) if width <= MAX_HEAD_DIM else None
+    # A function that the user has put in its place may depend on more than its arguments.
+    home = getattr(inspect.unwrap(rope), "__globals__", {}).get("__name__", "transformers.")
+    return run_probe(probe) if width <= MAX_HEAD_DIM and home.startswith("transformers.") else None
 
 
 def _norms_go_only_into_rope(module: Any) -> bool:

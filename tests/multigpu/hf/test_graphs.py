@@ -17,7 +17,7 @@ from ep_moe.hf.fusion.graphs.layer import GRAPHED, graph_layers
 from tests.families import VOCAB as FAMILY_VOCAB
 from tests.families import families, inputs_for, tiny_family
 from tests.recorded_graphs import RecordedPool
-from tests.tiny_models import VOCAB
+from tests.tiny_models import VOCAB, tiny_config
 from tests.training.models import assert_match, batch, build, fill_adapters, gathered
 
 EAGER_STEPS = 2
@@ -157,12 +157,29 @@ def _from_the_cache(model, step):
     return model(ids[:, :2], past_key_values=cache, labels=ids[:, :2]).loss
 
 
+def _with_outputs(model, step):
+    ids = batch(0, step, device=model.device)
+    output = model(ids, labels=ids, output_router_logits=step != 3, output_hidden_states=True)
+    assert len(output.router_logits or ()) == 2 * (step != 3)
+    return output.loss + output.hidden_states[1].square().mean() + 100 * (output.aux_loss or 0)
+
+
 def _schedule(device, loss_of):
     assert take_steps(pair(device), loss_of, range(EAGER_STEPS + 3)) > 0
 
 
 @pytest.mark.parametrize(
-    "loss_of", [_two_passes, _two_shapes, _accumulated, _backward_twice, _interleaved, _with_padding, _from_the_cache]
+    "loss_of",
+    [
+        _two_passes,
+        _two_shapes,
+        _accumulated,
+        _backward_twice,
+        _interleaved,
+        _with_padding,
+        _from_the_cache,
+        _with_outputs,
+    ],
 )
 def test_any_order_of_passes(run, loss_of):
     run(_schedule, loss_of)
@@ -259,6 +276,16 @@ def _patch(model):
     linear.forward = lambda x: F.linear(x, linear.weight) / next(factors)
 
 
+class _Penalty(torch.nn.Module):
+    def forward(self, layer, args, output):
+        return output * output.square().mean()
+
+
+def _hook_on_a_checkpointed_layer(model):
+    enable_activation_checkpointing(model, use_reentrant=False)
+    model.model.layers[0].register_forward_hook(_Penalty())
+
+
 def _change(device, change, replays):
     models = pair(device)
     assert take_steps(models, steps=range(EAGER_STEPS + 1)) == 2
@@ -279,10 +306,73 @@ def _change(device, change, replays):
         (_move_a_weight, 2),
         (_hook, 1),
         (_patch, 1),
+        (_hook_on_a_checkpointed_layer, 1),
     ],
 )
 def test_changes_after_the_capture(run, change, replays):
     run(_change, change, replays)
+
+
+def _patched_function(device, name):
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+    from transformers.models.qwen3_moe import modeling_qwen3_moe
+
+    models, factor = pair(device), [1]
+    take_steps(models)
+    scope = vars(modeling_qwen3_moe) if name == "apply_rotary_pos_emb" else ALL_ATTENTION_FUNCTIONS._global_mapping
+    stock = scope[name]
+
+    def patched(*args, **kwargs):
+        first, second = stock(*args, **kwargs)
+        return first * factor[0], second
+
+    def loss_of(model, step):
+        factor[0] = 1 + step / 10
+        return lm_loss(model, step)
+
+    with mock.patch.dict(scope, {name: patched}):
+        assert take_steps(models, loss_of) == 0
+
+
+@pytest.mark.parametrize("name", ["sdpa", "apply_rotary_pos_emb"])
+def test_a_patched_function_stays_eager(run, name):
+    run(_patched_function, name)
+
+
+def _our_own_router(device):
+    model = build("qwen3_moe")
+    model.model.layers[0].mlp = ep_moe.MoE(ep_moe.Router(48, 8, 3), ep_moe.Experts(48, 32, 8))
+    graphed(model, device)
+    for step in range(EAGER_STEPS + 2):
+        model.zero_grad()
+        (lm_loss(model, step) + ep_moe.aux_loss(model)).backward()
+    assert ep_moe.expert_load(model).sum(1).tolist() == [(EAGER_STEPS + 2) * 10 * 3] * 2
+    assert graphed_layers(model) == 1
+
+
+def test_a_layer_with_our_own_router_stays_eager(run):
+    run(_our_own_router)
+
+
+def _packed_base(device):
+    config = tiny_config("qwen3_moe", hidden_size=64, moe_intermediate_size=64)
+    models = []
+    for cuda_graphs in (False, True):
+        torch.manual_seed(0)
+        model = ep_moe.from_config(config, quantize="nf4", cuda_graphs=cuda_graphs).train()
+        models.append(fill_adapters(ep_moe.add_lora(model, 4)))
+    if device.type == "cpu":
+        graph_layers(models[1], RecordedPool(device), casts=False)
+
+    def loss_of(model, step):
+        enable_activation_checkpointing(model, use_reentrant=False)  # as TRL's DPO does in every step
+        return lm_loss(model, step)
+
+    assert take_steps(models, loss_of) == 3
+
+
+def test_a_packed_base(run):
+    run(_packed_base)
 
 
 def _settings_from_outside(device):

@@ -1,5 +1,6 @@
 """Decides when a layer gets a graph, captures it, and replays it."""
 
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from ep_moe._utils import torch_compat
 from ep_moe._utils.cuda_graphs import GraphedFunction, GraphPool, addresses_of
 from ep_moe._utils.torch_compat import version_of
-from ep_moe.hf.compat import is_checkpointed
+from ep_moe.hf.compat import collected_outputs, collecting_apart, is_checkpointed
 from ep_moe.hf.experts import is_experts, matrix_layout, matrix_shape
 from ep_moe.hf.fusion.graphs.arguments import Arguments, arguments_of
 from ep_moe.hf.fusion.graphs.contents import Contents, Slot
@@ -84,6 +85,7 @@ class _Call(NamedTuple):
 class _Graph(NamedTuple):
     function: GraphedFunction
     routers: list[Callable[[Tensor, Tensor], None]]  # each tells a tracker of its ids and logits
+    collected: list[str]  # the key of each tensor that the model's caller has asked for
     finish: Callable[..., None] | None  # updates the KV cache
 
 
@@ -106,7 +108,9 @@ class LayerGraphs:
         if len(args) == 1 and self._suits(layer, args[0]) and (arguments := arguments_of(layer, args[0], kwargs)):
             if self._contents is None or not self._contents.is_current(layer):
                 self._forget(layer)
-                self._contents = Contents(layer, self._casts)
+                self._contents, self._weights_key = Contents(layer, self._casts), None
+                if not self._contents.is_known:
+                    own_state(layer).graph_tokens = 0  # so that torch.compile takes it
             if (contents := self._contents).can_be_graphed():
                 inputs = [*arguments.tensors, *(table[name].clone() for table, name in contents.biases)]
                 inputs += [table[name] for table, name in contents.casts]
@@ -150,7 +154,8 @@ class LayerGraphs:
         if x.numel() > own_state(layer).graph_tokens * x.shape[-1]:
             return None
         keep = not torch_compat.has_saved_tensor_hooks()
-        key = call.arguments.key, keep, _numerics(x.device), *((t.dtype, t.shape, t.requires_grad) for t in call.inputs)
+        shapes = [(tensor.dtype, tensor.shape, tensor.requires_grad) for tensor in call.inputs]
+        key = call.arguments.key, keep, _numerics(x.device), *collected_outputs(), *shapes
         if key in self._graphs or len(self._graphs) == _MAX_GRAPHS or not steps.in_pass:
             return self._graphs.get(key)
         seen = self._waiting[key] = self._waiting.pop(key, set()) | {steps.count}
@@ -166,17 +171,18 @@ def _capture(pool: GraphPool, call: _Call, keep: bool) -> _Graph | None:
     slots, count, found = call.slots, len(call.arguments.tensors), list[Any]()
 
     def function(inputs: list[Tensor], weights: list[Tensor]) -> list[Tensor]:
-        """The layer's output, each router's ids and logits, and what it gave the KV cache."""
+        """The layer's output, each router's ids and logits, what transformers collects, and what goes to the cache."""
         originals = [table[name] for table, name in slots]
         kwargs, cache = call.arguments.with_tensors(inputs[:count])
         _fill(slots, inputs[count:] + weights)
         try:
-            with deferred_routing() as routed:
+            with deferred_routing() as routed, collecting_apart() as collected:
                 output = call.forward(call.layer, inputs[0], **kwargs)
         finally:
             _fill(slots, originals)
-        found[:] = [each.report for each in routed], cache.finish
-        return [output, *(tensor for each in routed for tensor in (each.ids, each.logits)), *cache.tensors]
+        found[:] = [each.report for each in routed], [key for key in collected for _ in collected[key]], cache.finish
+        routings = [tensor for each in routed for tensor in (each.ids, each.logits)]
+        return [output, *routings, *itertools.chain(*collected.values()), *cache.tensors]
 
     graphed = GraphedFunction.capture(pool, function, call.inputs, call.weights, keep)
     return None if graphed is None else _Graph(graphed, *found)
@@ -186,6 +192,8 @@ def _replay(graph: _Graph, call: _Call) -> Tensor:
     output, *others = graph.function(call.inputs, call.weights)
     for report in graph.routers:
         report(others.pop(0), others.pop(0))
+    for key in graph.collected:
+        collected_outputs()[key].append(others.pop(0))
     if graph.finish is not None:
         graph.finish(call.arguments.cache, *others)
     return output
