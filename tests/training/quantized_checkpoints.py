@@ -91,8 +91,8 @@ def save_int4(folder):
     model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16)
     randomize(model).save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
-    tensors = {
-        key.replace("language_model.model.blocks", "language_model.model.layers"): t
+    tensors = {  # transformers saves these three under other names than the published ones
+        key.replace("model.blocks", "model.layers").replace("encoder.patch", "patch").replace("model.mm_", "mm_"): t
         for key, t in stored(folder).items()
     }
     scheme = QuantizationScheme(**INT4["config_groups"]["group_0"])

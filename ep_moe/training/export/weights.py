@@ -18,6 +18,15 @@ from ep_moe.kernels.quant import QuantizedWeight
 from ep_moe.moe.module_state import Packing
 from ep_moe.sharding.state import Adapter, adapter_names, adapters_by_matrix, full_value, logical_state
 
+# transformers' rules, reversed, give names that only transformers reads. By model type: those, and the published ones.
+_PUBLISHED_PREFIXES = {
+    "kimi_k25": {
+        "language_model.model.blocks.": "language_model.model.layers.",
+        "vision_tower.encoder.patch_embed.": "vision_tower.patch_embed.",
+        "model.mm_projector.pre_norm.": "mm_projector.pre_norm.",
+    }
+}
+
 
 class Weights:
     """Tensors go by their names in the transformers model, without wrappers. `stored_in_fp32` comes from `Origin`."""
@@ -83,7 +92,8 @@ class Weights:
     def as_on_disk(self, layer: dict[str, Tensor]) -> dict[str, Tensor]:
         from transformers.core_model_loading import revert_weight_conversion
 
-        return {name: tensor.contiguous() for name, tensor in revert_weight_conversion(self._model, layer).items()}
+        stored, family = revert_weight_conversion(self._model, layer), self._model.config.model_type
+        return {_published_name(name, family): tensor.contiguous() for name, tensor in stored.items()}
 
     def _widen_when_merging(self, name: str, packing: Packing) -> None:
         """Zeros that take no memory stand in for the matrix, and its first update widens a few experts at a time."""
@@ -106,6 +116,13 @@ class Weights:
 
     def _fetch(self, parameter: Tensor) -> Tensor:
         return full_value(self._entries[parameter], parameter)
+
+
+def _published_name(name: str, model_type: str) -> str:
+    for prefix, published in _PUBLISHED_PREFIXES.get(model_type, {}).items():
+        if name.startswith(prefix):
+            return published + name.removeprefix(prefix)
+    return name
 
 
 def _merge(adapter: Adapter, fetch: Any) -> Update:

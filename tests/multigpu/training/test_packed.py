@@ -117,6 +117,25 @@ def test_logits_and_gradients_equal_those_of_the_stock_widened_model(run_ranks, 
 def test_kimi_as_compressed_tensors_packs_it(run_ranks, checkpoint, tmp_path):
     run_ranks(2, _as_published, checkpoint("kimi"), "int4", 2)
     run_ranks(2, _exports, checkpoint("kimi"), tmp_path)
+    published = {key.removesuffix("_packed") for key in stored(checkpoint("kimi"))}
+    assert set(stored(tmp_path / "merged")) == {key for key in published if not key.endswith(("_scale", "_shape"))}
+
+
+def _rotates_half(device, folder, spelled_out, out):
+    expected = _logits(_load(spelled_out, **FP32))
+    model = ep_moe.from_pretrained(folder, **FP32)
+    assert_match(_logits(model, device), expected, 2e-5)
+    ep_moe.export_pretrained(model, out)
+    assert_match(_logits(_load(out)), expected, 2e-5)
+
+
+def test_minimax_rotates_only_its_rotary_dim(run_ranks, tmp_path):
+    folder, spelled_out = (save_plain(tmp_path / name, "minimax_m2") for name in ("published", "spelled out"))
+    config = {key: value for key, value in settings(folder).items() if not key.startswith(("rope", "partial_rot"))}
+    write(folder, stored(folder), config | {"rope_theta": 5e6, "rotary_dim": 8})
+    rope = {"rope_type": "default", "rope_theta": 5e6, "partial_rotary_factor": 0.5}
+    write(spelled_out, stored(folder), config | {"rope_parameters": rope})
+    run_ranks(1, _rotates_half, folder, spelled_out, tmp_path / "out")
 
 
 @pytest.mark.slow
