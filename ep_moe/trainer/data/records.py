@@ -44,7 +44,9 @@ _UNSUPPORTED_FIELDS = {
     "weight": 'put "weight": 0 or 1 on a message, or rename it',
 } | dict.fromkeys(("image", "images", "audio", "audios", "video", "videos"), "only text is supported")
 # In data for KTO, these are false or 0 for a bad answer.
-_VERDICTS = {"prompt and completion": ("label",), "ShareGPT": ("label", "kto_tag"), "Alpaca": ("label", "kto_tag")}
+_VERDICTS = {"prompt and completion": ("label",)} | dict.fromkeys(
+    ("messages", "ShareGPT", "Alpaca"), ("label", "kto_tag")
+)
 
 
 class Completion(NamedTuple):

@@ -89,6 +89,7 @@ def test_token_ids_are_taken_as_they_are(corpus, fields, expected):
         ({"conversations": turns(("system", "S")) + QA, "system": "T"}, '"system" differs'),
         ({"conversations": QA, "images": ["a.png"]}, "only text"),
         ({"conversations": QA, "kto_tag": False}, '"kto_tag" is false'),
+        ({"messages": QA, "label": False}, '"label" is false'),
         ({"instruction": "Q", "output": 4}, '"output" is 4, expected a string'),
         ({"instruction": "Q", "output": "A", "history": ["Q", "A"]}, '"history" is'),
         ({"input_ids": [1, 2.0]}, '"input_ids" holds 2.0'),
