@@ -98,7 +98,8 @@ def _int4_group(settings: Mapping[str, Any]) -> int:
         wanted = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group"}
         for setting, value in wanted.items():
             _expect(weights, setting, value, within=f"{within}weights.")
-        _expect(weights, "actorder", None, False, within=f"{within}weights.")
+        # "weight" and "static" order the columns only while GPTQ calibrates. "group" needs an index to decode.
+        _expect(weights, "actorder", None, False, "weight", "static", within=f"{within}weights.")
         _expect(weights, "group_size", *sizes, within=f"{within}weights.")
         sizes = (weights["group_size"],)  # the same in all groups
     return sizes[0]

@@ -33,3 +33,8 @@ def int4(group=None, **weights):
 def test_an_unknown_quantisation_is_refused_by_its_setting(settings, message):
     with pytest.raises(ValueError, match=message):
         quantization_of(tiny_config("qwen3_moe", quantization_config=settings))
+
+
+@pytest.mark.parametrize("order", ["weight", "static"])
+def test_an_order_that_only_calibration_used_is_accepted(order):
+    assert quantization_of(tiny_config("qwen3_moe", quantization_config=int4(actorder=order))) == ("INT4", (1, 32))
