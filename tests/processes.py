@@ -36,6 +36,9 @@ def become_rank(rank, world, port):
     names = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world, "LOCAL_WORLD_SIZE": world, "MASTER_PORT": port}
     os.environ.update({name: str(value) for name, value in names.items()}, MASTER_ADDR="127.0.0.1")
     torch.set_num_threads(1)
+    # accelerate names the GPU with its local rank's number, which ranks that share a card do not have.
+    barrier = torch.distributed.barrier
+    torch.distributed.barrier = lambda *args, device_ids=None, **kwargs: barrier(*args, **kwargs)
 
 
 def run_processes(calls, *, as_ranks=True, kill_when=lambda: False, timeout=TIMEOUT):
