@@ -35,8 +35,8 @@ class Packed(Protocol):
 
     def suits_decoder(self, rows_per_expert: float) -> bool: ...
 
-    def decoder(self, x: Tensor, transposed: bool) -> tuple[Any, tuple, Any, dict[str, Any]]:
-        """The descriptor of the codes, the decoder's other arguments, its function, and its constants."""
+    def decoder(self, x: Tensor, transposed: bool) -> tuple[Any, Tensor, Any, dict[str, Any]]:
+        """The descriptor of the codes, the scales, the decoder's function, and its constants."""
 
     def widen_into(self, out: Tensor, first: int, offsets: Tensor | None) -> None:
         """Fill the contiguous `out` with the experts from `first` on. Those without rows in `offsets` are left out."""
@@ -108,7 +108,7 @@ class GroupedGemm(NamedTuple):
         others, gathered = (*weights, *others), self.pairs is not None
         decodes = self.packed is not None and self.packed.suits_decoder(self.rows_per_expert)
         if decodes and suits_hopper_tiles(self.x, *others, gathered=gathered):
-            return decoding_tiles(tall)
+            return decoding_tiles(self.weight.stride(2) != 1, tall)
         return choose_tiles(self.rows_per_expert, self.x, *others, gathered=gathered, tall=tall)
 
     def launch(self, kernel: Any, tiles: Tiles, *epilogue: Any, gated: bool = False, **constants: Any) -> None:

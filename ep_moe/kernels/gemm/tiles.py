@@ -43,11 +43,12 @@ class HopperTiles:
 
 @dataclass(frozen=True)
 class DecodingTiles(HopperTiles):
-    """Two warpgroups multiply, and a third decodes a packed weight for them."""
+    """Two warpgroups multiply, and one or two more decode a packed weight for them."""
 
-    stages: int = 3
-    fetches: int = 3  # of codes, in flight
-    decoder_registers: int = 128  # the other two share the rest
+    slots: int = 1
+    decoder_warps: int = 8
+    decoder_registers: int = 64
+    registers: int = 160  # of those that multiply
 
 
 _FP32 = Tiles(64, 64, 32, 4, 3)
@@ -92,9 +93,11 @@ def suits_hopper_tiles(first: Tensor, *others: Tensor | None, gathered: bool) ->
     return reachable and all(suits_tma(matrix) for matrix in others if matrix is not None)
 
 
-def decoding_tiles(tall: bool) -> DecodingTiles:
-    """`tall` is as in `choose_tiles`."""
-    return DecodingTiles() if tall else DecodingTiles(decoder_registers=64)
+def decoding_tiles(transposed: bool, tall: bool) -> DecodingTiles:
+    """`tall` is as in `choose_tiles`. A step of a transposed weight has work for only four warps."""
+    if not tall:
+        return DecodingTiles(decoder_warps=4, registers=208)
+    return DecodingTiles(decoder_warps=4, decoder_registers=128, registers=176) if transposed else DecodingTiles()
 
 
 def gathers_on_hopper(tokens: Tensor, weight: Tensor, num_rows: int) -> bool:

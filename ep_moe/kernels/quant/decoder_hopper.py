@@ -1,10 +1,10 @@
-"""The warpgroup that decodes a packed weight into the ring of Hopper's 16-bit GEMMs, in Gluon.
+"""The warps that decode a packed weight into the ring of Hopper's 16-bit GEMMs, in Gluon.
 
-The other warpgroups find in shared memory just what they would find there of the widened weight, so every epilogue,
+The warpgroups find in shared memory just what they would find there of the widened weight, so every epilogue,
 LoRA and the backward pass work unchanged, and no widened weight reaches the GPU's memory.
 
 A segment is 64 bytes of one row's codes: 128 weights, or 64 in the 8-bit formats. Each thread decodes whole segments,
-which share their scales. Codes are fetched by TMA several steps ahead, and scales one fetch
+which share their scales. Codes are fetched by TMA two steps ahead, and scales one fetch
 ahead into registers. Overhanging rows and columns decode to finite values, which are multiplied by zeros or not stored.
 """
 
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ep_moe.kernels.common.gluon import describe, reinterpret, signal, start_load
 from ep_moe.kernels.gemm.blocks import halves
@@ -24,22 +24,29 @@ from ep_moe.kernels.gemm.hopper.schedule import BOX
 from ep_moe.kernels.quant import unpack
 from ep_moe.kernels.quant.weight import QuantizedWeight
 
-# A thread holds all of a segment, whatever the other axes are.
-_BY_THREAD = gl.constexpr(gl.BlockedLayout([1, 1], [32, 1], [4, 1], [1, 0]))
-_BY_THREAD_3D = gl.constexpr(gl.BlockedLayout([1, 1, 1], [32, 1, 1], [4, 1, 1], [2, 1, 0]))
+_FETCHED_SEGMENTS = 256  # what fits in shared memory beside four stages
 
 
-def decoder(weight: QuantizedWeight, x: Tensor, transposed: bool) -> tuple[Any, tuple, Any, dict[str, Any]]:
+@gluon.constexpr_function
+def _by_thread(rank, warps):
+    """A thread holds all of a segment, whatever the other axes are."""
+    ones = [1] * (rank - 1)
+    return gl.BlockedLayout([1, *ones], [32, *ones], [warps, *ones], list(reversed(range(rank))))
+
+
+def decoder(weight: QuantizedWeight, x: Tensor, transposed: bool) -> tuple[Any, Tensor, Any, dict[str, Any]]:
     """See `Packed.decoder`."""
     rows, columns = 64 if transposed else 128, 64 if weight.format in ("FP8", "Q8_0") else 128
+    boxes = 256 // columns if transposed else 2
     codes = weight.values.flatten(0, -2).view(torch.uint8 if weight.format == "FP8" else torch.int32)
     constants = unpack.decoding_constants(weight, x, columns) | {
         "segment": columns,
         "block_rows": weight.block_size[0],
         "box_rows": rows,
-        "fetched_boxes": 256 // columns if transposed else 2,
+        "fetched_boxes": boxes,
+        "fetches": _FETCHED_SEGMENTS // (boxes * rows),  # in flight
     }
-    return describe(codes, [rows, 64 // codes.itemsize]), (weight.values, weight.scales), _decode_tiles, constants
+    return describe(codes, [rows, 64 // codes.itemsize]), weight.scales, _decode_tiles, constants
 
 
 @gluon.jit
@@ -71,23 +78,22 @@ def _fetched(codes, count, PLAN: gl.constexpr):
     slot, phase = count.to(gl.uint32) % PLAN.fetches, count.to(gl.uint32) // PLAN.fetches % 2
     mbarrier.wait(landed.index(slot.to(gl.int32)), phase.to(gl.int32))
     SHAPE: gl.constexpr = [PLAN.fetches, PLAN.fetched_boxes * PLAN.box_rows, buffers.shape[2]]
-    return reinterpret(buffers, SHAPE, buffers).index(slot.to(gl.int32)).load(_BY_THREAD)
+    return reinterpret(buffers, SHAPE, buffers).index(slot.to(gl.int32)).load(_by_thread(2, gl.num_warps()))
 
 
 @gluon.jit
-def _words(data, row, ROW_WORDS: gl.constexpr, FIRST: gl.constexpr, index, COUNT: gl.constexpr):
-    """Run `index` of COUNT words, counted from word FIRST of each row."""
-    column = FIRST + index * COUNT + gl.arange(0, COUNT, gl.SliceLayout(0, _BY_THREAD))[None, :]
+def _words(data, row, ROW_WORDS: gl.constexpr, index, COUNT: gl.constexpr):
+    """Run `index` of COUNT words in each row."""
+    column = index * COUNT + gl.arange(0, COUNT, gl.SliceLayout(0, _by_thread(2, gl.num_warps())))[None, :]
     if ROW_WORDS % COUNT:
         column = gl.minimum(column, ROW_WORDS - 1)
     return gl.load(data.to(gl.pointer_type(gl.int32)) + row * ROW_WORDS + column)
 
 
 @gluon.jit
-def _load_scales(arrays, tile, fetch, sizes, PLAN: gl.constexpr):
-    """All but the codes of each segment, as it is stored: any arithmetic on it would wait for the load."""
-    values, scales = arrays
-    lane = gl.arange(0, PLAN.fetched_boxes * PLAN.box_rows, gl.SliceLayout(1, _BY_THREAD))[:, None]
+def _load_scales(scales, tile, fetch, sizes, PLAN: gl.constexpr):
+    """Those of each segment, as they are stored: any arithmetic on them would wait for the load."""
+    lane = gl.arange(0, PLAN.fetched_boxes * PLAN.box_rows, gl.SliceLayout(1, _by_thread(2, gl.num_warps())))[:, None]
     own, segment = _place(tile, fetch, lane // PLAN.box_rows, sizes, PLAN)
     height = sizes.k if PLAN.transposed else sizes.n
     own, segment = (
@@ -97,19 +103,14 @@ def _load_scales(arrays, tile, fetch, sizes, PLAN: gl.constexpr):
     row = (tile.expert * gl.cdiv(height, PLAN.block_rows) + own // PLAN.block_rows).to(gl.int64)
     WORDS: gl.constexpr = PLAN.scale_row_bytes // 4
     if PLAN.format == "MXFP4" or PLAN.format == "Q8_0":
-        loaded = (_words(scales, row, WORDS, 0, segment, 1),)  # type: tuple
+        loaded = (_words(scales, row, WORDS, segment, 1),)  # type: tuple
     elif PLAN.format == "NF4" or (PLAN.short_scales and PLAN.block_columns == 32):
-        loaded = (_words(scales, row, WORDS, 0, segment, 2),)
+        loaded = (_words(scales, row, WORDS, segment, 2),)
     elif PLAN.format == "Q4_K":
-        loaded = _words(scales, row, WORDS, 0, segment // 2, 4), segment % 2
-    elif PLAN.format == "Q6_K":
-        BLOCKS: gl.constexpr = PLAN.depth // 256
-        d = gl.load(scales.to(gl.pointer_type(gl.float16)) + row * BLOCKS + segment // 2)
-        high = _words(values, row, 52 * BLOCKS, 32 * BLOCKS, segment, 8)
-        loaded = d, high, _words(values, row, 52 * BLOCKS, 48 * BLOCKS, segment, 2)
+        loaded = _words(scales, row, WORDS, segment // 2, 4), segment % 2
     else:
         COUNT: gl.constexpr = (PLAN.depth + PLAN.block_columns - 1) // PLAN.block_columns
-        runs = gl.arange(0, PLAN.segment // PLAN.run, gl.SliceLayout(0, _BY_THREAD))[None, :]
+        runs = gl.arange(0, PLAN.segment // PLAN.run, gl.SliceLayout(0, _by_thread(2, gl.num_warps())))[None, :]
         column = gl.minimum((segment * PLAN.segment + runs * PLAN.run) // PLAN.block_columns, COUNT - 1)
         TYPE: gl.constexpr = gl.bfloat16 if PLAN.short_scales else gl.float32
         loaded = (gl.load(scales.to(gl.pointer_type(TYPE)) + row * COUNT + column),)
@@ -119,7 +120,7 @@ def _load_scales(arrays, tile, fetch, sizes, PLAN: gl.constexpr):
 @gluon.jit
 def _own(block):
     """A thread's values in the one order that elementwise operations need. No data moves."""
-    return gl.convert_layout(block, _BY_THREAD if len(block.shape) == 2 else _BY_THREAD_3D, assert_trivial=True)
+    return gl.convert_layout(block, _by_thread(len(block.shape), gl.num_warps()), assert_trivial=True)
 
 
 @gluon.jit
@@ -197,11 +198,6 @@ def _decode(codes, scales, HALF: gl.constexpr, DTYPE: gl.constexpr, PLAN: gl.con
         both = [unpack.scaled(fields[2 + side], fields[side], 128, PLAN) for side in (0, 1)]
         own = [_groups(_half(gl.where(scales[1] == 0, _half(part, 0), _half(part, 1)), HALF), 2) for part in both]
         block = (_own(unpack.ordered_codes(unpack.nibbles(codes), 128, 8, 32)) - 128) * own[0] - own[1]
-    elif PLAN.format == "Q6_K":
-        codes = _own(unpack.nibbles(codes)) | _own(unpack.high_bits(_half_of_chunk(scales[1], HALF)))
-        factors = _own(unpack.byte_values(_half(scales[2], HALF), 32768))
-        scale = unpack.scaled(factors, scale.to(gl.float32), 32768 + 128, PLAN)
-        block = unpack.scaled(_own(unpack.ordered_codes(codes, 128, 8, 16)), _groups(scale, 4), 128 + 32, PLAN)
     elif PLAN.format == "NF4":
         block = _nf4(codes, _half(scale, HALF).to(gl.float32, bitcast=True), DTYPE)
     else:
@@ -230,23 +226,22 @@ def _fill(ring, turn, codes, scales, HALF: gl.constexpr, PLAN: gl.constexpr):
             block = gl.join(block, _decode(codes, scales, 1, ring.rights.dtype, PLAN)).permute(0, 2, 1)
         block = block.reshape(PLAN.fetched_boxes, BOX, PLAN.segment).permute(1, 0, 2).reshape(BOX, PLAN.n)
     ring.rights.index(stage).reshape(block.shape).store(block)
-    fence_async_shared()
     signal(ring.filled.index(stage))
 
 
 @gluon.jit
-def _decode_tiles(source, arrays, codes, sizes, ring, queue, PLAN: gl.constexpr):
+def _decode_tiles(source, all_scales, codes, sizes, ring, queue, PLAN: gl.constexpr):
     STEPS: gl.constexpr = 1 if PLAN.transposed else PLAN.segment // BOX  # that one fetch serves
     steps = gl.cdiv(sizes.k, BOX)
     fetches = gl.cdiv(steps, STEPS)
     number, turn, count = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     tile = schedule.pop(queue, number, 0)
     while tile.expert < sizes.experts:
-        coming = _load_scales(arrays, tile, 0, sizes, PLAN)
+        coming = _load_scales(all_scales, tile, 0, sizes, PLAN)
         for fetch in range(gl.minimum(fetches, PLAN.fetches)):
             _start_fetch(source, codes, tile, fetch, count + fetch, sizes, PLAN)
         for fetch in range(fetches):
-            scales, coming = coming, _load_scales(arrays, tile, gl.minimum(fetch + 1, fetches - 1), sizes, PLAN)
+            scales, coming = coming, _load_scales(all_scales, tile, gl.minimum(fetch + 1, fetches - 1), sizes, PLAN)
             words = _fetched(codes, count + fetch, PLAN)
             _fill(ring, turn + STEPS * fetch, words, scales, 0, PLAN)
             if fetch + PLAN.fetches < fetches:  # every warp has read the buffer by now

@@ -16,8 +16,6 @@ from ep_moe.kernels.gemm.blocks import column_parts, halves
 from ep_moe.kernels.gemm.mainloop import find_tile
 from ep_moe.kernels.quant import unpack
 
-_BLOCK = gl.constexpr(256)  # columns that are decoded together. A step has one or more.
-
 
 @gluon.constexpr_function
 def _operand_layout(rows, warps, columns, run):
@@ -47,7 +45,7 @@ def _weight_rows(lane, expert, column, sizes, PLAN: gl.constexpr):
 def _first_words(
     data, expert, column, sizes, ROW: gl.constexpr, WORDS: gl.constexpr, RUN: gl.constexpr, PLAN: gl.constexpr
 ):
-    """The addresses of the first block's WORDS in rows of ROW words."""
+    """The addresses of the first step's WORDS in rows of ROW words."""
     LAYOUT: gl.constexpr = _operand_layout(PLAN.n, PLAN.warps, WORDS, RUN)
     rows = _weight_rows(gl.arange(0, PLAN.n, gl.SliceLayout(1, LAYOUT)), expert, column, sizes, PLAN)
     return (
@@ -58,31 +56,24 @@ def _first_words(
 
 
 @gluon.jit
-def _load_words(first, block, ROW: gl.constexpr, PLAN: gl.constexpr):
+def _load_words(first, step, ROW: gl.constexpr, PLAN: gl.constexpr):
     WORDS: gl.constexpr = first.shape[1]
     if PLAN.depth % PLAN.k == 0:
-        words = gl.load(first + block * WORDS)
+        words = gl.load(first + step * WORDS)
     else:
-        column = block * WORDS + gl.arange(0, WORDS, gl.SliceLayout(0, first.type.layout))[None, :]
-        words = gl.load(first + block * WORDS, column < ROW, 0)
+        column = step * WORDS + gl.arange(0, WORDS, gl.SliceLayout(0, first.type.layout))[None, :]
+        words = gl.load(first + step * WORDS, column < ROW, 0)
     return words
 
 
 @gluon.jit
 def _start_step(sources, buffers, step, PLAN: gl.constexpr):
-    """Starts to copy x, and returns each block's codes and scales, as they are stored."""
-    codes, scales, inputs, exists = sources
-    BLOCKS: gl.constexpr = PLAN.k // _BLOCK
-    loaded = ()  # type: tuple
-    for index in gl.static_range(BLOCKS):
-        block = step * BLOCKS + index
-        words = _load_words(codes, block, PLAN.depth // 8, PLAN)
-        loaded += ((words, _load_words(scales, block, PLAN.scale_row_bytes // 4, PLAN)),)
-    for index in gl.static_range(BLOCKS):
-        depth, inside = (step * BLOCKS + index) * _BLOCK, exists
-        if PLAN.depth % PLAN.k:
-            inside &= depth + gl.arange(0, _BLOCK, gl.SliceLayout(0, inputs.type.layout))[None, :] < PLAN.depth
-        start_copy(buffers.index(step % 2 * BLOCKS + index), inputs + depth, inside)
+    """Starts to copy x, and returns the step's codes and scales, as they are stored."""
+    codes, scales, inputs, inside = sources
+    loaded = _load_words(codes, step, PLAN.depth // 8, PLAN), _load_words(scales, step, PLAN.scale_row_bytes // 4, PLAN)
+    if PLAN.depth % PLAN.k:
+        inside &= step * PLAN.k + gl.arange(0, PLAN.k, gl.SliceLayout(0, inputs.type.layout))[None, :] < PLAN.depth
+    start_copy(buffers.index(step % 2), inputs + step * PLAN.k, inside)
     async_copy.commit_group()
     return loaded
 
@@ -129,11 +120,11 @@ def _add_q4_k_sums(total, words, scale, minimum, right):
 
 @gluon.jit
 def _add_half(total, words, scales, right, HALF: gl.constexpr, PLAN: gl.constexpr):
-    """Of a block. All of one would be decoded before its first product, into too many registers."""
+    """Of a step of 256 columns. All of one would be decoded before its first product, into too many registers."""
     words, right = halves(words)[HALF], halves(right.permute(1, 0))[HALF].permute(1, 0)
     if PLAN.format == "Q4_K":
         scale, minimum = _q4_k_scales(unpack.q4_k_fields(scales, 128), HALF, PLAN)
-        if PLAN.scales_sums and right.dtype == gl.bfloat16:
+        if right.dtype == gl.bfloat16:
             total = _add_q4_k_sums(total, words, scale, minimum, right)
         else:
             codes = unpack.ordered_codes(unpack.nibbles(words), 128, 16, 32)
@@ -167,7 +158,6 @@ def few_rows_kernel(
 ):  # fmt: skip
     MMA: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [PLAN.warps, 1], [16, 8])
     COPIES: gl.constexpr = gl.BlockedLayout([1, 8], [1, 32], [PLAN.warps, 1], [1, 0])
-    BLOCKS: gl.constexpr = PLAN.k // _BLOCK
     STEPS: gl.constexpr = (PLAN.depth + PLAN.k - 1) // PLAN.k
     DTYPE: gl.constexpr = x.dtype.element_ty
     pdl_launch_dependents(PDL)
@@ -182,12 +172,12 @@ def few_rows_kernel(
     if pairs is not None:
         tokens = gl.load(pairs + tokens) // sizes.top_k
     sources = (
-        _first_words(values, expert, column, sizes, PLAN.depth // 8, _BLOCK // 8, PLAN.chunk // 32, PLAN),
+        _first_words(values, expert, column, sizes, PLAN.depth // 8, PLAN.k // 8, PLAN.chunk // 32, PLAN),
         _first_words(scales, expert, column, sizes, PLAN.scale_row_bytes // 4, PLAN.scale_words, 0, PLAN),
-        x + tokens.to(gl.int64) * PLAN.depth + gl.arange(0, _BLOCK, gl.SliceLayout(0, COPIES))[None, :],
+        x + tokens.to(gl.int64) * PLAN.depth + gl.arange(0, PLAN.k, gl.SliceLayout(0, COPIES))[None, :],
         rows < span[1],
     )
-    buffers = gl.allocate_shared_memory(DTYPE, [2 * BLOCKS, PLAN.m, _BLOCK], gl.SwizzledSharedLayout(8, 1, 8, [1, 0]))
+    buffers = gl.allocate_shared_memory(DTYPE, [2, PLAN.m, PLAN.k], gl.SwizzledSharedLayout(8, 1, 8, [1, 0]))
     total = gl.zeros([PLAN.n, PLAN.m], gl.float32, MMA)
     coming = _start_step(sources, buffers, 0, PLAN)
     for step in range(STEPS):
@@ -197,10 +187,9 @@ def few_rows_kernel(
         if STEPS > 1:  # noqa: SIM102, as Triton 3.6 crashes on a branch that is never taken
             if step + 1 < STEPS:
                 coming = _start_step(sources, buffers, step + 1, PLAN)
-        for index in gl.static_range(BLOCKS):
-            right = buffers.index(step % 2 * BLOCKS + index).permute((1, 0)).load(gl.DotOperandLayout(1, MMA, 2))
-            for half in gl.static_range(2):
-                total = _add_half(total, loaded[index][0], loaded[index][1], right, half, PLAN)
+        right = buffers.index(step % 2).permute((1, 0)).load(gl.DotOperandLayout(1, MMA, 2))
+        for half in gl.static_range(2):
+            total = _add_half(total, loaded[0], loaded[1], right, half, PLAN)
 
     if bias is not None:
         lane = gl.arange(0, PLAN.n, gl.SliceLayout(1, MMA))

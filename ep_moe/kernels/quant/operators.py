@@ -29,7 +29,7 @@ from ep_moe.kernels.routing.sort import sort_at_most
 _FEW_TOKENS = 128
 _FEW_ROWS_PER_EXPERT = 8
 
-_WEIGHT_ONLY_ROWS = 32  # for each expert: what one of that kernel's tiles holds
+_WEIGHT_ONLY_ROWS = 28  # for each expert. With more, many experts need a second of that kernel's tiles.
 _WIDENING_ROWS = 384  # for each matrix. From here on, widening it once costs less than decoding it for each tile.
 
 

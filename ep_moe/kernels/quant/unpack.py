@@ -179,7 +179,7 @@ def _six_bits(own, shared, BASE: tl.constexpr):
 
 
 @triton.jit
-def high_bits(words):
+def _high_bits(words):
     """Q6_K's upper two bits, in their place beside the `nibbles`."""
     return _interleave(_interleave(words << 4, words), _interleave(words << 2, words >> 2)) & 0x30303030
 
@@ -193,7 +193,7 @@ def _q6_k(values, scales, rows, depth, PLAN: tl.constexpr):
     factors = _load(values, tl.int32, starts + PLAN.depth // 16 * 3, depth, 64, PLAN)
     d = _load(scales, tl.float16, rows * (PLAN.depth // 256), depth, 256, PLAN).to(tl.float32)
     scale = scaled(byte_values(factors, 256 * BASE), d, 256 * BASE + 128, PLAN)
-    return scaled(ordered_codes(nibbles(low) | high_bits(high), BASE, 16, 16), scale[:, :, None], BASE + 32, PLAN)
+    return scaled(ordered_codes(nibbles(low) | _high_bits(high), BASE, 16, 16), scale[:, :, None], BASE + 32, PLAN)
 
 
 @triton.constexpr_function

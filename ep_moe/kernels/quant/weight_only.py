@@ -34,13 +34,6 @@ class _Tiles(Tiles):
         return super().launch_options | ({"maxnreg": self.registers} if capped else {})
 
 
-@dataclass(frozen=True)
-class _FewRowTiles(_Tiles):
-    """For the kernel in few_rows_hopper.py."""
-
-    scales_sums: bool = True
-
-
 # A step of Q4_K and Q6_K is one block of 256.
 _FP32 = _Tiles(16, 32, 256, 4, 1)
 _FEW = _Tiles(16, 64, 256, 4, 3)
@@ -52,6 +45,7 @@ _FEW_NARROW = _Tiles(16, 64, 256, 4, 3, registers=128)
 _FEW_SHORT_FP8 = _Tiles(16, 64, 128, 4, 4)
 _MANY_NARROW = _Tiles(128, 128, 256, 8, 2)
 _MANY = _Tiles(128, 128, 128, 8, 3)
+_FEW_ROWS = _Tiles(8, 64, 256, 4, 1, registers=96)  # of few_rows_hopper.py
 
 
 def _choose_tiles(format: str, rows: int, experts: int, n: int, depth: int, x: Tensor) -> _Tiles:
@@ -77,14 +71,11 @@ def _scale_words(weight: QuantizedWeight) -> int:
     return 2 if weight.format == "MXFP4" else 64 * row_bytes // depth
 
 
-def _few_row_tiles(weight: QuantizedWeight, rows: int, x: Tensor) -> _FewRowTiles | None:
-    experts = weight.shape[0]
-    aligned = x.data_ptr() % 16 == 0 and weight.scales.data_ptr() % 4 == 0
-    if x.itemsize == 4 or not (gpu_of(x.device).runs_hopper_kernels and aligned and _scale_words(weight)):
-        return None
-    if experts <= rows <= 8 * experts:
-        return _FewRowTiles(8 if rows <= 4 * experts else 16, 64, 256, 4, 1)
-    return None
+def _suits_few_rows_kernel(weight: QuantizedWeight, rows: int, x: Tensor) -> bool:
+    """It wins while most experts have a row, and few have more than one tile's."""
+    experts, aligned = weight.shape[0], x.data_ptr() % 16 == 0 and weight.scales.data_ptr() % 4 == 0
+    runs = x.itemsize == 2 and aligned and gpu_of(x.device).runs_hopper_kernels and _scale_words(weight) > 0
+    return runs and experts <= rows <= 4 * experts
 
 
 class _Sizes(NamedTuple):
@@ -114,14 +105,12 @@ def multiply(
             out, x if pairs is None else x[(pairs // top_k).clamp(max=len(x) - 1)], weight, bias, offsets, activation
         )
     elif out.numel():
-        rows, kernel = expected_rows or len(out), _weight_only_kernel
-        tiles: _Tiles | None = None if offsets is None else _few_row_tiles(weight, rows, x)
-        if tiles is None:
-            tiles = _choose_tiles(weight.format, rows, experts, n, depth, x)
-        else:
+        rows = expected_rows or len(out)
+        kernel, tiles = _weight_only_kernel, _choose_tiles(weight.format, rows, experts, n, depth, x)
+        if offsets is not None and _suits_few_rows_kernel(weight, rows, x):
             from ep_moe.kernels.quant.few_rows_hopper import few_rows_kernel
 
-            kernel = few_rows_kernel
+            kernel, tiles = few_rows_kernel, _FEW_ROWS
         interleaved, lanes = activation is not None and activation.interleaved, max(next_power_of_2(experts), 128)
         constants = {"expert_lanes": lanes, "scale_words": _scale_words(weight), "exact": False}
         plan = decoding_plan(tiles, weight, x, gated=gated, interleaved=interleaved, **constants)

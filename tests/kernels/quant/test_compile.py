@@ -10,13 +10,13 @@ import pytest
 from benchmarks.compile_only import H100_SHARED_BYTES
 from tests.kernels.quant.cases import FORMATS
 
-EVERY_TILE = [f"{format}:{tokens}" for format in FORMATS for tokens in (1, 64, 1000, "few")]
+EVERY_TILE = [f"{format}:{tokens}" for format in FORMATS for tokens in (1, 64, 500, "few")]
 
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     "cases",
-    [["Q4_K:1", "FP8:1000", "Q4_K:few", "NF4:1000"], pytest.param(EVERY_TILE, marks=pytest.mark.slow)],
+    [["Q4_K:1", "FP8:1000", "Q4_K:few", "NF4:500"], pytest.param(EVERY_TILE, marks=pytest.mark.slow)],
     ids=["each_kernel", "each_tile"],
 )
 def test_kernels_build_for_an_h100_in_few_variants_whatever_the_token_count(cases):

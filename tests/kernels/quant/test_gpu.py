@@ -85,7 +85,7 @@ def test_a_graph_replay_sees_new_tokens_and_routing(device, format, tokens):
     assert not torch.equal(replay(), before)
 
 
-@pytest.mark.parametrize(("format", "tokens"), [*((format, 4) for format in FORMATS), ("FP8", 80_000)])
+@pytest.mark.parametrize(("format", "tokens"), [*((format, 5) for format in FORMATS), ("FP8", 80_000)])
 def test_an_expert_past_two_to_the_31_bytes(device, format, tokens):
     case, _ = experts_case((format, format), tokens, 1280, 1024, 1, 1, device, BF16)
     alone, many = quantized_experts(**case), {}

@@ -12,6 +12,7 @@ from tests.oracles import assert_near, with_gradients
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper", "poisoned")]
 BF16, FP16 = torch.bfloat16, torch.float16
+DECODED = [format for format in FORMATS if format != "Q6_K"]
 FOUR_BIT = ["Q4_K", "MXFP4", "INT4", "NF4"]
 
 
@@ -23,8 +24,8 @@ def never_widened(monkeypatch):
 @pytest.mark.parametrize(
     ("format", "depth", "dtype", "options"),
     [
-        *((format, 768, BF16, {}) for format in FORMATS),
-        *((format, 320, FP16, {}) for format in FORMATS if not format.endswith("_K")),
+        *((format, 768, BF16, {}) for format in DECODED),
+        *((format, 320, FP16, {}) for format in DECODED if format != "Q4_K"),
         ("Q4_K", 256, FP16, {}),
         ("MXFP4", 64, BF16, {}),
         ("INT4", 384, BF16, {"group": 128}),
@@ -51,7 +52,7 @@ def test_the_least_and_the_largest_mxfp4_scales(device, never_widened):
 @pytest.mark.parametrize(
     ("format", "sizes", "options"),
     [
-        *((format, (700, 768, 512, 5, 2), {}) for format in FORMATS),
+        *((format, (700, 768, 512, 5, 2), {}) for format in DECODED),
         ("MXFP4", (700, 320, 448, 5, 2), GPT_OSS | {"limit": None}),
         ("NF4", (9, 64, 192, 5, 2), {"activation": "relu2"}),
     ],
@@ -80,14 +81,14 @@ def test_training_in_a_graph_equals_that_on_the_widened_copy_in_less_memory(devi
         torch.testing.assert_close(replay(), step(fused_experts, copies), rtol=0, atol=0)
 
 
-def test_a_matrix_that_the_decoder_cannot_read_is_widened(device):
-    case, matrices, _ = training_case("MXFP4", (700, 256, 96, 3, 2), device, BF16)
+@pytest.mark.parametrize(("format", "sizes"), [("MXFP4", (700, 256, 96, 3, 2)), ("NF4", (3000, 256, 128, 3, 2))])
+def test_odd_rows_and_many_tokens_are_widened(device, format, sizes):
+    case, matrices, _ = training_case(format, sizes, device, BF16)
     copies = {name: weight.dequantize(BF16) for name, weight in matrices.items()}
     actual = with_gradients(adapted(quantized_experts, case, matrices), case)
     torch.testing.assert_close(actual, with_gradients(adapted(fused_experts, case, copies), case), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("tokens", [20, 50])
 @pytest.mark.parametrize(
     ("format", "hidden", "width", "dtype", "options"),
     [
@@ -98,9 +99,9 @@ def test_a_matrix_that_the_decoder_cannot_read_is_widened(device):
         ("NF4", 320, 384, FP16, {}),
     ],
 )
-def test_few_rows_of_which_one_expert_has_several_tiles(device, format, hidden, width, dtype, options, tokens):
+def test_few_rows_of_which_one_expert_has_several_tiles(device, format, hidden, width, dtype, options):
     gated = options.get("activation") != "relu2"
-    case, exact = experts_case((format, format), tokens, hidden, width, 13, 2, device, dtype, gated, bias=True)
+    case, exact = experts_case((format, format), 20, hidden, width, 13, 2, device, dtype, gated, bias=True)
     case["ids"][:, 1] = exact["ids"][:, 1] = 4
     out = check_experts(case, exact, **options)
     assert all(torch.equal(quantized_experts(**case, **options), out) for _ in range(20))

@@ -2,7 +2,7 @@
 
 TMA loads everything but rows that are gathered from their tokens, which come by asynchronous copies of 16 bytes.
 Rows past an expert's last are zeros either way. Boxes that the epilogue reads follow a tile's steps through the ring.
-A packed weight is not loaded here: one more warpgroup decodes it into the ring, and takes part in every turn.
+A packed weight is not loaded here: other warps decode it into the ring, and take part in every turn.
 """
 
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ class Sources(NamedTuple):
     stride: Any  # of a token, in units of 8 elements so that the compiler knows it is aligned
     width: Any  # likewise
     right: Any  # with `PLAN.decodes`, a descriptor of packed codes
-    scales: Any  # what else the decoder needs, or None
+    scales: Any  # of a packed weight, or None
     narrow: Any  # LoRA's left and right operands, or None
     factor: Any
     saved: Any  # descriptors of the matrices that the epilogue reads

@@ -79,8 +79,8 @@ def _start_step(total, ring, turn, ADDS: gl.constexpr, GROUP: gl.constexpr, PLAN
     else:
         right = ring.rights.index(stage).reshape([PLAN.n, BOX]).permute((1, 0))
     mbarrier.wait(ring.filled.index(stage), phase)
-    if PLAN.gathers:
-        fence_async_shared()  # unlike TMA, the copies are not ordered with the tensor cores' reads
+    if PLAN.gathers or PLAN.decodes:
+        fence_async_shared()  # unlike TMA, copies and stores are not ordered with the tensor cores' reads
     return warpgroup_mma(left, right, total, use_acc=ADDS, is_async=True)
 
 
@@ -136,7 +136,7 @@ def run(
 ):  # fmt: skip
     """The epilogue's `operands` start with a descriptor of boxes. `BEGIN` may add to them as each tile starts.
 
-    `DECODE` is the warpgroup that decodes a packed weight, or None.
+    `DECODE` is the partition that decodes a packed weight, or None.
     """
     ring, queue = new_ring(operands[0], sources.right, PLAN), schedule.new_queue(PLAN.warpgroups + PLAN.decodes)
     stagings = [new_buffers(operands[0], PLAN.slots) for _ in ring.lefts]
@@ -151,8 +151,8 @@ def run(
                 (_decode, (sources, codes, sizes, ring, queue, DECODE, PLAN)),
                 (load_tiles, (sources, offsets, counter, sizes, ring, queue, PLAN)),
             ],
-            [4, 4, LOADERS],
-            [(480 - PLAN.decoder_registers) // 2, PLAN.decoder_registers, 32],
+            [4, PLAN.decoder_warps, LOADERS],
+            [PLAN.registers, PLAN.decoder_registers, 32],
         )
     else:
         fence_async_shared()
