@@ -122,6 +122,7 @@ def _applies(way: Way, case: Case) -> bool:
 def _free_memory() -> None:
     """Of the model before this one."""
     gc.collect()
+    gc.collect()  # the first frees its autograd graph, which hid cycles
     torch.cuda.empty_cache()
 
 
