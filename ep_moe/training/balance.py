@@ -174,7 +174,8 @@ class OutputAnchor:
 class _Zero(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *outputs: Tensor) -> Tensor:
-        return outputs[0].new_zeros((), dtype=torch.float32)
+        # `new_zeros` would make deferred logits compute their values.
+        return torch.zeros((), dtype=torch.float32, device=outputs[0].device)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple:

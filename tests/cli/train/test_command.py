@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 from ep_moe import load_adapters
 from ep_moe.cli.main import app
+from ep_moe.hf.fusion.logits import DeferredLogits
 from ep_moe.trainer import loop
 from tests.cli.commands import CHAT_TEMPLATE, json_lines
 from tests.families import tiny_family
@@ -59,6 +60,14 @@ def train(tmp_path):
         return result.stderr if fails else result.stdout
 
     return run
+
+
+@pytest.mark.parametrize("options", [["--dtype", "bfloat16"], ["--lora-rank", 2, "--checkpoint-activations"]])
+def test_training_and_evaluation_never_compute_all_logits(train, model, data, tmp_path, monkeypatch, options):
+    monkeypatch.setattr(DeferredLogits, "_values", None)
+    monkeypatch.setattr(torch.nn.functional, "cross_entropy", None)
+    train(model, data, "--steps", 1, "--eval-fraction", 0.2, *options)
+    assert series(tmp_path / "run", "eval_loss").keys() == {0, 1}
 
 
 def test_packed_steps_equal_a_plain_loop_over_the_documents(train, model, tmp_path):

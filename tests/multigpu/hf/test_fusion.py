@@ -9,6 +9,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import ep_moe
 from ep_moe.hf.compat import enable_activation_checkpointing
+from ep_moe.hf.fusion.logits import DeferredLogits
 from ep_moe.integrations import deepspeed
 from tests.tiny_models import tiny_model
 from tests.training.models import assert_match, batch, build, gradients_of, moved, weights_of
@@ -26,7 +27,8 @@ def _logits_alone(model, ids):
 
 def _weighted_logprobs(model, ids):
     if ep_moe.fused_parts(model):
-        logprobs = ep_moe.token_logprobs(model, ids)
+        with mock.patch.object(DeferredLogits, "_values", side_effect=AssertionError("the logits were computed")):
+            logprobs = ep_moe.token_logprobs(model, ids)
     else:
         logprobs = model(ids).logits[:, :-1].log_softmax(2).gather(2, ids[:, 1:, None])[..., 0]
     return (logprobs * (ids[:, 1:] % 3 - 1)).mean()
