@@ -4,6 +4,7 @@ FSDP2's and the groups' are in tests/multigpu/test_torch_compat.py.
 """
 
 import importlib
+from unittest import mock
 
 import pytest
 import torch
@@ -297,3 +298,21 @@ def test_without_saved_tensor_hooks():
         assert compat.has_saved_tensor_hooks()
         x.sin()
     assert packed == [2]
+
+
+def test_hooks_of():
+    module, hooks = nn.ReLU(), [lambda *_: None for _ in range(4)]
+    assert compat.hooks_of(module) == []
+    module.register_forward_pre_hook(hooks[0])
+    module.register_forward_hook(hooks[1])
+    module.register_full_backward_pre_hook(hooks[2])
+    module.register_full_backward_hook(hooks[3])
+    assert compat.hooks_of(module) == hooks
+
+
+def test_skip_idle_conversions_is_asked_by_to():
+    module = nn.Linear(1, 1)
+    compat.skip_idle_conversions(module)
+    vars(module)["_apply"] = mock.Mock(wraps=vars(module)["_apply"])
+    assert module.to(torch.float64) is module and module.weight.dtype == torch.float64
+    module._apply.assert_called_once()

@@ -152,7 +152,7 @@ def test_a_forward_of_ours_is_checkpointed_like_the_layers():
     layer.forward = functools.partial(compat.checkpointed_like(type(layer), ours), layer)
     assert not compat.is_checkpointed(layer)
     compat.enable_activation_checkpointing(model, use_reentrant=False)
-    assert compat.is_checkpointed(layer)
+    assert compat.is_checkpointed(layer) and compat.CHECKPOINT_FUNCTION in vars(layer)
     model(torch.arange(4)[None], use_cache=False).logits.sum().backward()
     assert calls == [layer, layer]
     compat.enable_activation_checkpointing(model, use_reentrant=False, context_fn=noop_context_fn)
