@@ -151,6 +151,9 @@ def _build(case: Case, way: Way, device: torch.device) -> tuple[Any, dict[str, T
         )
         # Of unit size, or attention's output would drown the tokens, and send them all to the same experts.
         torch.nn.init.normal_(model.model.embed_tokens.weight)
+    if case.family == "gpt_oss":  # its wide experts would drown the tokens too, and magnify each flip of the routing
+        for layer in model.model.layers:
+            layer.mlp.experts.down_proj.detach().div_(4)
     if case.quantize:
         _quantize(model, case.quantize, keep_packed=way.who == "ep_moe")
     return model.train(), _inputs(case, device)
