@@ -109,7 +109,7 @@ def read_corpus(sources: list[Source], encoder: Encoder, seq_len: int, vocab_siz
             [Counter(counts) for counts in summary["counts"]],
             summary["stop_token_ids"],
             summary["left_out"],
-            summary["unread"],
+            summary.get("unread", [[] for _ in sources]),  # optional in version 1
             was_cached,
         )
 
