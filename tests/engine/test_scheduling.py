@@ -15,6 +15,7 @@ from tests.models.tiny import EVERYTHING, GREEDY, engine_of, model_of, prompts_o
 from tests.tiny_models import VOCAB
 
 
+@pytest.mark.slow_on_cpu
 def test_2000_requests_pass_through_a_small_cache(tmp_path, device):
     model = model_of("olmoe", num_hidden_layers=1)
     model.save_pretrained(tmp_path)

@@ -82,6 +82,7 @@ def test_a_named_case_is_checked_against_the_other_ways(run, monkeypatch, name):
     assert run("train", "--case", name, "--seq-len", 8).exit_code == 2
 
 
+@pytest.mark.slow_on_cpu
 def test_a_model_that_fits_only_packed_is_checked_with_fewer_layers(run, monkeypatch):
     monkeypatch.setitem(train._OTHERS_ATTENTION, "gpt_oss", "eager")  # flex attention needs a GPU, and longer rows
     case = replace(train.CASES["gpt-oss-120b"], shape=Shape(64, 64, 4, 4), vocab_size=99, seq_len=48, checked_layers=1)

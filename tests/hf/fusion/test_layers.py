@@ -172,6 +172,7 @@ def test_one_compilation_serves_all_layers(device):
 
 @pytest.mark.parametrize("autocast", [False, True], ids=["bf16", "autocast"])
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "deepseek_v3"])
+@pytest.mark.slow_on_cpu
 def test_in_16_bits_the_error_is_no_larger_than_stocks(device, family, autocast):
     # Every token takes all experts, or a near-tie that rounding flips would decide the comparison.
     stock, model = stock_and_fused(family, device, num_experts_per_tok=8)

@@ -123,6 +123,7 @@ def test_they_compile_into_one_graph(triton_device, monkeypatch):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow_on_cpu
 def test_the_training_kernels_build_for_an_h100_once_and_within_their_registers():
     report = json.loads(output_of("tests.kernels.dense.build_training"))
     assert len({kernel["name"] for kernel in report["kernels"]}) >= 12

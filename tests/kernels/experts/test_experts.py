@@ -43,6 +43,7 @@ def test_activations(any_device, name):
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.slow_on_cpu
 def test_activations_on_large_tiles(triton_device, gpu_path, half, name):
     # Expert 1 is empty, expert 2 has several tiles of rows, and every size ends inside a tile.
     tokens = 330 if triton_device.type == "cuda" or name == "swiglu" else 110

@@ -11,6 +11,7 @@ import torch.distributed as dist
 import ep_moe
 from ep_moe import Engine, SamplingParams
 from ep_moe.parallel import init_distributed
+from tests.marks import slow_on_cpu
 from tests.models.quantized_files import gguf_model, write_fp8, write_gguf
 from tests.models.tiny import (
     EVERYTHING,
@@ -44,7 +45,10 @@ def _generate(device, folder):
     return prompts, completions, what_happened(steps), held
 
 
-@pytest.mark.parametrize(("world", "family"), [*product([2], FAMILIES), *product([3], FAMILIES[:6])])
+@pytest.mark.parametrize(
+    ("world", "family"),
+    [*product([2], FAMILIES), (3, FAMILIES[0]), *(slow_on_cpu(3, family) for family in FAMILIES[1:6])],
+)
 def test_greedy_tokens_and_logprobs(run_ranks, folder_of, world, family):
     results = run_ranks(world, _generate, folder_of(family))
     for prompts, completions, _, _ in results:

@@ -219,6 +219,7 @@ def _adapters(device):
     assert take_steps(models) == 3
 
 
+@pytest.mark.slow_on_cpu
 def test_adapters_added_later(run):
     run(_adapters)
 
@@ -236,6 +237,7 @@ def _mixed_precision(device, family, checkpointed):
 
 
 @pytest.mark.parametrize(("family", "checkpointed"), [("qwen3_moe", False), ("deepseek_v3", True)])
+@pytest.mark.slow_on_cpu
 def test_mixed_precision(run, family, checkpointed):
     run(_mixed_precision, family, checkpointed)
 
@@ -433,6 +435,7 @@ def _freed(device):
     assert layer() is None
 
 
+@pytest.mark.slow_on_cpu
 def test_a_dropped_model_is_freed(run):
     run(_freed)
 
@@ -468,5 +471,6 @@ def _compiled(device):
         torch.compiler.reset()
 
 
+@pytest.mark.slow_on_cpu
 def test_under_torch_compile(run):
     run(_compiled)

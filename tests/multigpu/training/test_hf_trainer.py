@@ -105,7 +105,7 @@ def _train_and_resume(device, kind, base, output, settings):
         ("plain", 2, {}),
         ("sft", 2, {}),
         ("dpo", 2, {}),
-        ("plain", 2, {"label_smoothing_factor": 0.1}),
+        slow_on_cpu("plain", 2, {"label_smoothing_factor": 0.1}),
         slow_on_cpu("plain", 1, {}),
         slow_on_cpu("sft", 1, {}),
         slow_on_cpu("plain", 2, {"optim": "sgd", "learning_rate": 2.0, "max_grad_norm": 0}),

@@ -274,6 +274,7 @@ def _compiled(device):
     return ep_moe.expert_load(model).sum(1).tolist()
 
 
+@pytest.mark.slow_on_cpu
 def test_under_torch_compile(run_ranks):
     assert run_ranks(2, _compiled) == [[3 * (10 + 12)] * 2] * 2
 

@@ -52,7 +52,8 @@ def _round_trip(device, family, ep_size, tied, folder):
 @pytest.mark.parametrize(
     ("world", "ep_size", "tied", "family"),
     [
-        *((4, 2, True, family) for family in FAMILIES),
+        (4, 2, True, "gpt_oss"),
+        *(slow_on_cpu(4, 2, True, family) for family in FAMILIES if family != "gpt_oss"),
         (2, 2, False, "qwen3_moe"),
         *(slow_on_cpu(2, 2, False, family) for family in FAMILIES if family != "qwen3_moe"),
     ],

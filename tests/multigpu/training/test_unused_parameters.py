@@ -9,6 +9,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import ep_moe
 from ep_moe import parallelize
+from tests.marks import slow_on_cpu
 from tests.multigpu.parallel.test_static_gpu import never_waiting
 from tests.multigpu.training.branching_models import Looped, Tasks, full_gradients, task_loss
 from tests.training.models import (
@@ -46,8 +47,8 @@ def _one_task_each(device, shape, options, trained=None):
         ((1, 2), {}),
         ((2, 1), {"all_heads": True}),
         ((1, 2), {"reentrant": False}),
-        ((2, 2), {"reentrant": True}),
-        ((2, 1, 2), {}),
+        slow_on_cpu((2, 2), {"reentrant": True}),
+        slow_on_cpu((2, 1, 2), {}),
         ((1, 2), {"head_dtype": torch.float64}),
     ],
 )

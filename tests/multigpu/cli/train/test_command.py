@@ -16,6 +16,7 @@ from ep_moe import load_adapters
 from tests.cli.commands import ROOT, ep_moe_call, finish, on_ranks, start
 from tests.cli.train.test_command import SENTENCES, SMALL, save_family, series, stock, train, write_sentences  # noqa: F401 (a fixture)
 from tests.faults import signal_in_step
+from tests.marks import slow_on_cpu
 from tests.processes import as_one, free_port, run_processes
 from tests.stand_in_hub import NAME, connect
 from tests.tiny_models import byte_tokenizer, randomize, save_tiny_checkpoint
@@ -78,7 +79,7 @@ def test_a_signal_to_one_rank_saves_on_all(job, tmp_path):
     _assert_follows(tmp_path / "split", job[1])
 
 
-@pytest.mark.parametrize("backend", ["fsdp", "deepspeed"])
+@pytest.mark.parametrize("backend", ["fsdp", slow_on_cpu("deepspeed")])
 def test_documents_that_get_a_row_each_follow_one_process(tmp_path, train, backend):  # noqa: F811
     """The ranks have different numbers of documents, and so would make different numbers of passes."""
     if backend == "deepspeed":
@@ -144,6 +145,7 @@ def test_the_deepspeed_launchers(job, tmp_path, launcher):
     _assert_follows(tmp_path / "split", job[1])
 
 
+@pytest.mark.slow_on_cpu
 def test_a_bad_line_on_one_rank_ends_a_slurm_job_with_one_message(tmp_path):
     """Stand-ins for Slurm's two commands run the job on this machine."""
     for name, script in {"scontrol": "echo 127.0.0.1", "srun": 'shift; SLURM_NODEID=0 exec "$@"'}.items():

@@ -12,6 +12,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import ep_moe
 from ep_moe import load_checkpoint, parallelize, save_checkpoint
+from tests.marks import slow_on_cpu
 from tests.multigpu.training.test_parallelize import STEPS_TOLERANCE
 from tests.processes import CONTEXT
 from tests.training.models import (
@@ -79,8 +80,8 @@ def _resume(device, folder, ep_size, experts, lora):
     ("saved_at", "loaded_at", "experts", "lora"),
     [
         ((2, 2), [(1, 1), (2, 1), (2, 2), (4, 2), (4, 4)], 4, False),
-        ((4, 2), [(2, 2), (4, 1)], 6, False),
-        ((4, 2), [(1, 1), (4, 4)], 8, False),
+        slow_on_cpu((4, 2), [(2, 2), (4, 1)], 6, False),
+        slow_on_cpu((4, 2), [(1, 1), (4, 4)], 8, False),
         ((4, 2), [(2, 1), (4, 4)], 4, True),
     ],
 )
