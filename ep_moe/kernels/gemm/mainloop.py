@@ -33,9 +33,12 @@ _SCRATCH_BYTES = 2**30  # of widened weights, unless one expert's matrix is larg
 class Packed(Protocol):
     """A quantised weight. Hopper's kernels decode it as they go, and for the others it is widened into scratch."""
 
+    @property
+    def code_bits(self) -> int: ...
+
     def suits_decoder(self, rows_per_expert: float) -> bool: ...
 
-    def decoder(self, x: Tensor, transposed: bool) -> tuple[Any, Tensor, Any, dict[str, Any]]:
+    def decoder(self, x: Tensor, transposed: bool, tiles: Any) -> tuple[Any, Tensor, Any, dict[str, Any]]:
         """The descriptor of the codes, the scales, the decoder's function, and its constants."""
 
     def widen_into(self, out: Tensor, first: int, offsets: Tensor | None) -> None:
@@ -106,9 +109,12 @@ class GroupedGemm(NamedTuple):
         weights = [self.weight] if self.low_rank is None else [self.weight, self.low_rank[1]]
         weights = [weight.mT for weight in weights] if self.weight.stride(2) != 1 and not gated else weights
         others, gathered = (*weights, *others), self.pairs is not None
-        decodes = self.packed is not None and self.packed.suits_decoder(self.rows_per_expert)
-        if decodes and suits_hopper_tiles(self.x, *others, gathered=gathered):
-            return decoding_tiles(self.weight.stride(2) != 1, tall)
+        if (
+            self.packed is not None
+            and self.packed.suits_decoder(self.rows_per_expert)
+            and suits_hopper_tiles(self.x, *others, gathered=gathered)
+        ):
+            return decoding_tiles(self.packed.code_bits, self.weight.stride(2) != 1, tall)
         return choose_tiles(self.rows_per_expert, self.x, *others, gathered=gathered, tall=tall)
 
     def launch(self, kernel: Any, tiles: Tiles, *epilogue: Any, gated: bool = False, **constants: Any) -> None:

@@ -46,6 +46,7 @@ class DecodingTiles(HopperTiles):
     """Two warpgroups multiply, and one or two more decode a packed weight for them."""
 
     slots: int = 1
+    fetched_kib: int = 16  # of codes in flight: the shared memory that the stages leave
     decoder_warps: int = 8
     decoder_registers: int = 64
     registers: int = 160  # of those that multiply
@@ -93,11 +94,12 @@ def suits_hopper_tiles(first: Tensor, *others: Tensor | None, gathered: bool) ->
     return reachable and all(suits_tma(matrix) for matrix in others if matrix is not None)
 
 
-def decoding_tiles(transposed: bool, tall: bool) -> DecodingTiles:
+def decoding_tiles(code_bits: int, transposed: bool, tall: bool) -> DecodingTiles:
     """`tall` is as in `choose_tiles`. A step of a transposed weight has work for only four warps."""
+    tiles = DecodingTiles(stages=3, slots=2, fetched_kib=48) if code_bits == 8 else DecodingTiles()
     if not tall:
-        return DecodingTiles(decoder_warps=4, registers=208)
-    return DecodingTiles(decoder_warps=4, decoder_registers=128, registers=176) if transposed else DecodingTiles()
+        return replace(tiles, decoder_warps=4, registers=208)
+    return replace(tiles, decoder_warps=4, decoder_registers=128, registers=176) if transposed else tiles
 
 
 def gathers_on_hopper(tokens: Tensor, weight: Tensor, num_rows: int) -> bool:

@@ -4,7 +4,7 @@ The warpgroups find in shared memory just what they would find there of the wide
 LoRA and the backward pass work unchanged, and no widened weight reaches the GPU's memory.
 
 A segment is 64 bytes of one row's codes: 128 weights, or 64 in the 8-bit formats. Each thread decodes whole segments,
-which share their scales. Codes are fetched by TMA two steps ahead, and scales one fetch
+which share their scales. Codes are fetched by TMA ahead of their step, and scales one fetch
 ahead into registers. Overhanging rows and columns decode to finite values, which are multiplied by zeros or not stored.
 """
 
@@ -24,8 +24,6 @@ from ep_moe.kernels.gemm.hopper.schedule import BOX
 from ep_moe.kernels.quant import unpack
 from ep_moe.kernels.quant.weight import QuantizedWeight
 
-_FETCHED_SEGMENTS = 256  # what fits in shared memory beside four stages
-
 
 @gluon.constexpr_function
 def _by_thread(rank, warps):
@@ -34,9 +32,11 @@ def _by_thread(rank, warps):
     return gl.BlockedLayout([1, *ones], [32, *ones], [warps, *ones], list(reversed(range(rank))))
 
 
-def decoder(weight: QuantizedWeight, x: Tensor, transposed: bool) -> tuple[Any, Tensor, Any, dict[str, Any]]:
+def decoder(
+    weight: QuantizedWeight, code_bits: int, x: Tensor, transposed: bool, fetched_kib: int
+) -> tuple[Any, Tensor, Any, dict[str, Any]]:
     """See `Packed.decoder`."""
-    rows, columns = 64 if transposed else 128, 64 if weight.format in ("FP8", "Q8_0") else 128
+    rows, columns = 64 if transposed else 128, 512 // code_bits
     boxes = 256 // columns if transposed else 2
     codes = weight.values.flatten(0, -2).view(torch.uint8 if weight.format == "FP8" else torch.int32)
     constants = unpack.decoding_constants(weight, x, columns) | {
@@ -44,7 +44,7 @@ def decoder(weight: QuantizedWeight, x: Tensor, transposed: bool) -> tuple[Any, 
         "block_rows": weight.block_size[0],
         "box_rows": rows,
         "fetched_boxes": boxes,
-        "fetches": _FETCHED_SEGMENTS // (boxes * rows),  # in flight
+        "fetches": 1024 * fetched_kib // (64 * boxes * rows),  # in flight
     }
     return describe(codes, [rows, 64 // codes.itemsize]), weight.scales, _decode_tiles, constants
 

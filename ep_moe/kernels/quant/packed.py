@@ -18,6 +18,10 @@ class PackedOperand(NamedTuple):
 
     weight: QuantizedWeight
 
+    @property
+    def code_bits(self) -> int:
+        return 8 if self.weight.format in ("FP8", "Q8_0") else 4
+
     def stand_in(self, dtype: torch.dtype) -> Tensor:
         """The widened weight, on the meta device."""
         return torch.empty(self.weight.shape, dtype=dtype, device="meta")
@@ -29,10 +33,10 @@ class PackedOperand(NamedTuple):
         aligned = weight.values.data_ptr() % 16 == 0 and weight.scales.data_ptr() % 4 == 0
         return whole and aligned and rows_per_expert <= _MOST_DECODED_ROWS.get(weight.format, -1)
 
-    def decoder(self, x: Tensor, transposed: bool) -> tuple[Any, Tensor, Any, dict[str, Any]]:
+    def decoder(self, x: Tensor, transposed: bool, tiles: Any) -> tuple[Any, Tensor, Any, dict[str, Any]]:
         from ep_moe.kernels.quant import decoder_hopper
 
-        return decoder_hopper.decoder(self.weight, x, transposed)
+        return decoder_hopper.decoder(self.weight, self.code_bits, x, transposed, tiles.fetched_kib)
 
     def widen_into(self, out: Tensor, first: int, offsets: Tensor | None) -> None:
         widen_into(self.weight, out, first, offsets)

@@ -81,7 +81,7 @@ def _multiply_rows(kernel: Any, gemm: GroupedGemm, tiles: HopperTiles, *epilogue
     if gemm.packed is None:
         right, scales, decode = as_right(gemm.weight), None, None
     else:
-        right, scales, decode, decoding = gemm.packed.decoder(gemm.x, transposed)
+        right, scales, decode, decoding = gemm.packed.decoder(gemm.x, transposed, tiles)
         constants |= decoding | {"decodes": True}
     rest = *low_rank, scales, decode, *epilogue
     _launch(kernel, gemm, right, gemm.weight.shape, gemm.max_row_tiles(tiles.m), tiles, *rest, **constants)
