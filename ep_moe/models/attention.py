@@ -15,7 +15,7 @@ from ep_moe.attention.rope import magnitude, turns_per_position
 from ep_moe.kernels.attention.gqa.paged import MAX_GROUP, MAX_HEAD_DIM, Context, gqa_decode, gqa_prefill
 from ep_moe.kernels.attention.gqa.store import Preparation, store_keys
 from ep_moe.models.layers import Linear
-from ep_moe.models.settings import rope_of
+from ep_moe.models.settings import rope_of, rotary_dim_of
 
 _MLA_PROJECTIONS = "q_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"  # kv_b_proj is absorbed
 
@@ -51,6 +51,8 @@ class GQA(nn.Module):
 
     `bias` gives all four projections a bias, and `qkv_bias` all but the output's. `qk_norm` normalises queries and
     keys by "head", or "joint"ly over all heads. `clip` then bounds q, k and v. `window` is a sliding window.
+    `zero_centred` norms multiply by 1 + weight. `partial_rope` applies the config's partial_rotary_factor. If `gated`,
+    q_proj also gives each head a vector whose sigmoid multiplies that head's output.
     """
 
     is_recurrent = False
@@ -65,11 +67,14 @@ class GQA(nn.Module):
         qk_norm: Literal["head", "joint"] | None = None,
         clip: float | None = None,
         window: int | None = None,
+        zero_centred: bool = False,
+        partial_rope: bool = False,
+        gated: bool = False,
     ) -> None:
         super().__init__()
         num_heads, num_kv_heads = config.num_attention_heads, config.num_key_value_heads
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // num_heads
-        self.rope, self.eps = rope_of(config, interleaved=False), config.rms_norm_eps
+        self.rope, self.eps = rope_of(config, interleaved=False, partial=partial_rope), config.rms_norm_eps
         check_range("head_dim", head_dim, 2, MAX_HEAD_DIM)
         check_range("num_key_value_heads", num_kv_heads, 1, num_heads, "num_attention_heads")
         if head_dim % 2:
@@ -79,14 +84,16 @@ class GQA(nn.Module):
         if window is not None:
             check_range("sliding_window", window, 1)
         self.num_kv_heads, self.head_dim, self.window = num_kv_heads, head_dim, window
+        self.rotary_dim = rotary_dim_of(config, head_dim) if partial_rope else head_dim
+        self.zero_centred, self.gated = zero_centred, gated
         self.scale = head_dim**-0.5 if scale is None else float(scale)
         self.clip = None if clip is None else float(clip)
         if not self.scale > 0:
             raise ValueError(f"the attention's scale is {scale}, expected a positive number")
 
         widths = {"q_proj": num_heads * head_dim, "k_proj": num_kv_heads * head_dim, "v_proj": num_kv_heads * head_dim}
-        self.fused = {"qkv_proj": widths}
-        self.qkv_proj = Linear(config.hidden_size, sum(widths.values()), bias or qkv_bias)
+        self.fused = {"qkv_proj": widths | {"q_proj": (1 + gated) * widths["q_proj"]}}
+        self.qkv_proj = Linear(config.hidden_size, sum(self.fused["qkv_proj"].values()), bias or qkv_bias)
         self.o_proj = Linear(widths["q_proj"], config.hidden_size, bias)
         self.q_norm = self.k_norm = None
         if qk_norm is not None:
@@ -100,9 +107,12 @@ class GQA(nn.Module):
     def step(self, x: Tensor, cache: Tensor, step_context: StepContext) -> Tensor:
         metadata = step_context.metadata
         q_norm, k_norm = (None if norm is None else norm.weight for norm in (self.q_norm, self.k_norm))
-        turns = turns_per_position(self.rope, self.head_dim, x.device)
-        how = Preparation(q_norm, k_norm, self.eps, self.clip, turns, magnitude(self.rope))
-        queries = store_keys(cache, self.qkv_proj(x), metadata.slot_mapping, metadata.input_positions, how)
+        turns = turns_per_position(self.rope, self.rotary_dim, x.device)
+        how = Preparation(
+            q_norm, k_norm, self.eps, self.clip, turns, magnitude(self.rope), self.zero_centred, self.gated
+        )
+        qkv = self.qkv_proj(x)
+        queries = store_keys(cache, qkv, metadata.slot_mapping, metadata.input_positions, how)
         out, split = torch.empty_like(queries), metadata.num_decode_tokens  # one token for each decode
         if (decode := metadata.decode) is not None:
             context = Context(cache, decode.block_table, decode.seq_lens, self.scale, self.window)
@@ -110,6 +120,8 @@ class GQA(nn.Module):
         if (prefill := metadata.prefill) is not None:
             context = Context(cache, prefill.block_table, prefill.seq_lens, self.scale, self.window)
             gqa_prefill(out[split:], queries[split:], prefill.query_start_loc, context)
+        if self.gated:
+            out.mul_(qkv.unflatten(1, (-1, 2, self.head_dim))[:, : out.shape[1], 1].sigmoid())
         return self.o_proj(out.flatten(1))
 
 

@@ -4,6 +4,7 @@ T tokens of a step, H hidden size, V vocabulary, K experts a token.
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ class Decoder(nn.Module):
     """`blocks` holds each layer's attention and feed-forward block.
 
     `renames` turns a checkpoint's tensor names into this module's, in order. `unused` matches the renamed tensors that
-    loading skips, such as a draft layer's. Both hold regular expressions.
+    loading skips, such as a draft layer's. Both hold regular expressions. `zero_centred` norms multiply by 1 + weight.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class Decoder(nn.Module):
         renames: Mapping[str, str] | None = None,
         unused: Sequence[str] = (),
         hyper_connected: bool = False,
+        zero_centred: bool = False,
         embedding_scale: float = 1.0,
         residual_scale: float = 1.0,
         logit_scale: float = 1.0,
@@ -50,7 +52,7 @@ class Decoder(nn.Module):
         self.config, self.renames, self.unused = config, renames or {}, [*unused, r"rotary_emb\.inv_freq$"]
         self.embedding_scale, self.logit_scale = embedding_scale, logit_scale
         self.residual_scale = float(residual_scale)
-        self._new_residual = HyperConnectedResidual if hyper_connected else Residual
+        self._new_residual = HyperConnectedResidual if hyper_connected else partial(Residual, zero_centred=zero_centred)
         self.embed_tokens: Any = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers: Any = nn.ModuleList(Layer(config, *pair, hyper_connected) for pair in blocks)
         self.norm = nn.RMSNorm(config.hidden_size)
@@ -119,12 +121,12 @@ class HyperConnection(nn.Module):
 class Residual:
     """A block leaves its output in `update`. `read` adds it and normalises the sum, in one kernel."""
 
-    def __init__(self, embeddings: Tensor, config: Any, scale: float) -> None:
+    def __init__(self, embeddings: Tensor, config: Any, scale: float, zero_centred: bool = False) -> None:
         self.update: Tensor | None = None
-        self._rows, self._eps, self._scale = embeddings, config.rms_norm_eps, scale
+        self._rows, self._eps, self._scale, self._zero_centred = embeddings, config.rms_norm_eps, scale, zero_centred
 
     def read(self, norm: nn.RMSNorm, connection: HyperConnection | None = None) -> Tensor:
-        return add_and_norm(self._rows, self.update, self._scale, norm.weight, self._eps)
+        return add_and_norm(self._rows, self.update, self._scale, norm.weight, self._eps, self._zero_centred)
 
 
 class HyperConnectedResidual(Residual):

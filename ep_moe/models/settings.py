@@ -30,19 +30,33 @@ def activation_of(config: Any) -> Activation:
     return Activation(_ACTIVATIONS[config.hidden_act], None if limit is None else float(limit))
 
 
-def rope_of(config: Any, *, interleaved: bool) -> Rope:
+def rope_of(config: Any, *, interleaved: bool, partial: bool = False) -> Rope:
+    """`partial` says that the caller applies the partial_rotary_factor."""
     given = config.rope_parameters
     require("rope_type", given["rope_type"], "default", "yarn")
     yarn = None
     if given["rope_type"] == "yarn":
-        for name, plain in (("attention_factor", None), ("truncate", True), ("partial_rotary_factor", 1.0)):
+        for name, plain in (("attention_factor", None), ("truncate", True)):
             require(f"RoPE's {name}", given.get(name, plain), plain)
+        if not partial:
+            require("RoPE's partial_rotary_factor", given.get("partial_rotary_factor", 1.0), 1.0)
         trained = given["original_max_position_embeddings"]
         tuning = {
             name: given[name] for name in ("beta_fast", "beta_slow", "mscale", "mscale_all_dim") if given.get(name)
         }
         yarn = Yarn(given["factor"] or config.max_position_embeddings / trained, trained, **tuning)
     return Rope(given["rope_theta"], yarn, interleaved)
+
+
+def rotary_dim_of(config: Any, head_dim: int) -> int:
+    """How many of a head's first channels RoPE turns, in a family that reads partial_rotary_factor."""
+    factor = config.rope_parameters.get("partial_rotary_factor", 1.0)
+    width = int(head_dim * factor)
+    if width % 2 or not 0 < width <= head_dim:
+        raise UnsupportedModelError(
+            f"partial_rotary_factor is {factor}, so RoPE turns {width} of {head_dim} channels: expected whole pairs"
+        )
+    return width
 
 
 def longest_sequence(config: Any) -> int:

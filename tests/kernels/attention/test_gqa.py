@@ -86,30 +86,41 @@ def test_offsets_past_2_to_the_31(device):
     assert_near(out, expected)
 
 
-@pytest.mark.parametrize(("norm", "clip"), [(None, None), ("head", None), ("joint", 0.8)])
-def test_store(any_device, dtype, norm, clip):
+@pytest.mark.parametrize(
+    ("norm", "clip", "width", "rotated", "like_qwen3_next"),
+    [
+        (None, None, 12, 12, False),
+        ("head", None, 12, 12, False),
+        ("joint", 0.8, 12, 12, False),
+        ("joint", None, 12, 2, False),
+        ("head", None, 256, 64, True),  # zero-centred norms, and a gate after each query
+    ],
+)
+def test_store(any_device, dtype, norm, clip, width, rotated, like_qwen3_next):
     torch.manual_seed(0)
-    heads, kv_heads, width = 6, 3, 12
+    heads, kv_heads = 6, 3
     qkv = torch.randn(3, (heads + 2 * kv_heads) * width).to(dtype)
     gains = [norm and torch.randn(width * (count if norm == "joint" else 1)).to(dtype) for count in (heads, kv_heads)]
-    turns, positions, slots = torch.rand(width // 2).double(), torch.tensor([0, 100_000, 5]), torch.tensor([7, 1, -1])
+    turns, positions, slots = torch.rand(rotated // 2).double(), torch.tensor([0, 100_000, 5]), torch.tensor([7, 1, -1])
 
     expected = []
     for part, gain in zip(qkv.double().split([heads * width, *[kv_heads * width] * 2], 1), [*gains, None], strict=True):
         if gain is not None:
-            part = torch.rms_norm(part.view(3, -1, len(gain)), gain.shape, gain.double(), 0.1)
+            part = torch.rms_norm(part.view(3, -1, len(gain)), gain.shape, gain.double() + like_qwen3_next, 0.1)
         expected.append(part.reshape(3, -1, width).clamp(-(clip or 1e9), clip or 1e9))
     for index in (0, 1):
-        turned = (
-            torch.complex(*expected[index].chunk(2, 2)) * (2j * torch.pi * (positions[:, None, None] * turns)).exp()
-        )
-        expected[index] = 1.5 * torch.cat([turned.real, turned.imag], 2)
+        turned = torch.complex(*expected[index][..., :rotated].chunk(2, 2))
+        turned = 1.5 * turned * (2j * torch.pi * (positions[:, None, None] * turns)).exp()
+        expected[index] = torch.cat([turned.real, turned.imag, expected[index][..., rotated:]], 2)
     expected_cache = torch.zeros(2, 2, kv_heads, 5, width).double()
     expected_cache[1, :, :, 2], expected_cache[0, :, :, 1] = torch.stack(expected[1:], 1)[:2]
 
     cache = torch.zeros_like(expected_cache, device=any_device, dtype=dtype)
     q_norm, k_norm = (None if gain is None else gain.to(any_device) for gain in gains)
-    how = Preparation(q_norm, k_norm, 0.1, clip, turns.to(any_device), 1.5)
+    how = Preparation(q_norm, k_norm, 0.1, clip, turns.to(any_device), 1.5, like_qwen3_next, like_qwen3_next)
+    if like_qwen3_next:
+        q = qkv[:, : heads * width].view(3, heads, width)
+        qkv = torch.cat([torch.cat([q, q * torch.nan], 2).flatten(1), qkv[:, heads * width :]], 1)
     queries = store_keys(cache, qkv.to(any_device), slots.int().to(any_device), positions.int().to(any_device), how)
     assert_near(queries, expected[0])
     assert_near(cache, expected_cache)

@@ -74,15 +74,15 @@ def test_fused_experts_refuses_to_broadcast_or_cast_what_it_adds(device):
         fused_experts(**case, add=case["x"].half())
 
 
-@pytest.mark.parametrize("width", [33, 7168])
-def test_add_and_norm(any_device, dtype, width):
+@pytest.mark.parametrize(("width", "zero_centred"), [(33, False), (7168, False), (33, True)])
+def test_add_and_norm(any_device, dtype, width, zero_centred):
     torch.manual_seed(0)
     (stream, update), gain = randn(any_device, dtype, 2, 3, width), randn(any_device, dtype, width)
     expected = stream.double() + 0.3 * update.double()
     for addend in (update, None):
-        out = add_and_norm(stream, addend, 0.3, gain, 1e-3)
+        out = add_and_norm(stream, addend, 0.3, gain, 1e-3, zero_centred)
         assert_near(stream, expected)
-        assert_near(out, torch.rms_norm(expected, [width], gain.double(), 1e-3))
+        assert_near(out, torch.rms_norm(expected, [width], gain.double() + zero_centred, 1e-3))
 
 
 def test_a_steps_kernels_build_for_an_h100_once_whatever_the_tokens():
