@@ -73,6 +73,14 @@ def test_flash_attention_takes_our_arguments():
     assert [tensor.shape for tensor in (results[0], *gradients)] == [x.shape] * 4
 
 
+def test_cudnn_attention_takes_our_arguments():
+    """tests/kernels/attention/test_documents.py checks its results on a GPU."""
+    x = torch.empty(6, 2, 8, dtype=torch.float16, device="meta")
+    out, lse = compat.cudnn_attention(x, x, x, None, 3, 0.1)
+    gradients = compat.cudnn_attention_grad(x, x, x, x, out, lse, None, 3, 0.1)
+    assert [tensor.shape for tensor in (lse, out, *gradients)] == [(2, 6), *[x.shape] * 4]
+
+
 def test_has_global_hooks():
     with nn.modules.module.register_module_forward_pre_hook(print):
         assert compat.has_global_hooks()

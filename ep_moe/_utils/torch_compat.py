@@ -140,6 +140,28 @@ def _flash_window(window: int | None) -> dict[str, int]:
     return {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
 
 
+def cudnn_attention(q: Tensor, k: Tensor, v: Tensor, _: Tensor, length: int, scale: float) -> tuple[Tensor, Tensor]:
+    """As `flash_attention`, for documents of one `length`. SDPA, which calls it too, hides the log-sum-exp."""
+    batches = (_by_head(x, length) for x in (q, k, v))
+    out, lse = torch.ops.aten._scaled_dot_product_cudnn_attention(*batches, None, True, 0.0, True, scale=scale)[:2]
+    return out.transpose(1, 2).flatten(0, 1), lse.transpose(0, 1).flatten(1)
+
+
+def cudnn_attention_grad(*arguments: Any) -> tuple[Tensor, ...]:
+    """As `flash_attention_grad`."""
+    *tensors, lse, _, length, scale = arguments
+    lse, no_dropout = _by_head(lse.T[..., None], length).contiguous(), lse.new_empty((), dtype=torch.int64)
+    grads = torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
+        *(_by_head(x, length) for x in tensors), lse, no_dropout, no_dropout, None, None, None, length, length, 0.0,
+        True, scale=scale,
+    )  # fmt: skip
+    return tuple(grad.transpose(1, 2).flatten(0, 1) for grad in grads)
+
+
+def _by_head(tensor: Tensor, length: int) -> Tensor:
+    return tensor.unflatten(0, (-1, length)).transpose(1, 2)
+
+
 # Autograd. Its engine has no public way to say what a backward pass is doing.
 
 
@@ -242,8 +264,7 @@ def _convert(model: nn.Module, convert: Callable[[Tensor], Tensor], recurse: boo
 
 
 def has_hooks(module: nn.Module) -> bool:
-    forward = module._forward_hooks or module._forward_pre_hooks
-    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+    return bool(hooks_of(module))
 
 
 def hooks_of(module: nn.Module) -> list[Any]:

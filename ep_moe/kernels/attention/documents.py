@@ -1,10 +1,10 @@
 """Causal attention for training on packed rows, in which each token sees its own document, with no mask.
 
-q [T, N, K], k [T, G, K], v [T, G, V] -> [T, N, V]. Documents of one length are a batch for SDPA, which has the fastest
-kernels. Others take torch's variable-length flash attention, or where that cannot run, SDPA one at a time.
+q [T, N, K], k [T, G, K], v [T, G, V] -> [T, N, V]. Documents of one length are a batch for SDPA or cuDNN, which are
+the fastest. Others take torch's variable-length flash attention, or where that cannot run, SDPA one at a time.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ep_moe._utils.tensors import autocast, cdiv, next_power_of_2, widen
-from ep_moe._utils.torch_compat import flash_attention, flash_attention_grad
+from ep_moe._utils.torch_compat import cudnn_attention, cudnn_attention_grad, flash_attention, flash_attention_grad
+from ep_moe.kernels.common.runtime import gpu_of
 
 # Flash attention's backward pass takes memory for 128 more tokens with each document of a call.
 _DOCUMENTS_PER_CALL = 256
@@ -61,7 +62,10 @@ def document_attention(
     sizes, longest = zip(*documents.calls, strict=True)
     window = None if window is None or window >= max(longest) else window
     is_even = lengths is not None and min(lengths) == max(lengths)
-    if _suits_flash(q, v) and not (is_even and window is None and sinks is None):
+    if is_even and window is None and sinks is not None and _suits_cudnn(q, k, v, longest[0]):
+        qkv, starts = (x.contiguous() for x in (q, k, v)), documents.starts[0]
+        outs = [_WithSinks.apply(cudnn_attention, cudnn_attention_grad, *qkv, sinks, starts, longest[0], scale)]
+    elif _suits_flash(q, v) and not (is_even and window is None and sinks is None):
         calls = zip(*_split(sizes, q, k, v), documents.starts, longest, strict=True)
         outs = [_flash(q, k, v, sinks, starts, most, scale, window) for q, k, v, starts, most in calls]
     elif lengths is None:
@@ -102,24 +106,36 @@ def _suits_flash(q: Tensor, v: Tensor) -> bool:
     return on_nvidia and fits and torch.cuda.get_device_capability(q.device) >= (8, 0)
 
 
+def _suits_cudnn(q: Tensor, k: Tensor, v: Tensor, length: int) -> bool:
+    """Before Hopper, flash attention is as fast."""
+    if not _suits_flash(q, v) or gpu_of(q.device).mma != "wgmma":
+        return False
+    batches = (x.unflatten(0, (-1, length)).transpose(1, 2) for x in (q, k, v))
+    cuda: Any = torch.backends.cuda
+    return cuda.can_use_cudnn_attention(cuda.SDPAParams(*batches, None, 0.0, True, True))
+
+
 def _flash(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> Tensor:
     """Its heads have one width, a multiple of 8. Zeros make up the difference, as for MLA's values."""
     width = cdiv(max(q.shape[2], v.shape[2]), 8) * 8
     padded = (x.contiguous() if x.shape[2] == width else F.pad(x, (0, width - x.shape[2])) for x in (q, k, v))
-    out = _Flash.apply(*padded, *settings)
+    out = _WithSinks.apply(flash_attention, flash_attention_grad, *padded, *settings)
     return out if v.shape[2] == width else out[..., : v.shape[2]]
 
 
-class _Flash(torch.autograd.Function):
-    """Given the output and the log-sum-exp that include the sinks, flash attention's own backward pass is right."""
+class _WithSinks(torch.autograd.Function):
+    """Given the output and the log-sum-exp that include the sinks, a kernel's own backward pass is right."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, starts: Tensor, *rest: Any) -> Tensor:
-        out, lse = flash_attention(q, k, v, starts, *rest)  # lse is [N, T]
+    def forward(
+        ctx: Any, attend: Callable, grad: Callable, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None,
+        starts: Tensor, *rest: Any,
+    ) -> Tensor:  # fmt: skip
+        out, lse = attend(q, k, v, starts, *rest)  # lse is [N, T]
         if sinks is not None:
             out.mul_(torch.sigmoid(lse - sinks[:, None]).T[..., None])
             lse = torch.logaddexp(lse, widen(sinks)[:, None])
-        ctx.settings = rest
+        ctx.grad, ctx.settings = grad, rest
         ctx.save_for_backward(sinks, q, k, v, out, lse, starts)
         return out
 
@@ -129,7 +145,7 @@ class _Flash(torch.autograd.Function):
         sinks, *saved = ctx.saved_tensors
         q, k, v, out, lse, starts = (tensor.contiguous() for tensor in saved)  # a hook may have repacked them
         d_sinks = None
-        if ctx.needs_input_grad[3]:
+        if ctx.needs_input_grad[5]:
             d_sinks = -((sinks[:, None] - lse).exp() * (d_out * out).sum(2, dtype=torch.float32).T).sum(1)
-        grads = flash_attention_grad(d_out.contiguous(), q, k, v, out, lse, starts, *ctx.settings)
-        return *grads, d_sinks, *[None] * 4
+        grads = ctx.grad(d_out.contiguous(), q, k, v, out, lse, starts, *ctx.settings)
+        return None, None, *grads, d_sinks, *[None] * (1 + len(ctx.settings))

@@ -44,6 +44,13 @@ def test_heads_of_any_widths(device, dtype, widths):
     check(device, dtype, [9, 30], widths=widths)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("lengths", [[1], [1, 1], [333], [256, 256]], ids=str)
+@pytest.mark.parametrize("widths", [(64, 64), (192, 128), (20, 12)], ids=str)
+def test_sinks_on_documents_of_one_length(device, lengths, widths):
+    check(device, torch.bfloat16, lengths, sinks=True, widths=widths)
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_more_documents_than_one_call_takes(device, dtype, monkeypatch):
     monkeypatch.setattr(documents, "_DOCUMENTS_PER_CALL", 3)
