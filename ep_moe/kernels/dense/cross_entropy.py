@@ -16,8 +16,9 @@ from torch import Tensor
 
 from ep_moe._utils import checks
 from ep_moe._utils.tensors import autocast, cdiv, needs_grad, next_power_of_2, widen
-from ep_moe.kernels.common.ops import contiguous, custom_op, needs_custom_op
+from ep_moe.kernels.common.ops import contiguous, custom_op
 from ep_moe.kernels.common.runtime import launch, use_kernel
+from ep_moe.kernels.dense.cast import scaled
 
 IGNORE_INDEX = -100
 
@@ -94,19 +95,7 @@ def _backward(ctx: Any, d_losses: Tensor | None, *unused: None) -> tuple:
         hidden, weight, bias = saved
         saved = _forward(hidden, weight, bias, targets, by_row / factor, ctx.scale, ctx.softcap, wanted, False)[1:]
     factor, wide = factor * (ctx.scale / _GAIN), iter(saved)
-    return *(_scaled(next(wide), factor, ctx.dtype) if want else None for want in wanted), *[None] * 6
-
-
-def _scaled(wide: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    """In one pass, with no fp32 copy."""
-    if torch.compiler.is_compiling() or type(wide) is not Tensor or factor.requires_grad:
-        return (wide * factor).to(dtype)
-    out = torch.empty_like(wide, dtype=dtype)
-    if factor.ndim or not (use_kernel(out) and wide.is_contiguous()) or needs_custom_op(wide, factor):
-        return torch.mul(wide, factor, out=out)
-    # torch's kernel for mixed dtypes reaches under half of the bandwidth.
-    launch(_scale_kernel, cdiv(wide.numel(), 4096), wide, wide, factor, out, wide.numel(), BLOCK=4096, num_warps=8)
-    return out
+    return *(scaled(next(wide), factor, ctx.dtype) if want else None for want in wanted), *[None] * 6
 
 
 @custom_op("linear_cross_entropy", _empty_results, _backward, _save)
@@ -175,12 +164,12 @@ def _losses_into(
 ) -> None:
     """`logits` [R, V] are those of the tokens `rows`. With `to_gradient`, their gradient replaces them."""
     if use_kernel(logits):
-        block = min(next_power_of_2(logits.shape[1]), 16384)
+        block = min(next_power_of_2(logits.shape[1]), 16384 if torch.version.hip else 32768)
         launch(
             _loss_kernel, len(rows), logits,
             logits, logits.stride(0), contiguous(bias), rows, targets.contiguous(), contiguous(row_factors), losses,
             scale, softcap, VOCABULARY=logits.shape[1], GAIN=_GAIN if to_gradient else None, BLOCK=block,
-            num_warps=min(max(block // 512, 1), 16),
+            num_warps=max(block // 1024, min(max(block // 512, 1), 16)),
         )  # fmt: skip
         return
     values, slope = scale * (widen(logits) if bias is None else widen(logits) + bias), _GAIN
@@ -196,15 +185,9 @@ def _losses_into(
 
 
 @triton.jit
-def _scale_kernel(wide, factor, out, count, BLOCK: tl.constexpr):
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(out + at, tl.load(wide + at, at < count) * tl.load(factor), at < count)
-
-
-@triton.jit
-def _load_logits(logits, bias, column, inside, scale, softcap):
+def _load_logits(logits, bias, column, inside, scale, softcap, EVICT: tl.constexpr):
     """The final logits, and the slope of their soft cap."""
-    values, slope = tl.load(logits + column, inside, other=0.0).to(tl.float32), 1.0
+    values, slope = tl.load(logits + column, inside, other=0.0, eviction_policy=EVICT).to(tl.float32), 1.0
     if bias is not None:
         values += tl.load(bias + column, inside, other=0.0).to(tl.float32)
     values *= scale
@@ -227,11 +210,12 @@ def _loss_kernel(
     token = tl.load(rows + tl.program_id(0))
     target = tl.load(targets + token)
     real = (target >= 0) & (target < VOCABULARY)
-    chosen, _slope = _load_logits(logits, bias, target, real, scale, softcap)
+    chosen, _slope = _load_logits(logits, bias, target, real, scale, softcap, "")
+    KEEP: tl.constexpr = "evict_first" if GAIN is None else "evict_last"  # in L2, for the second pass
     top, total = -3.0e38, 0.0  # finite, since a whole block may be -inf
     for first in range(0, VOCABULARY, BLOCK):
         column = first + tl.arange(0, BLOCK)
-        values = _load_logits(logits, bias, column, column < VOCABULARY, scale, softcap)[0]
+        values = _load_logits(logits, bias, column, column < VOCABULARY, scale, softcap, KEEP)[0]
         new_top = tl.maximum(top, tl.max(values))
         top, total = new_top, total * tl.exp(top - new_top) + tl.sum(tl.exp(values - new_top))
     tl.store(losses + token, top - chosen + tl.log(total), real)
@@ -241,6 +225,7 @@ def _loss_kernel(
         tl.debug_barrier()  # every thread has read the target's logit
         for step in range(tl.cdiv(VOCABULARY, BLOCK)):  # from the end, which is still in L2
             column = (tl.cdiv(VOCABULARY, BLOCK) - 1 - step) * BLOCK + tl.arange(0, BLOCK)
-            values, slope = _load_logits(logits, bias, column, column < VOCABULARY, scale, softcap)
+            values, slope = _load_logits(logits, bias, column, column < VOCABULARY, scale, softcap, "evict_first")
             errors = tl.exp(values - top) * inverse - tl.where(column == target, 1.0, 0.0)
-            tl.store(logits + column, tl.where(real, errors * slope * factor, 0.0), column < VOCABULARY)
+            gradient = tl.where(real, errors * slope * factor, 0.0)
+            tl.store(logits + column, gradient, column < VOCABULARY, eviction_policy="evict_first")

@@ -23,6 +23,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from ep_moe._utils.modules import owner_of
 from ep_moe._utils.torch_compat import leaves, map_leaves, own_tensors
+from ep_moe.kernels.dense.cast import cast
 from ep_moe.moe.lora import BaseLoRA, DenseLoRA
 from ep_moe.moe.module_state import own_state, state_of
 from ep_moe.parallel.meshes import Meshes
@@ -137,11 +138,11 @@ def _local_expert(dtype: torch.dtype | None, parameter: DTensor, local: Tensor) 
     if local.requires_grad and (mesh := parameter.device_mesh).size() > 1:
         replica_groups = _replica_groups(mesh, parameter.placements)
         local.register_hook(functools.partial(_average_gradient, mesh.size(), replica_groups))
-    return local.to(dtype) if dtype and local.is_floating_point() else local
+    return _local_replica(dtype, parameter, local)
 
 
 def _local_replica(dtype: torch.dtype | None, parameter: DTensor, local: Tensor) -> Tensor:
-    return local.to(dtype) if dtype and local.is_floating_point() else local
+    return cast(local, dtype) if dtype and local.is_floating_point() else local
 
 
 def _average_gradient(ranks: int, replica_groups: list[dist.ProcessGroup], grad: Tensor | None) -> Tensor | None:
