@@ -84,4 +84,6 @@ def upload(metadata: _T, buffer_of: Callable[[int], Tensor]) -> _T:
 def _map_tensors(value: Any, function: Callable[[Tensor], Any]) -> Any:
     if is_dataclass(value) and not isinstance(value, type):
         return type(value)(**{name: _map_tensors(field, function) for name, field in vars(value).items()})
+    if type(value) is tuple:
+        return tuple(_map_tensors(item, function) for item in value)
     return function(value) if isinstance(value, Tensor) else value

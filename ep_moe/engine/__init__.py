@@ -1,6 +1,7 @@
-"""Batch generation with the experts split over ranks."""
+"""Generation with the experts split over ranks."""
 
 from ep_moe.engine.engine import Engine
-from ep_moe.engine.requests import Completion, SamplingParams, Token
+from ep_moe.engine.params import SamplingParams
+from ep_moe.engine.requests import Completion, Token
 
 __all__ = ["Completion", "Engine", "SamplingParams", "Token"]

@@ -11,8 +11,9 @@ import torch.distributed as dist
 
 from ep_moe._utils.checks import FLOAT_DTYPES, check_choice, check_range
 from ep_moe._utils.tensors import cdiv
+from ep_moe.engine.params import SamplingParams
 from ep_moe.engine.rebalance import PlacementsOrPath, check_same_placements, first_placements
-from ep_moe.engine.requests import Request, SamplingParams
+from ep_moe.engine.requests import Request
 from ep_moe.engine.runner import Runner
 from ep_moe.engine.scheduler import Limits, Scheduler
 from ep_moe.hf.hub import pin_revision

@@ -1,13 +1,12 @@
-"""The Engine. A call turns its prompts into requests, and takes steps until the requests of all ranks have ended.
+"""The Engine. Requests come and go between steps. `generate` and `stream` add some, and step until all have ended.
 
 `Engine._step` is the place to start reading: schedule, agree with the other ranks, launch, and read the last step.
 """
 
-import math
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from enum import IntEnum
-from itertools import chain
+from itertools import chain, count
 from typing import Any
 
 import torch
@@ -16,17 +15,30 @@ from torch import Tensor, nn
 
 from ep_moe._utils.torch_compat import timeout_of
 from ep_moe.engine import build
+from ep_moe.engine.params import SamplingParams
 from ep_moe.engine.rebalance import PlacementsOrPath, Rebalancer
-from ep_moe.engine.requests import Completion, Params, Progress, Prompts, Request, Token, requests_of
+from ep_moe.engine.requests import (
+    NOT_FINITE,
+    Completion,
+    Params,
+    Progress,
+    Prompts,
+    Request,
+    Token,
+    requests_of,
+    samples_of,
+)
 from ep_moe.engine.runner import Runner, Samples
-from ep_moe.engine.scheduler import Limits, Scheduler
+from ep_moe.engine.scheduler import Limits, Scheduler, Stats
 from ep_moe.engine.weight_sync import NewWeights
 from ep_moe.models.decoder import Decoder
 from ep_moe.models.loading.loader import checksum
-from ep_moe.models.loading.vocabulary import Detokenizer, Vocabulary
+from ep_moe.models.loading.vocabulary import Vocabulary
 from ep_moe.parallel import Placements
 from ep_moe.parallel.collectives import Group, check_same, fail_together
 from ep_moe.parallel.host_exchange import open_host_exchange
+
+_STREAM_IS_OPEN = "a stream is still open: read it to its end, or close it"
 
 
 class _State(IntEnum):
@@ -39,7 +51,10 @@ class _State(IntEnum):
 
 
 class Engine:
-    """Batch generation, made by `from_pretrained`. Every rank of the group makes every call, with its own prompts."""
+    """Generation, made by `from_pretrained`. Each rank of the group has its own prompts.
+
+    All ranks make every call together, except `add_request`, `abort`, `has_work` and `stats`.
+    """
 
     def __init__(
         self,
@@ -60,7 +75,9 @@ class Engine:
         self._rebalancer = Rebalancer(model, group, self._runner.load, rebalance_every)
         self._ranks: _Ranks | None = None  # opened by the first call
         self._in_flight: Samples | None = None  # of the last step that was launched
-        self._failed: Request | None = None  # its logits were not finite, which the next step tells the other ranks
+        self._added: dict[int, list[Request]] = {}  # by the id from `add_request`: the samples that have not ended
+        self._ids = count()
+        self._was_busy = False  # any rank, in the last step
         self._refusal: str | None = None  # why no call can start now
         self._mixed_weights = False
 
@@ -102,19 +119,64 @@ class Engine:
         self._refusal = None
         return self.placements
 
+    def add_request(self, prompt: str | Sequence[int], params: SamplingParams | None = None) -> int:
+        """Queue a prompt on this rank, and return its id, which is the `index` of its tokens.
+
+        A bad request raises ValueError or TypeError, and changes nothing.
+        """
+        self._check_idle()
+        self._check_weights()
+        if not isinstance(params, SamplingParams | None):
+            raise TypeError(f"params is {params!r:.80}, expected a SamplingParams")
+        samples = samples_of(-1, "the prompt", prompt, params or SamplingParams(), self._vocabulary, self.max_seq_len)
+        request_id = next(self._ids)
+        for sample in samples:
+            sample.index = request_id
+        self._added[request_id] = samples
+        self._scheduler.add(samples)
+        return request_id
+
+    def abort(self, request_id: int) -> None:
+        """Drop a request of this rank and free its blocks. It gives no more tokens. One that has ended is ignored."""
+        self._scheduler.abort(self._added.pop(request_id, ()))
+
+    def step(self) -> list[Token]:
+        """Launch a step on all ranks, and return this rank's tokens from the step before it."""
+        self._check_idle()
+        progress = self._step()
+        for request, completion in progress:
+            if completion is not None:
+                self._added[request.index].remove(request)
+                if not self._added[request.index]:
+                    del self._added[request.index]
+        return [request.latest(completion) for request, completion in progress]
+
+    def has_work(self) -> bool:
+        """Whether any rank had work in the last step, or this one has been given some since."""
+        return self._was_busy or not self._scheduler.is_done
+
+    def stats(self) -> Stats:
+        """This rank's `running` and `waiting` samples, and the `free_blocks` and `total_blocks` of its KV cache."""
+        return self._scheduler.stats()
+
     def generate(self, prompts: Prompts, params: Params = None) -> list[Completion]:
-        """Continue each text or list of token ids. `params` is one for all, or a list with one for each."""
+        """Continue each text or list of token ids. `params` is one for all, or a list with one for each.
+
+        A prompt's `n` completions are next to each other.
+        """
         with closing(self._steps(prompts, params)) as steps:
-            done = {request.index: last for progress in steps for request, last in progress if last is not None}
-        return [done[index] for index in range(len(done))]
+            done = {(own.index, own.sample): last for progress in steps for own, last in progress if last is not None}
+        return [done[key] for key in sorted(done)]
 
     def stream(self, prompts: Prompts, params: Params = None) -> Generator[Token, None, None]:
         """`generate`, a token at a time, with the requests interleaved. Closing the stream drops what is left."""
-        return _primed(_tokens(self._steps(prompts, params), self._vocabulary))
+        return _primed(_tokens(self._steps(prompts, params)))
 
     def update_weights(self, model: nn.Module | Mapping[str, Tensor]) -> None:
         """Take the weights of a transformers model, split for training or not, with any adapters merged in."""
         self._check_idle()
+        with fail_together(self._group):
+            self._check_no_requests()
         weights = NewWeights(self._model, model, self._group)
         self._scheduler.reset()  # the prefix cache came from the old weights
         self._mixed_weights = True
@@ -126,75 +188,95 @@ class Engine:
         """An item for each step, on all ranks at once, so the caller may run collectives in between."""
         self._check_idle()
         with fail_together(self._group):
-            if self._mixed_weights:
-                raise RuntimeError("the last update_weights failed after it had changed some weights: repeat it")
+            self._check_no_requests()
+            self._check_weights()
             requests = requests_of(prompts, params, self._vocabulary, self.max_seq_len)
-        self._ranks = self._ranks or _Ranks(self._group, self._model.device)
-        return _primed(self._run(requests, self._ranks))
+        return _primed(self._run(requests))
 
-    def _run(self, requests: list[Request], ranks: "_Ranks") -> Generator[Progress, None, None]:
-        self._refusal = "a stream is still open: read it to its end, or close it"
+    def _run(self, requests: list[Request]) -> Generator[Progress, None, None]:
+        self._refusal = _STREAM_IS_OPEN
+        self._scheduler.add(requests)
         try:
-            self._scheduler.add(requests)
-            try:
-                yield []
-                while (progress := self._step(ranks)) is not None:
-                    yield progress
-            except GeneratorExit:  # the caller has left, but the other ranks still need this one's experts
-                self._scheduler.abort()
-                self._in_flight = self._failed = None
-                while self._step(ranks) is not None:
-                    pass
+            yield []
+            progress = self._step()
+            while self._was_busy:
+                failed = next((request for request, _ in progress if request.error == NOT_FINITE), None)
+                yield [item for item in progress if item[0].error != NOT_FINITE]
+                progress = self._step(failed)
+        except GeneratorExit:  # the caller has left, but the other ranks still need this one's experts
+            self._scheduler.abort(requests)
+            self._step()
+            while self._was_busy:
+                self._step()
         except BaseException as error:
-            self._scheduler.reset()  # the prefix cache may list blocks whose tokens never ran
-            in_step = self._group is None or isinstance(error, FloatingPointError)
-            self._refusal = None if in_step else f"an earlier call left the ranks out of step: {error!r}"
+            self._drop_all(error)
             raise
         finally:
-            self._in_flight = self._failed = None
-            self._runner.end_call()
-        self._refusal = None
+            self._refusal = None if self._refusal == _STREAM_IS_OPEN else self._refusal
 
-    def _step(self, ranks: "_Ranks") -> Progress | None:
-        """Launch a step, then read the one before it, so that the GPU never waits for the host. None once all are done.
+    def _step(self, failed: Request | None = None) -> Progress:
+        """Launch a step, then read the one before it, so that the GPU never waits for the host.
 
-        All ranks take each step together. One without requests still runs its experts for the others.
+        All ranks take each step together. One without requests still runs its experts for the others. With a `failed`
+        request, all raise.
         """
-        chunks = self._scheduler.schedule()
-        own = _State.RUNNING if chunks else _State.DONE if self._scheduler.is_done else _State.WAITING
-        own = own if self._failed is None else _State.FAILED
-        has_prefills = any(chunk.end - chunk.start > 1 for chunk in chunks)
-        state, largest_batch, any_prefills = ranks.max([own, len(chunks), has_prefills])
-        if state == _State.FAILED:
-            culprit = "a prompt of another rank" if self._failed is None else f"prompts[{self._failed.index}]"
-            raise FloatingPointError(f"the logits of {culprit} are not finite: bad weights, or a float16 overflow")
-        if state == _State.DONE:
-            return None
-        previous, self._in_flight = self._in_flight, None
-        if state == _State.RUNNING:
-            self._rebalancer.before_step()
-            self._in_flight = self._runner.launch(chunks, 0 if any_prefills else largest_batch)
-        return [] if previous is None else self._accept(previous)
+        try:
+            self._ranks = self._ranks or _Ranks(self._group, self._model.device)
+            chunks = self._scheduler.schedule()
+            own = _State.RUNNING if chunks else _State.DONE if self._scheduler.is_done else _State.WAITING
+            own = own if failed is None else _State.FAILED
+            has_prefills = any(chunk.end - chunk.start > 1 for chunk in chunks)
+            state, largest_batch, any_prefills = self._ranks.max([own, len(chunks), has_prefills])
+            if state == _State.FAILED:
+                culprit = "a prompt of another rank" if failed is None else f"prompts[{failed.index}]"
+                raise FloatingPointError(f"the logits of {culprit} are not finite: bad weights, or a float16 overflow")
+            previous, self._in_flight, self._was_busy = self._in_flight, None, state != _State.DONE
+            if state == _State.DONE:
+                self._runner.end_call()
+                return []
+            if state == _State.RUNNING:
+                self._rebalancer.before_step()
+                self._in_flight = self._runner.launch(chunks, 0 if any_prefills else largest_batch)
+            progress = [] if previous is None else self._accept(previous)
+            if self._in_flight is not None and not all(chunk.request.is_plain for chunk in chunks):
+                self._runner.refine(chunks, self._in_flight)
+            return progress
+        except BaseException as error:
+            self._drop_all(error)
+            raise
 
     def _accept(self, samples: Samples) -> Progress:
         """Give each request its new token, and release those that end with it."""
         progress: Progress = []
-        for request, token, logprob in samples.wait():
+        for request, token, logprob, top_logprobs in samples.wait():
             if request.finish_reason is not None:  # it stopped after this step was scheduled
                 continue
-            if math.isnan(logprob):
-                self._runner.check()  # a failed dispatch gives NaN too, and has a better error
-                self._failed = request
-                continue
-            request.add(token, logprob)
+            request.add(token, logprob, top_logprobs)
             request.num_in_flight -= 1
             completion = None
             if request.finish_reason is not None:
-                routing = self._runner.routing_of(request) if request.params.routing else None
-                completion = request.completion(self._vocabulary, routing)
+                if request.error is not None:
+                    self._runner.check()  # a failed dispatch gives NaN too, and is no fault of the request
+                has_routing = request.params.routing and request.error is None
+                completion = request.completion(self._runner.routing_of(request) if has_routing else None)
                 self._scheduler.release(request)
             progress.append((request, completion))
         return progress
+
+    def _drop_all(self, error: BaseException) -> None:
+        self._scheduler.reset()  # the prefix cache may list blocks whose tokens never ran
+        self._added, self._in_flight, self._was_busy = {}, None, False
+        in_step = self._group is None or isinstance(error, FloatingPointError)
+        self._refusal = None if in_step else f"an earlier call left the ranks out of step: {error!r}"
+        self._runner.end_call()
+
+    def _check_no_requests(self) -> None:
+        if self._added:
+            raise RuntimeError(f"request {next(iter(self._added))} has not ended: step until it does, or abort it")
+
+    def _check_weights(self) -> None:
+        if self._mixed_weights:
+            raise RuntimeError("the last update_weights failed after it had changed some weights: repeat it")
 
     def _check_idle(self) -> None:
         """It raises on this rank alone: while a stream is open, the other ranks are in another collective."""
@@ -221,18 +303,12 @@ class _Ranks:
         return tensor.tolist()
 
 
-def _tokens(steps: Generator[Progress, None, None], vocabulary: Vocabulary) -> Generator[Token | None, None, None]:
-    """Each new token, with the text that it adds. None comes first, for `_primed`."""
-    detokenizers: dict[int, Detokenizer] = {}
+def _tokens(steps: Generator[Progress, None, None]) -> Generator[Token | None, None, None]:
+    """None comes first, for `_primed`."""
     with closing(steps):
         yield None
         for request, completion in chain.from_iterable(steps):
-            own = detokenizers.pop(request.index, None) or Detokenizer(vocabulary, request.prompt)
-            if completion is None:
-                text, detokenizers[request.index] = own.add(request.tokens[-1]), own
-            else:
-                text = completion.text and completion.text[own.characters :]
-            yield Token(request.index, request.tokens[-1], request.logprobs[-1], text, completion)
+            yield request.latest(completion)
 
 
 def _primed(generator: Generator[Any, None, None]) -> Any:

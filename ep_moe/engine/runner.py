@@ -2,12 +2,16 @@
 
 A decode step is padded to one of a few batch sizes, its bucket. The first step of a bucket runs eagerly, and later ones
 replay its CUDA graph. Ranks agree on the bucket, which gives their dispatch static shapes too.
+
+Every step samples all its requests as if they were plain. `Runner.refine` then scores prompts, and samples again for
+the requests that have further options. It has no collective, so the ranks need not agree on it.
 """
 
 import functools
 from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,12 +21,16 @@ from ep_moe._utils.tensors import cdiv, next_power_of_2
 from ep_moe._utils.torch_compat import foreach
 from ep_moe.attention import BatchMetadata, MetadataBuilder
 from ep_moe.attention.metadata import upload
-from ep_moe.engine.requests import Request
+from ep_moe.engine.logits import LogitsProcessor, Scores, score, to_device
+from ep_moe.engine.requests import Request, TopLogprobs
 from ep_moe.engine.scheduler import Chunk, Limits
 from ep_moe.kernels import sample_logits
 from ep_moe.models.attention import StepContext
 from ep_moe.models.decoder import Decoder
 from ep_moe.parallel import Dispatcher
+
+_LOGITS_AT_ONCE = 2**25  # bounds the memory of `refine`: 128 MiB for each copy of them
+_Results = tuple[Tensor, Tensor, Tensor]  # the sampled ids, their log-probabilities, and all last hidden states
 
 
 @dataclass(frozen=True)
@@ -49,18 +57,35 @@ class Inputs:
         )  # fmt: skip
 
 
-class Samples(NamedTuple):
+@dataclass
+class Samples:
     """A step's sampled tokens, on their way to the host."""
 
     requests: list[Request]
     ids: Tensor
     logprobs: Tensor
     arrived: Any  # a CUDA event, or None
+    hidden: Tensor  # [T, H] on the device, until the next step overwrites it
+    resampled: list[tuple[list[Request], Scores]] = field(default_factory=list)
+    scored: list[tuple[list[Request], list[int], Scores]] = field(default_factory=list)  # with each row's position
 
-    def wait(self) -> list[tuple[Request, int, float]]:
+    def wait(self) -> list[tuple[Request, int, float, TopLogprobs | None]]:
+        """It also fills in the prompts' log-probabilities."""
         if self.arrived is not None:
             self.arrived.synchronize()
-        return list(zip(self.requests, self.ids.tolist(), self.logprobs.tolist(), strict=False))
+        for requests, positions, scores in self.scored:
+            for request, position, (_, logprob, top) in zip(requests, positions, scores.rows(requests), strict=True):
+                prompt: Any = request.prompt_scores
+                prompt.logprobs[position] = logprob
+                if top is not None:
+                    prompt.top_logprobs[position] = top
+        rows: dict[Request, tuple[int, float, TopLogprobs | None]] = {
+            request: (token, logprob, None)
+            for request, token, logprob in zip(self.requests, self.ids.tolist(), self.logprobs.tolist(), strict=False)
+        }
+        for requests, scores in self.resampled:
+            rows.update(zip(requests, scores.rows(requests), strict=True))
+        return [(request, *row) for request, row in rows.items()]
 
 
 class Runner:
@@ -85,7 +110,8 @@ class Runner:
         self._new_buffer = functools.partial(torch.empty, dtype=torch.int32, device=self._device)
         self._static_buffer = functools.cache(self._new_buffer)  # the same memory for each size, which graphs read
         self._cuda_graphs = cuda_graphs and self._latest.is_cuda
-        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, tuple[Tensor, Tensor]]] = {}
+        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, _Results]] = {}
+        self._processor = LogitsProcessor(max_requests)
 
     @torch.inference_mode()
     def launch(self, chunks: list[Chunk], decodes: int) -> Samples:
@@ -110,23 +136,49 @@ class Runner:
                 inputs = upload(inputs_of(chunks), self._new_buffer)
                 results = self._run(inputs, self._builder.build(*layout))
             self._copy_states({chunk.saves: chunk.request.slot for chunk in chunks if chunk.saves is not None})
-            ids, logprobs = (result.to("cpu", non_blocking=True) for result in results)
-            arrived = torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
-        return Samples([chunk.request for chunk in chunks if chunk.samples], ids, logprobs, arrived)
+            ids, logprobs = (result.to("cpu", non_blocking=True) for result in results[:2])
+            return Samples([chunk.request for chunk in chunks if chunk.samples], ids, logprobs, self._now(), results[2])
 
-    def _run(self, inputs: Inputs, batch: BatchMetadata) -> tuple[Tensor, Tensor]:
+    @torch.inference_mode()
+    def refine(self, chunks: list[Chunk], samples: Samples) -> None:
+        """Finish the step that was just launched. The one before it must have been read: a grammar needs its tokens."""
+        scored, resampled = [], []
+        for chunk, end in zip(chunks, accumulate(chunk.end - chunk.start for chunk in chunks), strict=True):
+            request = chunk.request
+            scored += [(request, at, end - chunk.end + at, request.tokens[at + 1]) for at in chunk.scored]
+            if chunk.samples and request.is_resampled:
+                resampled.append((request, end - 1))
+        size = max(_LOGITS_AT_ONCE // self._model.config.vocab_size, 1)
+        with torch.cuda.device_of(self._latest), torch.autocast(self._device.type, enabled=False):
+            for start in range(0, len(scored), size):
+                requests, positions, *columns = map(list, zip(*scored[start : start + size], strict=True))
+                rows, targets = to_device(self._device, *columns)
+                scores = score(self._model.logits(samples.hidden.index_select(0, rows)), targets, requests)
+                samples.scored.append((requests, positions, scores.to_host()))
+            for start in range(0, len(resampled), size):
+                requests, own = map(list, zip(*resampled[start : start + size], strict=True))
+                rows, slots = to_device(self._device, own, [request.slot for request in requests])
+                scores = draw(self._model.logits(samples.hidden.index_select(0, rows)), requests, self._processor)
+                self._latest[slots] = scores.ids
+                samples.resampled.append((requests, scores.to_host()))
+            samples.arrived = self._now()
+
+    def _now(self) -> Any:
+        return torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
+
+    def _run(self, inputs: Inputs, batch: BatchMetadata) -> _Results:
         tokens = inputs.tokens.where(inputs.tokens >= 0, self._latest.index_select(0, (~inputs.tokens).clamp_(min=0)))
         padding = batch.slot_mapping[:, None] < 0
         step_context = StepContext(batch, inputs.state_slots)
-        logits, routing = self._model(tokens, self._caches, step_context, inputs.rows, padding)
-        ids, logprobs = inputs.sample(logits)
+        hidden, routing = self._model(tokens, self._caches, step_context, padding)
+        ids, logprobs = inputs.sample(self._model.logits(hidden.index_select(0, inputs.rows)))
         self._latest[inputs.slots] = ids
         self._routing[batch.slot_mapping] = routing.to(torch.int16)
         counters = (routing + self._load_rows).flatten()
         self.load.view(-1).index_add_(0, counters, torch.where(padding[:, None].expand_as(routing), 0, 1).flatten())
-        return ids, logprobs
+        return ids, logprobs, hidden
 
-    def _replay(self, bucket: int, inputs: Inputs, batch: BatchMetadata) -> tuple[Tensor, Tensor]:
+    def _replay(self, bucket: int, inputs: Inputs, batch: BatchMetadata) -> _Results:
         if bucket in self._graphs:
             graph, results = self._graphs[bucket]
             graph.replay()
@@ -155,8 +207,9 @@ class Runner:
         block_size = self._limits.block_size
         blocks = torch.tensor(request.block_table, device="cpu")
         slots = (blocks[:, None] * block_size + torch.arange(block_size, device="cpu")).flatten()
-        routing = self._routing[slots[: len(request.tokens) - 1].to(self._routing.device)].cpu().transpose(0, 1)
-        return torch.nn.functional.pad(routing, (0, 0, 0, 1), value=-1).contiguous()
+        unseen = int(request.params.max_tokens > 0)  # the last new token
+        routing = self._routing[slots[: len(request.tokens) - unseen].to(self._routing.device)].cpu().transpose(0, 1)
+        return torch.nn.functional.pad(routing, (0, 0, 0, unseen), value=-1).contiguous()
 
     def _copy_states(self, sources: dict[int, int]) -> None:
         for target, source in sources.items():
@@ -174,11 +227,21 @@ def _bucket(requests: int) -> int:
     return cdiv(requests, step) * step
 
 
+def draw(logits: Tensor, requests: list[Request], processor: LogitsProcessor) -> Scores:
+    """The next token of each request, with all its options. Their earlier tokens must have reached the host."""
+    inputs = inputs_of([Chunk(request, len(request.tokens) - 1, len(request.tokens), True) for request in requests])
+    inputs = upload(inputs, functools.partial(torch.empty, dtype=torch.int32, device=logits.device))
+    ids, drawn = inputs.sample(processor(logits, requests))
+    scores = score(logits, ids, requests)
+    scores.logprobs.masked_fill_(drawn.isnan(), torch.nan)
+    return scores
+
+
 def inputs_of(chunks: list[Chunk], padded_size: int | None = None, padding_slot: int = 0) -> Inputs:
     """With `padded_size`, the tokens, requests and samples are each padded to that many."""
     tokens: list[int] = []
     state_slots, samples = [chunk.request.slot for chunk in chunks], []
-    for request, start, end, sampled, _, _ in chunks:
+    for request, start, end, sampled, _, _, _ in chunks:
         tokens += request.tokens[start:end] or [~request.slot]
         if sampled:
             params = request.params

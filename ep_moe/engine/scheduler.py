@@ -42,6 +42,16 @@ class Chunk(NamedTuple):
     # For a recurrent model: the snapshot that its state starts as, and the one that it is copied to afterwards.
     restores: int | None = None
     saves: int | None = None
+    scored: range = range(0)  # the positions whose logits give the log-probability of the prompt's next token
+
+
+class Stats(NamedTuple):
+    """Of one rank. Each of a request's `n` samples counts, and a preempted one waits."""
+
+    running: int
+    waiting: int
+    free_blocks: int  # with those that only the prefix cache holds
+    total_blocks: int
 
 
 class Scheduler:
@@ -63,6 +73,9 @@ class Scheduler:
     @property
     def is_done(self) -> bool:
         return not (self._waiting or self._running)
+
+    def stats(self) -> Stats:
+        return Stats(len(self._running), len(self._waiting), self.blocks.num_free, self.blocks.num_blocks)
 
     def add(self, requests: Iterable[Request]) -> None:
         self._waiting += requests
@@ -95,11 +108,16 @@ class Scheduler:
         self._free_slots.append(request.slot)
         self.blocks.release(request)
 
-    def abort(self) -> None:
-        """Drop every request. The prefix cache stays: between steps, all its blocks are written or launched."""
-        self._waiting.clear()
-        while self._running:
-            self.release(self._running[-1])
+    def abort(self, requests: Iterable[Request]) -> None:
+        """Drop them. The prefix cache stays: between steps, all its blocks are written or launched."""
+        dropped = {request for request in requests if request.finish_reason is None}
+        for request in dropped:
+            request.finish_reason = "stop"  # so that a token in flight is ignored
+        running = [request for request in reversed(self._running) if request in dropped]
+        for request in running:
+            self.release(request)
+        if len(running) < len(dropped):
+            self._waiting = deque(request for request in self._waiting if request not in dropped)
 
     def _unfinished(self) -> list[Request]:
         return [request for request in self._running if request.length < request.max_length]
@@ -114,6 +132,9 @@ class Scheduler:
             if end in request.snapshot_positions and request.block_hashes[end // size - 1] not in snapshots:
                 saves = snapshots.add(request.block_hashes[end // size - 1])
         chunk = Chunk(request, start, end, end == request.length, restores, saves)
+        if (scores := request.prompt_scores) is not None:
+            chunk = chunk._replace(scored=range(scores.num_scheduled, min(end, len(scores.logprobs))))
+            scores.num_scheduled += len(chunk.scored)
         request.num_computed, request.just_admitted = end, False
         request.num_in_flight += chunk.samples
         self.blocks.cache_full_blocks(request)

@@ -85,9 +85,9 @@ class Decoder(nn.Module):
         return [part for part in parts if isinstance(part, Tensor)]
 
     def forward(
-        self, tokens: Tensor, caches: list[Any], step_context: StepContext, rows: Tensor, padding: Tensor | None = None
+        self, tokens: Tensor, caches: list[Any], step_context: StepContext, padding: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Run tokens [T]. Return the fp32 logits [rows, V] of those in `rows`, and the chosen experts [T, layers, K].
+        """Run tokens [T]. Return their last hidden states [T, H], and the chosen experts [T, layers, K].
 
         `padding` [T, 1] marks the tokens that are not dispatched.
         """
@@ -103,9 +103,12 @@ class Decoder(nn.Module):
                 routing.append(ids)
             else:
                 residual.update = layer.mlp(x)
-        x = residual.read(self.norm).index_select(0, rows)
+        return residual.read(self.norm), torch.stack(routing, 1)
+
+    def logits(self, x: Tensor) -> Tensor:
+        """fp32 [rows, V], of some of the last hidden states."""
         logits = project(x, self.embed_tokens.weight, wide=True) if self.lm_head is None else self.lm_head(x, wide=True)
-        return logits if self.logit_scale == 1 else logits.mul_(self.logit_scale), torch.stack(routing, 1)
+        return logits if self.logit_scale == 1 else logits.mul_(self.logit_scale)
 
 
 class HyperConnection(nn.Module):

@@ -78,7 +78,7 @@ class PaperRunner:
 
     def launch(self, chunks, decodes):
         assert 0 < sum(chunk.end - chunk.start for chunk in chunks) <= self.max_step_tokens
-        for request, start, end, _, restores, _ in chunks:
+        for request, start, end, _, restores, *_ in chunks:
             state = self.states[request.slot] = (
                 self.states[request.slot if restores is None else restores][:] if start else []
             )
@@ -86,14 +86,14 @@ class PaperRunner:
                 self.cache[self.cache_slot(request, position)] = token
                 state.append(token)
         results = []
-        for request, _, end, samples, _, saves in chunks:
+        for request, _, end, samples, _, saves, *_ in chunks:
             history = [self.cache[self.cache_slot(request, position)] for position in range(end)]
             assert not self.recurrent or self.states[request.slot] == history
             if saves is not None:
                 self.states[saves] = history
             if samples:
                 self.latest[request.slot] = following(history)
-                results.append((request, self.latest[request.slot], 0.0))
+                results.append((request, self.latest[request.slot], 0.0, None))
         return SimpleNamespace(wait=lambda: results)
 
 

@@ -254,6 +254,16 @@ def test_text_needs_a_tokenizer(folder_of):
         ("seed", [2**64, 0.5]),
         ("stop_token_ids", [3, "end", ["end"]]),
         ("logprobs", [5]),
+        ("stop", ["", ["a", ""], [3], 3, "\udce9"]),
+        ("n", [0, 10**6, 2.0]),
+        ("top_logprobs", [-1, True, 10**6]),
+        ("prompt_logprobs", [1]),
+        ("min_tokens", [-1, 257]),
+        ("logit_bias", [[1], {"1": 1}, {1: "1"}, {1: float("nan")}, {1: 1e9}]),
+        ("repetition_penalty", [0, -1, float("nan"), 10**400]),
+        ("presence_penalty", [float("inf"), None]),
+        ("frequency_penalty", [float("nan")]),
+        ("json_schema", ["{", [], {"enum": {1}}, True]),
     ],
 )
 def test_bad_parameters(name, values):

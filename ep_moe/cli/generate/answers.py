@@ -14,10 +14,9 @@ from ep_moe.cli.generate.output import Answer, Output
 from ep_moe.cli.job import Job
 from ep_moe.cli.terminal import deferred_signals
 from ep_moe.engine import Completion
-from ep_moe.engine.requests import Progress
+from ep_moe.engine.requests import NOT_FINITE, Progress
 
 _LOG_SECONDS = 10
-_NOT_FINITE = "the model's logits are not finite: bad weights, or a float16 overflow"
 
 
 class Collector:
@@ -39,7 +38,7 @@ class Collector:
                 try:
                     yield
                 except FloatingPointError:  # on all ranks
-                    self._failure = self._failure or _NOT_FINITE
+                    self._failure = self._failure or NOT_FINITE
                 except CommandError as error:
                     self._failure = str(error)
             with self._job.together():

@@ -6,21 +6,19 @@ every setting means the same on both paths.
 
 import math
 import sys
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from ep_moe.attention.metadata import upload
 from ep_moe.cli.errors import CommandError, describe
 from ep_moe.cli.generate.answers import Collector
 from ep_moe.cli.job import Job
 from ep_moe.engine import SamplingParams
-from ep_moe.engine.requests import Progress, Request, requests_of
-from ep_moe.engine.runner import inputs_of
-from ep_moe.engine.scheduler import Chunk
+from ep_moe.engine.logits import LogitsProcessor
+from ep_moe.engine.requests import NOT_FINITE, Progress, Request, requests_of
+from ep_moe.engine.runner import draw
 from ep_moe.models.loading.vocabulary import Vocabulary
 
 _LARGEST_BATCH = 16  # transformers pads the KV cache to the longest prompt, and does not size it from free memory
@@ -43,30 +41,33 @@ def run_transformers(
     model.generation_config = GenerationConfig()  # the checkpoint's would change the answers, or put ranks out of step
     requests, size = requests_of(prompts, params, vocabulary, sys.maxsize), min(max_batch_size, _LARGEST_BATCH)
     for number in range(max(job.gather(math.ceil(len(requests) / size)))):
-        if not _run_batch(model, vocabulary, requests[number * size : (number + 1) * size], collector, job):
+        if not _run_batch(model, requests[number * size : (number + 1) * size], collector, job):
             break
 
 
-def _run_batch(model: Any, vocabulary: Vocabulary, batch: list[Request], collector: Collector, job: Job) -> bool:
+def _run_batch(model: Any, batch: list[Request], collector: Collector, job: Job) -> bool:
     """Return whether to go on. A rank that has finished runs forward passes too: the others need its experts."""
-    goes_on = True
+    goes_on, processor = True, LogitsProcessor(len(batch))
+    for slot, request in enumerate(batch):
+        request.slot = slot
 
     def choose(_ids: Tensor, logits: Tensor) -> Tensor:
         nonlocal goes_on
-        ids, logprobs = _sample(logits, batch) if batch else (logits.argmax(1), logits[:0, 0])
-        progress: Progress = []
-        failed = False
-        for request, token, logprob in zip(batch, ids.tolist(), logprobs.tolist(), strict=False):
-            if request.finish_reason is None and math.isnan(logprob):
-                failed = True
-            elif request.finish_reason is None:
-                request.add(token, logprob)
-                progress.append((request, request.completion(vocabulary) if request.finish_reason else None))
+        ids, progress = logits.argmax(1), Progress()
+        if running := [request for request in batch if request.finish_reason is None]:
+            rows = [request.slot for request in running]
+            scores = draw(logits[rows].float(), running, processor)
+            ids[rows] = scores.ids
+            for request, row in zip(running, scores.rows(running), strict=True):
+                request.add(*row)
+                if request.error != NOT_FINITE:
+                    progress.append((request, request.completion() if request.finish_reason else None))
+        failed = any(request.error == NOT_FINITE for request in batch)
         goes_on, is_running = collector.add(progress), any(request.finish_reason is None for request in batch)
-        failures, running = zip(*job.gather((failed, is_running)), strict=True)
+        failures, busy = zip(*job.gather((failed, is_running)), strict=True)
         if any(failures):
             raise FloatingPointError
-        if not (goes_on and any(running)):
+        if not (goes_on and any(busy)):
             raise _BatchEndedError
         return torch.zeros_like(logits).scatter_(1, ids[:, None], 1)
 
@@ -84,8 +85,3 @@ def _run_batch(model: Any, vocabulary: Vocabulary, batch: list[Request], collect
     except (AttributeError, LookupError, TypeError, ValueError) as error:  # such as a setting that its config lacks
         raise CommandError(f"transformers cannot run this {model.config.model_type}: {describe(error)}") from error
     return goes_on
-
-
-def _sample(logits: Tensor, batch: list[Request]) -> tuple[Tensor, Tensor]:
-    inputs = inputs_of([Chunk(request, request.length - 1, request.length, True) for request in batch])
-    return upload(inputs, partial(torch.empty, dtype=torch.int32, device=logits.device)).sample(logits)
