@@ -121,7 +121,7 @@ OPERATORS = {
         for format in FORMATS
         for tokens in (8, 999)
     },
-    **{f"gqa-{width}": partial(gqa, width=width) for width in (64, 128, 256)},
+    **{f"gqa-{width}": partial(gqa, width=width) for width in (64, 128, 256, 512)},
     "training": step,
     "mla-decode": mla_decode,
     "mla-decode-fp8": partial(mla_decode, fp8=True),

@@ -138,10 +138,11 @@ def fused_inference(
 ) -> Tensor:
     """The output plus `add`, for an eager call without gradients. A token or two need no sort."""
     x, gate_up, down, gate_up_bias, down_bias = operands
-    plain = activation.gated and not activation.interleaved and gate_up_bias is None and down_bias is None
-    plain = plain and gate_up.is_contiguous() and down.is_contiguous() and down.numel() > 0
+    plain = activation.gated and not activation.interleaved and down.numel() > 0
+    plain = plain and gate_up.is_contiguous() and down.is_contiguous()
     if plain and num_rows == ids.numel() and suits_gemv(x, ids, down.shape[0]):
-        return gemv_experts(x.contiguous(), gate_up, down, ids.contiguous(), weights.contiguous(), activation, add)
+        routing = ids.contiguous(), weights.contiguous()
+        return gemv_experts(x.contiguous(), gate_up, down, *routing, activation, add, gate_up_bias, down_bias)
     order = sort_at_most(ids, down.shape[0], num_rows)
     out, _, finish = grouped_gemms(operands, weights, order, activation, num_rows, expected_rows, None)
     finish()

@@ -39,16 +39,17 @@ def suits_gemv(x: Tensor, ids: Tensor, num_experts: int) -> bool:
 
 
 def gemv_experts(
-    x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor, activation: Activation, add: Tensor | None
-) -> Tensor:
-    """`fused_experts` in two GEMV kernels. `add` may have any strides."""
-    hidden, out = _project_rows(x, gate_up, None, ids, activation, x.dtype), torch.empty_like(x)
+    x: Tensor, gate_up: Tensor, down: Tensor, ids: Tensor, weights: Tensor, activation: Activation, add: Tensor | None,
+    gate_up_bias: Tensor | None = None, down_bias: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """`fused_experts` in two GEMV kernels. `add` and the biases may have any strides."""
+    hidden, out = _project_rows(x, gate_up, contiguous(gate_up_bias), ids, activation, x.dtype), torch.empty_like(x)
     experts, height, width = down.shape
     slots = next_power_of_2(ids.shape[1])
     rows, depth = _tile(width, slots)
     launch_pdl(
         _weighted_sum_kernel, len(x) * cdiv(height, rows), x,
-        hidden, down, ids, weights, contiguous(add), out,
+        hidden, down, contiguous(down_bias), ids, weights, contiguous(add), out,
         E=experts, N=height, K=width, TOP_K=ids.shape[1], SLOTS=slots, ROWS=rows, DEPTH=depth, num_warps=_WARPS,
     )  # fmt: skip
     return out
@@ -99,6 +100,8 @@ def _rows_kernel(
         pdl_wait(PDL)  # before `pdl_launch_dependents`, so that the next kernel can read the ids at once
         expert = tl.load(ids + pair).to(tl.int64)
         weight += expert * (PARTS * N * K)
+        if bias is not None:
+            bias += expert * (PARTS * N)
     pdl_launch_dependents(PDL)
     line = tl.arange(0, ROWS * PARTS)  # a gate row, then its up row
     row, exists = line % PARTS * N + first + line // PARTS, first + line // PARTS < N
@@ -116,7 +119,7 @@ def _rows_kernel(
 
 @triton.jit
 def _weighted_sum_kernel(
-    hidden, down, ids, weights, add, out, E: tl.constexpr, N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr,
+    hidden, down, bias, ids, weights, add, out, E: tl.constexpr, N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr,
     SLOTS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_launch_dependents(PDL)
@@ -127,6 +130,8 @@ def _weighted_sum_kernel(
     exists = (row < N) & (line % SLOTS < TOP_K) & (expert >= 0) & (expert < E)
     lines = down + (expert * N + row) * K
     terms = _dot_lines(lines[:, None], hidden + pair[:, None] * K, exists[:, None], K, DEPTH, PDL)
+    if bias is not None:
+        terms += tl.load(bias + expert * N + row, exists, other=0.0).to(tl.float32)
     total = tl.sum(tl.where(exists, terms * tl.load(weights + pair), 0.0).reshape(ROWS, SLOTS), 1)
     column = first + tl.arange(0, ROWS)
     if add is not None:

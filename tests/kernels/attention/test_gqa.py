@@ -11,9 +11,10 @@ pytestmark = pytest.mark.usefixtures("poisoned")
 gpu = pytest.mark.gpu
 
 
-def attention_case(query_lens, seq_lens, heads, kv_heads, width, block_size, window, device, dtype):
-    """Queries, a shuffled cache with NaN in its unused slots, and the dense result."""
+def attention_case(query_lens, seq_lens, heads, kv_heads, width, block_size, window, device, dtype, sinks=False):
+    """Queries, a shuffled cache with NaN in its unused slots and before the window, and the dense result."""
     torch.manual_seed(0)
+    sinks = torch.linspace(-2, 9, heads, device=device).to(dtype) if sinks else None
     most = -(-max(seq_lens) // block_size)
     table = torch.randperm(len(seq_lens) * most, device=device).view(-1, most)
     cache = torch.full((table.numel(), 2, kv_heads, block_size, width), torch.nan, device=device, dtype=dtype)
@@ -24,13 +25,17 @@ def attention_case(query_lens, seq_lens, heads, kv_heads, width, block_size, win
             torch.arange(length, device=device),
         )
         cache[blocks[key // block_size], :, :, key % block_size] = pairs
+        passed = key[: max(length - len(q) + 1 - (window or length), 0)]
+        cache[blocks[passed // block_size], :, :, passed % block_size] = torch.nan
         k, v = pairs.double().repeat_interleave(heads // kv_heads, 2).permute(1, 2, 0, 3)
         seen = torch.ones(len(q), length, device=device).tril(length - len(q))
         seen = seen if window is None else seen.triu(length - len(q) - window + 1)
         scores = q.double().transpose(0, 1) @ k.mT * width**-0.5
-        expected.append((scores.masked_fill(seen == 0, -torch.inf).softmax(2) @ v).transpose(0, 1))
+        weights = scores.exp() * seen
+        total = weights.sum(2, keepdim=True) + (0 if sinks is None else sinks.double().exp()[:, None, None])
+        expected.append(((weights / total) @ v).transpose(0, 1))
     lengths = torch.tensor(seq_lens, device=device, dtype=torch.int32)
-    return queries, Context(cache, table.int(), lengths, width**-0.5, window), torch.cat(expected)
+    return queries, Context(cache, table.int(), lengths, width**-0.5, window, sinks), torch.cat(expected)
 
 
 @pytest.mark.parametrize(
@@ -74,6 +79,28 @@ def test_prefill(any_device, dtype, query_lens, seq_lens, heads, kv_heads, width
     out, starts = torch.empty_like(queries), torch.tensor([0, *query_lens], device=any_device).cumsum(0).int()
     gqa_prefill(out, queries, starts, context)
     assert_near(out, expected)
+
+
+@pytest.mark.parametrize(
+    ("query_lens", "seq_lens", "heads", "kv_heads", "width", "block_size", "window", "sinks"),
+    [
+        ([9, 2], [90, 2], 6, 2, 16, 7, 20, True),
+        ([3], [20], 2, 1, 512, 16, None, False),
+        pytest.param([1000, 2, 513], [1000, 3000, 600], 64, 8, 64, 64, 128, True, marks=gpu, id="gpt-oss-window"),
+        pytest.param([300, 2], [300, 5000], 64, 8, 64, 64, None, True, marks=gpu, id="gpt-oss-full"),
+        pytest.param([1500, 2], [1500, 3000], 16, 8, 256, 64, 1024, False, marks=gpu, id="gemma-window"),
+        pytest.param([500, 2], [700, 3000], 16, 2, 512, 64, None, False, marks=gpu, id="gemma-full"),
+    ],
+)
+def test_sinks_and_wide_heads(any_device, dtype, query_lens, seq_lens, heads, kv_heads, width, block_size, window, sinks):
+    sizes = heads, kv_heads, width, block_size, window
+    queries, context, expected = attention_case(query_lens, seq_lens, *sizes, any_device, dtype, sinks)
+    out, starts = torch.empty_like(queries), torch.tensor([0, *query_lens], device=any_device).cumsum(0).int()
+    gqa_prefill(out, queries, starts, context)
+    assert_near(out, expected)
+    last, out = starts[1:].long() - 1, torch.empty_like(queries[: len(seq_lens)])
+    gqa_decode(out, queries[last], context)
+    assert_near(out, expected[last])
 
 
 @gpu

@@ -53,6 +53,22 @@ def test_gemv_experts(triton_device, half, tokens, top_k, hidden, width, has_bas
     assert_near(out, expected)
 
 
+@pytest.mark.parametrize(("hidden", "width"), [(33, 17), pytest.param(2880, 2880, marks=gpu)])
+def test_one_token_takes_the_gemv_kernels_with_biases(triton_device, half, hidden, width, monkeypatch):
+    monkeypatch.delattr("ep_moe.kernels.experts.fused.grouped_gemms")
+    torch.manual_seed(0)
+    shapes = (hidden,), (5, 2 * width, hidden), (5, hidden, width), (10 * width,), (5 * hidden,)
+    x, gate_up, down, first, second = (randn(triton_device, half, *shape) for shape in shapes)
+    first, second = first.view(-1, 5).T, second.view(-1, 5).T
+    ids, weights = torch.tensor([[4, -1, 1]], device=triton_device), torch.rand(1, 3, device=triton_device)
+    expected = 0
+    for expert, weight in ((4, weights[0, 0]), (1, weights[0, 2])):
+        inner = activate((gate_up[expert].double() @ x.double() + first[expert])[None], "gpt_oss", 1.5)
+        expected += weight * (inner @ down[expert].double().T + second[expert])
+    options = {"activation": "gpt_oss", "limit": 1.5, "gate_up_bias": first, "down_bias": second}
+    assert_near(fused_experts(x[None], gate_up, down, ids, weights, **options), expected)
+
+
 @pytest.mark.parametrize("tokens", [1, 9], ids=["gemv", "grouped_gemm"])
 @pytest.mark.parametrize("trains", ["nothing", "add", "everything"])
 def test_fused_experts_adds_a_strided_tensor(any_device, tokens, trains):

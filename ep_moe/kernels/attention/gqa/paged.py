@@ -17,10 +17,13 @@ from ep_moe.kernels.common.runtime import gpu_of, launch, use_kernel
 from ep_moe.kernels.gemm.plan import make_plan
 from ep_moe.kernels.gemm.tiles import Tiles
 
-MAX_HEAD_DIM, MAX_GROUP = 256, 64
+MAX_HEAD_DIM, MAX_GROUP = 512, 64
 _PROGRAMS_PER_SM = 2
 _TILE_BYTES, _WARPS, _STAGES = 16384, 4, 3
-_HOPPER, _PORTABLE, _WIDE = Tiles(128, 64, 0, 8, 3), Tiles(64, 64, 0, 4, 2), Tiles(32, 32, 0, 8, 1)
+# Prefill's tiles, by the widest head that they take. Hopper's are the largest that do not spill.
+_HOPPER = {128: Tiles(128, 64, 0, 8, 3), 256: Tiles(128, 32, 0, 8, 3), 512: Tiles(64, 32, 0, 8, 2)}
+_PORTABLE = {128: Tiles(64, 64, 0, 4, 2), 256: Tiles(32, 32, 0, 8, 1), 512: Tiles(32, 16, 0, 8, 1)}
+_FP32 = {128: Tiles(32, 32, 0, 8, 1), 256: Tiles(32, 32, 0, 8, 1), 512: Tiles(16, 16, 0, 8, 1)}
 
 
 class Context(NamedTuple):
@@ -30,7 +33,8 @@ class Context(NamedTuple):
     table: Tensor  # [B, blocks]
     seq_lens: Tensor  # [B]
     scale: float
-    window: int | None  # the sliding window: how many keys a query sees, its own included
+    window: int | None  # the sliding window: how many keys a query sees, its own included. No older one is read.
+    sinks: Tensor | None = None  # [N]: each head's score for one more key, whose value is zero
 
 
 def _plan_for(tiles: Tiles, queries: Tensor, context: Context) -> object:
@@ -44,15 +48,18 @@ def _plan_for(tiles: Tiles, queries: Tensor, context: Context) -> object:
 
 
 def _attend_reference(out: Tensor, queries: Tensor, query_lens: list[int], context: Context) -> None:
-    cache, table, seq_lens, scale, window = context
+    cache, table, seq_lens, scale, window, sinks = context
     for blocks, length, q, result in zip(
         table, seq_lens.tolist(), queries.split(query_lens), out.split(query_lens), strict=True
     ):
-        key = torch.arange(length, device=out.device)
+        key = torch.arange(max(length - len(q) + 1 - window, 0) if window else 0, length, device=out.device)
         keys, values = widen(cache[blocks[key // cache.shape[3]], :, :, key % cache.shape[3]]).unbind(1)
         scores = torch.einsum("tmgd,smd->mgts", widen(q).unflatten(1, (cache.shape[2], -1)), keys) * scale
         distance = torch.arange(length - len(q), length, device=out.device)[:, None] - key
-        weights = scores.where((distance >= 0) & (distance < (window or length)), -torch.inf).softmax(3)
+        scores = scores.where((distance >= 0) & (distance < (window or length)), -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.view(*scores.shape[:2], 1, 1).expand(-1, -1, len(q), 1)], 3)
+        weights = scores.softmax(3)[..., : len(key)]
         result.copy_(torch.einsum("mgts,smd->tmgd", weights, values).flatten(1, 2))
 
 
@@ -82,8 +89,10 @@ def _attend_keys(q, positions, cache, blocks, head, first, end, scale, PLAN: tl.
         else:
             block = tl.load(blocks + key // PLAN.block_size, key < end, other=0)
         row = (block.to(tl.int64) * (2 * PLAN.kv_heads) + head) * HEAD + key % PLAN.block_size * PLAN.width
-        # Slots past the end are never read: they may hold anything.
+        # Slots past the end or before the window are never read: they may hold anything.
         places, exists = cache + row[:, None] + column, (key < end)[:, None] & (column < PLAN.width)
+        if PLAN.window:
+            exists &= (key >= first)[:, None]
         products = tl.dot(q, tl.load(places, exists, other=0.0).T, input_precision=PLAN.precision)
         visible = key[None, :] <= positions[:, None]
         if PLAN.window:
@@ -107,7 +116,9 @@ def gqa_decode(out: Tensor, queries: Tensor, context: Context) -> None:
         return
     kv_heads = context.cache.shape[2]
     keys = min(_TILE_BYTES // (next_power_of_2(width) * queries.itemsize), 64)
-    plan = _plan_for(Tiles(max(next_power_of_2(heads // kv_heads), 16), keys, 0, _WARPS, _STAGES), queries, context)
+    # A matmul takes at least 16 keys. Where they overfill the tile, shared memory has room for one stage only.
+    tiles = Tiles(max(next_power_of_2(heads // kv_heads), 16), max(keys, 16), 0, _WARPS, _STAGES if keys >= 16 else 1)
+    plan = _plan_for(tiles, queries, context)
     target_splits = cdiv(_PROGRAMS_PER_SM * gpu_of(queries.device).multiprocessors, kv_heads)
     splits = target_splits + batch  # each request may end in a short one
     partial_out = queries.new_empty(splits, heads, width, dtype=torch.float32)
@@ -115,9 +126,9 @@ def gqa_decode(out: Tensor, queries: Tensor, context: Context) -> None:
     shared = partial_out, partial_lse, context.seq_lens, batch, target_splits
     launch_pdl(
         _split_kv_kernel, splits * kv_heads, queries, *shared, queries, context.cache, context.table,
-        context.table.stride(0), context.scale * softmax.LOG2_E, plan, num_warps=_WARPS, num_stages=_STAGES,
+        context.table.stride(0), context.scale * softmax.LOG2_E, plan, **tiles.launch_options,
     )  # fmt: skip
-    launch_pdl(_reduce_kernel, batch * heads, queries, *shared, out, plan, SPLITS=32, num_warps=2)
+    launch_pdl(_reduce_kernel, batch * heads, queries, *shared, context.sinks, out, plan, SPLITS=32, num_warps=2)
 
 
 @triton.jit
@@ -148,6 +159,8 @@ def _split_kv_kernel(
         length = tl.load(seq_lens + request)
         first = (_first_visible(length - 1, PLAN) // PLAN.n + number * size) * PLAN.n
         blocks, end = table + request.to(tl.int64) * table_stride, tl.minimum(first + size * PLAN.n, length)
+        if PLAN.window:
+            first = tl.maximum(first, _first_visible(length - 1, PLAN))
         out, lse = _attend_keys(q, row * 0 + length - 1, cache, blocks, head, first, end, scale, PLAN)
         line = tl.program_id(0) * PLAN.q_per_kv + row
         tl.store(partial_out + line[:, None] * PLAN.width + column, out, exists)
@@ -156,7 +169,7 @@ def _split_kv_kernel(
 
 @triton.jit(do_not_specialize=["batch"])
 def _reduce_kernel(
-    partial_out, partial_lse, seq_lens, batch, target_splits, out,
+    partial_out, partial_lse, seq_lens, batch, target_splits, sinks, out,
     PLAN: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_launch_dependents(PDL)
@@ -167,6 +180,8 @@ def _reduce_kernel(
     lane = tl.arange(0, PLAN.lanes)
     first, end = tl.sum(tl.where(lane < request, counts, 0)), tl.sum(tl.where(lane <= request, counts, 0))
     peak, total = tl.full((), softmax.LOWEST, tl.float32), tl.zeros((), tl.float32)
+    if sinks is not None:
+        peak, total = tl.load(sinks + head).to(tl.float32), total + 1
     summed = tl.zeros((PLAN.columns,), tl.float32)
     for base in range(first, end, SPLITS):
         split = base + tl.arange(0, SPLITS)
@@ -192,17 +207,19 @@ def gqa_prefill(out: Tensor, queries: Tensor, starts: Tensor, context: Context) 
         return
     tokens, heads, width = queries.shape
     batch, kv_heads = len(context.seq_lens), context.cache.shape[2]
-    tiles = _HOPPER if gpu_of(queries.device).mma == "wgmma" else _PORTABLE
-    tiles = _WIDE if queries.itemsize == 4 or width > 128 else tiles
+    by_width = _FP32 if queries.itemsize == 4 else _HOPPER if gpu_of(queries.device).mma == "wgmma" else _PORTABLE
+    tiles = by_width[max(next_power_of_2(width), 128)]
     launch(
         _prefill_kernel, (tokens * (heads // kv_heads) // tiles.m + batch) * kv_heads, queries,
         out, queries, starts, context.seq_lens, batch, context.cache, context.table, context.table.stride(0),
-        context.scale * softmax.LOG2_E, _plan_for(tiles, queries, context), **tiles.launch_options,
+        context.sinks, context.scale * softmax.LOG2_E, _plan_for(tiles, queries, context), **tiles.launch_options,
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["batch", "table_stride"])
-def _prefill_kernel(out, queries, starts, seq_lens, batch, cache, table, table_stride, scale, PLAN: tl.constexpr):
+def _prefill_kernel(
+    out, queries, starts, seq_lens, batch, cache, table, table_stride, sinks, scale, PLAN: tl.constexpr
+):
     # From the last tile to the first, so that the tiles with the most keys start first.
     index, lane = tl.num_programs(0) - 1 - tl.program_id(0), tl.arange(0, PLAN.lanes)
     counts = tl.load(starts + lane + 1, lane < batch, other=0) - tl.load(starts + lane, lane < batch, other=0)
@@ -215,8 +232,11 @@ def _prefill_kernel(out, queries, starts, seq_lens, batch, cache, table, table_s
         line = ((start + token).to(tl.int64) * PLAN.kv_heads + head) * PLAN.q_per_kv + row % PLAN.q_per_kv
         places, exists = line[:, None] * PLAN.width + column, (token < count)[:, None] & (column < PLAN.width)
         positions = tl.load(seq_lens + request) - count + tl.minimum(token, count - 1)
-        result, _ = _attend_keys(
+        result, lse = _attend_keys(
             tl.load(queries + places, exists, other=0.0), positions, cache, table + request.to(tl.int64) * table_stride,
             head, _first_visible(tl.min(positions), PLAN), tl.max(positions) + 1, scale, PLAN,
         )  # fmt: skip
+        if sinks is not None:
+            sink = tl.load(sinks + head * PLAN.q_per_kv + row % PLAN.q_per_kv).to(tl.float32)
+            result *= tl.sigmoid(lse - sink)[:, None]  # the keys' share of the softmax
         tl.store(out + places, result, exists)
