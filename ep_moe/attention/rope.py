@@ -18,6 +18,7 @@ class Yarn:
     beta_slow: float = 1.0
     mscale: float | None = None
     mscale_all_dim: float | None = None
+    truncate: bool = True
 
     def __post_init__(self) -> None:
         _check_above("original_max_position_embeddings", self.original_max_position_embeddings, 0)
@@ -90,8 +91,10 @@ def _turns(rope: Rope, width: int, device: torch.device) -> Tensor:
         def pair_turning(times: float) -> float:
             return width / 2 * math.log(yarn.original_max_position_embeddings / (2 * math.pi * times), rope.theta)
 
-        low = max(math.floor(pair_turning(yarn.beta_fast)), 0)
-        high = min(math.ceil(pair_turning(yarn.beta_slow)), width - 1)
+        low, high = pair_turning(yarn.beta_fast), pair_turning(yarn.beta_slow)
+        if yarn.truncate:
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(low, 0), min(high, width - 1)
         ramps = [min(max((pair - low) / (high - low or 1e-3), 0), 1) for pair in range(width // 2)]
         turns = [turn * (1 - ramp + ramp / yarn.factor) for turn, ramp in zip(turns, ramps, strict=True)]
     return torch.tensor(turns, dtype=torch.float64, device=device)

@@ -37,6 +37,7 @@ class Sizes(NamedTuple):
     routed_layers: int = 1
     packable_weights: int = 0  # beside the routed experts: those that a quantised checkpoint packs
     plain_weights: int = 0
+    expert_biases: int = 0  # of one routed expert
 
 
 def sizes_of(model: Decoder) -> Sizes:
@@ -57,6 +58,7 @@ def sizes_of(model: Decoder) -> Sizes:
         routed_layers=model.routed_layers,
         packable_weights=packable,
         plain_weights=sum(weight.numel() for weight in model.state_dict().values()) - routed - packable,
+        expert_biases=sum(weight.shape[1] for weight in experts.parameters() if weight.ndim == 2),
     )
 
 
@@ -100,7 +102,8 @@ def ep_sizes(sizes: Sizes, gpus: int) -> list[int]:
 def estimate(sizes: Sizes, setup: Setup, ep_size: int, tokens: int) -> Estimate:
     slots = min(cdiv(sizes.experts, ep_size) + setup.spare_slots, sizes.experts)
     packed_weights = sizes.routed_layers * slots * 3 * sizes.hidden * sizes.width + sizes.packable_weights
-    weight_bytes = round(packed_weights * CURVES[setup.weights].bits / 8) + 2 * sizes.plain_weights
+    plain_weights = sizes.routed_layers * slots * sizes.expert_biases + sizes.plain_weights
+    weight_bytes = round(packed_weights * CURVES[setup.weights].bits / 8) + 2 * plain_weights
     experts_us = _experts_us(sizes, setup, ep_size, tokens, slots)
     if ep_size == 1:
         return Estimate(ep_size, tokens, slots, weight_bytes, 0, 0, 0, experts_us, 0.0, experts_us)

@@ -63,9 +63,9 @@ class NewWeights:
                     view.copy_(_narrowed(tensor + adapter.update(own), view.dtype, name) if adapter else tensor)
                 elif adapter:
                     merged = tensor[expert - first] + adapter.update(expert - first)
-                    view.copy_(_narrowed(merged, view.dtype, f"{name}.{expert}"))
+                    view.copy_(piece.arranged(_narrowed(merged, view.dtype, f"{name}.{expert}")))
                 else:
-                    view.copy_(tensor[expert - first])
+                    view.copy_(piece.arranged(tensor[expert - first]))
 
 
 def _narrowed(merged: Tensor, dtype: torch.dtype, name: str) -> Tensor:

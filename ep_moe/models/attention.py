@@ -3,7 +3,7 @@
 T tokens of a step, H hidden size. A new kind of attention is one more class with the members of `CachedAttention`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
@@ -34,6 +34,7 @@ class StepContext:
     metadata: BatchMetadata
     state_slots: Tensor  # [requests]: where a recurrent layer keeps each request's state, and -1 for padding
     selection: Tensor | None = None  # of the latest indexer, for the sparse layers that have none
+    caches: dict[int | None, Tensor] = field(default_factory=dict)  # the latest by window, for layers that have none
 
 
 class CachedAttention(Protocol):
@@ -52,7 +53,10 @@ class GQA(nn.Module):
     `bias` gives all four projections a bias, and `qkv_bias` all but the output's. `qk_norm` normalises queries and
     keys by "head", or "joint"ly over all heads. `clip` then bounds q, k and v. `window` is a sliding window.
     `zero_centred` norms multiply by 1 + weight. `partial_rope` applies the config's partial_rotary_factor. If `gated`,
-    q_proj also gives each head a vector whose sigmoid multiplies that head's output.
+    q_proj also gives each head a vector whose sigmoid multiplies that head's output. `sinks` are learnt scores,
+    one for each head, that take part in the softmax but have no value. `v_norm` normalises each head's values.
+    `projections` may be "qk", where k_proj gives the values too, or "q", where the layer has no cache of its own and
+    reads that of the last layer with the same window.
     """
 
     is_recurrent = False
@@ -70,6 +74,9 @@ class GQA(nn.Module):
         zero_centred: bool = False,
         partial_rope: bool = False,
         gated: bool = False,
+        sinks: bool = False,
+        v_norm: bool = False,
+        projections: Literal["qkv", "qk", "q"] = "qkv",
     ) -> None:
         super().__init__()
         num_heads, num_kv_heads = config.num_attention_heads, config.num_key_value_heads
@@ -85,40 +92,48 @@ class GQA(nn.Module):
             check_range("sliding_window", window, 1)
         self.num_kv_heads, self.head_dim, self.window = num_kv_heads, head_dim, window
         self.rotary_dim = rotary_dim_of(config, head_dim) if partial_rope else head_dim
-        self.zero_centred, self.gated = zero_centred, gated
+        self.zero_centred, self.gated, self.v_norm, self.projections = zero_centred, gated, v_norm, projections
         self.scale = head_dim**-0.5 if scale is None else float(scale)
         self.clip = None if clip is None else float(clip)
         if not self.scale > 0:
             raise ValueError(f"the attention's scale is {scale}, expected a positive number")
 
-        widths = {"q_proj": num_heads * head_dim, "k_proj": num_kv_heads * head_dim, "v_proj": num_kv_heads * head_dim}
+        widths = {f"{part}_proj": (num_heads if part == "q" else num_kv_heads) * head_dim for part in projections}
         self.fused = {"qkv_proj": widths | {"q_proj": (1 + gated) * widths["q_proj"]}}
         self.qkv_proj = Linear(config.hidden_size, sum(self.fused["qkv_proj"].values()), bias or qkv_bias)
         self.o_proj = Linear(widths["q_proj"], config.hidden_size, bias)
-        self.q_norm = self.k_norm = None
-        if qk_norm is not None:
-            self.q_norm, self.k_norm = (
-                nn.RMSNorm(head_dim if qk_norm == "head" else widths[name]) for name in ("q_proj", "k_proj")
-            )
+        self.q_norm, self.k_norm = (
+            nn.RMSNorm(head_dim if qk_norm == "head" else widths[name]) if qk_norm and name in widths else None
+            for name in ("q_proj", "k_proj")
+        )
+        self.sinks = nn.Parameter(torch.empty(num_heads)) if sinks else None
 
     def new_cache(self, spec: CacheSpec) -> Tensor:
-        return torch.empty(spec.num_blocks, 2, self.num_kv_heads, spec.block_size, self.head_dim, **spec.factory)
+        blocks = 0 if self.projections == "q" else spec.num_blocks
+        return torch.empty(blocks, 2, self.num_kv_heads, spec.block_size, self.head_dim, **spec.factory)
+
+    def turns(self, device: torch.device) -> Tensor:
+        """RoPE's frequencies."""
+        return turns_per_position(self.rope, self.rotary_dim, device)
 
     def step(self, x: Tensor, cache: Tensor, step_context: StepContext) -> Tensor:
         metadata = step_context.metadata
         q_norm, k_norm = (None if norm is None else norm.weight for norm in (self.q_norm, self.k_norm))
-        turns = turns_per_position(self.rope, self.rotary_dim, x.device)
         how = Preparation(
-            q_norm, k_norm, self.eps, self.clip, turns, magnitude(self.rope), self.zero_centred, self.gated
-        )
+            q_norm, k_norm, self.eps, self.clip, self.turns(x.device), magnitude(self.rope), self.zero_centred,
+            self.gated, self.v_norm, len(self.projections),
+        )  # fmt: skip
+        if self.projections == "q":
+            cache = step_context.caches[self.window]
+        step_context.caches[self.window] = cache
         qkv = self.qkv_proj(x)
         queries = store_keys(cache, qkv, metadata.slot_mapping, metadata.input_positions, how)
         out, split = torch.empty_like(queries), metadata.num_decode_tokens  # one token for each decode
         if (decode := metadata.decode) is not None:
-            context = Context(cache, decode.block_table, decode.seq_lens, self.scale, self.window)
+            context = Context(cache, decode.block_table, decode.seq_lens, self.scale, self.window, self.sinks)
             gqa_decode(out[:split], queries[:split], context)
         if (prefill := metadata.prefill) is not None:
-            context = Context(cache, prefill.block_table, prefill.seq_lens, self.scale, self.window)
+            context = Context(cache, prefill.block_table, prefill.seq_lens, self.scale, self.window, self.sinks)
             gqa_prefill(out[split:], queries[split:], prefill.query_start_loc, context)
         if self.gated:
             out.mul_(qkv.unflatten(1, (-1, 2, self.head_dim))[:, : out.shape[1], 1].sigmoid())

@@ -27,13 +27,22 @@ class Layer(nn.Module):
         self.mlp = mlp
         self.attn_hc, self.ffn_hc = (HyperConnection(config) if hyper_connected else None for _ in range(2))
 
+    def feed_forward(self, residual: Any, padding: Tensor | None) -> Tensor | None:
+        """The layer's second half. It returns the chosen experts [T, K], if it has any."""
+        x = residual.read(self.post_attention_layernorm, self.ffn_hc)
+        residual.update, ids = self.mlp(x, padding) if isinstance(self.mlp, SparseMLP) else (self.mlp(x), None)
+        return ids
+
 
 class Decoder(nn.Module):
     """`blocks` holds each layer's attention and feed-forward block.
 
     `renames` turns a checkpoint's tensor names into this module's, in order. `unused` matches the renamed tensors that
     loading skips, such as a draft layer's. Both hold regular expressions. `zero_centred` norms multiply by 1 + weight.
+    `logit_cap` is a soft cap on the logits.
     """
+
+    layer_class: type[Layer] = Layer
 
     def __init__(
         self,
@@ -47,14 +56,15 @@ class Decoder(nn.Module):
         embedding_scale: float = 1.0,
         residual_scale: float = 1.0,
         logit_scale: float = 1.0,
+        logit_cap: float | None = None,
     ) -> None:
         super().__init__()
         self.config, self.renames, self.unused = config, renames or {}, [*unused, r"rotary_emb\.inv_freq$"]
-        self.embedding_scale, self.logit_scale = embedding_scale, logit_scale
+        self.embedding_scale, self.logit_scale, self.logit_cap = embedding_scale, logit_scale, logit_cap
         self.residual_scale = float(residual_scale)
         self._new_residual = HyperConnectedResidual if hyper_connected else partial(Residual, zero_centred=zero_centred)
         self.embed_tokens: Any = nn.Embedding(config.vocab_size, config.hidden_size)
-        self.layers: Any = nn.ModuleList(Layer(config, *pair, hyper_connected) for pair in blocks)
+        self.layers: Any = nn.ModuleList(self.layer_class(config, *pair, hyper_connected) for pair in blocks)
         self.norm = nn.RMSNorm(config.hidden_size)
         self.lm_head: Any = None if config.tie_word_embeddings else Linear(config.hidden_size, config.vocab_size, False)
         self.is_recurrent = any(attention.is_recurrent for attention, _ in blocks)
@@ -84,6 +94,11 @@ class Decoder(nn.Module):
                 parts += [cache] if isinstance(cache, Tensor) else vars(cache).values()
         return [part for part in parts if isinstance(part, Tensor)]
 
+    def embed(self, tokens: Tensor) -> "Residual":
+        x = self.embed_tokens(tokens)
+        x = x if self.embedding_scale == 1 else x.mul_(self.embedding_scale)
+        return self._new_residual(x, self.config, self.residual_scale)
+
     def forward(
         self, tokens: Tensor, caches: list[Any], step_context: StepContext, padding: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
@@ -91,23 +106,19 @@ class Decoder(nn.Module):
 
         `padding` [T, 1] marks the tokens that are not dispatched.
         """
-        x = self.embed_tokens(tokens)
-        x = x if self.embedding_scale == 1 else x.mul_(self.embedding_scale)
-        residual, routing = self._new_residual(x, self.config, self.residual_scale), []
+        residual, routing = self.embed(tokens), []
         for layer, cache in zip(self.layers, caches, strict=True):
             x = residual.read(layer.input_layernorm, layer.attn_hc)
             residual.update = layer.self_attn.step(x, cache, step_context)
-            x = residual.read(layer.post_attention_layernorm, layer.ffn_hc)
-            if isinstance(layer.mlp, SparseMLP):
-                residual.update, ids = layer.mlp(x, padding)
+            if (ids := layer.feed_forward(residual, padding)) is not None:
                 routing.append(ids)
-            else:
-                residual.update = layer.mlp(x)
         return residual.read(self.norm), torch.stack(routing, 1)
 
     def logits(self, x: Tensor) -> Tensor:
         """fp32 [rows, V], of some of the last hidden states."""
         logits = project(x, self.embed_tokens.weight, wide=True) if self.lm_head is None else self.lm_head(x, wide=True)
+        if self.logit_cap is not None:
+            logits.div_(self.logit_cap).tanh_().mul_(self.logit_cap)
         return logits if self.logit_scale == 1 else logits.mul_(self.logit_scale)
 
 

@@ -59,12 +59,14 @@ class Gate(Linear):
 
     e_score_correction_bias: Tensor | None
 
-    def __init__(self, config: Any, num_experts: int, router: RouterConfig, selection_bias: bool = False) -> None:
-        super().__init__(config.hidden_size, num_experts, False)
+    def __init__(
+        self, config: Any, num_experts: int, router: RouterConfig, selection_bias: bool = False, bias: bool = False
+    ) -> None:
+        super().__init__(config.hidden_size, num_experts, bias)
         self.top_k, self.router = config.num_experts_per_tok, router
         router.check(num_experts, self.top_k, names=("num_experts_per_tok", "n_group", "topk_group"))
-        bias = torch.empty(num_experts, dtype=torch.float32) if selection_bias else None
-        self.register_buffer("e_score_correction_bias", bias)
+        correction = torch.empty(num_experts, dtype=torch.float32) if selection_bias else None
+        self.register_buffer("e_score_correction_bias", correction)
 
     def choose(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Weights and ids [T, K]."""
@@ -73,13 +75,27 @@ class Gate(Linear):
 
 
 class SparseMLP(nn.Module):
-    """The MoE block: a router, routed experts of `width`, and perhaps a shared expert."""
+    """The MoE block: a router, routed experts of `width`, and perhaps a shared expert.
 
-    def __init__(self, config: Any, gate: Gate, width: int, shared: MLP | None = None) -> None:
+    The routed experts may have a `bias`, and an `activation` that is not the config's. `transposed` says that
+    transformers holds their matrices as [E, in, out], with gate and up interleaved. Loading undoes both.
+    """
+
+    def __init__(
+        self,
+        config: Any,
+        gate: Gate,
+        width: int,
+        shared: MLP | None = None,
+        *,
+        activation: Activation | None = None,
+        bias: bool = False,
+        transposed: bool = False,
+    ) -> None:
         super().__init__()
-        self.activation = activation_of(config)
+        self.activation, self.transposed = activation or activation_of(config), transposed
         self.gate, self.shared_experts = gate, shared
-        options: dict[str, Any] = {"activation": self.activation.name, "limit": self.activation.limit}
+        options: dict[str, Any] = {"activation": self.activation.name, "limit": self.activation.limit, "bias": bias}
         self.experts = Experts(config.hidden_size, width, gate.out_features, **options)
 
     def forward(self, x: Tensor, padding: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -92,11 +108,16 @@ class SparseMLP(nn.Module):
             return out if shared is None else out.add_(shared), ids
         shared = None if self.shared_experts is None else self.shared_experts(x)
         weights, ids = self.gate.choose(x)
+        return self.run_locally(x, ids, weights, shared), ids
+
+    def run_locally(self, x: Tensor, ids: Tensor, weights: Tensor, add: Tensor | None) -> Tensor:
+        """The routed experts' output plus `add`, where all of them are on this rank."""
+        experts = self.experts
         if type(experts) is Experts:  # `fused_experts` without its checks, which would slow an eager decode step
-            operands, pairs = (x, experts.gate_up_proj, experts.down_proj, None, None), ids.numel()
-            return fused_inference(operands, weights, ids, self.activation, pairs, pairs, add=shared), ids
+            operands = x, experts.gate_up_proj, experts.down_proj, experts.gate_up_proj_bias, experts.down_proj_bias
+            return fused_inference(operands, weights, ids, self.activation, ids.numel(), ids.numel(), add=add)
         out = experts(x, ids, weights)
-        return out if shared is None else out.add_(shared), ids
+        return out if add is None else out.add_(add)
 
 
 def can_stay_packed(path: str, module: nn.Module) -> bool:

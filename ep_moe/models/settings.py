@@ -36,14 +36,14 @@ def rope_of(config: Any, *, interleaved: bool, partial: bool = False) -> Rope:
     require("rope_type", given["rope_type"], "default", "yarn")
     yarn = None
     if given["rope_type"] == "yarn":
-        for name, plain in (("attention_factor", None), ("truncate", True)):
-            require(f"RoPE's {name}", given.get(name, plain), plain)
+        require("RoPE's attention_factor", given.get("attention_factor"), None)
         if not partial:
             require("RoPE's partial_rotary_factor", given.get("partial_rotary_factor", 1.0), 1.0)
         trained = given["original_max_position_embeddings"]
         tuning = {
             name: given[name] for name in ("beta_fast", "beta_slow", "mscale", "mscale_all_dim") if given.get(name)
         }
+        tuning["truncate"] = bool(given.get("truncate", True))
         yarn = Yarn(given["factor"] or config.max_position_embeddings / trained, trained, **tuning)
     return Rope(given["rope_theta"], yarn, interleaved)
 
@@ -57,6 +57,15 @@ def rotary_dim_of(config: Any, head_dim: int) -> int:
             f"partial_rotary_factor is {factor}, so RoPE turns {width} of {head_dim} channels: expected whole pairs"
         )
     return width
+
+
+def window_of(config: Any, layer: int) -> int | None:
+    """The layer's sliding window, in a family that has layer_types."""
+    kind = config.layer_types[layer]
+    require(f"layer_types[{layer}]", kind, "full_attention", "sliding_attention")
+    if kind == "sliding_attention" and config.sliding_window is None:
+        raise ValueError(f"layer_types[{layer}] is {kind!r}, but sliding_window is None")
+    return config.sliding_window if kind == "sliding_attention" else None
 
 
 def longest_sequence(config: Any) -> int:

@@ -1,5 +1,6 @@
 """The whole layer: route, run the chosen experts, and add the shared one."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -47,7 +48,7 @@ class MoE(nn.Module):
 
 
 def with_shared(
-    experts: nn.Module, shared: nn.Module | None, x: Tensor, ids: Tensor, weights: Tensor
+    experts: nn.Module, shared: Callable[[Tensor], Tensor] | None, x: Tensor, ids: Tensor, weights: Tensor
 ) -> tuple[Tensor, Any]:
     """The outputs of the routed experts and of the shared one, which overlaps with the dispatch."""
     if shared is None:

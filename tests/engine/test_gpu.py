@@ -11,9 +11,10 @@ from tests.models.quantized_files import gguf_model, q4_k_m, write_fp8, write_gg
 from tests.models.tiny import GREEDY, engine_of, model_of, prompts_of, stock_logprobs
 
 pytestmark = pytest.mark.gpu
+FAMILIES = ["qwen3_moe", "deepseek_v3", "deepseek_v32", "kimi_linear", "glm5_next", "gpt_oss", "gemma4_text"]
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "deepseek_v32", "kimi_linear", "glm5_next"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_graph_replay_gives_eagers_bits_also_after_a_large_prefill(folder_of, device, family):
     prompts = prompts_of(40)
     params = [SamplingParams(seed=seed, top_p=0.9, max_tokens=5 + seed, logprobs=True) for seed in range(40)]
@@ -30,7 +31,7 @@ def test_graph_replay_gives_eagers_bits_also_after_a_large_prefill(folder_of, de
     assert sorted(engine._runner._graphs) == [1, 2, 4, 8, 16, 24]
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "deepseek_v32", "kimi_linear", "glm5_next"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_step_is_launched_without_waiting_for_the_device(folder_of, device, family):
     engine = engine_of(folder_of(family), device, reuse_prefixes=False)
     expected, launch = engine.generate(prompts_of(6), GREEDY), engine._runner.launch

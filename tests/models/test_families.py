@@ -9,6 +9,7 @@ import torch
 
 from ep_moe import Engine, SamplingParams
 from ep_moe.models import families
+from tests.marks import slow_on_cpu
 from tests.models.tiny import (
     EVERYTHING,
     FAMILIES,
@@ -27,7 +28,7 @@ pytestmark = pytest.mark.usefixtures("poisoned")
 
 
 def test_every_family_has_a_tiny_model():
-    assert set(families._FAMILIES) == set(FAMILIES)
+    assert set(families._FAMILIES) == {*FAMILIES, "gemma4"}  # the wrapper of gemma4_text has its own test
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -65,6 +66,22 @@ def test_a_recurrent_model_computes_equal_prompts_once(folder_of, device):
         ("qwen2_moe", {"use_sliding_window": False, "norm_topk_prob": False}),  # as in the published models
         ("qwen2_moe", {"qkv_bias": False, "decoder_sparse_step": 2, "mlp_only_layers": [], "head_dim": 16}),
         ("qwen2_moe", {"layer_types": ["full_attention", "sliding_attention", "sliding_attention"]}),
+        ("gpt_oss", {"attention_bias": False, "layer_types": ["full_attention", "sliding_attention"]}),
+        ("gemma4_text", {"attention_k_eq_v": False, "attention_bias": True, "final_logit_softcapping": None}),
+        (
+            "gemma4_text",
+            {"num_hidden_layers": 6, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+            | {"layer_types": ["sliding_attention", "full_attention"] * 3},
+        ),
+        (
+            "gemma4_text",
+            {
+                "rope_parameters": {
+                    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5},
+                    "full_attention": {"rope_type": "proportional", "rope_theta": 50.0, "factor": 3.0},
+                }
+            },
+        ),
     ],
 )
 def test_further_settings(tmp_path, device, family, settings):
@@ -97,7 +114,7 @@ def test_the_defaults_give_what_transformers_generates(folder_of, family):
         assert (completion.text, completion.finish_reason) == (None, "length")
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v2"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v2", slow_on_cpu("gpt_oss"), slow_on_cpu("gemma4_text")])
 def test_a_single_request_through_the_kernels(folder_of, triton_device, family):
     prompts = prompts_of(2)[1:]
     engine = engine_of(folder_of(family), triton_device, max_step_tokens=64)
@@ -106,7 +123,7 @@ def test_a_single_request_through_the_kernels(folder_of, triton_device, family):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("family", ["olmoe", "deepseek_v3", "kimi_linear", "glm5_next"])
+@pytest.mark.parametrize("family", ["olmoe", "deepseek_v3", "kimi_linear", "glm5_next", "gpt_oss", "gemma4_text"])
 def test_16_bit_logprobs_are_no_worse_than_transformers(folder_of, device, family, dtype):
     prompts, narrow = prompts_of(4), type(shared_model(family)).from_pretrained(folder_of(family), dtype=dtype)
     ours, theirs = [], []
@@ -156,6 +173,13 @@ def test_kimi_k2_runs_as_deepseek_v3_without_its_code(tmp_path, device):
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func is 'softmax'"),
         ("qwen2_moe", {"layer_types": ["chunked_attention"] * 3}, r"layer_types\[0\] is 'chunked_attention'"),
         ("qwen2_moe", {"use_sliding_window": False}, "sliding_window is 0"),  # layer_types still asks for one
+        ("gpt_oss", {"swiglu_alpha": 1.0}, r"swiglu_alpha is 1\.0"),
+        ("gpt_oss", {"sliding_window": None}, "sliding_window is None"),
+        ("gemma4_text", {"enable_moe_block": False}, "enable_moe_block is False"),
+        ("gemma4_text", {"hidden_size_per_layer_input": 8}, "hidden_size_per_layer_input is 8"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "is_causal is False"),
+        ("gemma4_text", {"hidden_activation": "relu"}, "hidden_activation is 'relu'"),
+        ("gemma4_text", {"num_kv_shared_layers": 1}, "num_kv_shared_layers is 1"),
         ("qwen3_moe", {"is_causal": False}, "is_causal is False"),
         ("deepseek_v3", {"is_causal": False}, "is_causal is False"),
     ],

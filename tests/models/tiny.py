@@ -83,6 +83,23 @@ _MODELS = {
         "max_window_layers": 2,  # so only layer 0 has the window
         "rope_parameters": _YARN,
     },
+    "gpt_oss": _GROUPED | {"sliding_window": 6, "swiglu_limit": 7.0, "rope_parameters": _YARN | {"truncate": False}},
+    "gemma4_text": _GROUPED
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+        "sliding_window": 6,
+        "head_dim": 8,
+        "global_head_dim": 24,
+        "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True,
+        "enable_moe_block": True,
+        "num_experts": 8,
+        "top_k_experts": 3,
+        "moe_intermediate_size": 32,
+        "hidden_size_per_layer_input": 0,
+        "final_logit_softcapping": 3.0,
+    },
 }
 _VISION = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 8, "projection_intermediate_size": 8}
 FAMILIES = tuple(_MODELS)
@@ -106,6 +123,12 @@ def model_of(family, **overrides):
             tensor -= 3  # slow decay, so that old state still matters
         elif name.endswith("_hc.scale"):
             tensor += 1
+        elif name.endswith("layer_scalar"):
+            tensor *= 0.6
+        elif name.endswith(("router.scale", "per_expert_scale", "sinks")):
+            tensor.mul_(4).add_(2)
+        elif name.endswith("gate_up_proj_bias"):
+            tensor.view(-1)[::7] *= 40  # past gpt-oss's limit
     return model
 
 

@@ -1,6 +1,6 @@
 """All that a layer with sandwich norms does between two blocks, in one pass over contiguous rows [T, H].
 
-Such a layer, as in Gemma, normalises each block's output as well as its input. Gemma 4 has eight such norms and a scalar
+Such a layer, as in Gemma, normalises each block's output as well as its input. Gemma 4 has eight norms and a scalar
 in a layer, and this makes them two kernels.
 """
 

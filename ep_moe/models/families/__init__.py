@@ -6,14 +6,17 @@ from typing import Any
 import torch
 
 from ep_moe.models.decoder import Decoder
-from ep_moe.models.families import deepseek, glm5, granite, kimi_linear, mixtral, olmoe, qwen2, qwen3
+from ep_moe.models.families import deepseek, gemma4, glm5, gpt_oss, granite, kimi_linear, mixtral, olmoe, qwen2, qwen3
 from ep_moe.models.settings import UnsupportedModelError, require
 
 _FAMILIES: dict[str, Callable[[Any], Decoder]] = {
     "deepseek_v2": deepseek.build_v2,
     "deepseek_v3": deepseek.build_v3,
     "deepseek_v32": deepseek.build_v32,
+    "gemma4": gemma4.build,
+    "gemma4_text": gemma4.build,
     "glm5_next": glm5.build,
+    "gpt_oss": gpt_oss.build,
     "granitemoe": granite.build,
     "kimi_linear": kimi_linear.build,
     "mixtral": mixtral.build,

@@ -6,7 +6,7 @@ from ep_moe.models.attention import GQA
 from ep_moe.models.decoder import Decoder
 from ep_moe.models.families.qwen3 import is_dense
 from ep_moe.models.layers import MLP, Gate, SigmoidGatedMLP, SparseMLP
-from ep_moe.models.settings import require
+from ep_moe.models.settings import window_of
 from ep_moe.moe.router import RouterConfig
 
 _RENAMES = {r"\.shared_expert\.": ".shared_experts.", r"\.shared_expert_gate\.": ".shared_experts.output_gate."}
@@ -14,9 +14,7 @@ _RENAMES = {r"\.shared_expert\.": ".shared_experts.", r"\.shared_expert_gate\.":
 
 def build(config: Any) -> Decoder:
     def attention(layer: int) -> GQA:
-        kind = config.layer_types[layer]  # by default, from use_sliding_window and max_window_layers
-        require(f"layer_types[{layer}]", kind, "full_attention", "sliding_attention")
-        window = config.sliding_window if kind == "sliding_attention" else None
+        window = window_of(config, layer)  # by default, from use_sliding_window and max_window_layers
         return GQA(config, qkv_bias=config.qkv_bias, window=window)
 
     def mlp(layer: int) -> MLP | SparseMLP:

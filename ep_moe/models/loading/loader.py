@@ -77,11 +77,11 @@ class _Loader:
         packed = {path: module for path, module in self._model.named_modules() if self._stays_packed(path, module)}
         for target, slices in self._by_target.items():
             path, _, kind = target.rpartition(".")
-            if path not in packed or kind == "bias":
+            if path not in packed or kind.endswith("bias"):
                 tensor = allocate(self._model, target, self._device, self._dtype)
                 for name, piece in slices.items():
                     for view, index in piece.views(tensor):
-                        part = self._read(name, index)
+                        part = piece.arranged(self._read(name, index))
                         view.copy_(part if isinstance(part, Tensor) else part.dequantize())
         for path, module in packed.items():
             self._model.set_submodule(path, self._packed(path, module))
@@ -105,8 +105,9 @@ class _Loader:
         if isinstance(module, Experts):
             gate_up, down = (self._stack(f"{path}.{kind}") for kind in ("gate_up_proj", "down_proj"))
             return QuantizedExperts(
-                gate_up, down, activation=module.activation, limit=module.limit, dispatcher=module.dispatcher
-            )
+                gate_up, down, activation=module.activation, limit=module.limit, dispatcher=module.dispatcher,
+                gate_up_bias=module.gate_up_proj_bias, down_bias=module.down_proj_bias,
+            )  # fmt: skip
         parts = [self._read(name, None) for name in self._by_target[f"{path}.weight"]]
         if isinstance(module, nn.Embedding):
             return PackedEmbedding(parts[0], self._dtype)
@@ -118,10 +119,8 @@ class _Loader:
         by_slot = defaultdict(list)
         for name, piece in self._by_target[target].items():
             for slot, index in (piece.slots or {}).items():
-                by_slot[slot].append((name, index))
-        return QuantizedWeight.stack(
-            [QuantizedWeight.cat([self._read(*part) for part in by_slot[slot]]) for slot in sorted(by_slot)]
-        )
+                by_slot[slot].append(piece.arranged(self._read(name, index)))
+        return QuantizedWeight.stack([QuantizedWeight.cat(by_slot.pop(slot)) for slot in sorted(by_slot)])
 
     def _read(self, name: str, index: int | None) -> Any:
         try:

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ep_moe.hf.files import check_shapes
@@ -22,6 +23,17 @@ class WeightSlice(NamedTuple):
     rows: slice = slice(None)
     # For experts: each local slot that it fills, with the index on its first axis, or None if it is a single expert.
     slots: Mapping[int, int | None] | None = None
+    transposed: bool = False  # an expert's matrix is stored [in, out]
+    interleaved: bool = False  # an expert's gate and up rows alternate
+
+    def arranged(self, part: Any) -> Any:
+        """What was read for one of the `views`, in that view's layout. A packed matrix is always [out, in]."""
+        part = part.T if self.transposed and isinstance(part, Tensor) else part
+        if not self.interleaved:
+            return part
+        if isinstance(part, Tensor):
+            return torch.cat([part[0::2], part[1::2]])
+        return part.select_rows(torch.arange(part.shape[0], device=part.device).view(-1, 2).T.flatten())
 
     def views(self, tensor: Tensor) -> list[tuple[Tensor, int | None]]:
         """The parts of the target, each with the index to read."""
@@ -56,6 +68,9 @@ def weight_slices(model: Decoder, examples: Collection[str] = ()) -> Iterator[tu
     for path, module in model.named_modules():
         parent, _, child = path.rpartition(".")
         name = path if path == "lm_head" else f"model.{path}"
+        if isinstance(module, Experts) and model.get_submodule(parent).transposed:
+            yield from _transposed_slices(name, path, module)
+            continue
         if isinstance(module, Experts):
             per_expert = any(stores(f"{name}.0.{part}_proj.weight") for part in ("gate", "down"))
             yield from _expert_slices(name, path, module, per_expert, per_expert or stores(f"{name}.gate_proj"))
@@ -73,7 +88,7 @@ def _expert_slices(
     name: str, path: str, experts: Experts, per_expert: bool, gate_apart: bool
 ) -> Iterator[tuple[str, WeightSlice]]:
     count, hidden, width = experts.num_experts, experts.hidden_size, experts.intermediate_size
-    held = dict(enumerate(range(count) if experts.dispatcher is None else experts.dispatcher.local_experts))
+    held = _held(experts)
     first = {"gate_proj": (0, width), "up_proj": (width, 2 * width)} if gate_apart else {"gate_up_proj": (0, 2 * width)}
     matrices = {
         part: WeightSlice((b - a, hidden), f"{path}.gate_up_proj", slice(a, b)) for part, (a, b) in first.items()
@@ -87,6 +102,19 @@ def _expert_slices(
             yield from ((f"{name}.{e}.{part}.weight", piece._replace(slots=slots.get(e, {}))) for e in range(count))
         else:
             yield f"{name}.{part}", piece._replace(shape=(count, *piece.shape), slots=held)
+
+
+def _transposed_slices(name: str, path: str, experts: Experts) -> Iterator[tuple[str, WeightSlice]]:
+    """gpt-oss's layout."""
+    for kind, tensor in experts.named_parameters():
+        shape, layout = (experts.num_experts, *tensor.shape[:0:-1]), (tensor.ndim == 3, kind.startswith("gate_up"))
+        yield f"{name}.{kind}", WeightSlice(shape, f"{path}.{kind}", slice(None), _held(experts), *layout)
+
+
+def _held(experts: Experts) -> dict[int, int]:
+    """The expert in each of this rank's slots."""
+    dispatcher = experts.dispatcher
+    return dict(enumerate(range(experts.num_experts) if dispatcher is None else dispatcher.local_experts))
 
 
 def _as_stored(missing: str, examples: Mapping[str, str]) -> str:

@@ -48,7 +48,7 @@ def error(*arguments):
 
 @pytest.mark.parametrize(
     ("family", "template"),
-    [("granitemoe", None), ("granitemoe", CHAT_TEMPLATE), ("gpt_oss", CHAT_TEMPLATE)],
+    [("granitemoe", None), ("granitemoe", CHAT_TEMPLATE), ("mixtral", CHAT_TEMPLATE)],
     ids=["plain", "chat", "through transformers"],
 )
 def test_tokens_equal_stock_transformers(tmp_path, family, template):
@@ -78,18 +78,18 @@ def test_a_model_that_the_engine_lacks_is_announced(checkpoint, tmp_path):
 
 
 def test_a_family_that_the_engine_lacks_is_named_when_it_is_quantised(tmp_path):
-    tiny_config("gpt_oss").save_pretrained(tmp_path)
+    tiny_config("phimoe").save_pretrained(tmp_path)
     for method in ("mxfp4", "fp8"):
         edit(tmp_path / "config.json", quantization_config={"quant_method": method})
         message = error(tmp_path, "hi")
-        assert f"(gpt_oss) is quantised by {method}, which needs the Engine" in message
+        assert f"(phimoe) is quantised by {method}, which needs the Engine" in message
         assert "bfloat16" not in message
     config = {"model_type": "kimi_k25", "text_config": {"quantization_config": {"quant_method": "compressed-tensors"}}}
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert "(kimi_k25) is quantised by compressed-tensors" in error(tmp_path, "hi")
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss"])
+@pytest.mark.parametrize("family", ["granitemoe", "mixtral"])
 def test_a_stored_head_wins_over_a_config_that_ties_it(tmp_path, family):
     save_tiny_checkpoint(tmp_path, family)
     untied = stock_answers(tmp_path, ["hi"], 12)

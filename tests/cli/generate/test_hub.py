@@ -42,7 +42,7 @@ def test_the_engine_reads_one_commit(hub, tmp_path):
     assert ours.generate(["hi"], greedy) == expected.generate(["hi"], greedy)
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss"])
+@pytest.mark.parametrize("family", ["granitemoe", "mixtral"])
 def test_the_command_reads_one_commit_on_all_ranks(hub, tmp_path, family):
     old, new = two_commits(tmp_path, family)
     push_after_the_first_file(hub, old, new)
@@ -62,7 +62,7 @@ def test_too_many_requests_is_reported_as_such(hub, tmp_path, filename):
     for revision in (None, commit):
         with pytest.raises(OSError, match=f"{filename}.*429"):
             Engine.from_pretrained(NAME, revision=revision, cache_tokens=64)
-    hub.push(save_tiny_checkpoint(tmp_path / "stock", "gpt_oss", CHAT_TEMPLATE))
+    hub.push(save_tiny_checkpoint(tmp_path / "stock", "mixtral", CHAT_TEMPLATE))
     assert "429" in error(NAME, "hi")
 
 

@@ -225,6 +225,6 @@ def test_a_column_of_documents_is_refused_with_the_way_out(tmp_path, file_of, do
 
 
 def test_a_family_that_fails_in_transformers_is_named(tmp_path, monkeypatch):
-    model = save_tiny_checkpoint(tmp_path, "gpt_oss")
-    monkeypatch.setattr("transformers.GptOssModel.forward", lambda self, **_: self.config.absent)
-    assert "transformers cannot run this gpt_oss: AttributeError" in error(model, "a")
+    model = save_tiny_checkpoint(tmp_path, "mixtral")
+    monkeypatch.setattr("transformers.MixtralModel.forward", lambda self, **_: self.config.absent)
+    assert "transformers cannot run this mixtral: AttributeError" in error(model, "a")

@@ -92,7 +92,9 @@ def test_prefill(any_device, dtype, query_lens, seq_lens, heads, kv_heads, width
         pytest.param([500, 2], [700, 3000], 16, 2, 512, 64, None, False, marks=gpu, id="gemma-full"),
     ],
 )
-def test_sinks_and_wide_heads(any_device, dtype, query_lens, seq_lens, heads, kv_heads, width, block_size, window, sinks):
+def test_sinks_and_wide_heads(
+    any_device, dtype, query_lens, seq_lens, heads, kv_heads, width, block_size, window, sinks
+):
     sizes = heads, kv_heads, width, block_size, window
     queries, context, expected = attention_case(query_lens, seq_lens, *sizes, any_device, dtype, sinks)
     out, starts = torch.empty_like(queries), torch.tensor([0, *query_lens], device=any_device).cumsum(0).int()
@@ -151,3 +153,18 @@ def test_store(any_device, dtype, norm, clip, width, rotated, like_qwen3_next):
     queries = store_keys(cache, qkv.to(any_device), slots.int().to(any_device), positions.int().to(any_device), how)
     assert_near(queries, expected[0])
     assert_near(cache, expected_cache)
+
+
+@pytest.mark.parametrize("width", [8, pytest.param(512, marks=gpu)])
+@pytest.mark.parametrize("parts", [1, 2, 3])
+def test_store_normalises_values_and_takes_fewer_projections(any_device, dtype, width, parts):
+    torch.manual_seed(0)
+    qkv = torch.randn(2, 14 + 2 * parts, width, device=any_device).to(dtype)  # 16 heads, and 2 for k and for v
+    cache, gain = qkv.new_zeros(1, 2, 2, 2, width), qkv.new_full([width], 2.0)
+    turns, slots = torch.zeros(width // 2, device=any_device).double(), torch.arange(2, device=any_device).int()
+    how = Preparation(gain, gain if parts > 1 else None, 0.1, None, turns, 1.0, v_norm=True, parts=parts)
+    normed = torch.rms_norm(qkv.double(), [width], eps=0.1)
+    assert_near(store_keys(cache, qkv.flatten(1), slots, slots, how), 2 * normed[:, :16])
+    expected = torch.stack([2 * normed[:, 16:18], normed[:, -2:]]).transpose(1, 2) if parts > 1 else cache[0] * 0
+    assert_near(cache[0], expected)
+    assert cache.any() == (parts > 1)

@@ -118,3 +118,10 @@ def test_a_steps_kernels_build_for_an_h100_once_whatever_the_tokens():
     assert sorted(name for name, *_ in report) == [f"_{name}_kernel" for name in kernels]
     # The sine's slow path, which our angles never take, has 32 bytes of stack.
     assert all(spilled <= 32 and shared <= 227 * 1024 for _, _, spilled, shared in report)
+
+
+@pytest.mark.slow
+def test_the_kernels_of_gpt_oss_and_gemma_4_build_for_an_h100_without_spills():
+    report = json.loads(output_of("tests.kernels.attention.build_windows"))
+    assert len(report) == 16
+    assert all(spilled <= 32 and shared <= 227 * 1024 for _, _, spilled, shared in report), report

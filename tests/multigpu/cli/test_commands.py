@@ -74,7 +74,7 @@ def test_answers_come_once_in_order_and_equal_stock_transformers(checkpoint):
 
 def test_a_family_that_the_engine_lacks_runs_through_transformers(tmp_path):
     # A full batch, then one prompt: the second rank ends with nothing to do but serve its experts.
-    checkpoint, prompts = save_tiny_checkpoint(tmp_path, "gpt_oss"), ["a", "bc", "def"]
+    checkpoint, prompts = save_tiny_checkpoint(tmp_path, "mixtral"), ["a", "bc", "def"]
     result = on_ranks(2, "generate", checkpoint, *prompts, "--max-new-tokens", 5, "--max-batch-size", 1, "--json")
     assert result.stderr.count("running through transformers") == 1
     answers = [answer["token_ids"] for answer in json_lines(result.stdout)]
@@ -120,7 +120,7 @@ def test_ctrl_c_stops_every_rank_and_keeps_the_answers_written(checkpoint, tmp_p
     ("number", "family"),
     [
         (signal.SIGTERM, "granitemoe"),
-        (signal.SIGINT, "gpt_oss"),
+        (signal.SIGINT, "mixtral"),
         pytest.param(signal.SIGKILL, "granitemoe", marks=pytest.mark.slow_on_cpu),
     ],
 )
