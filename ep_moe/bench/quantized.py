@@ -15,7 +15,7 @@ from ep_moe.kernels import fused_experts
 from ep_moe.kernels.quant import QuantizedWeight, encode_fp8, encode_nf4, encode_q8_0, quantized_experts
 from ep_moe.kernels.quant.operators import takes_fp8_activations
 
-ROW_MULTIPLES = {"FP8": 1, "Q8_0": 32, "Q4_K": 256, "Q6_K": 256, "MXFP4": 32, "INT4": 32, "NF4": 64}  # by format
+ROW_MULTIPLES = {"FP8": 1, "Q8_0": 32, "Q4_K": 256, "Q6_K": 256, "MXFP4": 32, "NVFP4": 32, "INT4": 32, "NF4": 64}
 
 
 @dataclass
@@ -68,6 +68,10 @@ def random_weight(format: str, like: Tensor) -> QuantizedWeight:
     size, generator = {"Q4_K": 144, "Q6_K": 210}.get(format, 16), torch.Generator(like.device).manual_seed(rows)
     grid = experts, rows, columns // ROW_MULTIPLES[format]
     blocks = like.new_empty(*grid, size, dtype=torch.uint8).random_(generator=generator)
+    if format == "NVFP4":
+        scales = like.new_empty(experts, rows, columns // 16).uniform_(100, 300, generator=generator)
+        of_matrix = like.new_full((experts,), columns**-0.5 / 600)
+        return QuantizedWeight.from_nvfp4(blocks.flatten(2), scales.to(torch.float8_e4m3fn), of_matrix)
     if format in ("MXFP4", "INT4"):
         scales = like.new_empty(grid).uniform_(0.1 * columns**-0.5, 0.3 * columns**-0.5, generator=generator)
         if format == "INT4":

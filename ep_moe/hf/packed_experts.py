@@ -16,28 +16,15 @@ from ep_moe._utils.checks import check_choice
 from ep_moe._utils.modules import plain_name
 from ep_moe.hf.experts import SCALES, check_packable, is_experts, matrix_layout, matrix_shape, use_our_kernels
 from ep_moe.kernels.quant import QuantizedWeight, encode_fp8, encode_nf4
+from ep_moe.kernels.quant.encoders import encode_mxfp4
 from ep_moe.moe.module_state import Packing, own_state
 from ep_moe.parallel.dtensor import local_tensor, own_slices
 
 _WEIGHTS_AT_ONCE = 2**26  # bounds the wide temporaries of an encoder
-
-
-def _to_mxfp4(weight: Tensor) -> QuantizedWeight:
-    """The OCP's rule: a block's scale puts its largest value between 4 and 8, and E2M1 saturates at 6."""
-    if weight.shape[-1] % 32:
-        raise ValueError(f"weight has rows of {weight.shape[-1]}, expected a multiple of 32")
-    blocks = weight.float().unflatten(-1, (-1, 32))
-    exponents = (blocks.abs().amax(-1, keepdim=True).frexp().exponent - 3).clamp(-126, 126)
-    midpoints = blocks.new_tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0])
-    scaled = (blocks.abs() * torch.exp2(-exponents.float())).contiguous()
-    codes = torch.bucketize(scaled, midpoints, out_int32=True).to(torch.uint8) | (blocks < 0).to(torch.uint8) << 3
-    return QuantizedWeight.from_mxfp4(codes[..., ::2] | codes[..., 1::2] << 4, (exponents[..., 0] + 127).byte())
-
-
 ENCODERS: dict[str, Callable[[Tensor], QuantizedWeight]] = {
     "nf4": encode_nf4,
     "fp8": lambda weight: QuantizedWeight.from_fp8(*encode_fp8(weight)),
-    "mxfp4": _to_mxfp4,
+    "mxfp4": encode_mxfp4,
 }
 
 

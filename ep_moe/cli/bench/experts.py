@@ -57,7 +57,8 @@ def quantized(
     shapes: ShapesOption = None,
     tokens: Annotated[list[int] | None, typer.Option(min=1, help="Default: 8192, 256, 32 and 1.")] = None,
     formats: Annotated[
-        list[str] | None, typer.Option("--format", help="FP8, Q8_0, Q4_K, Q6_K, MXFP4, INT4 or NF4. Default: all.")
+        list[str] | None,
+        typer.Option("--format", help="FP8, Q8_0, Q4_K, Q6_K, MXFP4, NVFP4, INT4 or NF4. Default: all."),
     ] = None,
     json_path: JsonOption = None,
 ) -> None:

@@ -104,6 +104,8 @@ def _load_scales(scales, tile, fetch, sizes, PLAN: gl.constexpr):
     WORDS: gl.constexpr = PLAN.scale_row_bytes // 4
     if PLAN.format == "MXFP4" or PLAN.format == "Q8_0":
         loaded = (_words(scales, row, WORDS, segment, 1),)  # type: tuple
+    elif PLAN.format == "NVFP4":
+        loaded = _words(scales, row, WORDS, segment, 2), _words(scales, row, WORDS, WORDS - 1, 1)
     elif PLAN.format == "NF4" or (PLAN.short_scales and PLAN.block_columns == 32):
         loaded = (_words(scales, row, WORDS, segment, 2),)
     elif PLAN.format == "Q4_K":
@@ -200,6 +202,9 @@ def _decode(codes, scales, HALF: gl.constexpr, DTYPE: gl.constexpr, PLAN: gl.con
         block = (_own(unpack.ordered_codes(unpack.nibbles(codes), 128, 8, 32)) - 128) * own[0] - own[1]
     elif PLAN.format == "NF4":
         block = _nf4(codes, _half(scale, HALF).to(gl.float32, bitcast=True), DTYPE)
+    elif PLAN.format == "NVFP4":
+        scale = _own(unpack.scales_in_words(_half(scale, HALF), PLAN)) * scales[1].to(gl.float32, bitcast=True)
+        block = _groups(unpack.four_bit_values(codes, 64, PLAN), 4).to(gl.float32) * _groups(scale, 4)
     else:
         if scale.dtype == gl.int32:
             scale = unpack.scales_in_words(scale, PLAN)

@@ -1,4 +1,4 @@
-"""Quantises weights to FP8 or Q8_0, in the layout that a checkpoint stores, or to NF4."""
+"""Quantises weights to FP8 or Q8_0, in the layout that a checkpoint stores, or to NF4 or MXFP4."""
 
 from collections.abc import Sequence
 
@@ -63,6 +63,18 @@ def encode_nf4(weight: Tensor) -> QuantizedWeight:
     if not weight.is_meta and not absmax.isfinite().all():
         raise ValueError("weight holds NaN or infinity, expected finite values")
     return QuantizedWeight("NF4", values, absmax.view(torch.uint8), (1, 64))
+
+
+def encode_mxfp4(weight: Tensor) -> QuantizedWeight:
+    """The OCP's rule: a block's scale puts its largest value between 4 and 8, and E2M1 saturates at 6."""
+    if weight.shape[-1] % 32:
+        raise ValueError(f"weight has rows of {weight.shape[-1]}, expected a multiple of 32")
+    blocks = weight.float().unflatten(-1, (-1, 32))
+    exponents = (blocks.abs().amax(-1, keepdim=True).frexp().exponent - 3).clamp(-126, 126)
+    midpoints = blocks.new_tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0])
+    scaled = (blocks.abs() * torch.exp2(-exponents.float())).contiguous()
+    codes = torch.bucketize(scaled, midpoints, out_int32=True).to(torch.uint8) | (blocks < 0).to(torch.uint8) << 3
+    return QuantizedWeight.from_mxfp4(codes[..., ::2] | codes[..., 1::2] << 4, (exponents[..., 0] + 127).byte())
 
 
 def _divided(tensor: Tensor, divisor: float) -> Tensor:

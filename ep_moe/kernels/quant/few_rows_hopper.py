@@ -191,6 +191,9 @@ def few_rows_kernel(
         for half in gl.static_range(2):
             total = _add_half(total, loaded[0], loaded[1], right, half, PLAN)
 
+    if PLAN.format == "NVFP4":
+        own_rows = _weight_rows(gl.arange(0, PLAN.n, gl.SliceLayout(1, MMA)), expert, column, sizes, PLAN)
+        total *= unpack.matrix_scale(scales, own_rows, PLAN)[:, None]
     if bias is not None:
         lane = gl.arange(0, PLAN.n, gl.SliceLayout(1, MMA))
         total += gl.load(bias + _weight_rows(lane, expert, column, sizes, PLAN)).to(gl.float32)[:, None]

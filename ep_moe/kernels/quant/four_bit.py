@@ -1,11 +1,13 @@
-"""MXFP4, INT4 and NF4, in which a weight is a 4-bit code's value times its block's scale: the layout, in PyTorch.
+"""The formats in which a weight is a 4-bit code's value times its block's scale: the layout, in PyTorch.
 
     format  a code's value              scales
     MXFP4   E2M1                        an exponent byte for 32 weights; rows are padded to whole 32-bit words
+    NVFP4   E2M1                        an E4M3 byte for 16 weights, padded alike, then the matrix's fp32 scale
     INT4    code - 8                    bf16 or fp32 for each group
     NF4     a normal quantile           fp32 for 64 weights
 
 As in repack.py, the codes of a chunk are stored thread by thread. A word holds one thread's 8 codes out of 32.
+Every row of NVFP4 repeats its matrix's scale, so that rows can be joined, chosen and moved as in the other formats.
 """
 
 import math
@@ -19,7 +21,7 @@ NF4 = (
     -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
     0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
 )  # fmt: skip
-CODE_VALUES = {"MXFP4": E2M1, "INT4": tuple(float(code - 8) for code in range(16)), "NF4": NF4}
+CODE_VALUES = {"MXFP4": E2M1, "NVFP4": E2M1, "INT4": tuple(float(code - 8) for code in range(16)), "NF4": NF4}
 
 
 def chunk_size(columns: int) -> int:

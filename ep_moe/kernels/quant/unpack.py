@@ -32,7 +32,7 @@ def decoding_constants(weight: QuantizedWeight, like: Tensor, step: int) -> dict
     """For decoding `step` columns at a time."""
     depth, block_columns, scale_row_bytes = weight.shape[-1], weight.block_size[1], weight.scales.shape[-1]
     ptx = like.itemsize == 2 and torch.version.hip is None and not triton.knobs.runtime.interpret
-    short_scales = weight.format == "MXFP4" or (
+    short_scales = weight.format in ("MXFP4", "NVFP4") or (
         weight.format == "INT4" and scale_row_bytes * block_columns == 2 * depth
     )
     return {
@@ -51,7 +51,10 @@ def decoding_constants(weight: QuantizedWeight, like: Tensor, step: int) -> dict
 
 @triton.jit
 def load_weights(values, scales, rows, scale_rows, depth, PLAN: tl.constexpr):
-    """`rows` and `scale_rows` [n, 1] count over all experts. Columns past the end read as zeros."""
+    """`rows` and `scale_rows` [n, 1] count over all experts. Columns past the end read as zeros.
+
+    Unless `PLAN.exact`, NVFP4 still lacks its `matrix_scale`: without it, every weight is exact in 16 bits.
+    """
     if PLAN.format == "FP8":
         block = _fp8(values, scales, rows, scale_rows, depth, PLAN)
     elif PLAN.format == "Q8_0":
@@ -60,6 +63,8 @@ def load_weights(values, scales, rows, scale_rows, depth, PLAN: tl.constexpr):
         block = _q4_k(values, scales, rows, depth, PLAN)
     elif PLAN.format == "Q6_K":
         block = _q6_k(values, scales, rows, depth, PLAN)
+    elif PLAN.format == "NVFP4":
+        block = _nvfp4(values, scales, rows, depth, PLAN)
     else:
         block = _four_bit(values, scales, rows, depth, PLAN)
     return block.reshape(PLAN.n, PLAN.k)
@@ -295,15 +300,36 @@ def times_scale(values, scale, PLAN: tl.constexpr):
 
 @triton.jit
 def scales_in_words(words, PLAN: tl.constexpr):
-    """The scales of MXFP4, INT4 or NF4 that these words hold, in order."""
+    """The scales of 4-bit blocks that these words hold, in order."""
     if PLAN.format == "MXFP4":  # 2^(byte - 127), whose least value is subnormal
         exponent = split_words(words, 4) & 255
         scale = tl.maximum(exponent << 7, 1 << 6).to(tl.int16).to(tl.bfloat16, bitcast=True)
+    elif PLAN.format == "NVFP4":  # the same bits in fp16's fields are 256 times smaller, and never NaN
+        scale = ((split_words(words, 4) & 127) << 7).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256
     elif PLAN.short_scales:
         scale = split_words(words, 2).to(tl.int16).to(tl.bfloat16, bitcast=True)
     else:
         scale = words.to(tl.float32, bitcast=True)
     return scale
+
+
+@triton.jit
+def matrix_scale(scales, rows, PLAN: tl.constexpr):
+    """NVFP4's, which ends each row."""
+    WORDS: tl.constexpr = PLAN.scale_row_bytes // 4
+    return tl.load(scales.to(tl.pointer_type(tl.float32)) + rows * WORDS + (WORDS - 1))
+
+
+@triton.jit
+def _nvfp4(values, scales, rows, depth, PLAN: tl.constexpr):
+    codes = four_bit_values(_load(values, tl.int32, rows * (PLAN.depth // 8), depth, 8, PLAN), PLAN.chunk, PLAN)
+    codes = codes.reshape(PLAN.n, PLAN.k // 16, 16)
+    scale = scales_in_words(_load_scale_words(scales, rows, depth, PLAN), PLAN)
+    if PLAN.exact:
+        block = codes.to(tl.float32) * (scale * matrix_scale(scales, rows, PLAN))[:, :, None]
+    else:
+        block = times_scale(codes, scale[:, :, None], PLAN)
+    return block
 
 
 @triton.jit
@@ -323,7 +349,7 @@ def _four_bit(values, scales, rows, depth, PLAN: tl.constexpr):
 
 @triton.jit
 def _load_scale_words(scales, rows, depth, PLAN: tl.constexpr):
-    """Narrow scales of 32 weights each, as whole words: the compiler prefetches nothing smaller."""
+    """Narrow scales, as whole words: the compiler prefetches nothing smaller."""
     WEIGHTS: tl.constexpr = 128 if PLAN.format == "MXFP4" else 64
     WORDS: tl.constexpr = PLAN.scale_row_bytes // 4
     column = depth // PLAN.k * (PLAN.k // WEIGHTS) + tl.arange(0, PLAN.k // WEIGHTS)[None, :]

@@ -22,9 +22,9 @@ _BYTES_AT_ONCE = 2**24  # bounds the temporaries of repacking and decoding
 class QuantizedWeight:
     """A matrix [out, in], or one for each expert [E, out, in], that stays packed.
 
-    `format` is "FP8", "Q8_0", "Q4_K", "Q6_K", "MXFP4", "INT4" or "NF4". Build it with one of the `from_` methods, or
-    with `encode_nf4`. `values` and `scales` are bytes in the kernels' own layout, and `block_size` is the rows and
-    columns of a block.
+    `format` is "FP8", "Q8_0", "Q4_K", "Q6_K", "MXFP4", "NVFP4", "INT4" or "NF4". Build it with one of the `from_`
+    methods, or with `encode_nf4`. `values` and `scales` are bytes in the kernels' own layout, and `block_size` is the
+    rows and columns of a block.
     """
 
     format: str
@@ -37,7 +37,8 @@ class QuantizedWeight:
         check_matrices("values", self.values, [torch.uint8])
         *experts, rows, columns = self.shape
         row_bytes = cdiv(columns, self.block_size[1]) * self._scale_bytes
-        row_bytes += -row_bytes % 4 if self.format == "MXFP4" else 0
+        row_bytes += -row_bytes % 4 if self._scale_bytes == 1 else 0
+        row_bytes += 4 if self.format == "NVFP4" else 0
         checks.check_shape("scales", self.scales, *experts, cdiv(rows, self.block_size[0]), row_bytes)
         checks.check_dtype("scales", self.scales, [torch.uint8])
         checks.check_operands(values=self.values, scales=self.scales)
@@ -91,6 +92,31 @@ class QuantizedWeight:
             raise ValueError("scales holds 255, which stands for NaN, expected finite scales")
         padded = F.pad(exponents, (0, -scales.shape[-1] % 4)).contiguous()
         return cls("MXFP4", _repacked(blocks.flatten(-2), "MXFP4"), padded, (1, 32))
+
+    @classmethod
+    def from_nvfp4(cls, weight: Tensor, weight_scale: Tensor, weight_scale_2: Tensor) -> Self:
+        """From ModelOpt's uint8 [out, in / 2], E4M3 scales [out, in / 16] and the matrix's own scale [].
+
+        All three may have a leading axis of experts.
+        """
+        check_matrices("weight", weight, [torch.uint8])
+        *leading, size = weight.shape
+        if size % 16:
+            raise ValueError(f"weight has shape {list(weight.shape)}, expected [out, in / 2], in a multiple of 32")
+        checks.check_shape(f"weight_scale, for a weight {list(weight.shape)},", weight_scale, *leading, size // 8)
+        checks.check_dtype("weight_scale", weight_scale, [torch.float8_e4m3fn])
+        checks.check_shape("weight_scale_2", weight_scale_2, *leading[:-1])
+        checks.check_float("weight_scale_2", weight_scale_2)
+        checks.check_operands(weight=weight, weight_scale=weight_scale, weight_scale_2=weight_scale_2)
+        of_blocks = weight_scale.detach().view(torch.uint8)
+        if weight.numel() and not weight.is_meta:
+            if of_blocks.amax() >= 0x7F:
+                raise ValueError("weight_scale holds NaN or a negative number, expected finite scales without a sign")
+            if not weight_scale_2.isfinite().all():
+                raise ValueError("weight_scale_2 holds NaN or infinity, expected finite scales")
+        of_rows = weight.new_empty(*leading, 1, dtype=torch.float32).copy_(weight_scale_2.detach()[..., None, None])
+        scales = torch.cat([F.pad(of_blocks, (0, -(size // 8) % 4)), of_rows.view(torch.uint8)], -1)
+        return cls("NVFP4", _repacked(weight, "NVFP4"), scales.contiguous(), (1, 16))
 
     @classmethod
     def from_int4(cls, weight_packed: Tensor, weight_scale: Tensor, shape: Sequence[int] | Tensor) -> Self:
@@ -182,8 +208,7 @@ class QuantizedWeight:
         for values, scales, rows in batches(self.values, self._scales_of(0, self.shape[-2], 1), out):
             if self.format in CODE_VALUES:
                 blocks = decode_codes(values, self.format).unflatten(1, (-1, self.block_size[1]))
-                scale_dtype = {1: torch.float8_e8m0fnu, 2: torch.bfloat16, 4: torch.float32}[self._scale_bytes]
-                rows[:] = (blocks * scales.view(scale_dtype).float()[:, : blocks.shape[1], None]).flatten(1)
+                rows[:] = (blocks * self._four_bit_scales(scales)[:, : blocks.shape[1], None]).flatten(1)
             elif self.format == "FP8":
                 factors = scales.view(torch.float32).repeat_interleave(self.block_size[1], 1)
                 rows[:] = values.view(torch.float8_e4m3fn).float() * factors[:, : values.shape[1]]
@@ -196,7 +221,15 @@ class QuantizedWeight:
         """Of one block. INT4's scales are bf16 if their size says so."""
         if self.format == "INT4" and self.scales.shape[-1] == 2 * (self.shape[-1] // self.block_size[1]):
             return 2
-        return BLOCKS[self.format].scale_bytes if self.format in BLOCKS else 1 if self.format == "MXFP4" else 4
+        if self.format in BLOCKS:
+            return BLOCKS[self.format].scale_bytes
+        return 1 if self.format in ("MXFP4", "NVFP4") else 4
+
+    def _four_bit_scales(self, scales: Tensor) -> Tensor:
+        """In fp32, of these rows' bytes."""
+        if self.format == "NVFP4":
+            return scales.view(torch.float8_e4m3fn).float() * scales.view(torch.float32)[:, -1:]
+        return scales.view({1: torch.float8_e8m0fnu, 2: torch.bfloat16, 4: torch.float32}[self._scale_bytes]).float()
 
     def _scales_of(self, start: int, stop: int, block_rows: int) -> Tensor:
         """The scales of these rows, repeated for blocks of fewer rows."""

@@ -20,7 +20,7 @@ from ep_moe.kernels.common.runtime import gpu_of, use_kernel
 from ep_moe.kernels.gemm.blocks import grouped_order, halves, spans, store_block, wide_matmul
 from ep_moe.kernels.gemm.mainloop import count_tiles, find_tile
 from ep_moe.kernels.gemm.tiles import Tiles
-from ep_moe.kernels.quant.unpack import decoding_plan, load_weights
+from ep_moe.kernels.quant.unpack import decoding_plan, load_weights, matrix_scale
 from ep_moe.kernels.quant.weight import QuantizedWeight
 
 
@@ -68,7 +68,7 @@ def _scale_words(weight: QuantizedWeight) -> int:
         return 0
     if weight.format == "INT4" and 128 % group:
         return 0
-    return 2 if weight.format == "MXFP4" else 64 * row_bytes // depth
+    return {"MXFP4": 2, "NVFP4": 4}.get(weight.format, 64 * row_bytes // depth)
 
 
 def _suits_few_rows_kernel(weight: QuantizedWeight, rows: int, x: Tensor) -> bool:
@@ -182,6 +182,8 @@ def _weight_only_kernel(
         left = load_weights(values, scales, weight_rows, scale_rows, depth, PLAN).to(right.dtype)
         total = tl.dot(left, right.T, total, input_precision=PLAN.precision)
 
+    if PLAN.format == "NVFP4":
+        total *= matrix_scale(scales, weight_rows, PLAN)
     if bias is not None:
         total += tl.load(bias + weight_rows).to(tl.float32)
     result = total.T

@@ -13,7 +13,7 @@ CASE = ["quantized", "--shape", "256,256,2,2", "--tokens", 3]
 def test_every_format_is_checked_and_written_as_json(run, tmp_path):  # noqa: F811
     assert run(*CASE, "--json", tmp_path / "out.json").exit_code == 0
     results = json.loads((tmp_path / "out.json").read_text())["results"]
-    assert [result["format"] for result in results] == ["FP8", "Q8_0", "Q4_K", "Q6_K", "MXFP4", "INT4", "NF4"]
+    assert [result["format"] for result in results] == ["FP8", "Q8_0", "Q4_K", "Q6_K", "MXFP4", "NVFP4", "INT4", "NF4"]
     assert all(0 < result["error"] < 1e-2 and result["bf16_us"] > 0 for result in results)
 
 

@@ -7,7 +7,7 @@ from ep_moe.kernels.quant import QuantizedWeight, encode_nf4, quantized_experts
 from ep_moe.kernels.quant.four_bit import NF4
 from tests.oracles import assert_near, experts_loop
 
-FORMATS = ["FP8", "Q8_0", "Q4_K", "Q6_K", "MXFP4", "INT4", "NF4"]
+FORMATS = ["FP8", "Q8_0", "Q4_K", "Q6_K", "MXFP4", "NVFP4", "INT4", "NF4"]
 
 # Weights and bytes of a block, and for each fp16 field its place and a size that gives weights of about 1.
 _BLOCKS = {
@@ -44,15 +44,24 @@ def decode_blocks(format, data):
     return (halves[..., :1] * scale * q - halves[..., 1:2] * minimum).flatten(-2)
 
 
+def e2m1(codes):
+    power, fraction = codes // 2 % 4, codes % 2 / 2
+    return (1 - 2 * (codes // 8)) * torch.where(power == 0, fraction, (1 + fraction) * 2.0 ** (power - 1))
+
+
 def _random_four_bit(format, shape, device, seed, group, scale_dtype):
-    generator, group = torch.Generator().manual_seed(seed), {"MXFP4": 32, "INT4": group, "NF4": 64}[format]
+    generator, group = torch.Generator().manual_seed(seed), {"MXFP4": 32, "NVFP4": 16, "NF4": 64}.get(format, group)
     codes = torch.randint(16, (*shape[:-1], shape[-1] // group, group), generator=generator)
     scales = (0.2 + torch.rand(codes.shape[:-1], generator=generator)) * shape[-1] ** -0.5
     data = (codes[..., ::2] + 16 * codes[..., 1::2]).to(device, torch.uint8)
     if format == "MXFP4":
-        exponents, power, fraction = (scales / 2).log2().round(), codes // 2 % 4, codes % 2 / 2
-        values = (1 - 2 * (codes // 8)) * torch.where(power == 0, fraction, (1 + fraction) * 2.0 ** (power - 1))
+        values, exponents = e2m1(codes), (scales / 2).log2().round()
         weight, scales = QuantizedWeight.from_mxfp4(data, (exponents + 127).to(device, torch.uint8)), 2**exponents
+    elif format == "NVFP4":  # each matrix has a scale of its own. Its product with a block's is rounded to fp32.
+        of_matrix = (1 + torch.rand(shape[:-2], generator=generator)) * shape[-1] ** -0.5 / 700
+        of_blocks = (scales / 2 / of_matrix[..., None, None]).to(torch.float8_e4m3fn)
+        weight = QuantizedWeight.from_nvfp4(data.flatten(-2), of_blocks.to(device), of_matrix.to(device))
+        values, scales = e2m1(codes), of_blocks.float() * of_matrix[..., None, None]
     elif format == "INT4":
         values, scales = codes - 8, (scales / 4).to(scale_dtype)
         weight = QuantizedWeight.from_int4(data.flatten(-2).view(torch.int32), scales.to(device), shape)
@@ -65,7 +74,7 @@ def _random_four_bit(format, shape, device, seed, group, scale_dtype):
 
 def random_weight(format, *shape, device="cpu", block=(128, 128), seed=0, group=32, scale_dtype=torch.bfloat16):
     """A packed weight, and its values in fp64. `block` is for FP8, `group` and `scale_dtype` are for INT4."""
-    if format in ("MXFP4", "INT4", "NF4"):
+    if format in ("MXFP4", "NVFP4", "INT4", "NF4"):
         return _random_four_bit(format, shape, device, seed, group, scale_dtype)
     if format != "FP8":
         data = random_blocks(format, *shape, seed=seed)

@@ -13,7 +13,7 @@ from tests.oracles import assert_near, with_gradients
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper", "poisoned")]
 BF16, FP16 = torch.bfloat16, torch.float16
 DECODED = [format for format in FORMATS if format != "Q6_K"]
-FOUR_BIT = ["Q4_K", "MXFP4", "INT4", "NF4"]
+FOUR_BIT = ["Q4_K", "MXFP4", "NVFP4", "INT4", "NF4"]
 
 
 @pytest.fixture
@@ -54,6 +54,7 @@ def test_the_least_and_the_largest_mxfp4_scales(device, never_widened):
     [
         *((format, (700, 768, 512, 5, 2), {}) for format in DECODED),
         ("MXFP4", (700, 320, 448, 5, 2), GPT_OSS | {"limit": None}),
+        ("NVFP4", (700, 320, 448, 5, 2), {}),
         ("NF4", (9, 64, 192, 5, 2), {"activation": "relu2"}),
     ],
 )
@@ -95,6 +96,8 @@ def test_odd_rows_and_many_tokens_are_widened(device, format, sizes):
         *((format, 768, 256, BF16, {}) for format in FOUR_BIT),
         ("Q4_K", 512, 256, FP16, {"activation": "relu2"}),
         ("MXFP4", 320, 192, BF16, GPT_OSS),
+        ("NVFP4", 320, 192, BF16, GPT_OSS),
+        ("NVFP4", 320, 64, FP16, {}),
         ("INT4", 320, 64, FP16, {}),
         ("NF4", 320, 384, FP16, {}),
     ],

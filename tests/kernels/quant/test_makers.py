@@ -1,7 +1,10 @@
 """Each format's decoding against its maker's own, on random blocks, and what the constructors refuse."""
 
+from pathlib import Path
+
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from ep_moe.kernels.quant import QuantizedWeight, encode_fp8, encode_nf4
 from ep_moe.kernels.quant import weight as weight_module
@@ -12,6 +15,10 @@ def _bytes(*shape, below=256):
     return torch.randint(below, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 
 
+def _e4m3(*shape, below=127):
+    return _bytes(*shape, below=below).view(torch.float8_e4m3fn)
+
+
 @pytest.mark.parametrize("groups", [3, 6, 8])
 def test_mxfp4_equals_transformers(groups):
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -20,6 +27,13 @@ def test_mxfp4_equals_transformers(groups):
     for dtype in (torch.float32, torch.bfloat16):
         expected = convert_moe_packed_tensors(blocks, scales, dtype=dtype).mT
         assert torch.equal(QuantizedWeight.from_mxfp4(blocks, scales).dequantize(dtype), expected)
+
+
+def test_nvfp4_equals_what_modelopt_decoded():
+    """The file holds `NVFP4QTensor.quantize` of a matrix, and its `dequantize` in fp32, by nvidia-modelopt 0.49."""
+    stored = load_file(Path(__file__).with_name("modelopt-nvfp4.safetensors"))
+    weight = QuantizedWeight.from_nvfp4(stored["weight"], stored["weight_scale"], stored["weight_scale_2"])
+    assert torch.equal(weight.dequantize(), stored["decoded"])
 
 
 def test_fp8_equals_transformers():
@@ -68,6 +82,7 @@ def test_meta_tensors_give_the_shapes_of_real_ones():
     for build, tensors in [
         (QuantizedWeight.from_mxfp4, (_bytes(2, 5, 3, 16), _bytes(2, 5, 3, below=200))),
         (lambda *parts: QuantizedWeight.from_int4(*parts, (5, 64)), (_bytes(2, 5, 8).int(), normal(2, 5, 2))),
+        (QuantizedWeight.from_nvfp4, (_bytes(2, 5, 48), _e4m3(2, 5, 6), normal(2))),
         (encode_nf4, (normal(2, 5, 64),)),
         (lambda weight: QuantizedWeight.from_fp8(*encode_fp8(weight)), (normal(2, 5, 64),)),
     ]:
@@ -79,7 +94,14 @@ def test_meta_tensors_give_the_shapes_of_real_ones():
 def test_bad_input_is_named():
     mxfp4, int4 = QuantizedWeight.from_mxfp4, QuantizedWeight.from_int4
     blocks, exponents, words, scales = _bytes(2, 5, 3, 16), _bytes(2, 5, 3, below=200), _bytes(5, 8).int(), normal(5, 2)
+    nvfp4, codes, one = QuantizedWeight.from_nvfp4, _bytes(5, 32), torch.tensor(1.0)
     for call, message in [
+        (lambda: nvfp4(codes[:, :24], _e4m3(5, 3), one), "in a multiple of 32"),
+        (lambda: nvfp4(codes, _e4m3(5, 2), one), r"weight_scale, for a weight \[5, 32\], has shape \[5, 2\]"),
+        (lambda: nvfp4(codes, _bytes(5, 4), one), "weight_scale has dtype"),
+        (lambda: nvfp4(codes, _e4m3(5, 4, below=256), one), "weight_scale holds NaN or a negative"),
+        (lambda: nvfp4(codes, _e4m3(5, 4), normal(5)), r"weight_scale_2 has shape \[5\]"),
+        (lambda: nvfp4(codes, _e4m3(5, 4), one / 0), "weight_scale_2 holds NaN"),
         (lambda: mxfp4(blocks, exponents[..., :2]), r"blocks, for scales \[2, 5, 2\], has shape \[2, 5, 3, 16\]"),
         (lambda: mxfp4(blocks.int(), exponents), "blocks has dtype"),
         (lambda: mxfp4(blocks, exponents.float()), "scales has dtype"),

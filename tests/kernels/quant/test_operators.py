@@ -56,7 +56,7 @@ def test_every_fp8_code_is_decoded(any_device):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["fp32", "fp16"])
 @pytest.mark.parametrize(
     ("format", "depth"),
-    [("FP8", 300), ("Q8_0", 288), ("Q4_K", 512), ("Q6_K", 768), ("MXFP4", 288), ("INT4", 384), ("NF4", 320)],
+    {"FP8": 300, "Q8_0": 288, "Q4_K": 512, "Q6_K": 768, "MXFP4": 288, "NVFP4": 288, "INT4": 384, "NF4": 320}.items(),
 )
 def test_linear(any_device, format, depth, dtype):
     weight, exact = random_weight(format, 21, depth, device=any_device)
@@ -67,6 +67,15 @@ def test_linear(any_device, format, depth, dtype):
     assert quantized_linear(x[:0], weight).shape == (0, 2, 21)
 
 
+def test_every_nvfp4_scale_is_decoded(any_device):
+    scales = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn)
+    parts = torch.full((127, 16), 0xF1, dtype=torch.uint8), scales[:, None].repeat(1, 2), torch.tensor(0.25)
+    weight = QuantizedWeight.from_nvfp4(*parts).to(any_device)
+    for dtype in (torch.float16, torch.bfloat16) if weight.values.is_cuda else (torch.float16,):
+        out = quantized_linear(torch.eye(32, device=any_device, dtype=dtype)[-2:], weight)
+        assert torch.equal(out.float().cpu(), torch.tensor([[0.5], [-6]]) * scales.float() / 4)
+
+
 @pytest.mark.parametrize("block", [(16, 64), (1, 32), (5, 7), (32, 512)])
 def test_any_fp8_block_size(triton_device, half, block):
     weight, exact = random_weight("FP8", 60, 530, device=triton_device, block=block)
@@ -74,7 +83,10 @@ def test_any_fp8_block_size(triton_device, half, block):
     assert_near(quantized_linear(x, weight), x.double() @ exact.T)
 
 
-@pytest.mark.parametrize(("formats", "sizes"), [(("Q4_K", "Q6_K"), (256, 256, 1)), (("Q8_0", "FP8"), (32, 24, 3))])
+@pytest.mark.parametrize(
+    ("formats", "sizes"),
+    [(("Q4_K", "Q6_K"), (256, 256, 1)), (("Q8_0", "FP8"), (32, 24, 3)), (("NVFP4", "NVFP4"), (64, 32, 2))],
+)
 def test_experts_of_mixed_formats(any_device, formats, sizes):
     check_experts(*experts_case(formats, 7, *sizes, 1, any_device, torch.float16))
 
