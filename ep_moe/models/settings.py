@@ -1,5 +1,6 @@
 """Reads the parts of a transformers config that families share, and refuses what our layers would get wrong."""
 
+import copy
 from typing import Any
 
 from ep_moe.attention import Rope, Yarn
@@ -21,6 +22,13 @@ def require_defaults(config: Any, **defaults: object) -> None:
     """For settings that published configs hold but transformers does not read: they must be absent, or as given."""
     for name, default in defaults.items():
         require(name, getattr(config, name, default), default)
+
+
+def text_config_of(whole: Any) -> Any:
+    """Of a model that may have a vision tower too. Its own config then says whether the head is tied."""
+    config = copy.copy(getattr(whole, "text_config", whole))
+    config.tie_word_embeddings = whole.tie_word_embeddings
+    return config
 
 
 def activation_of(config: Any) -> Activation:

@@ -1,6 +1,5 @@
 """Builds a parallelized transformers model from the meta device, so that no rank ever holds all of it."""
 
-import copy
 import os
 import re
 import warnings
@@ -18,6 +17,7 @@ from ep_moe._utils.checks import FLOAT_DTYPES, check_choice
 from ep_moe._utils.modules import owner_of
 from ep_moe._utils.torch_compat import allocate_meta_tensors
 from ep_moe.hf.compat import PATH_SETTING, attention_of, dtype_plan, init_layer, init_model, set_attention
+from ep_moe.hf.configs import with_partial_rope
 from ep_moe.hf.conversion import Source, match_sources
 from ep_moe.hf.experts import matrix_layout
 from ep_moe.hf.files import check_shapes, dtype_of, main_dtype, same_values, stored_tensors
@@ -180,7 +180,7 @@ def from_config(
 def skeleton(config: Any, dtype: torch.dtype | None = None) -> Any:
     """The language model of `config` on the meta device, with plain weights."""
     check_choice("dtype", dtype, (None, *FLOAT_DTYPES, torch.float64))
-    config = _with_partial_rope(without_quantization(config))
+    config = with_partial_rope(without_quantization(config))
     dtype = dtype or dtype_of(config) or torch.float32
     with torch.device("meta"):
         model = auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False)
@@ -209,16 +209,6 @@ def checked_quantization(config: Any, quantize: str | None, dequantize: bool) ->
     if quantize is not None and quantization is not None:
         raise ValueError(f"quantize is {quantize!r}, but the checkpoint is already in {quantization.format}: omit it")
     return quantization
-
-
-def _with_partial_rope(config: Any) -> Any:
-    """MiniMax M2 publishes `rotary_dim`, which transformers 5.17 ignores: it would rotate the whole of each head."""
-    rotated = getattr(config, "rotary_dim", None) if config.model_type == "minimax_m2" else None
-    if rotated is None or "partial_rotary_factor" in config.rope_parameters:
-        return config
-    config = copy.deepcopy(config)
-    config.rope_parameters["partial_rotary_factor"] = rotated / config.head_dim
-    return config
 
 
 def _pack(model: Any, format: str | None) -> None:

@@ -1,5 +1,7 @@
 """The model behind `ep-moe plan`, against measured times, sampled routing and transformers' models."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -86,7 +88,9 @@ def test_imbalance_loads_the_busiest_rank_with_at_most_everything():
 def test_weights_are_those_of_transformers_model(family):
     stock = shared_model(family)
     tensors = {
-        tensor.data_ptr(): (name, tensor) for name, tensor in stock.state_dict().items() if ".visual." not in name
+        tensor.data_ptr(): (name, tensor)
+        for name, tensor in stock.state_dict().items()
+        if not re.search(r"\.(visual|vision_tower|mm_projector)\.", name)
     }
     # The first of 3 ranks has 3 of the 8 experts, and a spare slot.
     held = [tensor[:4] if ".experts." in name else tensor for name, tensor in tensors.values()]

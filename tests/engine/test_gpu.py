@@ -11,7 +11,16 @@ from tests.models.quantized_files import gguf_model, q4_k_m, write_fp8, write_gg
 from tests.models.tiny import GREEDY, engine_of, model_of, prompts_of, stock_logprobs
 
 pytestmark = pytest.mark.gpu
-FAMILIES = ["qwen3_moe", "deepseek_v3", "deepseek_v32", "kimi_linear", "glm5_next", "gpt_oss", "gemma4_text"]
+FAMILIES = [
+    "qwen3_moe",
+    "deepseek_v3",
+    "deepseek_v32",
+    "kimi_linear",
+    "glm5_next",
+    "gpt_oss",
+    "gemma4_text",
+    "qwen3_5_moe",
+]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -40,7 +40,7 @@ def test_greedy_tokens_and_logprobs_under_chunking_preemption_and_prefix_caching
 
 
 @pytest.mark.parametrize("max_step_tokens", [1, 7, 200])
-@pytest.mark.parametrize("family", ["deepseek_v32", "kimi_linear", "glm5_next"])
+@pytest.mark.parametrize("family", ["deepseek_v32", "kimi_linear", "glm5_next", "qwen3_next"])
 def test_sparse_and_recurrent_models_in_any_chunking(folder_of, device, family, max_step_tokens):
     prompts = [list(range(0, 250, 3))[: 20 if max_step_tokens == 1 else None], [5]]
     engine = engine_of(folder_of(family), device, max_step_tokens=max_step_tokens, cache_tokens=128)
@@ -82,6 +82,8 @@ def test_a_recurrent_model_computes_equal_prompts_once(folder_of, device):
                 }
             },
         ),
+        ("glm4_moe", {"use_qk_norm": False, "partial_rotary_factor": 1.0}),
+        ("glm4_moe_lite", {"rope_interleave": False, "q_lora_rank": None}),
     ],
 )
 def test_further_settings(tmp_path, device, family, settings):
@@ -123,7 +125,9 @@ def test_a_single_request_through_the_kernels(folder_of, triton_device, family):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("family", ["olmoe", "deepseek_v3", "kimi_linear", "glm5_next", "gpt_oss", "gemma4_text"])
+@pytest.mark.parametrize(
+    "family", ["olmoe", "deepseek_v3", "kimi_linear", "glm5_next", "gpt_oss", "gemma4_text", "qwen3_5_moe"]
+)
 def test_16_bit_logprobs_are_no_worse_than_transformers(folder_of, device, family, dtype):
     prompts, narrow = prompts_of(4), type(shared_model(family)).from_pretrained(folder_of(family), dtype=dtype)
     ours, theirs = [], []
@@ -182,6 +186,21 @@ def test_kimi_k2_runs_as_deepseek_v3_without_its_code(tmp_path, device):
         ("gemma4_text", {"num_kv_shared_layers": 1}, "num_kv_shared_layers is 1"),
         ("qwen3_moe", {"is_causal": False}, "is_causal is False"),
         ("deepseek_v3", {"is_causal": False}, "is_causal is False"),
+        ("qwen3_next", {"attn_output_gate": False}, "attn_output_gate is False"),
+        ("qwen3_next", {"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
+        ("qwen3_next", {"linear_num_key_heads": 4}, "linear_num_key_heads is 4"),
+        ("qwen3_next", {"layer_types": ["sliding_attention"] * 3}, "layer_types is 'sliding_attention'"),
+        ("qwen3_next", {"head_dim": 12}, "partial_rotary_factor is 0.75, so RoPE turns 9 of 12"),
+        ("qwen3_5_moe_text", {"output_gate_type": "sigmoid"}, "output_gate_type is 'sigmoid'"),
+        ("qwen3_5_moe_text", {"mlp_only_layers": [0]}, r"mlp_only_layers is \[0\]"),
+        ("glm4_moe", {"scoring_func": "softmax"}, "scoring_func is 'softmax'"),
+        ("glm4_moe_lite", {"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
+        ("glm_moe_dsa", {"indexer_rope_interleave": False}, "indexer_rope_interleave is False"),
+        ("glm_moe_dsa", {"indexer_types": ["shared", "full", "full"]}, r"indexer_types\[0\] is 'shared'"),
+        ("minimax_m2", {"qk_norm_type": "per_head"}, "qk_norm_type is 'per_head'"),
+        ("minimax_m2", {"attn_type_list": [1, 0]}, "attn_type_list is 0"),
+        ("minimax_m2", {"use_routing_bias": False}, "use_routing_bias is False"),
+        ("kimi_k25", {"text_config": {"model_type": "llama"}}, "model_type is 'llama'"),
     ],
 )
 def test_what_it_cannot_run_is_refused_by_name(folder_of, tmp_path, family, changes, cause):

@@ -1,5 +1,6 @@
 """A tiny checkpoint of each family that the Engine runs, and what stock transformers makes of it."""
 
+import copy
 import functools
 import random
 
@@ -7,7 +8,7 @@ import torch
 import transformers
 
 from ep_moe import Engine, SamplingParams
-from tests.tiny_models import VOCAB, randomize, tiny_config, tiny_model
+from tests.tiny_models import VOCAB, randomize, tiny_config
 
 _YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 4.0, "original_max_position_embeddings": 32}
 _GROUPED = {"num_attention_heads": 6, "num_key_value_heads": 2}
@@ -34,6 +35,19 @@ _HYBRID |= {
 }
 # With few heads, many scores would be exactly 0, and ties would decide the selection.
 _INDEXER = {"q_lora_rank": 24, "index_n_heads": 16, "index_head_dim": 16, "index_topk": 6}
+_DELTA = _GROUPED | {
+    "head_dim": 16,
+    "num_experts": 8,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 56,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 20,
+    "layer_types": [_LINEAR, "full_attention"],
+    "rms_norm_eps": 1e-2,
+}
+_AXES = {"mrope_section": [1, 1, 0], "mrope_interleaved": True, "partial_rotary_factor": 0.25}
 # Every setting that changes the function is away from its default in one of them.
 # A family that is listed here gets every test that runs over FAMILIES. It needs 8 experts.
 _MODELS = {
@@ -100,9 +114,55 @@ _MODELS = {
         "hidden_size_per_layer_input": 0,
         "final_logit_softcapping": 3.0,
     },
+    "qwen3_next": _DELTA
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": [_LINEAR, "full_attention", _LINEAR],
+        "mlp_only_layers": [1],
+        "norm_topk_prob": False,
+        "attention_bias": True,
+        "linear_conv_kernel_dim": 3,
+        "rope_parameters": _YARN | {"partial_rotary_factor": 0.75},
+    },
+    "qwen3_5_moe": _DELTA | {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0} | _AXES},
+    "qwen3_5_moe_text": _DELTA
+    | {"rope_parameters": _YARN | _AXES, "linear_num_key_heads": 6, "tie_word_embeddings": True},
+    "glm4_moe": _GROUPED
+    | {
+        "head_dim": 16,
+        "n_routed_experts": 8,
+        "moe_intermediate_size": 24,
+        "n_shared_experts": 2,
+        "n_group": 4,
+        "topk_group": 2,
+        "routed_scaling_factor": 1.5,
+        "use_qk_norm": True,
+        "attention_bias": True,
+    },
+    "glm4_moe_lite": _LATENT | {"q_lora_rank": 24, "norm_topk_prob": False},
+    "glm_moe_dsa": _LATENT | _INDEXER | {"indexer_types": ["full", "full", "shared"]},
+    "minimax_m2": _GROUPED
+    | {
+        "num_local_experts": 8,
+        "head_dim": 16,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5},
+    },
+    "kimi_k25": _LATENT | {"num_hidden_layers": 2, "n_group": 1, "topk_group": 1},
 }
-_VISION = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 8, "projection_intermediate_size": 8}
+_KIMI_VISION = {"num_hidden_layers": 1, "hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 8}
+_VISION = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 8, "out_hidden_size": 48}
+# The families whose head is on a multimodal class: the text model's type, and the rest of the config.
+MULTIMODAL = {
+    "glm5_next": ("glm5_next_text", {"vision_config": _VISION | {"projection_intermediate_size": 8}}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {"vision_config": _VISION | {"num_position_embeddings": 4}}),
+    "kimi_k25": (
+        "deepseek_v3",
+        {"vision_config": _KIMI_VISION, "projection_hidden_size": 16, "tie_word_embeddings": False},
+    ),
+}
 FAMILIES = tuple(_MODELS)
+# Their kinds of layer are all in other families too, so `make test` on a CPU runs them on one rank only.
+SIMILAR = "qwen3_next", "qwen3_5_moe_text", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "kimi_k25"
 # Prompts are cut into chunks, and the cache holds too little for a full batch.
 CRAMPED = {"block_size": 4, "cache_tokens": 64, "max_step_tokens": 13, "max_batch_size": 4}
 GREEDY = SamplingParams(temperature=0, max_tokens=14, logprobs=True)
@@ -110,12 +170,18 @@ GREEDY = SamplingParams(temperature=0, max_tokens=14, logprobs=True)
 
 def model_of(family, **overrides):
     settings = {"max_position_embeddings": 128} | _MODELS[family] | overrides
-    if family == "glm5_next":  # its head is on the multimodal class
-        text = tiny_config("glm5_next_text", **settings).to_dict()
-        config = transformers.Glm5NextConfig(text_config=text, vision_config=_VISION | {"out_hidden_size": 48})
-        model = randomize(transformers.Glm5NextForConditionalGeneration(config)).eval()
-    else:
-        model = tiny_model(family, **settings)
+    if family not in MULTIMODAL:
+        return model_from(tiny_config(family, **settings))
+    text, others = MULTIMODAL[family]
+    others = copy.deepcopy(others) | {"text_config": tiny_config(text, **settings).to_dict()}
+    return model_from(transformers.AutoConfig.for_model(family, **others))
+
+
+def model_from(config):
+    multimodal = config.model_type in MULTIMODAL
+    auto = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
+    model = randomize(auto.from_config(config, dtype=torch.float32, experts_implementation="eager")).eval()
+    zero_centred = config.model_type.startswith(("qwen3_next", "qwen3_5"))
     for name, tensor in model.state_dict().items():
         if name.endswith("e_score_correction_bias"):
             tensor.copy_(torch.linspace(-0.2, 0.2, len(tensor)).roll(3))
@@ -129,6 +195,8 @@ def model_of(family, **overrides):
             tensor.mul_(4).add_(2)
         elif name.endswith("gate_up_proj_bias"):
             tensor.view(-1)[::7] *= 40  # past gpt-oss's limit
+        elif zero_centred and name.endswith("norm.weight") and ".linear_attn." not in name:
+            tensor -= 1
     return model
 
 

@@ -6,7 +6,23 @@ from typing import Any
 import torch
 
 from ep_moe.models.decoder import Decoder
-from ep_moe.models.families import deepseek, gemma4, glm5, gpt_oss, granite, kimi_linear, mixtral, olmoe, qwen2, qwen3
+from ep_moe.models.families import (
+    deepseek,
+    gemma4,
+    glm4,
+    glm5,
+    glm_dsa,
+    gpt_oss,
+    granite,
+    kimi_k25,
+    kimi_linear,
+    minimax,
+    mixtral,
+    olmoe,
+    qwen2,
+    qwen3,
+    qwen3_next,
+)
 from ep_moe.models.settings import UnsupportedModelError, require
 
 _FAMILIES: dict[str, Callable[[Any], Decoder]] = {
@@ -15,14 +31,22 @@ _FAMILIES: dict[str, Callable[[Any], Decoder]] = {
     "deepseek_v32": deepseek.build_v32,
     "gemma4": gemma4.build,
     "gemma4_text": gemma4.build,
+    "glm4_moe": glm4.build,
+    "glm4_moe_lite": glm4.build_flash,
     "glm5_next": glm5.build,
+    "glm_moe_dsa": glm_dsa.build,
     "gpt_oss": gpt_oss.build,
     "granitemoe": granite.build,
+    "kimi_k25": kimi_k25.build,
     "kimi_linear": kimi_linear.build,
+    "minimax_m2": minimax.build,
     "mixtral": mixtral.build,
     "olmoe": olmoe.build,
     "qwen2_moe": qwen2.build,
+    "qwen3_5_moe": qwen3_next.build_qwen3_5,
+    "qwen3_5_moe_text": qwen3_next.build_qwen3_5,
     "qwen3_moe": qwen3.build,
+    "qwen3_next": qwen3_next.build,
 }
 _SAME_ARCHITECTURE = {"kimi_k2": "deepseek_v3"}  # so its remote code need not run
 

@@ -17,15 +17,17 @@ def build_v2(config: Any) -> Decoder:
     require("norm_topk_prob", bool(config.norm_topk_prob), False)
     groups, kept = (1, 1) if config.topk_method == "greedy" else (config.n_group, config.topk_group)
     router = RouterConfig("softmax", False, config.routed_scaling_factor, groups, kept, group_voters=1)
-    return Decoder(config, _blocks(config, rope_of(config, interleaved=True), router))
+    return Decoder(config, latent_blocks(config, rope_of(config, interleaved=True), router))
 
 
 def build_v3(config: Any) -> Decoder:
     rope = rope_of(config, interleaved=config.rope_interleave)
-    return Decoder(config, _blocks(config, rope), unused=draft_layers(config))
+    return Decoder(config, latent_blocks(config, rope), unused=draft_layers(config))
 
 
-def _blocks(config: Any, rope: Rope, router: RouterConfig | None = None) -> list[tuple[CachedMLA, MLP | SparseMLP]]:
+def latent_blocks(
+    config: Any, rope: Rope, router: RouterConfig | None = None
+) -> list[tuple[CachedMLA, MLP | SparseMLP]]:
     routed = (layer >= config.first_k_dense_replace for layer in range(config.num_hidden_layers))
     return [(CachedMLA(**latent_sizes(config), rope=rope), feed_forward(config, each, router)) for each in routed]
 
@@ -71,7 +73,7 @@ def feed_forward(config: Any, routed: bool, router: RouterConfig | None = None) 
     return SparseMLP(config, gate, width, MLP(config, shared * width, bias) if shared else None)
 
 
-def draft_layers(config: Any) -> list[str]:
+def draft_layers(config: Any, setting: str = "num_nextn_predict_layers") -> list[str]:
     """They follow the last layer in a checkpoint, and serve speculative decoding only."""
-    count = getattr(config, "num_nextn_predict_layers", 1) or 0
+    count = getattr(config, setting, 1) or 0
     return [rf"^model\.layers\.{config.num_hidden_layers + extra}\." for extra in range(count)]

@@ -1,20 +1,18 @@
 """GLM-5.3-Flash's text model: KDA and sparse latent attention, clamped MLPs, and hyper-connections."""
 
-import copy
 from typing import Any
 
 from ep_moe.models.attention import CachedKDA, CachedSparseMLA
 from ep_moe.models.decoder import Decoder
 from ep_moe.models.families.deepseek import draft_layers, feed_forward, indexer, latent_sizes
 from ep_moe.models.families.kimi_linear import KDA_RENAMES, delta_attention
-from ep_moe.models.settings import require
+from ep_moe.models.settings import require, text_config_of
 
 _RENAMES = KDA_RENAMES | {r"^model\.language_model\.": "model.", r"\.hc_(attn|ffn)_": r".\1_hc."}
 
 
 def build(multimodal: Any) -> Decoder:
-    config = copy.copy(multimodal.text_config)
-    config.tie_word_embeddings = multimodal.tie_word_embeddings
+    config = text_config_of(multimodal)
 
     def attention(kind: str, selects: str) -> CachedKDA | CachedSparseMLA:
         require("an entry of layer_types", kind, "linear_attention", "indexed_attention", "deepseek_sparse_attention")

@@ -9,7 +9,7 @@ from ep_moe.models.layers import MLP, Gate, SigmoidGatedMLP, SparseMLP
 from ep_moe.models.settings import window_of
 from ep_moe.moe.router import RouterConfig
 
-_RENAMES = {r"\.shared_expert\.": ".shared_experts.", r"\.shared_expert_gate\.": ".shared_experts.output_gate."}
+RENAMES = {r"\.shared_expert\.": ".shared_experts.", r"\.shared_expert_gate\.": ".shared_experts.output_gate."}
 
 
 def build(config: Any) -> Decoder:
@@ -17,12 +17,17 @@ def build(config: Any) -> Decoder:
         window = window_of(config, layer)  # by default, from use_sliding_window and max_window_layers
         return GQA(config, qkv_bias=config.qkv_bias, window=window)
 
-    def mlp(layer: int) -> MLP | SparseMLP:
-        if is_dense(config, layer):
-            return MLP(config, config.intermediate_size)
-        gate = Gate(config, config.num_experts, RouterConfig(normalize=config.norm_topk_prob))
-        shared = SigmoidGatedMLP(config, config.shared_expert_intermediate_size)
-        return SparseMLP(config, gate, config.moe_intermediate_size, shared)
+    blocks = [(attention(layer), feed_forward(config, layer)) for layer in range(config.num_hidden_layers)]
+    return Decoder(config, blocks, renames=RENAMES)
 
-    blocks = [(attention(layer), mlp(layer)) for layer in range(config.num_hidden_layers)]
-    return Decoder(config, blocks, renames=_RENAMES)
+
+def feed_forward(config: Any, layer: int) -> MLP | SparseMLP:
+    if is_dense(config, layer):
+        return MLP(config, config.intermediate_size)
+    return sparse_mlp(config, normalize=config.norm_topk_prob)
+
+
+def sparse_mlp(config: Any, *, normalize: bool) -> SparseMLP:
+    gate = Gate(config, config.num_experts, RouterConfig(normalize=normalize))
+    shared = SigmoidGatedMLP(config, config.shared_expert_intermediate_size)
+    return SparseMLP(config, gate, config.moe_intermediate_size, shared)

@@ -2,7 +2,6 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import product
 
 import pytest
 import torch
@@ -17,6 +16,7 @@ from tests.models.tiny import (
     EVERYTHING,
     FAMILIES,
     GREEDY,
+    SIMILAR,
     assert_greedy,
     engine_of,
     model_of,
@@ -47,7 +47,11 @@ def _generate(device, folder):
 
 @pytest.mark.parametrize(
     ("world", "family"),
-    [*product([2], FAMILIES), (3, FAMILIES[0]), *(slow_on_cpu(3, family) for family in FAMILIES[1:6])],
+    [
+        *((slow_on_cpu(2, family) if family in SIMILAR else (2, family)) for family in FAMILIES),
+        (3, FAMILIES[0]),
+        *(slow_on_cpu(3, family) for family in FAMILIES[1:6]),
+    ],
 )
 def test_greedy_tokens_and_logprobs(run_ranks, folder_of, world, family):
     results = run_ranks(world, _generate, folder_of(family))

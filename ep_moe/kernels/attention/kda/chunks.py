@@ -38,16 +38,19 @@ class Chunks(NamedTuple):
     decay: Tensor  # [chunks, N, key tile], fp32, over the whole chunk
 
 
+def empty_chunks(v: Tensor, key_dim: int, sequences: int) -> tuple[Chunks, int]:
+    """Also return log2 of C."""
+    levels = 6 if v.itemsize == 2 else 4  # exact fp32 products have no tensor cores to pay for long chunks
+    (tokens, heads, _), rows, tile = v.shape, 2**levels, tile_of(key_dim)
+    decay = v.new_empty(count_chunks(tokens, sequences, rows), heads, tile, dtype=torch.float32)
+    return Chunks._make([*(v.new_empty(heads, tokens, size) for size in (tile, tile, tile, rows, rows)), decay]), levels
+
+
 def prepare_chunks(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, starts: Tensor, shortest: int) -> Chunks:
     """The results have the dtype of v. Sequences of fewer than `shortest` tokens are left out."""
     (tokens, heads, width), sequences = q.shape, len(starts) - 1
-    levels = 6 if q.itemsize == 2 else 4  # exact fp32 products have no tensor cores to pay for long chunks
-    rows, tile = 2**levels, tile_of(width)
-    count = count_chunks(tokens, sequences, rows)
-    chunks = Chunks._make(
-        [v.new_empty(heads, tokens, size) for size in (tile, tile, tile, rows, rows)]
-        + [q.new_empty(count, heads, tile, dtype=torch.float32)]
-    )
+    chunks, levels = empty_chunks(v, width, sequences)
+    rows, (count, _, tile) = 2**levels, chunks.decay.shape
     # For values of a known range, fp16 has three bits more than bf16.
     spans = q.new_empty(levels + 2, rows, rows, dtype=torch.float16 if q.itemsize == 2 else torch.float32)
     launch(_spans_kernel, len(spans), q, spans, LEVELS=levels)
@@ -96,12 +99,17 @@ def _decay_to_cut(spans, level, log2_decay):
 
 
 @triton.jit
+def finite_decay(log_decay):
+    return tl.where(log_decay < _TOTAL_DECAY, _TOTAL_DECAY, log_decay)  # `maximum` would hide a NaN
+
+
+@triton.jit
 def _load_columns(operands, lines, column, inside, WIDTH: tl.constexpr):
     q, k, g = operands
     read, exists = lines + column[None, :], inside[:, None] & (column[None, :] < WIDTH)
     log_decay = tl.load(g + read, exists, 0.0).to(tl.float32)
     query, key = tl.load(q + read, exists, 0.0), tl.load(k + read, exists, 0.0)
-    return query, key, tl.where(log_decay < _TOTAL_DECAY, _TOTAL_DECAY, log_decay)  # `maximum` would hide a NaN
+    return query, key, finite_decay(log_decay)
 
 
 @triton.jit
@@ -151,13 +159,21 @@ def _chunk_kernel(
     tl.store(scores_out + square, scores, inside[:, None])
 
     strength = tl.load(beta + source + row * HEADS, inside, 0.0).to(tl.float32)
+    tl.store(solver + square, solver_of(overlaps, strength, FINE, LEVELS), inside[:, None])
+
+
+@triton.jit
+def solver_of(overlaps, strength, FINE: tl.constexpr, LEVELS: tl.constexpr):
+    """`overlaps` still lack their factor β, and only their part below the diagonal is read."""
+    row = tl.arange(0, 1 << LEVELS)
+    i, j = row[:, None], row[None, :]
     overlaps *= -strength[:, None]
     inverse = tl.where(i == j, 1.0, tl.where(_parted(i, j, 0), overlaps, 0.0))
     for level in tl.range(1, LEVELS, num_stages=1):
         # The inverse of [[A, 0], [B, C]] has -C⁻¹·B·A⁻¹ in its corner.
         blocks, corners = inverse.to(FINE), tl.where(_parted(i, j, level), overlaps, 0.0).to(FINE)
         inverse = _product(_product(blocks, corners).to(FINE), blocks, inverse)
-    tl.store(solver + square, inverse * strength[None, :], inside[:, None])
+    return inverse * strength[None, :]
 
 
 def scan_chunks(

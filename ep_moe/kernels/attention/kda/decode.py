@@ -45,7 +45,7 @@ def kda_decode(
 
 
 @triton.jit
-def _convolve(newest, history, taps, channel, in_head, continues, STRIDE: tl.constexpr, TAPS: tl.constexpr):
+def convolve_token(newest, history, taps, channel, in_head, continues, STRIDE: tl.constexpr, TAPS: tl.constexpr):
     """Return the convolution and its inputs, oldest first."""
     window = ()
     for tap in tl.static_range(TAPS - 1):
@@ -77,9 +77,11 @@ def _decode_kernel(
     state = tl.load(place, held & continues, 0.0)
 
     history += slot * ((TAPS - 1) * 3 * CHANNELS)
-    query, q_window = _convolve(q + line, history, taps, channel, in_head, continues, 3 * CHANNELS, TAPS)
-    key, k_window = _convolve(k + line, history, taps, CHANNELS + channel, in_head, continues, 3 * CHANNELS, TAPS)
-    value, v_window = _convolve(v + line, history, taps, 2 * CHANNELS + channel, in_head, continues, 3 * CHANNELS, TAPS)
+    query, q_window = convolve_token(q + line, history, taps, channel, in_head, continues, 3 * CHANNELS, TAPS)
+    key, k_window = convolve_token(k + line, history, taps, CHANNELS + channel, in_head, continues, 3 * CHANNELS, TAPS)
+    value, v_window = convolve_token(
+        v + line, history, taps, 2 * CHANNELS + channel, in_head, continues, 3 * CHANNELS, TAPS
+    )
     biased = load_wide(f + line, in_head) + load_wide(dt_bias + channel, in_head)
     g = log_decay(biased, tl.load(a_log + head), lower_bound, BOUNDED)
     beta = tl.sigmoid(tl.load(b + tl.program_id(0)).to(tl.float32))

@@ -67,6 +67,41 @@ def _load_history(history, position, mask, STRIDE: tl.constexpr, TAPS: tl.conste
     return tl.load(history + (position + TAPS - 1) * STRIDE, mask & (position < 0), 0.0)
 
 
+@triton.jit
+def convolve_rows(
+    source, column, history, taps, in_head, tile, SOURCE_STRIDE: tl.constexpr, STRIDE: tl.constexpr, TAPS: tl.constexpr,
+    ROWS: tl.constexpr, COPIES: tl.constexpr = 1, SPACING: tl.constexpr = 0,
+):  # fmt: skip
+    """The convolution of a tile of a request's tokens. Its first tile also writes `COPIES` of the new history.
+
+    `column` [1, channels] selects from the rows of `source`. `history` and `taps` have that shape too, and point at the
+    oldest row and at the first tap.
+    """
+    start, first_row, length, exists, continues = tile
+    row = tl.arange(0, ROWS)[:, None]
+    here, position = (start + first_row) * SOURCE_STRIDE + (row * SOURCE_STRIDE + column), first_row + row
+    weights = ()  # loaded first, or Triton gives the whole tile the thread layout of these narrow loads
+    for tap in tl.static_range(TAPS):
+        weights += (load_wide(taps + tap, in_head),)  # type: ignore[assignment]
+    convolved = tl.zeros(here.shape, tl.float32)
+    for tap in tl.static_range(TAPS):
+        back = TAPS - 1 - tap
+        inside = (position < length) & in_head & (position >= back)
+        convolved += load_wide(source + here - back * SOURCE_STRIDE, inside) * weights[tap]
+    if (first_row == 0) & exists:
+        for tap in tl.static_range(TAPS - 1):
+            convolved += (
+                _load_history(history, row - (TAPS - 1 - tap), in_head & continues, STRIDE, TAPS) * weights[tap]
+            )
+        last, kept = length - (TAPS - 1) + row, (row < TAPS - 1) & in_head
+        tail = tl.load(source + (start + last) * SOURCE_STRIDE + column, kept & (last >= 0), 0.0)
+        tail += _load_history(history, last, kept & continues, STRIDE, TAPS)
+        tl.debug_barrier()  # other threads read the rows that this one overwrites
+        for copy in tl.static_range(COPIES):
+            tl.store(history + row * STRIDE + copy * SPACING, tail, kept)
+    return convolved
+
+
 @triton.jit(
     do_not_specialize=["sequences", "num_slots"], do_not_specialize_on_alignment=["b", "starts", "slots", "seq_lens"]
 )
@@ -94,23 +129,10 @@ def _inputs_kernel(
 
     for part in tl.static_range(3):
         own_history = history + slot * ((TAPS - 1) * 3 * CHANNELS) + part * CHANNELS + channel
-        weights = ()  # loaded first, or Triton gives the whole tile the thread layout of these narrow loads
-        for tap in tl.static_range(TAPS):
-            weight = load_wide(taps + (part * CHANNELS + channel) * TAPS + tap, in_head)
-            weights += (weight,)  # type: ignore[assignment]
-        convolved = tl.zeros((ROWS, TILE), tl.float32)
-        for tap in tl.static_range(TAPS):
-            back = TAPS - 1 - tap
-            convolved += load_wide(qkv[part] + here - back * CHANNELS, inside & (position >= back)) * weights[tap]
-        if (first_row == 0) & exists:
-            for tap in tl.static_range(TAPS - 1):
-                earlier = _load_history(own_history, row - (TAPS - 1 - tap), in_head & continues, 3 * CHANNELS, TAPS)
-                convolved += earlier * weights[tap]
-            last, kept = length - (TAPS - 1) + row, (row < TAPS - 1) & in_head
-            tail = tl.load(qkv[part] + (start + last) * CHANNELS + channel, kept & (last >= 0), 0.0)
-            tail += _load_history(own_history, last, kept & continues, 3 * CHANNELS, TAPS)
-            tl.debug_barrier()  # other threads read the rows that this one overwrites
-            tl.store(own_history + row * (3 * CHANNELS), tail, kept)
+        convolved = convolve_rows(
+            qkv[part], channel, own_history, taps + (part * CHANNELS + channel) * TAPS, in_head,
+            (start, first_row, length, exists, continues), CHANNELS, 3 * CHANNELS, TAPS, ROWS,
+        )  # fmt: skip
         tl.store(activated[part] + here, activate(convolved, part, WIDTH), inside)
 
 
