@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections import ChainMap
+from collections import ChainMap, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 
@@ -10,7 +10,8 @@ from rich import progress
 from rich.console import Console
 
 from ep_moe.cli.errors import CommandError
-from ep_moe.cli.generate.output import Answer, Output
+from ep_moe.cli.generate.lines import Answer, Answers
+from ep_moe.cli.generate.output import Output
 from ep_moe.cli.job import Job
 from ep_moe.cli.terminal import deferred_signals
 from ep_moe.engine import Completion
@@ -25,8 +26,9 @@ class Collector:
     `indices` are the positions of this rank's prompts among all.
     """
 
-    def __init__(self, indices: Sequence[int], output: Output | None, job: Job) -> None:
-        self._indices, self._output, self._job = indices, output, job
+    def __init__(self, indices: Sequence[int], answers: Answers, output: Output | None, job: Job) -> None:
+        self._indices, self._answers, self._output, self._job = indices, answers, output, job
+        self._samples: dict[int, dict[int, Completion]] = defaultdict(dict)  # they wait for the rest of their n
         self._failure: str | None = None
         self.exit_status = 0
 
@@ -46,11 +48,13 @@ class Collector:
                     self._output.end()
                 if self._failure:
                     raise CommandError(self._failure)
+                if self._output is not None and (errors := self._output.errors) and not self.exit_status:
+                    count = f"{len(errors)} of {len(self._output.prompts)} prompts"
+                    raise CommandError(f"the output has an error in place of the answer for {count}. {errors[0]}")
 
     def add(self, step: Progress) -> bool:
         """Every rank calls it after each step. It returns whether to go on, the same on all."""
-        own = {self._indices[request.index]: _answer(done) for request, done in step if done is not None}
-        gathered = self._job.gather((own, len(step), self._signals.received, self._failure))
+        gathered = self._job.gather((self._finished(step), len(step), self._signals.received, self._failure))
         answers, tokens, signals, failures = zip(*gathered, strict=True)
         if self._output is not None and self._bar is not None and self._failure is None:
             try:
@@ -62,10 +66,15 @@ class Collector:
         self.exit_status = signal and 128 + signal
         return not (signal or any(failures))
 
-
-def _answer(done: Completion) -> Answer:
-    answer = {"text": done.text, "token_ids": done.token_ids, "finish_reason": done.finish_reason}
-    return answer if done.logprobs is None else answer | {"logprobs": done.logprobs}
+    def _finished(self, step: Progress) -> dict[int, Answer]:
+        answers = {}
+        for request, done in step:
+            if done is not None:
+                samples = self._samples[index := self._indices[request.index]]
+                samples[request.sample] = done
+                if len(samples) == request.params.n:
+                    answers[index] = self._answers.of(index, [samples[at] for at in sorted(self._samples.pop(index))])
+        return answers
 
 
 class ProgressBar:

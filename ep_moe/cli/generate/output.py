@@ -15,12 +15,11 @@ from typing import Any, NamedTuple, TextIO
 
 from ep_moe._utils.files import check_format, flush, locked
 from ep_moe.cli.errors import CommandError, failing_as
-from ep_moe.cli.generate.prompts import ANSWER_FIELDS, Prompt
+from ep_moe.cli.generate.lines import Answer, answer_in, error_of, json_line, text_entry
+from ep_moe.cli.generate.prompts import Prompt
 from ep_moe.cli.terminal import notify, shown
 
-Answer = dict[str, Any]
-
-_FORMAT, _VERSION = "ep_moe progress file", 1
+_FORMAT, _VERSION = "ep_moe progress file", 2
 _OPENING = json.dumps({"format": _FORMAT}).encode()[:-1]
 
 
@@ -52,6 +51,7 @@ class Output:
         self.prompts, self._stream, self._as_json = prompts, stream, as_json
         self.is_terminal, self.origin = stream.isatty(), Origin(datetime.now().astimezone(), {})
         self.written = 0
+        self.errors: list[str] = []  # of the lines that are written
         self.pending: dict[int, Answer] = {}  # by the prompt's index: they wait for an earlier one
 
     @property
@@ -75,7 +75,7 @@ class Output:
 
     def _write(self, index: int) -> None:
         prompt, answer = self.prompts[index], self.pending[index]
-        entry = _line(prompt, answer) if self._as_json else f"> {prompt.last_text}\n{answer['text']}\n\n"
+        entry = (json_line if self._as_json else text_entry)(prompt, answer)
         try:
             self._stream.write(shown(entry, self._stream))
             self._stream.flush()
@@ -84,6 +84,7 @@ class Output:
                 self._stream.close()
             raise CommandError(f"cannot write the answer to {prompt.place}: {error}") from error
         del self.pending[index]
+        self.errors += filter(None, [error_of(answer)])
 
 
 class OutputFile(Output):
@@ -103,9 +104,10 @@ class OutputFile(Output):
 
     def begin(self, job: Mapping[str, Any], commits: dict[str, str | None]) -> list[int]:
         with failing_as(f"cannot go on with '{self._path}'"):
-            changed = next((name for name in self._job if self._job[name] != job.get(name)), None)
+            names = [*self._job, *job] if self._job else []
+            changed = next((name for name in names if self._job.get(name) != job.get(name)), None)
             if changed and not self._was_removed:
-                old, new = self._job[changed], job.get(changed)
+                old, new = self._job.get(changed), job.get(changed)
                 what = f"{changed} {old}, and not {new}" if changed.startswith("--") else changed
                 raise ValueError(f"it was begun with {what}: repeat that command, remove the file, or name another")
             if changed:
@@ -166,17 +168,19 @@ class OutputFile(Output):
         size = 0
         with self._path.open("rb") as file:
             for line in file:
-                is_whole = line.endswith(b"\n")
+                is_whole, error = line.endswith(b"\n"), None
                 try:
-                    fields = json.loads(line)
-                    answer = {name: fields[name] for name in ANSWER_FIELDS if name in fields}
-                    is_ours = "text" in answer and _line(self.prompts[self.written], answer).encode().startswith(line)
-                except (ValueError, IndexError, TypeError):
+                    prompt = self.prompts[self.written]
+                    answer = answer_in(json.loads(line), prompt)
+                    is_ours = answer is not None and json_line(prompt, answer).encode().startswith(line)
+                    error = error_of(answer or {})
+                except (ValueError, LookupError, TypeError):
                     is_ours = line.startswith(b"{") and not is_whole  # torn
                 if not is_ours:
                     raise ValueError(f"its line {self.written + 1} is not this job's: move the file, or name another")
                 if is_whole:
                     size, self.written = size + len(line), self.written + 1
+                    self.errors += [error] if error else []
         return size
 
     def _append(self, entries: list[dict[str, Any]]) -> None:
@@ -187,7 +191,3 @@ class OutputFile(Output):
         with suppress(OSError):
             if not (self.pending or self._path.stat().st_size):
                 self._progress.unlink()
-
-
-def _line(prompt: Prompt, answer: Answer) -> str:
-    return json.dumps(prompt.record | answer) + "\n"

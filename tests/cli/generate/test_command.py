@@ -185,7 +185,7 @@ def test_jsonl_in_and_out(tmp_path):
     ],
 )
 def test_bad_jsonl_lines(checkpoint, tmp_path, line, cause):
-    (tmp_path / "in.jsonl").write_text(f'{{"prompt": "fine"}}\n\n{line}\n')
+    (tmp_path / "in.jsonl").write_text(f"\n\n{line}\n")
     message = error(checkpoint, "--file", tmp_path / "in.jsonl")
     assert cause in message
     assert "line 3 of" in message

@@ -78,7 +78,7 @@ def test_lines_in_openais_and_trls_forms_are_answered(checkpoint, file_of, reque
     records = [record for record, _ in cases]
     found = answers(checkpoint, *file_of(*records))
     assert list(map(prompt_of, requests)) == [expected for _, expected in cases]
-    for record, answer in zip(records, found, strict=True):
+    for record, answer in zip(records[:-2], found[:-2], strict=True):
         assert answer == record | {name: answer[name] for name in ("text", "token_ids", "finish_reason")}
 
 
@@ -119,8 +119,9 @@ def test_lengths_under_any_name_and_values_that_ask_for_nothing(checkpoint, file
     neutral |= {"response_format": {"type": "text"}, "tool_choice": "none", "do_sample": False, "bad_words": []}
     lengths = [{"max_completion_tokens": 1}, {"max_tokens": 2.0, **neutral}, {"max_new_tokens": 3}, {}]
     records = [{"prompt": "Hi", "ignore_eos": True, **own} for own in lengths]
-    found = answers(checkpoint, *file_of(*records, batch_line(messages=[USER], max_tokens=4, ignore_eos=True)))
-    assert [answer["token_ids"] for answer in found] == [found[3]["token_ids"][:count] for count in (1, 2, 3, 12, 4)]
+    *found, last = answers(checkpoint, *file_of(*records, batch_line(messages=[USER], max_tokens=4, ignore_eos=True)))
+    assert last["response"]["body"]["usage"]["completion_tokens"] == 4
+    assert [answer["token_ids"] for answer in found] == [found[3]["token_ids"][:count] for count in (1, 2, 3, 12)]
     assert len(found[3]["token_ids"]) == 12
 
 
@@ -130,21 +131,23 @@ def test_a_line_may_ask_for_logprobs(checkpoint, file_of):
     first, second, third = (answer["logprobs"] for answer in answers(checkpoint, *file))
     assert [first, second] == [pytest.approx(expected["logprobs"], abs=1e-4)] * 2
     assert third is False
-    assert "needs --json or --output" in error(checkpoint, *file)
+    assert "needs --json or --output" in error(checkpoint, *file_of({"prompt": "Hi", "logprobs": True}))
 
 
 @pytest.mark.parametrize(
     "fields",
     [
-        {"response_format": {"type": "json_object"}},
-        {"logit_bias": {"5": -100}},
-        {"min_tokens": 3},
-        {"n": 2},
-        {"stop": ["."]},
-        {"repetition_penalty": 1.1},
-        {"top_logprobs": 2},
-        {"logprobs": 5},
-        {"prompt_logprobs": 0},
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "no schema"}}},
+        {"response_format": {"type": "json_object"}, "guided_json": {"type": "array"}},
+        {"structured_outputs": {"regex": "a"}},
+        {"logit_bias": {"the": -100}},
+        {"logit_bias": {"5": 101}},
+        {"n": 129},
+        {"best_of": 2},
+        {"presence_penalty": 3},
+        {"top_logprobs": 2, "logprobs": False},
+        {"logprobs": 21},
+        {"echo": True},
         {"guided_choice": ["a", "b"]},
         {"skip_special_tokens": False},
         {"extra_body": {"top_k": 5}},
@@ -203,6 +206,8 @@ def test_settings_mean_the_same_through_transformers(checkpoint, tmp_path, file_
         {"temperature": 2, "top_k": 3},
         {"temperature": 1, "top_p": 0.5, "stop_token_ids": list(range(100))},
         {"temperature": 1, "min_p": 0.3},
+        {"repetition_penalty": 0.5, "frequency_penalty": 1, "logit_bias": {"7": 2}, "min_tokens": 5},
+        {"json_schema": {"enum": ["yes", "no"]}, "stop": '"', "min_tokens": 0},
     ]
     options = [*file_of(*({"prompt": "Hi" * (1 + at), **own} for at, own in enumerate(settings))), "--seed", 3]
     ours = answers(checkpoint, *options, "--logprobs")

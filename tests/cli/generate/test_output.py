@@ -111,12 +111,13 @@ def _change_a_weight(folder):
         (lambda folder: (folder / "model/chat_template.jinja").write_text(CHAT_TEMPLATE), "another tokenizer"),
         (lambda folder: edit(folder / "model/generation_config.json", eos_token_id=1), "other stop tokens"),
         (["--temperature", 1], "begun with --temperature 0.0, and not 1.0"),
+        (["--stop", "."], "begun with --stop None, and not ('.',)"),
         (["--dtype", "bfloat16"], "begun with --dtype auto, and not bfloat16"),
         (lambda folder: (folder / "out").write_text("my notes"), "line 1 is not this job's"),
         (lambda folder: (folder / "out").write_text('{"prompt": "mine", "text": "b"}'), "line 1 is not this job's"),
         (lambda folder: _rewrite(folder / "out", b"\n", b"\nmy notes\n"), "line 2 is not this job's"),
         (lambda folder: (folder / "out.progress").write_text("my notes"), "is not an ep_moe progress file"),
-        (lambda folder: _rewrite(folder / "out.progress", b'"version": 1', b'"version": 2'), "format version 2"),
+        (lambda folder: _rewrite(folder / "out.progress", b'"version": 2', b'"version": 3'), "format version 3"),
         (lambda folder: _rewrite(folder / "out.progress", b'"index"', b'"inde'), "is damaged"),
     ],
 )
@@ -203,3 +204,12 @@ def test_a_progress_file_of_version_1_opens(tmp_path):
     shutil.copy(Path(__file__).parent / "fixtures/progress-v1.jsonl", tmp_path / "out.progress")
     (tmp_path / "out").write_text(json.dumps(_WHOLE[0]) + "\n")
     assert _finish(tmp_path / "out") == [1, 2, 4, 5]
+
+
+def test_a_progress_file_of_version_2_opens(tmp_path):
+    shutil.copy(Path(__file__).parent / "fixtures/progress-v2.jsonl", tmp_path / "out.progress")
+    with open_output(tmp_path / "out", _PROMPTS[:3], True) as output:
+        assert output.begin({"--seed": 1, "--n": "2"}, {}) == [0]
+        output.add({0: _ANSWERS[0]})
+    assert json_lines((tmp_path / "out").read_text())[1] == {"prompt": "é1", "samples": _ANSWERS[:2]}
+    assert output.errors == ["line 3 is empty"]

@@ -1,0 +1,74 @@
+"""From a request's text, chat or token ids to the ids of its prompt."""
+
+import json
+from datetime import datetime
+from typing import Any
+
+from ep_moe.engine import SamplingParams
+from ep_moe.hf.chat.messages import read_chat
+from ep_moe.hf.chat.template import ChatEncoder
+from ep_moe.models.loading.vocabulary import is_far_too_long
+from ep_moe.protocol.fields import TEMPLATE_FIELDS
+
+
+class UnreadFieldError(ValueError):
+    """A field is meant for the chat template, which never reads it."""
+
+
+class PromptEncoder:
+    """`positions` is the most tokens in a prompt and its answer, if there is a limit. Some templates show `now`."""
+
+    def __init__(self, tokenizer: Any, positions: int | None, now: datetime) -> None:
+        self._tokenizer, self._positions = tokenizer, positions
+        self._chats = ChatEncoder(tokenizer, now)
+        self._never_thinks = "think" not in str(tokenizer.chat_template)
+
+    def ids(self, fields: dict[str, Any], chat: bool) -> list[int]:
+        """With `chat`, a text becomes a user's turn, and otherwise it is continued."""
+        prompt = fields.get("prompt")
+        if prompt is None or (chat and isinstance(prompt, str)):
+            return self._chat(fields.get("messages") or [{"role": "user", "content": prompt}], fields)
+        for name in ("tools", "chat_template_kwargs", *TEMPLATE_FIELDS, "add_generation_prompt"):
+            if fields.get(name):
+                raise ValueError(f'"{name}" is for the chat template, but this prompt is continued without one')
+        if isinstance(prompt, list):
+            return prompt
+        self._check_length(prompt)
+        special = fields.get("add_special_tokens", True)
+        return self._tokenizer(prompt, add_special_tokens=special, verbose=False)["input_ids"]
+
+    def check_fit(self, name: str, ids: list[int], params: SamplingParams) -> None:
+        if not ids:
+            raise ValueError(f"the model's tokenizer turns {name} into no tokens")
+        if self._positions and len(ids) + params.max_tokens > self._positions:
+            raise ValueError(
+                f"{name} has {len(ids)} tokens, which with {params.max_tokens} new ones is past the model's "
+                f"{self._positions} positions"
+            )
+
+    def _chat(self, messages: list[dict[str, Any]], fields: dict[str, Any]) -> list[int]:
+        chat = read_chat(messages, fields.get("tools"), fields.get("chat_template_kwargs"))
+        goes_on = chat.messages[-1]["role"] == "assistant"
+        form = {"continue_final_message": goes_on, "add_generation_prompt": not goes_on, "add_special_tokens": False}
+        for name, value in form.items():
+            if fields.get(name, value) != value:
+                raise ValueError(f'"{name}" is {json.dumps(fields[name])}, but for this chat it is {json.dumps(value)}')
+        variables = chat.variables
+        own = [name for name in TEMPLATE_FIELDS if fields.get(name) not in (None, "", [], {})]
+        for name in own:
+            if variables.setdefault(name, fields[name]) != fields[name]:
+                raise ValueError(f'"{name}" differs from the one in "chat_template_kwargs"')
+        if self._never_thinks and variables.get("enable_thinking") is False:
+            del variables["enable_thinking"]
+        try:
+            rendered = self._chats.prompt(chat.messages, chat.tools, variables)
+        except ValueError as error:
+            if unread := [name for name in own if f'"{name}", which the chat template never reads' in str(error)]:
+                raise UnreadFieldError(f'the chat template never reads "{unread[0]}"') from error
+            raise
+        self._check_length(rendered.text)
+        return self._chats.ids(rendered)
+
+    def _check_length(self, text: str) -> None:
+        if self._positions and is_far_too_long(self._tokenizer, text, self._positions):
+            raise ValueError(f"its {len(text):,} characters are past the model's {self._positions} positions")
