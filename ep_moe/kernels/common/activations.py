@@ -122,10 +122,10 @@ def mark_capped(gate, up, limit):
 @triton.jit
 def activate(gate, up, limit, NAME: tl.constexpr, PTX: tl.constexpr = False):
     """The activation, and its slopes by gate and by up. An ungated one ignores `up`."""
-    if limit is not None:  # `where`, because minimum and maximum would swallow NaN
+    if limit is not None:
         gate_capped, up_capped = gate > limit, tl.abs(up) > limit
-        gate = tl.where(gate_capped, limit, gate)
-        up = tl.where(up_capped, tl.where(up > 0, limit, -limit), up)
+        gate = tl.minimum(gate, limit, tl.PropagateNan.ALL)
+        up = tl.clamp(up, -limit, limit, tl.PropagateNan.ALL)
     value, slope = _gate_function(gate, NAME, PTX)
     by_up = value
     if NAME != "relu2":
