@@ -12,8 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ep_moe._utils.tensors import autocast, cdiv, next_power_of_2, widen
+from ep_moe._utils.tensors import autocast, cdiv, next_power_of_2
 from ep_moe._utils.torch_compat import cudnn_attention, cudnn_attention_grad, flash_attention, flash_attention_grad
+from ep_moe.kernels.attention.sinks import add_sinks, sinks_grad
 from ep_moe.kernels.common.runtime import gpu_of
 
 # Flash attention's backward pass takes memory for 128 more tokens with each document of a call.
@@ -133,8 +134,7 @@ class _WithSinks(torch.autograd.Function):
     ) -> Tensor:  # fmt: skip
         out, lse = attend(q, k, v, starts, *rest)  # lse is [N, T]
         if sinks is not None:
-            out.mul_(torch.sigmoid(lse - sinks[:, None]).T[..., None])
-            lse = torch.logaddexp(lse, widen(sinks)[:, None])
+            out, lse = add_sinks(out, lse, sinks)
         ctx.grad, ctx.settings = grad, rest
         ctx.save_for_backward(sinks, q, k, v, out, lse, starts)
         return out
@@ -144,8 +144,7 @@ class _WithSinks(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple:
         sinks, *saved = ctx.saved_tensors
         q, k, v, out, lse, starts = (tensor.contiguous() for tensor in saved)  # a hook may have repacked them
-        d_sinks = None
-        if ctx.needs_input_grad[5]:
-            d_sinks = -((sinks[:, None] - lse).exp() * (d_out * out).sum(2, dtype=torch.float32).T).sum(1)
-        grads = ctx.grad(d_out.contiguous(), q, k, v, out, lse, starts, *ctx.settings)
+        d_out = d_out.contiguous()
+        d_sinks = sinks_grad(d_out, out, lse, sinks) if ctx.needs_input_grad[5] else None
+        grads = ctx.grad(d_out, q, k, v, out, lse, starts, *ctx.settings)
         return None, None, *grads, d_sinks, *[None] * (1 + len(ctx.settings))

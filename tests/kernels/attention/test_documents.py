@@ -5,8 +5,9 @@ import torch
 
 from ep_moe.kernels.attention import documents
 from ep_moe.kernels.attention.documents import Documents, document_attention
+from ep_moe.kernels.attention.sinks import add_sinks, sinks_grad
 from tests.kernels.dense.test_layers import leaves
-from tests.oracles import assert_all_near, in_fp64, with_gradients
+from tests.oracles import assert_all_near, assert_near, in_fp64, with_gradients
 
 DTYPES = [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 
@@ -44,8 +45,20 @@ def test_heads_of_any_widths(device, dtype, widths):
     check(device, dtype, [9, 30], widths=widths)
 
 
+@pytest.mark.parametrize("width", [24, 64])
+def test_sinks_join_a_finished_softmax(any_device, width):
+    scores, values = torch.randn(50, 3, 7, dtype=torch.float64), torch.randn(7, width, dtype=torch.float64)
+    sinks, d_out = torch.randn(3, dtype=torch.float64, requires_grad=True), torch.randn(50, 3, width).double()
+    expected = torch.cat([scores, sinks[:, None].expand(50, 3, 1)], 2).softmax(2)[..., :7] @ values
+    plain = scores.softmax(2) @ values, scores.logsumexp(2).T, sinks.detach(), d_out
+    out, lse, own, d_own = (tensor.to(any_device, torch.float32) for tensor in plain)
+    out, lse = add_sinks(out, lse, own)
+    assert_near(out, expected)
+    assert_near(sinks_grad(d_own, out, lse, own), torch.autograd.grad(expected, sinks, d_out)[0])
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("lengths", [[1], [1, 1], [333], [256, 256]], ids=str)
+@pytest.mark.parametrize("lengths", [[1] * 32, [333], [256, 256]], ids=len)
 @pytest.mark.parametrize("widths", [(64, 64), (192, 128), (20, 12)], ids=str)
 def test_sinks_on_documents_of_one_length(device, lengths, widths):
     check(device, torch.bfloat16, lengths, sinks=True, widths=widths)
