@@ -318,9 +318,9 @@ def test_hooks_of():
     assert compat.hooks_of(module) == hooks
 
 
-def test_skip_idle_conversions_is_asked_by_to():
+def test_to_asks_for_our_conversion():
     module = nn.Linear(1, 1)
-    compat.skip_idle_conversions(module)
-    vars(module)["_apply"] = mock.Mock(wraps=vars(module)["_apply"])
+    ours = mock.Mock(wraps=lambda convert, recurse=True: compat.convert_tensors(module, convert, recurse))
+    compat.replace_conversion(module, ours)
     assert module.to(torch.float64) is module and module.weight.dtype == torch.float64
-    module._apply.assert_called_once()
+    ours.assert_called_once()

@@ -3,7 +3,6 @@
 Names are looked up when they are called, so a release that drops one breaks only what needs it.
 """
 
-import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -13,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils import _python_dispatch, _pytree
+
+from ep_moe._utils.functions import home_of
 
 _OnAnyRank = Callable[[list[bool]], list[bool]]
 
@@ -104,8 +105,7 @@ def outside_selective_checkpoint() -> AbstractContextManager:
 
 def is_compiled(function: Any) -> bool:
     """Whether `torch.compile` made it. `torch.compiler.disable` makes its wrappers in the same module."""
-    home = getattr(function, "__globals__", {}).get("__name__")
-    return home == "torch._dynamo.eval_frame" and not getattr(function, "_torchdynamo_disable", False)
+    return home_of(function) == "torch._dynamo.eval_frame" and not getattr(function, "_torchdynamo_disable", False)
 
 
 def notes_of_trace() -> dict[str, Any]:
@@ -238,29 +238,14 @@ def allocate_meta_tensors(module: nn.Module, device: torch.device) -> None:
     module._apply(lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor)
 
 
-def skip_idle_conversions(model: nn.Module) -> None:
-    """Make `to` and its kin skip the modules with split parameters, if none of those would change.
-
-    `_apply` swaps every DTensor for a new one, even for an equal one. That fails on one which a graph holds, or which
-    has a weak reference, as a trained one does.
-    """
-    vars(model)["_apply"] = functools.partial(_convert, model)
+def replace_conversion(module: nn.Module, function: Callable[..., nn.Module]) -> None:
+    """`to`, `cuda`, `float` and their kin then call `function(convert, recurse=True)`."""
+    vars(module)["_apply"] = function
 
 
-def _convert(model: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
-    from torch.distributed.tensor import DTensor
-
-    split = [p for p in model.parameters(recurse) if isinstance(p, DTensor)]
-    with torch.no_grad():
-        changes = any(convert(parameter) is not parameter for parameter in split)
-    if changes and any(map(weakref.getweakrefcount, split)):
-        raise RuntimeError("a split model that is in use cannot change its device or dtype: choose them as it loads")
-    if changes:
-        return type(model)._apply(model, convert, recurse)
-    for module in model.modules() if recurse else [model]:
-        if not any(isinstance(parameter, DTensor) for parameter in module._parameters.values()):
-            type(module)._apply(module, convert, recurse=False)
-    return model
+def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool) -> nn.Module:
+    """What they do otherwise."""
+    return type(module)._apply(module, convert, recurse)
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -5,12 +5,13 @@ The only others are the methods that training/hf_trainer.py overrides. transform
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import CellType, FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+
+from ep_moe._utils.functions import rewrapped
 
 GATE_METHOD = "_apply_gate"  # of an experts class: all that lies between its two projections
 PATH_SETTING = "_name_or_path"  # in a config's dictionary: where it was read, which is no part of the model
@@ -132,10 +133,7 @@ def own_forward(cls: Any) -> Any:
 
 def checkpointed_like(cls: Any, forward: Callable) -> Callable:
     """`forward` inside a copy of that wrapper, if the class has one."""
-    if (wrapper := cls.forward) is own_forward(cls):
-        return forward
-    cells = (CellType(forward) if cell.cell_contents is wrapper.__wrapped__ else cell for cell in wrapper.__closure__)
-    return FunctionType(wrapper.__code__, wrapper.__globals__, closure=tuple(cells))
+    return forward if cls.forward is own_forward(cls) else rewrapped(cls.forward, forward)
 
 
 def is_checkpointed(layer: Any) -> bool:

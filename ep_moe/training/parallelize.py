@@ -14,7 +14,6 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from ep_moe._utils.cuda_graphs import pool_of
-from ep_moe._utils.torch_compat import skip_idle_conversions
 from ep_moe.hf.fusion.graphs.layer import graph_layers
 from ep_moe.hf.fusion.model import fuse_model
 from ep_moe.hf.origin import note_origin
@@ -29,6 +28,7 @@ from ep_moe.parallel.dtensor import copy_from_first, local_tensor
 from ep_moe.parallel.meshes import Meshes, build_meshes
 from ep_moe.sharding.split import check_untied, forbid_save_pretrained, plan_even_splits
 from ep_moe.training.balance import anchor_losses_to_output
+from ep_moe.training.conversions import skip_idle_conversions
 from ep_moe.training.export.save_pretrained import replace_save_pretrained
 from ep_moe.training.fsdp.hooks import FsdpHooks
 from ep_moe.training.fsdp.local import ParameterRef

@@ -7,12 +7,13 @@ The module's own `forward` still runs, since families differ in all the rest of 
 import functools
 import inspect
 from collections.abc import Callable
-from types import CellType, FunctionType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ep_moe._utils.functions import home_of, with_globals
 from ep_moe.hf.fusion.forwards import replace_forward
 from ep_moe.hf.fusion.norms import norm_of, suits_norm
 from ep_moe.hf.stand_ins import agree, normal, plain_settings, random_like, run_probe, stand_in_for
@@ -62,7 +63,7 @@ def _forward_with(module: Any, ours: Callable, takes_norms: bool, names: dict, a
     def rope(*args: Any, **kwargs: Any) -> Any:
         return ours(theirs, waiting.pop() if waiting else None, *args, **kwargs)
 
-    result = _with_globals(forward, names | {_ROPE: rope})(view, *args, **kwargs)
+    result = with_globals(forward, names | {_ROPE: rope})(view, *args, **kwargs)
     if waiting:
         raise RuntimeError(f"{type(module).__name__} skipped RoPE, and with it the fused norms: pass fuse=False")
     return result
@@ -70,18 +71,6 @@ def _forward_with(module: Any, ours: Callable, takes_norms: bool, names: dict, a
 
 def _unchanged(x: Tensor) -> Tensor:
     return x
-
-
-def _with_globals(function: Any, names: dict[str, Any]) -> FunctionType:
-    """A copy of the function, inside copies of its decorators, that sees other values under these global names."""
-    scope, cells = function.__globals__, function.__closure__
-    if (inner := getattr(function, "__wrapped__", None)) is None:
-        scope = scope | names
-    else:
-        cells = tuple(CellType(_with_globals(inner, names)) if cell.cell_contents is inner else cell for cell in cells)
-    copy = FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
 
 
 def _norm_and_rope(theirs: Callable, norms: Any, *args: Any, **kwargs: Any) -> Any:
@@ -128,7 +117,7 @@ def _half(rope: Callable, width: int, table_width: int) -> int | None:
         return next((half for half in halves if agree(theirs, norm_and_rope(q, k, cos, sin, half), [q, k])), None)
 
     # A function that the user has put in its place may depend on more than its arguments.
-    home = getattr(inspect.unwrap(rope), "__globals__", {}).get("__name__", "transformers.")
+    home = home_of(inspect.unwrap(rope)) or "transformers."
     return run_probe(probe) if width <= MAX_HEAD_DIM and home.startswith("transformers.") else None
 
 

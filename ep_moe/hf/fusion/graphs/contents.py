@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ep_moe._utils.functions import home_of
 from ep_moe._utils.torch_compat import children_of, hooks_of, is_compiled, own_tensors
 from ep_moe.hf.compat import CHECKPOINT_FUNCTION, is_output_hook
 from ep_moe.hf.fusion.attention import stock_attention
@@ -93,6 +94,5 @@ def _is_known(value: Any) -> bool:
     if not callable(value) or inspect.isbuiltin(value):
         return not isinstance(value, Tensor)
     function = getattr(value, "__func__", value)
-    home = getattr(function, "__globals__", {}).get("__name__", "")  # a wrapper copies `__module__` from what it wraps
-    is_known = home.startswith(_KNOWN_CODE) and not is_compiled(function)
+    is_known = home_of(function).startswith(_KNOWN_CODE) and not is_compiled(function)
     return is_known and _is_known(getattr(function, "__wrapped__", None))
