@@ -65,6 +65,7 @@ class BatchMetadata:
     decode: DecodeMetadata | None
     prefill: PrefillMetadata | None
     _cache_shape: tuple[int, int]  # the blocks and block size that the slots were checked against
+    _window: "BatchMetadata | None" = None  # for the Engine's window pool: each request, less the blocks it has passed
 
 
 def upload(metadata: _T, buffer_of: Callable[[int], Tensor]) -> _T:

@@ -11,7 +11,7 @@ from torch import Tensor
 from ep_moe._utils.tensors import cdiv
 from ep_moe.bench import measure
 from ep_moe.engine import Completion, Engine, SamplingParams
-from ep_moe.engine.build import cache_bytes
+from ep_moe.engine.cache_sizes import cache_bytes
 from ep_moe.engine.scheduler import Limits
 from ep_moe.models.decoder import Decoder
 from ep_moe.models.families import build_model

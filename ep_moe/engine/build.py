@@ -11,11 +11,13 @@ import torch.distributed as dist
 
 from ep_moe._utils.checks import FLOAT_DTYPES, check_choice, check_range
 from ep_moe._utils.tensors import cdiv
+from ep_moe.engine.cache_sizes import cache_bytes, divide_cache
 from ep_moe.engine.params import SamplingParams
 from ep_moe.engine.rebalance import PlacementsOrPath, check_same_placements, first_placements
 from ep_moe.engine.requests import Request
 from ep_moe.engine.runner import Runner
 from ep_moe.engine.scheduler import Limits, Scheduler
+from ep_moe.engine.window_blocks import WindowPool
 from ep_moe.hf.hub import pin_revision
 from ep_moe.hf.integrity import check_export, check_same_model
 from ep_moe.kernels.quant.operators import check_fp8_activations
@@ -103,13 +105,15 @@ def from_pretrained(
         for module in model.modules():
             if isinstance(module, (QuantizedLinear, QuantizedExperts)):
                 module.fp8_activations = fp8_activations
-    blocks = cdiv(cache_tokens, block_size) if cache_tokens else blocks_that_fit(model, limits, memory_fraction, group)
+    budget = None if cache_tokens else cache_budget(model, limits, memory_fraction, group)
     with fail_together(group):
+        blocks, window_pool = divide_cache(model, limits, budget, cache_tokens, max_seq_len or 0)
         if blocks * block_size < (max_seq_len or 2):
             wanted = f"max_seq_len is {max_seq_len}" if max_seq_len else "a request needs a block"
             wanted += f" (the states of max_batch_size, {max_batch_size}, come first)" * model.is_recurrent
             raise ValueError(f"the free memory holds a cache of {blocks * block_size} tokens, but {wanted}")
-        limits = replace(limits, num_blocks=blocks, max_seq_len=min(limits.max_seq_len, blocks * block_size))
+        longest = min(limits.max_seq_len, blocks * block_size)
+        limits = replace(limits, num_blocks=blocks, max_seq_len=longest, window_pool=window_pool)
         options: dict[str, Any] = {"reuse_prefixes": reuse_prefixes, "cuda_graphs": cuda_graphs}
         return cls(model, vocabulary, limits, group, **options, rebalance_every=rebalance_every)
 
@@ -122,11 +126,11 @@ def _expert_group(group: Group, device: torch.device | str | None) -> Group:
     return (group or world_group()) if size > 1 else None
 
 
-def blocks_that_fit(model: Decoder, limits: Limits, fraction: float, group: Group) -> int:
-    """As many as fit in `fraction` of the memory that a full step leaves free, and as a full batch could use."""
+def cache_budget(model: Decoder, limits: Limits, fraction: float, group: Group) -> int:
+    """The bytes for blocks: `fraction` of the memory that a full step leaves free, less the recurrent states."""
     device = model.device
     budget: float = _HOST_BYTES
-    block_bytes, state_bytes = cache_bytes(model, limits.block_size)
+    _, state_bytes = cache_bytes(model, limits.block_size)
     if device.type == "cuda":
         with torch.cuda.device(device):
             torch.cuda.empty_cache()
@@ -135,22 +139,16 @@ def blocks_that_fit(model: Decoder, limits: Limits, fraction: float, group: Grou
         ranks_on_card = all_gather_object(card, group).count(card)
         budget = fraction * torch.cuda.mem_get_info(device)[0] / ranks_on_card - limits.num_states * state_bytes
         all_gather_object(None, group)  # all have measured before any allocates
-    routing_bytes = 2 * model.routed_layers * model.config.num_experts_per_tok
-    fitting = max(int(budget), 0) // (block_bytes + limits.block_size * routing_bytes)
-    return min(fitting, limits.max_batch_size * cdiv(limits.max_seq_len, limits.block_size), 2**30 // limits.block_size)
-
-
-def cache_bytes(model: Decoder, block_size: int) -> tuple[int, int]:
-    """Of one block, and of one request's recurrent state."""
-    caches = model.new_caches(1, block_size, 1)
-    blocks, states = (model.cache_tensors(caches, recurrent=recurrent) for recurrent in (False, True))
-    return sum(tensor.nbytes for tensor in blocks), sum(tensor.nbytes for tensor in states)
+    return max(int(budget), 0)
 
 
 def _run_full_steps(model: Decoder, limits: Limits) -> None:
     """The profiling run: two chunks of one prompt, so that the second also reads cached tokens."""
     length = 2 * limits.max_step_tokens
     trial = replace(limits, max_batch_size=1, max_seq_len=length, num_blocks=cdiv(length, limits.block_size))
+    pool = WindowPool(model.window, limits.block_size, limits.max_step_tokens)
+    if model.window and pool.needed_by(1) < trial.num_blocks:
+        trial = replace(trial, window_pool=pool._replace(num_blocks=pool.needed_by(1)))
     tokens = [position % model.config.vocab_size for position in range(length)]
     request = Request(0, SamplingParams(), 0, frozenset(), tokens, length, length + 1)
     scheduler = Scheduler(trial, reuse_prefixes=False, is_recurrent=False)

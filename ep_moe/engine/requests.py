@@ -92,6 +92,7 @@ class Request:
     slot: int = -1  # while it runs, its request slot: the index of its latest token and recurrent state on the device
     just_admitted: bool = True  # its slot holds nothing of its own yet
     block_table: list[int] = field(default_factory=list)
+    window_table: list[int] = field(default_factory=list)  # the window pool's blocks for its last computed tokens
     block_hashes: list[bytes] = field(default_factory=list)  # of the tokens up to the end of each full block
     num_cached_blocks: int = 0  # its first blocks, which the prefix cache already knows
     snapshot_positions: tuple[int, ...] = ()  # where a recurrent state is worth a snapshot

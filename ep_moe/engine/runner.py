@@ -9,7 +9,7 @@ the requests that have further options. It has no collective, so the ranks need 
 
 import functools
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
 
@@ -94,7 +94,8 @@ class Runner:
         experts = model.routed_experts[0]
         self._dispatcher: Dispatcher | None = experts.dispatcher
         blocks, block_size, max_requests = limits.num_blocks, limits.block_size, limits.max_batch_size
-        self._caches = model.new_caches(blocks, block_size, limits.num_states)
+        window_blocks = None if limits.window_pool is None else limits.window_pool.num_blocks
+        self._caches = model.new_caches(blocks, block_size, limits.num_states, window_blocks)
         self._states = model.cache_tensors(self._caches, recurrent=True)
         # The latest token of each request slot. The extra entry takes what padding samples.
         self._latest = torch.zeros(max_requests + 1, dtype=torch.int64, device=self._device)
@@ -103,10 +104,12 @@ class Runner:
         self._routing = self._latest.new_empty(shape, dtype=torch.int16)
         self.load = self._latest.new_zeros(model.routed_layers, experts.num_experts)  # this rank's tokens, by expert
         self._load_rows = torch.arange(0, self.load.numel(), experts.num_experts, device=self._device)[:, None]
-        self._builder = MetadataBuilder(
-            blocks, block_size, max_num_seqs=max_requests, max_model_len=limits.max_seq_len,
+        new_builder = functools.partial(
+            MetadataBuilder, block_size=block_size, max_num_seqs=max_requests, max_model_len=limits.max_seq_len,
             workspace_tokens=max(limits.max_step_tokens, max_requests * block_size), device=self._device,
         )  # fmt: skip
+        self._builder = new_builder(blocks)
+        self._window_builder = None if window_blocks is None else new_builder(window_blocks)
         self._new_buffer = functools.partial(torch.empty, dtype=torch.int32, device=self._device)
         self._static_buffer = functools.cache(self._new_buffer)  # the same memory for each size, which graphs read
         self._cuda_graphs = cuda_graphs and self._latest.is_cuda
@@ -121,20 +124,18 @@ class Runner:
         """
         self.check()
         max_requests = self._limits.max_batch_size
-        lengths = [chunk.end - chunk.start for chunk in chunks]
-        layout = lengths, [chunk.end for chunk in chunks], [chunk.request.block_table for chunk in chunks]
         with torch.cuda.device_of(self._latest), torch.autocast(self._device.type, enabled=False):
             self._copy_states({chunk.request.slot: chunk.restores for chunk in chunks if chunk.restores is not None})
             if decodes:
                 bucket = _bucket(decodes)
                 size = min(bucket, max_requests)
                 inputs = upload(inputs_of(chunks, size, max_requests), self._static_buffer)
-                batch = self._builder.build_static(*layout, batch_size=size)
+                batch = self._describe(chunks, size)
                 with nullcontext() if self._dispatcher is None else self._dispatcher.static_shapes(bucket):
                     results = self._replay(bucket, inputs, batch) if self._cuda_graphs else self._run(inputs, batch)
             else:
                 inputs = upload(inputs_of(chunks), self._new_buffer)
-                results = self._run(inputs, self._builder.build(*layout))
+                results = self._run(inputs, self._describe(chunks))
             self._copy_states({chunk.saves: chunk.request.slot for chunk in chunks if chunk.saves is not None})
             ids, logprobs = (result.to("cpu", non_blocking=True) for result in results[:2])
             return Samples([chunk.request for chunk in chunks if chunk.samples], ids, logprobs, self._now(), results[2])
@@ -162,6 +163,19 @@ class Runner:
                 self._latest[slots] = scores.ids
                 samples.resampled.append((requests, scores.to_host()))
             samples.arrived = self._now()
+
+    def _describe(self, chunks: list[Chunk], static_size: int | None = None) -> BatchMetadata:
+        def build(builder: MetadataBuilder, seq_lens: list[int], tables: list[list[int]]) -> BatchMetadata:
+            layout = [chunk.end - chunk.start for chunk in chunks], seq_lens, tables
+            return builder.build_static(*layout, batch_size=static_size) if static_size else builder.build(*layout)
+
+        batch = build(self._builder, [chunk.end for chunk in chunks], [chunk.request.block_table for chunk in chunks])
+        if self._window_builder is None:
+            return batch
+        # Keys are stored rotated, so attention can take a request to begin where its window table does.
+        size, tables = self._limits.block_size, [chunk.request.window_table for chunk in chunks]
+        lengths = [len(table) * size - -chunk.end % size for chunk, table in zip(chunks, tables, strict=True)]
+        return replace(batch, _window=build(self._window_builder, lengths, tables))
 
     def _now(self) -> Any:
         return torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None

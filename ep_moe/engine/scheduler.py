@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ep_moe._utils.checks import check_range
 from ep_moe.engine.block_manager import BlockManager
 from ep_moe.engine.requests import Request
+from ep_moe.engine.window_blocks import WindowPool
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Limits:
     max_seq_len: int
     block_size: int
     num_blocks: int
+    window_pool: WindowPool | None = None  # without one, layers with a window keep all tokens too
 
     def __post_init__(self) -> None:
         check_range("max_batch_size", self.max_batch_size, 1, 4096)
@@ -60,7 +62,9 @@ class Scheduler:
     def __init__(self, limits: Limits, *, reuse_prefixes: bool, is_recurrent: bool) -> None:
         self._limits = limits
         snapshot_slots = range(limits.max_batch_size, limits.num_states) if is_recurrent else None
-        self.blocks = BlockManager(limits.num_blocks, limits.block_size, reuse_prefixes, snapshot_slots)
+        self.blocks = BlockManager(
+            limits.num_blocks, limits.block_size, reuse_prefixes, snapshot_slots, limits.window_pool
+        )
         self.reset()
 
     def reset(self) -> None:
@@ -82,7 +86,7 @@ class Scheduler:
 
     def schedule(self) -> list[Chunk]:
         """Decodes come first. The step is empty if nothing can run before the last one's tokens are known."""
-        while sum(map(self.blocks.blocks_needed, ready := self._unfinished())) > self.blocks.num_free:
+        while not self.blocks.start_step(ready := self._unfinished()):
             if any(request.num_in_flight for request in self._running):  # some may stop, and free their blocks
                 return []
             self._waiting.appendleft(self._running[-1])
@@ -137,7 +141,7 @@ class Scheduler:
             scores.num_scheduled += len(chunk.scored)
         request.num_computed, request.just_admitted = end, False
         request.num_in_flight += chunk.samples
-        self.blocks.cache_full_blocks(request)
+        self.blocks.add_chunk(request)
         return chunk
 
     def _admit(self) -> Request | None:

@@ -38,11 +38,11 @@ class NewWeights:
             self._state, self._adapters = _read(source)
             if model.lm_head is None and HEAD in self._adapters:
                 raise ValueError(f"{HEAD} has an adapter, but the Engine's model ties it to {EMBEDDING}")
-            if model.lm_head is None and HEAD in self._state:
-                head, embedding = self._state.pop(HEAD), self._state.get(EMBEDDING)
-                if embedding is not None and not torch.equal(local_tensor(head), local_tensor(embedding)):
-                    raise ValueError(f"{HEAD} differs from {EMBEDDING}, but the Engine's model ties them")
+            head = self._state.pop(HEAD, None) if model.lm_head is None else None
             self._slices = match(model, "the new weights", {name: value.shape for name, value in self._state.items()})
+            embedding = next(name for name, piece in self._slices.items() if piece.target == "embed_tokens.weight")
+            if head is not None and not torch.equal(local_tensor(head), local_tensor(self._state[embedding])):
+                raise ValueError(f"{HEAD} differs from {embedding}, but the Engine's model ties them")
         check_same("the number of new tensors", len(self._slices), group)
 
     @torch.no_grad()

@@ -25,6 +25,7 @@ class CacheSpec(NamedTuple):
     block_size: int
     num_states: int  # in a recurrent layer
     factory: dict[str, Any]  # the device and the dtype
+    window_blocks: int | None = None  # if given, what a layer with a window has in place of num_blocks
 
 
 @dataclass
@@ -109,7 +110,7 @@ class GQA(nn.Module):
         self.sinks = nn.Parameter(torch.empty(num_heads)) if sinks else None
 
     def new_cache(self, spec: CacheSpec) -> Tensor:
-        blocks = 0 if self.projections == "q" else spec.num_blocks
+        blocks = 0 if self.projections == "q" else (self.window and spec.window_blocks) or spec.num_blocks
         return torch.empty(blocks, 2, self.num_kv_heads, spec.block_size, self.head_dim, **spec.factory)
 
     def turns(self, device: torch.device) -> Tensor:
@@ -117,7 +118,9 @@ class GQA(nn.Module):
         return turns_per_position(self.rope, self.rotary_dim, device)
 
     def step(self, x: Tensor, cache: Tensor, step_context: StepContext) -> Tensor:
-        metadata = step_context.metadata
+        metadata, positions = step_context.metadata, step_context.metadata.input_positions
+        if self.window is not None and metadata._window is not None:
+            metadata = metadata._window
         q_norm, k_norm = (None if norm is None else norm.weight for norm in (self.q_norm, self.k_norm))
         how = Preparation(
             q_norm, k_norm, self.eps, self.clip, self.turns(x.device), magnitude(self.rope), self.zero_centred,
@@ -127,7 +130,7 @@ class GQA(nn.Module):
             cache = step_context.caches[self.window]
         step_context.caches[self.window] = cache
         qkv = self.qkv_proj(x)
-        queries = store_keys(cache, qkv, metadata.slot_mapping, metadata.input_positions, how)
+        queries = store_keys(cache, qkv, metadata.slot_mapping, positions, how)
         out, split = torch.empty_like(queries), metadata.num_decode_tokens  # one token for each decode
         if (decode := metadata.decode) is not None:
             context = Context(cache, decode.block_table, decode.seq_lens, self.scale, self.window, self.sinks)

@@ -68,6 +68,7 @@ class Decoder(nn.Module):
         self.norm = nn.RMSNorm(config.hidden_size)
         self.lm_head: Any = None if config.tie_word_embeddings else Linear(config.hidden_size, config.vocab_size, False)
         self.is_recurrent = any(attention.is_recurrent for attention, _ in blocks)
+        self.window = max(getattr(attention, "window", None) or 0 for attention, _ in blocks)  # 0 if no layer has one
         self.routed_layers = len(self.routed_experts)
         if not self.routed_layers:
             raise ValueError(f"none of the model's {len(blocks)} layers has experts")
@@ -81,9 +82,12 @@ class Decoder(nn.Module):
     def device(self) -> torch.device:
         return self.norm.weight.device
 
-    def new_caches(self, num_blocks: int, block_size: int, num_states: int) -> list[Any]:
+    def new_caches(
+        self, num_blocks: int, block_size: int, num_states: int, window_blocks: int | None = None
+    ) -> list[Any]:
         """Each layer's KV cache, or its recurrent states."""
-        spec = CacheSpec(num_blocks, block_size, num_states, {"device": self.device, "dtype": self.norm.weight.dtype})
+        factory = {"device": self.device, "dtype": self.norm.weight.dtype}
+        spec = CacheSpec(num_blocks, block_size, num_states, factory, window_blocks)
         return [layer.self_attn.new_cache(spec) for layer in self.layers]
 
     def cache_tensors(self, caches: list[Any], *, recurrent: bool) -> list[Tensor]:

@@ -107,7 +107,7 @@ def test_the_real_attention_widths_in_bf16_past_index_topk(tmp_path, device, fam
 
 
 def test_the_cache_takes_its_share_of_the_free_memory(tmp_path):
-    model_of("mixtral", max_position_embeddings=2**24).save_pretrained(tmp_path)
+    model_of("olmoe", max_position_embeddings=2**24).save_pretrained(tmp_path)
     free, before = torch.cuda.mem_get_info()[0], torch.cuda.memory_allocated()
     engine = Engine.from_pretrained(tmp_path, memory_fraction=0.01)
     assert 0.005 < (torch.cuda.memory_allocated() - before) / free < 0.02

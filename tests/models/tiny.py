@@ -165,6 +165,8 @@ FAMILIES = tuple(_MODELS)
 SIMILAR = "qwen3_next", "qwen3_5_moe_text", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "kimi_k25"
 # Prompts are cut into chunks, and the cache holds too little for a full batch.
 CRAMPED = {"block_size": 4, "cache_tokens": 64, "max_step_tokens": 13, "max_batch_size": 4}
+# The same, with few enough requests that a window pool is smaller than the cache.
+WINDOWED = CRAMPED | {"cache_tokens": 80, "max_batch_size": 2}
 GREEDY = SamplingParams(temperature=0, max_tokens=14, logprobs=True)
 
 
@@ -235,6 +237,12 @@ def assert_greedy(model, prompts, completions, length=GREEDY.max_tokens):
         assert len(completion.token_ids) == length
         assert completion.token_ids == best.indices.tolist()
         torch.testing.assert_close(torch.tensor(completion.logprobs), best.values, atol=1e-4, rtol=0)
+
+
+def assert_all_blocks_free(engine):
+    blocks = engine._scheduler.blocks
+    assert blocks.num_free == blocks.num_blocks
+    assert blocks.windows is None or blocks.windows.num_free == blocks.windows.pool.num_blocks
 
 
 def watch_steps(engine):

@@ -235,9 +235,7 @@ def _break_the_trial_step():
     """Loading sizes a GPU's cache by trial steps, in which the other rank waits for this one's tokens."""
     _job._PATIENCE = 2
     if not torch.cuda.is_available():
-        build.blocks_that_fit = lambda model, limits, *_: build._run_full_steps(
-            model, replace(limits, max_step_tokens=8)
-        )
+        build.cache_budget = lambda model, limits, *_: build._run_full_steps(model, replace(limits, max_step_tokens=8))
     if os.environ["RANK"] == "1":
         Runner.launch = _crash
 

@@ -1,6 +1,7 @@
 """The Engine with its experts split over ranks, each of which has its own prompts."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -17,6 +18,8 @@ from tests.models.tiny import (
     FAMILIES,
     GREEDY,
     SIMILAR,
+    WINDOWED,
+    assert_all_blocks_free,
     assert_greedy,
     engine_of,
     model_of,
@@ -59,6 +62,20 @@ def test_greedy_tokens_and_logprobs(run_ranks, folder_of, world, family):
         assert_greedy(shared_model(family), prompts, completions)
     assert results[0][2] == EVERYTHING
     assert [held for *_, held in results] == {2: [4, 4], 3: [3, 3, 2]}[world]
+
+
+def _generate_past_windows(device, folder, family):
+    engine, prompts = engine_of(folder, device, **WINDOWED), prompts_of([4, 1][dist.get_rank()])
+    steps, length = watch_steps(engine), [30, 9][dist.get_rank()]
+    assert_greedy(shared_model(family), prompts, engine.generate(prompts, replace(GREEDY, max_tokens=length)), length)
+    assert engine._limits.window_pool is not None
+    assert_all_blocks_free(engine)
+    return what_happened(steps)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", slow_on_cpu("gemma4_text")])
+def test_the_window_pool(run_ranks, folder_of, family):
+    assert run_ranks(2, _generate_past_windows, folder_of(family), family)[0] == EVERYTHING
 
 
 def _assert_runs_as(engine, model):

@@ -35,7 +35,8 @@ def _route_rebalance_and_update(device, folder, family):
     [
         "qwen3_5_moe",
         "minimax_m2",
-        *map(slow_on_cpu, ["kimi_k25", "qwen3_next", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa"]),
+        "gpt_oss",
+        *map(slow_on_cpu, ["kimi_k25", "qwen3_next", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa", "gemma4_text"]),
     ],
 )
 def test_routing_rebalancing_and_new_weights(run_ranks, folder_of, family):
