@@ -15,7 +15,7 @@ from ep_moe.engine import Engine
 from ep_moe.hf.compat import model_class
 from ep_moe.hf.experts import is_experts
 from ep_moe.hf.hub import pin_revision, weight_files
-from ep_moe.hf.quantization import without_quantization
+from ep_moe.hf.quantization import quantization_of, without_quantization
 from ep_moe.models.decoder import Decoder
 from ep_moe.models.families import build_model
 from ep_moe.models.loading.checkpoint import read_settings, read_vocabulary
@@ -89,11 +89,12 @@ def read_for_generation(name: str, revision: str | None, tokenizer: Any = None) 
     return model
 
 
-def read_skeleton(name: str) -> tuple[Decoder, bool]:
-    """The Engine's model on the meta device, from the config alone, and whether its checkpoint is FP8."""
+def read_skeleton(name: str) -> tuple[Decoder, str | None]:
+    """The Engine's model on the meta device, from the config alone, and the format of its checkpoint if quantised."""
     with _finding(name, is_file=False):
         config = open_checkpoint(name).config
-        return build_model(config), bool(getattr(config, "quantization_config", None))
+        quantization = quantization_of(config)
+        return build_model(config), quantization.format if quantization else None
 
 
 def load_engine(name: str, dtype: str, job: Job, **options: Any) -> Engine:

@@ -45,7 +45,7 @@ def plan(
     tokens: Annotated[
         list[int] | None, typer.Option(min=1, max=MAX_PAIRS, help="On each rank in a step. Default: 64 and 8192.")
     ] = None,
-    weights: Annotated[Weights | None, typer.Option(help="Default: fp8 for an FP8 checkpoint, or else bf16.")] = None,
+    weights: Annotated[Weights | None, typer.Option(help="Default: the checkpoint's, or q4_k for 4 bits.")] = None,
     dispatch_dtype: Annotated[Dispatch, typer.Option(help="Of the tokens on their way out.")] = Dispatch.bf16,
     spare_slots: Annotated[int, typer.Option(min=0, max=MAX_EXPERTS, help="On each rank, for copies of experts.")] = 0,
     imbalance: Annotated[float, _number(1, "The busiest rank's load over the mean.")] = 1.0,
@@ -61,8 +61,8 @@ def plan(
     from ep_moe.cli.loading import read_skeleton
 
     try:
-        skeleton, is_fp8 = read_skeleton(model)
-        sizes, stored = sizes_of(skeleton), "fp8" if is_fp8 else "bf16"
+        skeleton, format = read_skeleton(model)
+        sizes, stored = sizes_of(skeleton), {None: "bf16", "FP8": "fp8"}.get(format, "q4_k")
         links = Link(node_bandwidth, node_latency), Link(network_bandwidth, network_latency)
         setup = Setup(gpus, gpus_per_node, *links, weights or stored, dispatch_dtype, spare_slots, imbalance)
         tables = [

@@ -33,8 +33,9 @@ class NewWeights:
                 group = max(group, group_of(source), key=lambda ranks: ranks.size() if ranks else 1)
         self._model, self._group = model, group
         with fail_together(group):
-            if any(isinstance(module, (PackedLinear, QuantizedExperts)) for module in model.modules()):
-                raise ValueError("the Engine's weights are quantised: load it from plain ones to update them")
+            for path, module in model.named_modules():
+                if isinstance(module, (PackedLinear, QuantizedExperts)):
+                    raise ValueError(f"the Engine's {path} is quantised: load it from plain weights to update them")
             self._state, self._adapters = _read(source)
             if model.lm_head is None and HEAD in self._adapters:
                 raise ValueError(f"{HEAD} has an adapter, but the Engine's model ties it to {EMBEDDING}")

@@ -19,7 +19,7 @@ from ep_moe.hf.compat import conversion_rules, ignored_on_load, set_conversion_r
 from ep_moe.hf.experts import matrix_layout
 from ep_moe.hf.files import FLOATS
 from ep_moe.hf.packed_experts import fill_packed, make_room
-from ep_moe.hf.quantization import PackedSlice
+from ep_moe.hf.packed_slices import PackedSlice
 from ep_moe.kernels.quant import QuantizedWeight
 from ep_moe.parallel.dtensor import fill_from, local_tensor, own_slices
 
@@ -58,6 +58,8 @@ class Source:
         for key, part in parts:
             if not isinstance(part, PackedSlice):
                 raise ValueError(f"{key} is plain, and the rest of {self.target} is quantised: pass dequantize=True")
+            if part.scheme != parts[0][1].scheme:
+                raise ValueError(f"{key} and {parts[0][0]} are quantised in different ways: pass dequantize=True")
             if part.transposed != matrix_layout(module)[2] or not (self.converter is None or self._stacks_experts()):
                 raise ValueError(f"{part.key} is stored in a layout that cannot stay packed: pass dequantize=True")
         self.is_packed = True

@@ -21,8 +21,9 @@ from ep_moe.hf.compat import conversion_rules, ignored_on_load, is_model, set_co
 from ep_moe.hf.conversion import targets_of
 from ep_moe.hf.files import FLOATS, checksum, main_dtype, stored_tensors
 from ep_moe.hf.hub import INDEX, PROCESSOR_FILES, SINGLE_FILE, pin_revision
+from ep_moe.hf.packed_slices import plain_slices
 from ep_moe.hf.peft import family_names
-from ep_moe.hf.quantization import Quantization, plain_slices
+from ep_moe.hf.quantization import Quantization
 from ep_moe.moe.module_state import own_state, state_of
 
 _ADVICE = "pass source=, a folder with that checkpoint, or carry_over=False to export only what training loaded"

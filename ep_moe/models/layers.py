@@ -133,7 +133,7 @@ class PackedLinear(nn.Module):
         super().__init__()
         self.bias = bias
         self.runs: Any = nn.ModuleList()
-        for format, run in groupby(parts, lambda part: getattr(part, "format", None)):
+        for format, run in groupby(parts, _packing):
             weights: list = list(run)
             self.runs.append(QuantizedLinear(QuantizedWeight.cat(weights)) if format else _plain(torch.cat(weights)))
 
@@ -153,6 +153,11 @@ class PackedEmbedding(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.head.runs[0].weight.select_rows(tokens).dequantize(self._dtype)
+
+
+def _packing(part: Tensor | QuantizedWeight) -> tuple[str, int] | None:
+    """What the parts that one `QuantizedWeight` joins must have in common."""
+    return None if isinstance(part, Tensor) else (part.format, part.block_size[1])
 
 
 def _plain(weight: Tensor) -> Linear:

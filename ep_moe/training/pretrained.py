@@ -25,7 +25,8 @@ from ep_moe.hf.hub import HUB_OPTIONS, model_file, pin_revision, weight_files
 from ep_moe.hf.integrity import check_export, check_same_model
 from ep_moe.hf.origin import read_origin
 from ep_moe.hf.packed_experts import ENCODERS, fill_packed, pack_experts, packed_matrices
-from ep_moe.hf.quantization import Quantization, plain_slices, quantization_of, widening_to, without_quantization
+from ep_moe.hf.packed_slices import plain_slices, widening_to
+from ep_moe.hf.quantization import Quantization, quantization_of, without_quantization
 from ep_moe.moe.module_state import own_state
 from ep_moe.parallel import init_distributed
 from ep_moe.parallel.collectives import Group, all_gather_object, check_same, fail_together, is_first, world_group
@@ -61,7 +62,7 @@ def from_pretrained(
     `dtype` defaults to the checkpoint's. `overrides` change its config, as `attn_implementation` does, except
     that `token`, `cache_dir` and `local_files_only` apply to the download.
 
-    The experts of an FP8, MXFP4 or INT4 checkpoint stay packed, and the model is frozen, for `add_lora`. `dequantize`
+    The experts of a quantised checkpoint stay packed, and the model is frozen, for `add_lora`. `dequantize`
     widens them for full training. `quantize`, "nf4" or "fp8", packs the experts of a plain checkpoint as they load.
     """
     name, hub = os.fspath(name_or_path), {key: overrides.pop(key) for key in HUB_OPTIONS if key in overrides}

@@ -86,7 +86,7 @@ def test_a_bad_option_is_named(run, options):
     [
         ([], {"model_type": "llama"}, "has model_type 'llama'"),
         ([], {"num_experts_per_tok": 9}, "num_experts_per_tok is 9"),
-        ([], {"quantization_config": {"quant_method": "awq"}}, "quantised by 'awq'"),
+        ([], {"quantization_config": {"quant_method": "awq"}}, "quant_method is 'awq'"),
         (["--json", "missing/plan.json"], {}, "cannot write 'missing/plan.json'"),
     ],
 )

@@ -77,10 +77,10 @@ UP = "model.layers.1.mlp.experts.1.up_proj.weight"
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({f"{UP}_scale_inv": None}, f"{UP}_scale_inv is missing"),
+        ({f"{UP}_scale_inv": None}, f"lacks {UP}_scale_inv"),
         ({f"{UP}_scale_inv": torch.ones(2, 1)}, rf"{UP}_scale_inv has shape \[2, 1\]"),
         ({f"{UP}_scale_inv": torch.full((1, 1), torch.inf)}, f"{UP} cannot be read: scale_inv holds NaN"),
-        ({UP: torch.ones(40, 48)}, f"holds {UP}_scale_inv, which the model does not have"),
+        ({UP: torch.ones(40, 48)}, f"holds {UP}_scale_inv, which belongs to no weight"),
         ({UP: torch.ones(40, 48), f"{UP}_scale_inv": None}, f"{UP} is plain"),
         ({UP: torch.ones(40, 48).to(torch.float8_e5m2), f"{UP}_scale_inv": None}, f"{UP} has dtype F8_E5M2"),
     ],

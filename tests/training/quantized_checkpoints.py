@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import transformers
 from safetensors.torch import save_file
 
+from tests.packed_layouts import MODELOPT, int4, quantize_folder
 from tests.tiny_models import byte_tokenizer, randomize, tiny_config, tiny_model
 from tests.training.export.folders import settings, stored
 
@@ -110,18 +111,11 @@ def save_int4(folder):
 
 def save_int4_by_hand(folder):
     """For a machine without compressed-tensors. Its subfolder `wide` holds the same weights, plain."""
-    tensors, generator = stored(save_plain(folder)), torch.Generator().manual_seed(0)
-    wide = dict(tensors)
-    for key in [key for key in tensors if ".experts." in key]:
-        rows, columns = tensors.pop(key).shape
-        codes = torch.randint(16, (rows, columns), generator=generator)
-        scale = torch.randint(4, 16, (rows, columns // 32), generator=generator).bfloat16() / 1024
-        wide[key] = (codes - 8) * scale.repeat_interleave(32, 1)
-        words = (codes.unflatten(1, (-1, 8)) << 4 * torch.arange(8)).sum(-1).int()  # the first code is the lowest
-        tensors |= {f"{key}_packed": words, f"{key}_scale": scale, f"{key}_shape": torch.tensor([rows, columns])}
-    (folder / "wide").mkdir()
-    write(folder / "wide", wide, settings(folder))
-    return write(folder, tensors, settings(folder) | {"quantization_config": INT4})
+    return quantize_folder(save_plain(folder), INT4, {r"\.experts\.": int4})
+
+
+def save_nvfp4(folder):
+    return quantize_folder(save_plain(folder), *MODELOPT)
 
 
 def stock_dequantized(folder, dtype=torch.float32):

@@ -1,6 +1,6 @@
 """A checkpoint is a config, a vocabulary, and tensors that are read only when asked for.
 
-This file also reads transformers' layout, from a folder or the Hub. Its weights are plain or block-scaled FP8.
+This file also reads transformers' layout, from a folder or the Hub. Its weights are plain or quantised.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ep_moe._utils.tensors import cdiv
-from ep_moe.hf.files import FLOATS, stored_tensors
+from ep_moe.hf.files import FLOATS, dtype_of, stored_tensors
 from ep_moe.hf.hub import model_file
+from ep_moe.hf.packed_slices import PackedSlice, plain_slices
+from ep_moe.hf.quantization import quantization_of
 from ep_moe.kernels.quant import QuantizedWeight
-from ep_moe.kernels.quant.weight import checked_block
 from ep_moe.models.families import config_of
 from ep_moe.models.loading.vocabulary import Vocabulary, end_tokens, try_tokenizer
 
@@ -22,9 +22,10 @@ from ep_moe.models.loading.vocabulary import Vocabulary, end_tokens, try_tokeniz
 class Stored(NamedTuple):
     shape: tuple[int, ...]
     format: str | None  # of a QuantizedWeight; None for plain floats
-    # Reads it all, or one index of its first axis. A packed weight arrives on the device, in its own memory.
+    # Reads it all, or one index of its first axis. A packed weight arrives on the device, as [out, in].
     read: Callable[[int | None, torch.device], Tensor | QuantizedWeight]
     problem: str | None = None  # why it cannot be read, which matters only if the model needs it
+    transposed: bool = False  # whether `shape` gives a packed weight as [E, in, out]
 
 
 class Checkpoint(Protocol):
@@ -34,7 +35,8 @@ class Checkpoint(Protocol):
 
     def vocabulary(self, tokenizer: Any = None) -> Vocabulary: ...
 
-    def tensors(self) -> AbstractContextManager[dict[str, Stored]]: ...
+    def tensors(self, is_needed: Callable[[str], bool]) -> AbstractContextManager[dict[str, Stored]]:
+        """Those that are not needed are left out, and may be in any format."""
 
 
 class SafetensorsCheckpoint:
@@ -43,20 +45,28 @@ class SafetensorsCheckpoint:
     def __init__(self, name: str, revision: str | None) -> None:
         settings = read_settings(name, revision)
         self.name, self._revision, self.config = name, revision, config_of(name, settings)
-        self._block = _fp8_block(settings.get("quantization_config"))
+        self._quantization = quantization_of(self.config)
+        if self._quantization and self._quantization.format == "MXFP4" and dtype_of(self.config) is None:
+            self.config.dtype = torch.bfloat16  # gpt-oss's config names none
 
     def vocabulary(self, tokenizer: Any = None) -> Vocabulary:
         return read_vocabulary(self.name, self._revision, self.config, tokenizer)
 
     @contextmanager
-    def tensors(self) -> Iterator[dict[str, Stored]]:
+    def tensors(self, is_needed: Callable[[str], bool]) -> Iterator[dict[str, Stored]]:
         with stored_tensors(self.name, revision=self._revision) as slices:
-            packed = {name for name, part in slices.items() if self._block and part.get_dtype() == "F8_E4M3"}
-            scales = {name: slices.pop(f"{name}_scale_inv", None) for name in packed}
-            yield {
-                name: _fp8(name, part, scales[name], self._block) if name in packed else _plain(part)
-                for name, part in slices.items()
-            }
+            with naming(self.name):
+                plain = plain_slices({name: slices[name] for name in filter(is_needed, slices)}, self._quantization)
+            yield {name: _stored(part) for name, part in plain.items()}
+
+
+@contextmanager
+def naming(source: str) -> Iterator[None]:
+    """Adds the checkpoint's name to an error about one of its tensors."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"in '{source}', {error}") from error
 
 
 def read_settings(name: str, revision: str | None) -> dict[str, Any]:
@@ -80,38 +90,14 @@ def read_vocabulary(name: str, revision: str | None, config: Any, tokenizer: Any
     return Vocabulary(text_config.vocab_size, end_tokens(settings, text_config, tokenizer), tokenizer, problem)
 
 
-def _fp8_block(quantization: dict[str, Any] | None) -> tuple[int, ...]:
-    if not quantization:
-        return ()
-    method, block = quantization.get("quant_method"), quantization.get("weight_block_size")
-    if method != "fp8" or block is None or quantization.get("activation_scheme", "dynamic") != "dynamic":
-        expected = "'fp8' with a weight_block_size and dynamic activation scales, or a GGUF file"
-        raise ValueError(f"the model is quantised by {method!r}, expected {expected}")
-    return checked_block(block)
+def _stored(part: Any) -> Stored:
+    def chosen(index: int | None) -> slice | int:
+        return slice(None) if index is None else index
 
-
-def _sliced(part: Any, index: int | None) -> torch.Tensor:
-    return part[slice(None) if index is None else index]
-
-
-def _plain(part: Any) -> Stored:
-    dtype = part.get_dtype()
-    expected = f"{', '.join(FLOATS)}, or F8_E4M3 with a quantization_config"
+    shape, dtype = tuple(part.get_shape()), part.get_dtype()
+    if isinstance(part, PackedSlice):
+        format, transposed = part.scheme.format, part.transposed
+        return Stored(shape, format, lambda index, device: part.packed(device, chosen(index)), None, transposed)
+    expected = f"{', '.join(FLOATS)}, or a format that the quantization_config describes"
     problem = None if dtype in FLOATS else f"has dtype {dtype}, expected {expected}"
-    return Stored(tuple(part.get_shape()), None, lambda index, device: _sliced(part, index), problem)
-
-
-def _fp8(name: str, part: Any, scales: Any, block: tuple[int, ...]) -> Stored:
-    def read(index: int | None, device: torch.device) -> QuantizedWeight:
-        values, factors = (_sliced(each, index).to(device, copy=True) for each in (part, scales))
-        return QuantizedWeight.from_fp8(values, factors, block)
-
-    shape, problem = part.get_shape(), None
-    grid = [*shape[:-2], *map(cdiv, shape[-2:], block)]
-    if scales is None:
-        problem = f"is FP8, but its {name}_scale_inv is missing"
-    elif scales.get_shape() != grid:
-        problem = (
-            f"needs scales {grid} for blocks of {list(block)}, but {name}_scale_inv has shape {scales.get_shape()}"
-        )
-    return Stored(tuple(shape), "FP8", read, problem)
+    return Stored(shape, None, lambda index, device: part[chosen(index)], problem)

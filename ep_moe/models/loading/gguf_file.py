@@ -1,7 +1,7 @@
 """A checkpoint in one GGUF file, as llama.cpp's converter and quantiser write it, with its byte-level BPE tokenizer."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -83,8 +83,8 @@ class GgufCheckpoint:
         return vocabulary_of(self._metadata, self.config.vocab_size, tokenizer)
 
     @contextmanager
-    def tensors(self) -> Iterator[dict[str, Stored]]:
-        yield {name: _stored(tensor, self._row_order(tensor)) for name, tensor in self._tensors.items()}
+    def tensors(self, is_needed: Callable[[str], bool]) -> Iterator[dict[str, Stored]]:
+        yield {name: _stored(each, self._row_order(each)) for name, each in self._tensors.items() if is_needed(name)}
 
     def _settings(self) -> dict[str, Any]:
         def value(key: str) -> Any:

@@ -13,8 +13,8 @@ from ep_moe._utils.modules import owner_of
 from ep_moe.kernels.quant import QuantizedWeight
 from ep_moe.models.decoder import Decoder
 from ep_moe.models.layers import Gate, Linear, PackedEmbedding, PackedLinear, can_stay_packed
-from ep_moe.models.loading.checkpoint import Checkpoint, SafetensorsCheckpoint, Stored
-from ep_moe.models.loading.weight_map import WeightSlice, match
+from ep_moe.models.loading.checkpoint import Checkpoint, SafetensorsCheckpoint, Stored, naming
+from ep_moe.models.loading.weight_map import WeightSlice, match, our_name
 from ep_moe.moe import Experts
 from ep_moe.moe.quantized import QuantizedExperts
 
@@ -37,7 +37,7 @@ def open_checkpoint(name_or_path: str | os.PathLike, revision: str | None = None
 
 def load(model: Decoder, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
     """Every name, shape and format is checked before the first tensor is read."""
-    with checkpoint.tensors() as stored:
+    with checkpoint.tensors(lambda name: our_name(model, name, checkpoint.renames) is not None) as stored:
         has_head = not stored.keys().isdisjoint(("lm_head.weight", "output.weight"))
         if model.lm_head is None and has_head:  # like transformers, we believe the tensor and not the config
             model.lm_head = Linear(model.config.hidden_size, model.config.vocab_size, False, device="meta")
@@ -71,6 +71,8 @@ class _Loader:
         for name, piece in match(model, f"'{source.name}'", shapes, source.renames).items():
             if (problem := stored[name].problem) is not None:
                 raise ValueError(f"in '{source.name}', {name} {problem}")
+            if stored[name].format and stored[name].transposed != piece.transposed:
+                raise ValueError(f"in '{source.name}', {name} is {stored[name].format}, packed along the wrong axis")
             self._by_target[piece.target][name] = piece
 
     def run(self) -> None:
@@ -123,7 +125,5 @@ class _Loader:
         return QuantizedWeight.stack([QuantizedWeight.cat(by_slot.pop(slot)) for slot in sorted(by_slot)])
 
     def _read(self, name: str, index: int | None) -> Any:
-        try:
+        with naming(self._source):
             return self._stored[name].read(index, self._device)
-        except ValueError as error:
-            raise ValueError(f"in '{self._source}', {name} cannot be read: {error}") from error

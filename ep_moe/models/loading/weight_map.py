@@ -48,15 +48,19 @@ def match(
     """The slice of each tensor, by its name in `source`. Raises unless they fill the model exactly."""
     names: dict[str, str] = {}  # ours -> theirs
     for theirs in shapes:
-        ours = theirs
-        for pattern, replacement in (renames or model.renames).items():
-            ours = re.sub(pattern, replacement, ours)
-        if not any(re.search(pattern, ours) for pattern in model.unused) and names.setdefault(ours, theirs) != theirs:
+        if (ours := our_name(model, theirs, renames)) and names.setdefault(ours, theirs) != theirs:
             raise ValueError(f"{source} holds one tensor twice: as {names[ours]} and as {theirs}")
     examples = {_NUMBER.sub(".0.", ours): theirs for ours, theirs in names.items()}
     slices = {names.get(ours) or _as_stored(ours, examples): piece for ours, piece in weight_slices(model, examples)}
     check_shapes(source, {name: shapes[name] for name in names.values()}, {k: p.shape for k, p in slices.items()})
     return slices
+
+
+def our_name(model: Decoder, name: str, renames: Mapping[str, str] | None) -> str | None:
+    """None for a stored tensor that the model skips."""
+    for pattern, replacement in (renames or model.renames).items():
+        name = re.sub(pattern, replacement, name)
+    return None if any(re.search(pattern, name) for pattern in model.unused) else name
 
 
 def weight_slices(model: Decoder, examples: Collection[str] = ()) -> Iterator[tuple[str, WeightSlice]]:

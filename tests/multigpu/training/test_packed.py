@@ -9,7 +9,7 @@ import transformers
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import ep_moe
-from ep_moe.hf import origin, quantization
+from ep_moe.hf import origin, packed_slices
 from ep_moe.hf.compat import enable_activation_checkpointing
 from ep_moe.hf.packed_experts import packed_format
 from ep_moe.parallel.dtensor import local_tensor
@@ -36,12 +36,14 @@ from tests.training.quantized_checkpoints import (
     save_int4,
     save_int4_by_hand,
     save_mxfp4,
+    save_nvfp4,
     save_plain,
     stock_dequantized,
     write,
 )
 
 SAVE = {"fp8": save_fp8, "mxfp4": save_mxfp4, "int4": save_int4_by_hand, "kimi": save_int4, "plain": save_plain}
+SAVE["nvfp4"] = save_nvfp4
 FP32 = {"dtype": torch.float32}
 
 
@@ -89,7 +91,7 @@ def _as_published(device, folder, format, ep_size):
         for name, p in stock.named_parameters()
         if name.endswith(("experts.gate_up_proj", "experts.down_proj"))
     )
-    bits = {"fp8": 8 + 32 / 128**2, "mxfp4": 4.25, "int4": 5}[format]
+    bits = {"fp8": 8 + 32 / 128**2, "mxfp4": 4.25, "nvfp4": 4.75, "int4": 5}[format]
     assert sum(local_tensor(p).nbytes for p in matrices) <= count * bits / 8 / ep_size
     assert_match(_logits(model, device), _logits(stock.train()), 2e-5)
 
@@ -104,6 +106,7 @@ def _as_published(device, folder, format, ep_size):
         ("fp8", 2, 2),
         ("mxfp4", 2, 2),
         ("int4", 2, 2),
+        ("nvfp4", 2, 2),
         slow("mxfp4", 2, 1),
         slow("mxfp4", 1, 1),
         slow("fp8", 4, 2),
@@ -210,7 +213,7 @@ def test_packed_experts_never_wait_for_the_gpu_on_one_rank(run_ranks, checkpoint
 
 
 def _experts_read(device, folder):
-    read, real = set(), quantization.PackedSlice.packed
+    read, real = set(), packed_slices.PackedSlice.packed
 
     def noting(part, device, *experts):
         if device.type != "meta" and ".experts." in part.key:
@@ -218,7 +221,7 @@ def _experts_read(device, folder):
         return real(part, device, *experts)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(quantization.PackedSlice, "packed", noting)
+        patch.setattr(packed_slices.PackedSlice, "packed", noting)
         ep_moe.from_pretrained(folder)
         ep_moe.from_pretrained(folder, dequantize=True)
     return read
@@ -404,6 +407,7 @@ _INT4 = "model.layers.1.mlp.experts.7.down_proj.weight"
         ("mxfp4", {f"{_MXFP4}_scales": torch.ones(8, 256, 8, dtype=torch.uint8)}, {}, f"{_MXFP4}_scales has shape"),
         ("mxfp4", {f"{_MXFP4}_scales": torch.ones(8, 256, 4)}, {}, f"{_MXFP4}_scales has dtype F32"),
         ("int4", {f"{_INT4}_scale": torch.ones(256, 1)}, {}, f"{_INT4}_scale has shape"),
+        ("int4", {f"{_INT4}_shape": torch.tensor([256, 64])}, {}, rf"{_INT4}_shape holds \[256, 64\]"),
         ("int4", {f"{_INT4}_g_idx": torch.arange(128)}, {}, f"{_INT4}_g_idx"),
         ("plain", {_FP8: torch.ones(128, 256, dtype=torch.int8)}, {}, f"{_FP8} is quantised, of dtype I8"),
         ("plain", {}, {"quantize": "int3"}, "quantize is 'int3'"),
