@@ -13,6 +13,7 @@ from ep_moe.cli.errors import CommandError, describe, failing_as
 from ep_moe.cli.job import Job
 from ep_moe.engine import Engine
 from ep_moe.hf.compat import model_class
+from ep_moe.hf.configs import load_config
 from ep_moe.hf.experts import is_experts
 from ep_moe.hf.hub import pin_revision, weight_files
 from ep_moe.hf.quantization import quantization_of, without_quantization
@@ -52,7 +53,7 @@ def pin(name: str, revision: str | None, job: Job) -> str | None:
 def read_config(name: str, *, is_file: bool = False, revision: str | None = None) -> Any:
     """The model's config, once it is known to describe a language model whose experts we can split."""
     with _finding(name, is_file):
-        config = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+        config = load_config(name, revision)
     with failing_as(f"the model '{name}' is not a causal language model"), torch.device("meta"):
         skeleton = auto_class(config).from_config(without_quantization(config), trust_remote_code=False)
     counts = [len(module.down_proj) for module in skeleton.modules() if is_experts(module)]

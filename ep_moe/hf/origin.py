@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from ep_moe._utils.modules import layer_of, plain_name
 from ep_moe.hf.compat import conversion_rules, ignored_on_load, is_model, set_conversion_rules
+from ep_moe.hf.configs import load_config
 from ep_moe.hf.conversion import targets_of
 from ep_moe.hf.files import FLOATS, checksum, main_dtype, stored_tensors
 from ep_moe.hf.hub import INDEX, PROCESSOR_FILES, SINGLE_FILE, pin_revision
@@ -132,9 +133,7 @@ def read_origin(
 
     With a `quantization`, `stored` comes from `plain_slices`.
     """
-    import transformers
-
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config = load_config(folder)
     if type(model.config) not in (type(config), type(config.get_text_config())):
         raise ValueError(f"'{folder}' holds a {config.model_type}, but the model is a {model.config.model_type}")
     quantised = bool(getattr(config, "quantization_config", None))

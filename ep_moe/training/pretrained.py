@@ -17,7 +17,7 @@ from ep_moe._utils.checks import FLOAT_DTYPES, check_choice
 from ep_moe._utils.modules import owner_of
 from ep_moe._utils.torch_compat import allocate_meta_tensors
 from ep_moe.hf.compat import PATH_SETTING, attention_of, dtype_plan, init_layer, init_model, set_attention
-from ep_moe.hf.configs import with_partial_rope
+from ep_moe.hf.configs import load_config, with_partial_rope
 from ep_moe.hf.conversion import Source, match_sources
 from ep_moe.hf.experts import matrix_layout
 from ep_moe.hf.files import check_shapes, dtype_of, main_dtype, same_values, stored_tensors
@@ -243,9 +243,7 @@ def _fail_with_other_meshes(group: Group) -> AbstractContextManager[None]:
 
 def _read_config(name: str, folder: Path, overrides: dict[str, Any]) -> Any:
     """Refuses overrides that transformers would drop silently, or apply to a part that training does not load."""
-    import transformers
-
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config = load_config(folder)
     if overrides.get("experts_implementation", "ep_moe") != "ep_moe":
         raise TypeError("experts_implementation cannot be chosen: split experts always run on ep_moe's kernels")
     if "quantization_config" in overrides:
@@ -260,7 +258,7 @@ def _read_config(name: str, folder: Path, overrides: dict[str, Any]) -> Any:
         raise TypeError(f"the config of '{name}' has no setting {min(unknown)!r} that training uses")
     if text is not config and of_text:
         of_whole["text_config"] = of_text
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, **of_whole)
+    config = load_config(folder, **of_whole)
     if "attn_implementation" in overrides:  # a new text_config starts without it
         set_attention(config, overrides["attn_implementation"])
     return config

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ep_moe.hf.configs import SAME_ARCHITECTURE
 from ep_moe.models.decoder import Decoder
 from ep_moe.models.families import (
     deepseek,
@@ -48,16 +49,15 @@ _FAMILIES: dict[str, Callable[[Any], Decoder]] = {
     "qwen3_moe": qwen3.build,
     "qwen3_next": qwen3_next.build,
 }
-_SAME_ARCHITECTURE = {"kimi_k2": "deepseek_v3"}  # so its remote code need not run
 
 
 def config_of(name: str, settings: dict[str, Any]) -> Any:
     """transformers' config for the contents of a config.json."""
     import transformers
 
-    family = _SAME_ARCHITECTURE.get(settings.get("model_type", ""), settings.get("model_type"))
+    family = SAME_ARCHITECTURE.get(settings.get("model_type", ""), settings.get("model_type"))
     if family not in _FAMILIES:
-        known = ", ".join(sorted(_FAMILIES | _SAME_ARCHITECTURE))
+        known = ", ".join(sorted(_FAMILIES | SAME_ARCHITECTURE))
         raise UnsupportedModelError(f"'{name}' has model_type {family!r}, but the Engine runs only {known}")
     return transformers.CONFIG_MAPPING[family].from_dict(settings | {"model_type": family})
 

@@ -10,6 +10,7 @@ import torch
 
 from ep_moe._utils.checks import check_range
 from ep_moe.hf.compat import PATH_SETTING, keep_generation_config
+from ep_moe.hf.configs import SAME_ARCHITECTURE
 from ep_moe.hf.files import dtype_of
 from ep_moe.hf.origin import Origin
 from ep_moe.models.loading.vocabulary import end_tokens
@@ -34,6 +35,8 @@ def save_config(model: Any, origin: Origin | None, dtype: torch.dtype, untied: b
         config.save_pretrained(folder)
     else:  # keep the source's own keys and spelling, which other programs may need
         settings = json.loads(origin.files["config.json"])
+        if settings.get("model_type") in SAME_ARCHITECTURE:  # which transformers reads only by its remote code
+            settings["model_type"] = config.model_type
         _update_json(settings, config, None if dtype == dtype_of(origin.config) else str(dtype).removeprefix("torch."))
         (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 

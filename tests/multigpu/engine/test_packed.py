@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from ep_moe.parallel import Placements
 from ep_moe.hf.packed_slices import PackedSlice
+from ep_moe.parallel import Placements
 from tests.models.test_packed_checkpoints import save_packed, widened
 from tests.models.test_quantized import SHORT
 from tests.models.tiny import assert_greedy, engine_of, prompts_of

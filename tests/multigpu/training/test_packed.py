@@ -1,6 +1,7 @@
 """LoRA on packed experts: against stock transformers on the same checkpoint, and against the widened copy."""
 
 import copy
+import json
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import transformers
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import ep_moe
+from ep_moe.cli.loading import read_config
 from ep_moe.hf import origin, packed_slices
 from ep_moe.hf.compat import enable_activation_checkpointing
 from ep_moe.hf.packed_experts import packed_format
@@ -16,6 +18,7 @@ from ep_moe.parallel.dtensor import local_tensor
 from ep_moe.trainer.flops import ModelFlops
 from tests.kernels.test_gpu import no_host_sync
 from tests.marks import slow_on_cpu
+from tests.models.test_published_quantized import save_published
 from tests.multigpu.training.test_hf_trainer import _trainer
 from tests.tiny_models import tiny_config
 from tests.training.export.folders import assert_same_bits, settings, stored
@@ -106,7 +109,7 @@ def _as_published(device, folder, format, ep_size):
         ("fp8", 2, 2),
         ("mxfp4", 2, 2),
         ("int4", 2, 2),
-        ("nvfp4", 2, 2),
+        slow_on_cpu("nvfp4", 2, 2),
         slow("mxfp4", 2, 1),
         slow("mxfp4", 1, 1),
         slow("fp8", 4, 2),
@@ -122,6 +125,36 @@ def test_kimi_as_compressed_tensors_packs_it(run_ranks, checkpoint, tmp_path):
     run_ranks(2, _exports, checkpoint("kimi"), tmp_path)
     published = {key.removesuffix("_packed") for key in stored(checkpoint("kimi"))}
     assert set(stored(tmp_path / "merged")) == {key for key in published if not key.endswith(("_scale", "_shape"))}
+
+
+def _kimi_k2(device, folder, out):
+    model = _adapted(ep_moe.from_pretrained(folder, **FP32))
+    assert packed_format(model) == "fp8"
+    ep_moe.export_pretrained(model, out)
+    assert_match(_logits(_load(out)), _logits(model, device), 1e-4)
+    assert ep_moe.from_pretrained(folder, num_experts_per_tok=1).config.num_experts_per_tok == 1
+
+
+@pytest.mark.slow
+def test_kimi_k2_trains_and_exports_without_its_code(run_ranks, tmp_path):
+    folder = save_fp8(tmp_path / "base", "deepseek_v3")
+    remote = {"model_type": "kimi_k2", "auto_map": {"AutoConfig": "code.Config", "AutoModelForCausalLM": "code.Model"}}
+    (folder / "config.json").write_text(json.dumps(settings(folder) | remote))
+    (folder / "code.py").write_text("raise SystemExit('the model ran its own code')")
+    assert read_config(str(folder)).model_type == "deepseek_v3"
+    run_ranks(2, _kimi_k2, folder, tmp_path / "out")
+
+
+def _mixed_precision(device, folder, expected):
+    model = ep_moe.from_pretrained(folder, **FP32)
+    assert packed_format(model) == "nvfp4"
+    assert_match(_logits(model, device), {"logits": expected[dist.get_rank()]}, 1e-4)
+
+
+@pytest.mark.slow_on_cpu
+def test_qwen3_6_in_nvfp4_and_fp8(run_ranks, tmp_path):
+    wide = save_published(tmp_path, "Qwen3.6-35B-A3B-NVFP4")
+    run_ranks(2, _mixed_precision, tmp_path, [wide(batch(rank)).logits.detach() for rank in range(2)])
 
 
 def _rotates_half(device, folder, spelled_out, out):
