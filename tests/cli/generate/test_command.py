@@ -84,9 +84,9 @@ def test_a_family_that_the_engine_lacks_is_named_when_it_is_quantised(tmp_path):
         message = error(tmp_path, "hi")
         assert f"(phimoe) is quantised by {method}, which needs the Engine" in message
         assert "bfloat16" not in message
-    config = {"model_type": "kimi_k25", "text_config": {"quantization_config": {"quant_method": "compressed-tensors"}}}
+    config = {"model_type": "llama4", "text_config": {"quantization_config": {"quant_method": "compressed-tensors"}}}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert "(kimi_k25) is quantised by compressed-tensors" in error(tmp_path, "hi")
+    assert "(llama4) is quantised by compressed-tensors" in error(tmp_path, "hi")
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "mixtral"])
