@@ -105,6 +105,12 @@ def read_bytes_per_us() -> float:
     return data.nbytes / microseconds(data.sum)
 
 
+def flops_per_us() -> float:
+    """Of a large GEMM in bf16, at the power limit."""
+    left, right = torch.randn(2, 8192, 8192, device="cuda", dtype=torch.bfloat16)
+    return 2 * 8192**3 / sustained_microseconds(lambda: left @ right)
+
+
 def copy_bytes_per_us() -> float:
     """Bytes read plus bytes written."""
     source, target = torch.rand(2, 2**28, device="cuda")

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ep_moe.bench import measure
 from ep_moe.bench.cases import SHAPES, Shape
-from ep_moe.bench.decode import MODELS
+from ep_moe.bench.models import MODELS
 from ep_moe.bench.peers import version_of
 from ep_moe.hf.compat import enable_activation_checkpointing
 from ep_moe.hf.experts import matrix_layout

@@ -23,7 +23,8 @@ def decode(
 ) -> None:
     """Time the Engine's decode step on whole models with random weights, beside transformers and the floor."""
     from ep_moe.bench import measure
-    from ep_moe.bench.decode import random_model, run_decode
+    from ep_moe.bench.decode import run_decode
+    from ep_moe.bench.models import random_model
 
     columns = ["batch", "ep_moe ms", "eager ms", "stock ms", "floor ms", "x floor", "error"]
     device, record = start_table(json_path, "model", columns)

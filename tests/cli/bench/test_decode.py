@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from ep_moe.bench import decode, measure
+from ep_moe.bench import decode, measure, models
 from ep_moe.models import decoder
 from tests.cli.bench.test_experts import run  # noqa: F401
 
@@ -14,7 +14,7 @@ SMALL |= {"num_attention_heads": 4}
 
 @pytest.fixture
 def bench(run, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(decode, "MODELS", {name: sizes | SMALL for name, sizes in decode.MODELS.items()})
+    monkeypatch.setattr(models, "MODELS", {name: sizes | SMALL for name, sizes in models.MODELS.items()})
     monkeypatch.setattr(measure, "free_gib", lambda: 0)
     for name, value in {"_STEP_TOKENS": 32, "_TIMED_STEPS": 2, "_STOCK_STEPS": 2, "_WARM_UP": 1}.items():
         monkeypatch.setattr(decode, name, value)

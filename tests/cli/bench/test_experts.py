@@ -22,7 +22,7 @@ def run(device, monkeypatch):
         monkeypatch.setattr(measure, "graphed", lambda call: call)
         monkeypatch.setattr(measure, "machine", lambda: {"gpu": "none"})
         clocks = ("microseconds", "sustained_microseconds", "wall_milliseconds")
-        for name in (*clocks, "saved_mib", "peak_gib", "read_bytes_per_us", "copy_bytes_per_us"):
+        for name in (*clocks, "saved_mib", "peak_gib", "read_bytes_per_us", "copy_bytes_per_us", "flops_per_us"):
             monkeypatch.setattr(measure, name, lambda call=list, **options: (call(), 1.0)[1])
     return lambda *arguments: CliRunner().invoke(app, ["bench", *map(str, arguments)], catch_exceptions=False)
 
