@@ -14,6 +14,7 @@ from ep_moe.attention import KDA, MLA, BatchMetadata, KDAState, LatentCache, Spa
 from ep_moe.attention.rope import magnitude, turns_per_position
 from ep_moe.kernels.attention.gqa.paged import MAX_GROUP, MAX_HEAD_DIM, Context, gqa_decode, gqa_prefill
 from ep_moe.kernels.attention.gqa.store import Preparation, store_keys
+from ep_moe.kernels.dense.sigmoid_gates import gate_heads
 from ep_moe.models.layers import Linear
 from ep_moe.models.settings import rope_of, rotary_dim_of
 
@@ -139,7 +140,7 @@ class GQA(nn.Module):
             context = Context(cache, prefill.block_table, prefill.seq_lens, self.scale, self.window, self.sinks)
             gqa_prefill(out[split:], queries[split:], prefill.query_start_loc, context)
         if self.gated:
-            out.mul_(qkv.unflatten(1, (-1, 2, self.head_dim))[:, : out.shape[1], 1].sigmoid())
+            gate_heads(out, qkv)
         return self.o_proj(out.flatten(1))
 
 

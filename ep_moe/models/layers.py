@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ep_moe.kernels.common.activations import Activation
+from ep_moe.kernels.dense.sigmoid_gates import gate_rows
 from ep_moe.kernels.experts.fused import fused_inference
 from ep_moe.kernels.experts.gemv import project
 from ep_moe.kernels.quant import QuantizedWeight
@@ -51,7 +52,8 @@ class SigmoidGatedMLP(MLP):
         self.output_gate = Linear(config.hidden_size, 1, False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x).mul_(self.output_gate(x).sigmoid_())
+        out, gate = super().forward(x), self.output_gate
+        return gate_rows(out, x, gate.weight) if isinstance(gate, Linear) else out.mul_(gate(x).sigmoid_())  # if packed
 
 
 class Gate(Linear):

@@ -116,7 +116,10 @@ def test_the_defaults_give_what_transformers_generates(folder_of, family):
         assert (completion.text, completion.finish_reason) == (None, "length")
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v2", slow_on_cpu("gpt_oss"), slow_on_cpu("gemma4_text")])
+@pytest.mark.parametrize(
+    "family",
+    ["qwen3_moe", "deepseek_v2", slow_on_cpu("qwen3_5_moe"), slow_on_cpu("gpt_oss"), slow_on_cpu("gemma4_text")],
+)
 def test_a_single_request_through_the_kernels(folder_of, triton_device, family):
     prompts = prompts_of(2)[1:]
     engine = engine_of(folder_of(family), triton_device, max_step_tokens=64)

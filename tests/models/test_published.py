@@ -1,5 +1,6 @@
 """Published configs and tensor names, at full size without weights, and shrunk with them."""
 
+import copy
 import json
 from dataclasses import replace
 
@@ -89,9 +90,20 @@ def test_the_published_attention_widths_and_expert_counts_in_bf16(tmp_path, devi
     prompts = torch.randint(257, (3, 330), generator=torch.Generator().manual_seed(0)).tolist()
     prompts[1], prompts[2] = prompts[1][:70], prompts[0][:300]
     engine = Engine.from_pretrained(_save_as_published(model, tmp_path, NARROW), **options)
-    errors = []
-    for done in engine.generate(prompts, GREEDY):
-        tokens = torch.tensor([done.prompt_token_ids + done.token_ids])
-        exact = model(tokens).logits[0, -GREEDY.max_tokens - 1 : -1].log_softmax(1)
-        errors.append(torch.tensor(done.logprobs) - exact[range(len(exact)), done.token_ids])
-    assert torch.cat(errors).abs().median() < 0.05  # a wrong model's is about 3
+    narrow, ours, theirs = (
+        type(model).from_pretrained(tmp_path, config=copy.deepcopy(model.config), dtype=torch.bfloat16),
+        [],
+        [],
+    )
+    model.to(device), narrow.to(device)
+    for done in engine.generate(prompts, replace(GREEDY, max_tokens=40)):
+        tokens, chosen = (
+            torch.tensor([done.prompt_token_ids + done.token_ids], device=device),
+            (range(40), done.token_ids),
+        )
+        exact, rounded = (
+            each(tokens).logits[0, -41:-1].float().log_softmax(1)[chosen].cpu() for each in (model, narrow)
+        )
+        ours.append(torch.tensor(done.logprobs) - exact)
+        theirs.append(rounded - exact)
+    assert torch.cat(ours).abs().median() <= 1.5 * torch.cat(theirs).abs().median()
