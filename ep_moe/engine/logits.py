@@ -52,10 +52,9 @@ class LogitsProcessor:
         """fp32 [R, V], which stay as they are."""
         logits, rows = logits.clone(), list(enumerate(requests))
         flat, vocab = logits.view(-1), logits.shape[1]
-        biases = [(row * vocab + t, bias) for row, own in rows for t, bias in (own.params.logit_bias or {}).items()]
-        if biases:
-            places, values = zip(*biases, strict=True)
-            index, bits = to_device(logits.device, places, np.array(values, np.float32).view(np.int32))
+        if biased := [(row, *request.bias) for row, request in rows if request.params.logit_bias]:
+            places = np.concatenate([row * vocab + tokens for row, tokens, _ in biased])
+            index, bits = to_device(logits.device, places, np.concatenate([own for *_, own in biased]).view(np.int32))
             flat[index] += bits.view(torch.float32)
         if penalized := [(row, request) for row, request in rows if request.has_penalties]:
             self._penalize(logits, *zip(*penalized, strict=True))

@@ -20,6 +20,7 @@ _RANGES = {
 _LARGEST_BIAS = 1e4
 _MOST_SAMPLES = 4096
 _MOST_TOP_LOGPROBS = 256
+_MOST_STOPS, _LONGEST_STOP = 256, 1024  # every step searches for them, while all other requests wait
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,6 +113,8 @@ def _stop_strings(given: Any) -> tuple[str, ...]:
         raise TypeError(f"stop is {given!r:.40}, expected a string or a list of strings")
     if "" in strings:
         raise ValueError("stop holds an empty string, which would end the answer before it begins")
+    check_range("the number of stop strings", len(strings), 0, _MOST_STOPS)
+    check_range("the length of a stop string", max(map(len, strings), default=1), 1, _LONGEST_STOP)
     try:
         "".join(strings).encode()
     except UnicodeEncodeError as error:

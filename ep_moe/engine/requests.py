@@ -1,10 +1,12 @@
 """What comes back to a caller, and a request's state until then."""
 
+import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -118,6 +120,12 @@ class Request:
         if scores is not None and scores.num_scheduled < len(scores.logprobs):
             return scores.num_scheduled
         return len(self.tokens) - 1
+
+    @functools.cached_property
+    def bias(self) -> tuple[np.ndarray, np.ndarray]:
+        """`logit_bias` as its tokens and their fp32 values."""
+        given = self.params.logit_bias or {}
+        return np.fromiter(given, np.int64), np.fromiter(given.values(), np.float32)
 
     @property
     def may_stop(self) -> bool:

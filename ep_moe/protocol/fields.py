@@ -32,6 +32,7 @@ _RANGES = {  # OpenAI's, which are narrower than the Engine's
     "n": (1, 128),
     "top_logprobs": (0, 20),
 }
+_MOST_BIASES = 1024
 _LOGPROBS = ("logprobs", "prompt_logprobs")  # true, or the number of alternatives to list beside each token
 PROMPT_FIELDS = ("prompt", "messages", "tools", "chat_template_kwargs")
 TEMPLATE_FIELDS = ("documents", "reasoning_effort", "enable_thinking")  # servers hand them to the chat template
@@ -144,6 +145,8 @@ def logit_bias_of(given: Any) -> dict[int, float]:
     """From JSON, whose keys are strings."""
     if not isinstance(given, dict):
         raise ValueError(f'"logit_bias" is {_as_json(given)}, expected an object from token ids to numbers')
+    if len(given) > _MOST_BIASES:
+        raise ValueError(f'"logit_bias" has {len(given):,} entries, expected at most {_MOST_BIASES}')
     for token, bias in given.items():
         if not (token.isdecimal() and len(token) < 10 and type(bias) in (int, float) and -100 <= bias <= 100):
             raise ValueError(f'"logit_bias" holds {_as_json({token: bias})}, expected a token id with -100 to 100')

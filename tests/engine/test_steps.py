@@ -28,7 +28,7 @@ def drain(engine):
     return tokens
 
 
-@pytest.mark.parametrize("family", ["olmoe", slow_on_cpu("kimi_linear")])
+@pytest.mark.parametrize("family", ["olmoe", slow_on_cpu("kimi_linear"), slow_on_cpu("gemma4_text")])
 def test_random_adds_and_aborts_give_transformers_results(folder_of, device, family, monkeypatch):
     monkeypatch.setattr(runner, "_LOGITS_AT_ONCE", 3 * VOCAB)
     engine = engine_of(folder_of(family), device, tokenizer=byte_tokenizer())
@@ -141,6 +141,35 @@ def test_sampled_answers_follow_their_schema(engine):
     for done in engine.generate(prompts_of(2), SamplingParams(json_schema=json.dumps(schema), n=3, seed=0)):
         numbers = json.loads(done.text)
         assert done.finish_reason == "stop" and 2 <= len(numbers) <= 4 and all(3 <= each <= 40 for each in numbers)
+
+
+def test_a_grammar_that_fails_midway_ends_its_request_alone(engine):
+    failing, other = (engine.add_request([1], replace(GREEDY, json_schema=SCHEMA, max_tokens=25)) for _ in range(2))
+    tokens = engine.step() + engine.step() + engine.step()
+    engine._added[failing][0].grammar.add(END)  # which puts the parser in its error state
+    tokens += drain(engine)
+    done = {token.index: token.completion for token in tokens}
+    assert (done[failing].finish_reason, done[failing].text) == ("error", '{"')
+    assert done[failing].error.startswith("json_schema cannot be followed")
+    assert "".join(token.text for token in tokens if token.index == failing) == '{"'
+    assert_right(shared_model("olmoe"), [1], replace(GREEDY, json_schema=SCHEMA), done[other], engine.tokenizer)
+
+
+@pytest.mark.gpu
+def test_options_keep_the_graphs_and_never_wait_for_the_device(engine):
+    refine = engine._runner.refine
+
+    def strictly(*step):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return refine(*step)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    engine._runner.refine = strictly
+    for result in come_and_go(engine, 0, 30):
+        assert_right(shared_model("olmoe"), *result, engine.tokenizer)
+    assert engine._runner._graphs
 
 
 def test_what_a_request_lacks_is_named(folder_of, monkeypatch):

@@ -254,7 +254,7 @@ def test_text_needs_a_tokenizer(folder_of):
         ("seed", [2**64, 0.5]),
         ("stop_token_ids", [3, "end", ["end"]]),
         ("logprobs", [5]),
-        ("stop", ["", ["a", ""], [3], 3, "\udce9"]),
+        ("stop", ["", ["a", ""], [3], 3, "\udce9", ["a"] * 257, "a" * 1025]),
         ("n", [0, 10**6, 2.0]),
         ("top_logprobs", [-1, True, 10**6]),
         ("prompt_logprobs", [1]),
