@@ -8,7 +8,7 @@ OUTPUT ?= runs/conversions
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
-PACKAGE := ".[dev,datasets,deepspeed,gguf,json,logs,wandb]"
+PACKAGE := ".[dev,datasets,deepspeed,gguf,json,logs,serve,wandb]"
 SUITE := -m pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
 .PHONY: run finetune test test-slow test-newest lint format install install-newest

@@ -177,8 +177,9 @@ def test_the_api_index_lists_each_public_name_beside_a_page_that_shows_it():
 def test_the_manual_names_only_flags_that_exist():
     ours = set(re.findall(r"--[\w-]+", " ".join(COMMANDS.values())))
     of_launchers = {"--standalone", "--nproc-per-node", "--max-restarts", "--nodes"}
+    of_lm_eval = {"--tasks", "--batch_size", "--model_args"}
     named = set(re.findall(r"(?<![\w-])--[a-z][\w-]*", " ".join(MANUAL.values())))
-    assert named - ours - of_launchers == {"--help"}
+    assert named - ours - of_launchers - of_lm_eval == {"--help"}
 
 
 def test_the_chart_shows_each_case_that_has_a_peer():

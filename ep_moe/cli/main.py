@@ -8,6 +8,7 @@ from ep_moe.cli.bench.command import bench
 from ep_moe.cli.doctor import doctor
 from ep_moe.cli.generate.command import generate
 from ep_moe.cli.plan import plan
+from ep_moe.cli.serve.command import serve
 from ep_moe.cli.train.command import train
 
 app = typer.Typer(
@@ -18,6 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(generate)
+app.command()(serve)
 app.command()(train)
 app.command()(plan)
 app.command()(doctor)

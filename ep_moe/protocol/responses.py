@@ -65,14 +65,17 @@ class Responses:
             for each, value in pairs:
                 listed.setdefault(self._spelling(each), value)  # of two that are spelt alike, the likelier
             tops.append(listed or None)
-        # A character counts for the token that has its first byte.
-        lengths = (sum(byte & 0xC0 != 0x80 for byte in self._bytes_of(token)) for token, _, _ in tokens)
+        lengths = (self.characters(token) for token, _, _ in tokens)
         return {
             "tokens": [self._spelling(token) for token, _, _ in tokens],
             "token_logprobs": [logprob for _, logprob, _ in tokens],
             "top_logprobs": tops,
             "text_offset": list(accumulate(lengths, initial=offset))[:-1],
         }
+
+    def characters(self, token: int) -> int:
+        """A character counts for the token that has its first byte."""
+        return sum(byte & 0xC0 != 0x80 for byte in self._bytes_of(token))
 
     def prompt_text(self, prompt: str | list[int]) -> str:
         """What `echo` repeats."""

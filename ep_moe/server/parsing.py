@@ -1,0 +1,144 @@
+"""Splits an answer into content, reasoning and tool calls as it grows, by transformers' response template."""
+
+import json
+import re
+import uuid
+from collections import deque
+from typing import Any
+
+from ep_moe.engine import SamplingParams
+from ep_moe.hf.chat.messages import REASONING_FIELDS
+from ep_moe.hf.chat.tokenizing import any_of
+from ep_moe.models.loading.vocabulary import Detokenizer, Vocabulary
+from ep_moe.server.messages import Output
+
+_CALLS = "tool_calls"
+_TEXTS = {"content": "content"} | dict.fromkeys(REASONING_FIELDS, "reasoning_content")  # to their names in a message
+
+
+def check_template(template: Any) -> None:
+    from transformers.utils.chat_parsing import ResponseParser
+
+    if not isinstance(template, dict):
+        raise ValueError(f"it is {template!r:.40}, expected an object")
+    ResponseParser(template, prefix="")
+    if unknown := template["fields"].keys() - {_CALLS, *_TEXTS}:
+        raise ValueError(f'it has the field "{min(unknown)}", for which a message has no place')
+
+
+class Template:
+    """A model's response template, with the special tokens that an answer's text leaves out but the template reads."""
+
+    def __init__(self, spec: dict[str, Any], vocabulary: Vocabulary) -> None:
+        self.spec, self.vocabulary, self.has_calls = spec, vocabulary, _CALLS in spec["fields"]
+        added = vocabulary.tokenizer.added_tokens_decoder
+        self.hidden: dict[int | None, str] = {
+            index: token.content for index, token in added.items() if not vocabulary.decode([index])
+        }
+        self.any_hidden = re.compile(any_of(self.hidden.values()))
+
+
+class MessageParser:
+    """For one sample. A call that is cut off or malformed is never completed or repaired: it comes back as content."""
+
+    def __init__(self, template: Template, prompt: list[int], params: SamplingParams, tools: Any) -> None:
+        self._template, vocabulary = template, template.vocabulary
+        # With stop strings the text lags behind the tokens, so a special token waits for the text before it.
+        self._ahead = Detokenizer(vocabulary, prompt) if params.stop else None
+        self._specials: deque[tuple[int, str]] = deque()  # each behind so many characters
+        self._characters = 0
+        self._unread = ""  # the text since the last that went into the message
+        self._spaces: dict[str, str] = {}  # of each text that has begun: the whitespace at its end, held back
+        self._delta: dict[str, Any] = {}
+        self.calls = 0
+        try:
+            self._parser = vocabulary.tokenizer.get_response_parser(template.spec, prefix=prompt, tools=tools)
+        except Exception:  # the prompt ends in a message that breaks the template
+            self._parser = None
+        for event in self._parser.initial_events if self._parser else ():
+            if event["type"] == "region_chunk" and event["field"] in _TEXTS and event["text"].strip():
+                self._spaces[_TEXTS[event["field"]]] = ""  # the answer goes on with it
+
+    def add(self, outputs: list[Output]) -> dict[str, Any]:
+        """What they add to the message, as the delta of a stream."""
+        self._delta = {}
+        for output in outputs:
+            if (special := self._template.hidden.get(output.token_id)) is not None:
+                self._specials.append((self._ahead.characters if self._ahead else self._characters, special))
+            elif self._ahead is not None and output.token_id is not None:
+                self._ahead.add(output.token_id)
+            text = output.text
+            while self._specials and (before := self._specials[0][0] - self._characters) <= len(text):
+                self._feed(text[:before] + self._specials.popleft()[1])
+                text, self._characters = text[before:], self._characters + before
+            self._feed(text)
+            self._characters += len(text)
+            if output.finish_reason is not None:
+                has_ended_itself = self._ahead is None or output.token_id in self._template.vocabulary.end_tokens
+                self._finish(is_whole=output.finish_reason == "stop" and has_ended_itself)
+        return self._delta
+
+    def _feed(self, text: str) -> None:
+        self._unread += text
+        try:
+            for event in self._parser.feed(text) if self._parser and text else ():
+                self._take(event)
+        except Exception:  # a template's content parsers raise all kinds on what a model may write
+            self._parser = None
+        if self._parser is None:
+            self._give_up()
+
+    def _finish(self, is_whole: bool) -> None:
+        try:
+            for event in self._parser.finalize()[1] if self._parser else ():
+                if event["type"] == "region_close" and event["field"] == _CALLS and not is_whole:
+                    raise ValueError("the call was cut off")
+                self._take(event)
+        except Exception:
+            self._give_up()
+        if is_whole and not (self._spaces or self.calls):  # it was all outside the template's fields
+            self._give_up()
+
+    def _give_up(self) -> None:
+        self._write("content", self._unread)
+        self._unread = ""
+
+    def _take(self, event: dict[str, Any]) -> None:
+        name = event["field"]
+        field = self._template.spec["fields"][name]
+        is_plain = name in _TEXTS and field.get("content", "text") == "text" and "transform" not in field
+        if event["type"] == "region_chunk" and is_plain:
+            self._write(_TEXTS[name], event["text"], field.get("content_args", {}).get("strip", True))
+            self._unread = self._unread.partition(event["text"])[2]
+        elif event["type"] == "region_close":
+            value = event["value"]
+            if name == _CALLS:
+                self._call(value if isinstance(value, list) else [value])
+            elif not is_plain:
+                self._write(_TEXTS[name], value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+            self._unread = ""
+
+    def _write(self, name: str, text: str, strip: bool = True) -> None:
+        text = self._template.any_hidden.sub("", text)
+        text = self._spaces[name] + text if name in self._spaces else text.lstrip() if strip else text
+        if text:
+            shown = text.rstrip() if strip else text
+            self._spaces[name] = text[len(shown) :]
+            if shown:
+                self._delta[name] = self._delta.get(name, "") + shown
+
+    def _call(self, calls: list[Any]) -> None:
+        for function in [_function_of(call) for call in calls]:
+            call = {"index": self.calls, "id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
+            self._delta.setdefault(_CALLS, []).append(call | {"function": function})
+            self.calls += 1
+
+
+def _function_of(call: Any) -> dict[str, str]:
+    function = call.get("function", call)
+    name, arguments = function["name"], function.get("arguments", {})
+    arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    has_other_arguments = "arguments" not in function and len(function) > 1
+    if not (isinstance(name, str) and name and isinstance(arguments, dict)) or has_other_arguments:
+        raise ValueError("a call needs a name, and an object of arguments")
+    return {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False, allow_nan=False)}
