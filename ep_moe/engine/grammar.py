@@ -11,8 +11,9 @@ import numpy as np
 from ep_moe._utils.tensors import cdiv
 from ep_moe.models.loading.vocabulary import Vocabulary
 
-# One line, as json.dumps writes it. Given free whitespace, a model may write nothing else until max_tokens.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# A space, or a new line with its indent. Given no whitespace, a model that wants to indent picks unlikely keys. Given
+# any amount, it may write nothing else until max_tokens.
+_LAYOUT = {"whitespace_pattern": r"( |\n[ \t]{0,40})"}
 _KEPT_SCHEMAS = 128
 _compilers: WeakKeyDictionary[Vocabulary, Callable[[str], Any]] = WeakKeyDictionary()
 

@@ -155,8 +155,11 @@ def logit_bias_of(given: Any) -> dict[int, float]:
 
 def _value(keyword: str, name: str, value: Any) -> Any:
     """The field `name`, as the keyword takes it."""
-    if keyword in _INTEGERS and (type(value := _as_integer(value)) is not int or value < _INTEGERS[keyword]):
-        raise ValueError(f'"{name}" is {_as_json(value)}, expected an integer of at least {_INTEGERS[keyword]}')
+    if keyword in _INTEGERS:
+        if type(value := _as_integer(value)) is not int:
+            raise ValueError(f'"{name}" is {_as_json(value)}, expected an integer')
+        if value < _INTEGERS[keyword]:
+            raise ValueError(f'"{name}" is {_as_json(value)}, expected at least {_INTEGERS[keyword]}')
     if keyword in _RANGES and type(value) in (int, float):
         low, high = _RANGES[keyword]
         if not low <= value <= high:

@@ -15,8 +15,9 @@ SCHEMA = {
     "properties": {"a": {"enum": ["x", "é"]}, "b": {"type": "boolean"}},
     "required": ["a", "b"],
     "additionalProperties": False,
+    "x-guidance": {"whitespace_pattern": None, "whitespace_flexible": False},  # so that the answers can be listed
 }
-_ANSWERS = [f'{{"a": "{a}", "b": {b}}}'.encode() for a in "xé" for b in ("true", "false")]
+_ANSWERS = [f'{{"a":"{a}","b":{b}}}'.encode() for a in "xé" for b in ("true", "false")]
 
 
 def processed(logits, history, prompt_length, params, tokenizer):

@@ -143,6 +143,17 @@ def test_sampled_answers_follow_their_schema(engine):
         assert done.finish_reason == "stop" and 2 <= len(numbers) <= 4 and all(3 <= each <= 40 for each in numbers)
 
 
+def test_an_answer_may_indent_but_not_without_end(engine):
+    newline, space, tab = engine.tokenizer("\n \t", add_special_tokens=False)["input_ids"]
+    schema = {"type": "array", "items": {"const": 1}, "minItems": 1, "maxItems": 1}
+    (done,) = engine.generate(
+        [[1]], replace(GREEDY, json_schema=schema, logit_bias={newline: 100, space: -100, tab: -100})
+    )
+    assert done.text == "[\n1\n]"
+    (done,) = engine.generate([[1]], replace(GREEDY, json_schema=schema, logit_bias={space: 100}))
+    assert done.text == "[ 1 ]"
+
+
 def test_a_grammar_that_fails_midway_ends_its_request_alone(engine):
     failing, other = (engine.add_request([1], replace(GREEDY, json_schema=SCHEMA, max_tokens=25)) for _ in range(2))
     tokens = engine.step() + engine.step() + engine.step()
