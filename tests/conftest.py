@@ -14,6 +14,7 @@ from tests.stand_in_hub import StandInHub, connect
 
 HAS_GPU = torch.cuda.is_available()
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL's trainers would report to the Hub
+os.environ["EP_MOE_WARM_UP"] = "0"  # or each tiny Engine would compile kernels for steps that it never runs
 
 # Triton reads the variable as each kernel is defined. Later it only selects between kernel and reference.
 os.environ["TRITON_INTERPRET"] = "0" if HAS_GPU else "1"

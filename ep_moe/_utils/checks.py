@@ -103,5 +103,5 @@ def check_values(holds: Tensor, message: str) -> None:
     """Check data without waiting for the GPU, where a failure is a device-side assertion."""
     if holds.is_cuda or torch.compiler.is_compiling():
         assert_on_device(holds, message)
-    elif not holds:
+    elif not (holds.is_meta or holds):
         raise ValueError(message)

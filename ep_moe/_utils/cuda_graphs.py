@@ -151,7 +151,7 @@ class GraphedFunction:
         try:
             with without_saved_tensor_hooks(), _without_autocast_cache():
                 _try_eagerly(pool, function, inputs, weights)
-                with _without_garbage_collection(), pool.capturing():
+                with without_garbage_collection(), pool.capturing():
                     return cls(pool, function, inputs, weights, keep)
         except _BrokenCaptureError:
             raise
@@ -290,7 +290,7 @@ def _without_autocast_cache() -> Iterator[None]:
 
 
 @contextmanager
-def _without_garbage_collection() -> Iterator[None]:
+def without_garbage_collection() -> Iterator[None]:
     """Destroying an older graph would break a capture."""
     enabled = gc.isenabled()
     gc.disable()

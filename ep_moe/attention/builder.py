@@ -106,6 +106,39 @@ class MetadataBuilder:
         rest = upload(_with_table(described, None), lambda size: self._static_buffer(batch_size, size))
         return _with_table(rest, table)
 
+    def _build_padded(
+        self, query_lens: Integers, seq_lens: Integers, block_tables: Tables, *, tokens: int, max_prefills: int
+    ) -> BatchMetadata:
+        """`build_static` for decodes of one token and then prefills, with at most `tokens` together."""
+        requests = self._checked(query_lens, seq_lens, block_tables)
+        decodes, starts = int((requests.query_lens == 1).sum()), _prefix_sums(requests.query_lens)
+        positions, slots = requests.locate(requests.seq_lens - requests.query_lens, requests.query_lens)
+        rows, prefills = min(tokens, self._max_num_seqs), min(max_prefills, self._max_num_seqs)
+        arrays = (
+            _padded(positions, tokens, 0),
+            _padded(slots, tokens, -1),
+            _padded(requests.seq_lens[:decodes], rows, 0),
+            _padded(requests.seq_lens[decodes:], prefills, 0),
+            _padded(starts[decodes:], prefills + 1, starts[-1]),
+        )
+        places, slot_mapping, decode_lens, prefill_lens, prefill_starts = upload(
+            tuple(map(torch.from_numpy, arrays)), lambda size: self._static_buffer(tokens, size)
+        )
+        # All sizes share one table: the prefills' rows, then the decodes'.
+        table = self._static_buffer(0, prefills + self._max_num_seqs, cdiv(self._max_model_len, requests.block_size))
+        used = np.zeros((prefills + decodes, requests.tables.shape[1]), np.int32)
+        used[: len(requests.tables) - decodes], used[prefills:] = requests.tables[decodes:], requests.tables[:decodes]
+        table[: len(used), : used.shape[1]] = upload(torch.from_numpy(used), self._like.new_empty)
+        unread, longest = self._like, self._max_model_len
+        decode = DecodeMetadata(unread, table[prefills : prefills + rows], decode_lens, longest, None, None)
+        prefill = PrefillMetadata(
+            unread, table[:prefills], prefill_lens, longest, unread, prefill_starts, tokens, unread, None
+        )
+        return BatchMetadata(
+            tokens, tokens, rows, rows, prefills, places, slot_mapping, unread, unread, unread, unread, decode, prefill,
+            self._cache_shape, _is_padded=True,
+        )  # fmt: skip
+
     def _static_buffer(self, batch_size: int, *shape: int) -> Tensor:
         if (batch_size, shape) not in self._static_buffers:
             with torch.inference_mode(False):  # an inference tensor could not be refilled outside that mode

@@ -66,6 +66,9 @@ class BatchMetadata:
     prefill: PrefillMetadata | None
     _cache_shape: tuple[int, int]  # the blocks and block size that the slots were checked against
     _window: "BatchMetadata | None" = None  # for the Engine's window pool: each request, less the blocks it has passed
+    # For the Engine's graphs of steps with prefills, which only GQA reads. No size tells where the decodes end: those
+    # past the last have no keys, and the prefills' `query_start_loc` counts from the step's first token.
+    _is_padded: bool = False
 
 
 def upload(metadata: _T, buffer_of: Callable[[int], Tensor]) -> _T:

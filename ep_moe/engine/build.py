@@ -12,11 +12,10 @@ import torch.distributed as dist
 from ep_moe._utils.checks import FLOAT_DTYPES, check_choice, check_range
 from ep_moe._utils.tensors import cdiv
 from ep_moe.engine.cache_sizes import cache_bytes, divide_cache
-from ep_moe.engine.params import SamplingParams
 from ep_moe.engine.rebalance import PlacementsOrPath, check_same_placements, first_placements
-from ep_moe.engine.requests import Request
-from ep_moe.engine.runner import Runner
+from ep_moe.engine.runner import Runner, pads_prompts
 from ep_moe.engine.scheduler import Limits, Scheduler
+from ep_moe.engine.warm_up import compiling, first_of_each_kind, new_request, run_first_steps, wants_warm_up
 from ep_moe.engine.window_blocks import WindowPool
 from ep_moe.hf.hub import pin_revision
 from ep_moe.hf.integrity import check_export, check_same_model
@@ -25,7 +24,6 @@ from ep_moe.models.decoder import Decoder
 from ep_moe.models.families import build_model
 from ep_moe.models.loading.loader import load, open_checkpoint
 from ep_moe.models.settings import longest_sequence
-from ep_moe.moe.quantized import QuantizedExperts, QuantizedLinear
 from ep_moe.parallel import Dispatcher, init_distributed
 from ep_moe.parallel.collectives import Group, all_gather_object, check_same, fail_together, rank_and_size, world_group
 from ep_moe.parallel.devices import device_for
@@ -54,6 +52,7 @@ def from_pretrained(
     block_size: int = 64,
     reuse_prefixes: bool = True,
     cuda_graphs: bool = True,
+    warm_up: bool | None = None,
     fp8_activations: bool = True,
     dispatch_dtype: torch.dtype | None = None,
     placements: PlacementsOrPath | None = None,
@@ -83,6 +82,7 @@ def from_pretrained(
         if not 0 < memory_fraction <= 1:
             raise ValueError(f"memory_fraction is {memory_fraction}, expected above 0 and at most 1")
         check_fp8_activations(fp8_activations)
+        warm_up = wants_warm_up(warm_up) and device.type == "cuda"
         check_choice("dispatch_dtype", dispatch_dtype, (None, torch.float8_e4m3fn))
         if rebalance_every is not None:
             check_range("rebalance_every", rebalance_every, 1)
@@ -91,6 +91,9 @@ def from_pretrained(
     check_same("the model", f"{config.model_type} with {len(model.layers)} layers in {dtype}", group)
     check_same("whether cache_tokens is given", cache_tokens is not None, group)
     check_same("fp8_activations", fp8_activations, group)
+    check_same("warm_up", warm_up, group)
+    if warm_up:  # the ranks then capture together
+        check_same("cuda_graphs", cuda_graphs, group)
     check_same("dispatch_dtype", dispatch_dtype, group)
     check_same("rebalance_every", rebalance_every, group)
     check_same_placements(placements, group)
@@ -101,11 +104,13 @@ def from_pretrained(
         if group is not None:
             dispatcher_for = functools.partial(Dispatcher, group=group, dispatch_dtype=dispatch_dtype)
             keep_local_experts(plan_splits(model, dispatcher_for, placements))
-        load(model, checkpoint, device, dtype)
-        for module in model.modules():
-            if isinstance(module, (QuantizedLinear, QuantizedExperts)):
-                module.fp8_activations = fp8_activations
-    budget = None if cache_tokens else cache_budget(model, limits, memory_fraction, group)
+        if warm_up:
+            with compiling(model, limits, device) as start:
+                first = first_of_each_kind(model)
+                load(model, checkpoint, device, dtype, fp8_activations, first, functools.partial(start, first))
+        else:
+            load(model, checkpoint, device, dtype, fp8_activations)
+    budget = None if cache_tokens else cache_budget(model, limits, memory_fraction, group, cuda_graphs)
     with fail_together(group):
         blocks, window_pool = divide_cache(model, limits, budget, cache_tokens, max_seq_len or 0)
         if blocks * block_size < (max_seq_len or 2):
@@ -115,7 +120,10 @@ def from_pretrained(
         longest = min(limits.max_seq_len, blocks * block_size)
         limits = replace(limits, num_blocks=blocks, max_seq_len=longest, window_pool=window_pool)
         options: dict[str, Any] = {"reuse_prefixes": reuse_prefixes, "cuda_graphs": cuda_graphs}
-        return cls(model, vocabulary, limits, group, **options, rebalance_every=rebalance_every)
+        engine = cls(model, vocabulary, limits, group, **options, rebalance_every=rebalance_every)
+    if warm_up:
+        run_first_steps(engine._runner, model, limits, group)
+    return engine
 
 
 def _expert_group(group: Group, device: torch.device | str | None) -> Group:
@@ -126,20 +134,39 @@ def _expert_group(group: Group, device: torch.device | str | None) -> Group:
     return (group or world_group()) if size > 1 else None
 
 
-def cache_budget(model: Decoder, limits: Limits, fraction: float, group: Group) -> int:
-    """The bytes for blocks: `fraction` of the memory that a full step leaves free, less the recurrent states."""
+def cache_budget(model: Decoder, limits: Limits, fraction: float, group: Group, cuda_graphs: bool) -> int:
+    """The bytes for blocks: `fraction` of the memory that a full step and the graphs leave free, less the states."""
     device = model.device
     budget: float = _HOST_BYTES
     _, state_bytes = cache_bytes(model, limits.block_size)
     if device.type == "cuda":
         with torch.cuda.device(device):
+            graph_bytes = _graph_bytes(model, limits) if cuda_graphs else 0
             torch.cuda.empty_cache()
         _run_full_steps(model, limits)  # torch's allocator keeps what they needed
         card = str(torch.cuda.get_device_properties(device).uuid)
         ranks_on_card = all_gather_object(card, group).count(card)
-        budget = fraction * torch.cuda.mem_get_info(device)[0] / ranks_on_card - limits.num_states * state_bytes
+        free = torch.cuda.mem_get_info(device)[0] / ranks_on_card - graph_bytes
+        budget = fraction * free - limits.num_states * state_bytes
         all_gather_object(None, group)  # all have measured before any allocates
     return max(int(budget), 0)
+
+
+def _graph_bytes(model: Decoder, limits: Limits) -> int:
+    """The graphs share their memory, so the largest decide: a full batch's logits, and the layers of a prompt."""
+    needed = 4 * limits.max_batch_size * model.config.vocab_size
+    if pads_prompts(model):
+        trial = replace(limits, max_batch_size=1, num_blocks=1)
+        runner = Runner(model, trial, cuda_graphs=True)
+        before = _held_bytes()
+        runner.capture(1, only_largest=True)
+        needed += max(_held_bytes() - before, 0)
+    return 2 * needed  # the other buckets do not fit its blocks exactly, and CUDA keeps each graph's launches
+
+
+def _held_bytes() -> int:
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved()
 
 
 def _run_full_steps(model: Decoder, limits: Limits) -> None:
@@ -149,8 +176,7 @@ def _run_full_steps(model: Decoder, limits: Limits) -> None:
     pool = WindowPool(model.window, limits.block_size, limits.max_step_tokens)
     if model.window and pool.needed_by(1) < trial.num_blocks:
         trial = replace(trial, window_pool=pool._replace(num_blocks=pool.needed_by(1)))
-    tokens = [position % model.config.vocab_size for position in range(length)]
-    request = Request(0, SamplingParams(), 0, frozenset(), tokens, length, length + 1)
+    request = new_request([position % model.config.vocab_size for position in range(length)])
     scheduler = Scheduler(trial, reuse_prefixes=False, is_recurrent=False)
     scheduler.add([request])
     runner = Runner(model, trial, cuda_graphs=False)

@@ -1,35 +1,38 @@
 """The model runner. It launches steps without waiting: sampled tokens stay on the device, as the next step's input.
 
-A decode step is padded to one of a few batch sizes, its bucket. The first step of a bucket runs eagerly, and later ones
-replay its CUDA graph. Ranks agree on the bucket, which gives their dispatch static shapes too.
+A decode step is padded to one of a few batch sizes, its bucket, and replays that bucket's CUDA graph. Ranks agree on
+the bucket, which gives their dispatch static shapes too. On a single GPU, a small step with prefills is padded to a
+bucket of tokens, and replays a graph of the layers. A bucket that has no graph yet runs eagerly, and is then captured.
 
 Every step samples all its requests as if they were plain. `Runner.refine` then scores prompts, and samples again for
 the requests that have further options. It has no collective, so the ranks need not agree on it.
 """
 
 import functools
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ep_moe._utils.tensors import cdiv, next_power_of_2
 from ep_moe._utils.torch_compat import foreach
 from ep_moe.attention import BatchMetadata, MetadataBuilder
 from ep_moe.attention.metadata import upload
+from ep_moe.engine.graphs import MAX_PREFILLS, MAX_PROMPT_BUCKET, Eagerly, StepGraph, decode_bucket, prompt_bucket
 from ep_moe.engine.logits import LogitsProcessor, Scores, score, to_device
 from ep_moe.engine.requests import Request, TopLogprobs
 from ep_moe.engine.scheduler import Chunk, Limits
 from ep_moe.kernels import sample_logits
-from ep_moe.models.attention import StepContext
+from ep_moe.models.attention import GQA, CachedAttention, StepContext
 from ep_moe.models.decoder import Decoder
 from ep_moe.parallel import Dispatcher
 
 _LOGITS_AT_ONCE = 2**25  # bounds the memory of `refine`: 128 MiB for each copy of them
+_T = TypeVar("_T")
 _Results = tuple[Tensor, Tensor, Tensor]  # the sampled ids, their log-probabilities, and all last hidden states
 
 
@@ -106,14 +109,22 @@ class Runner:
         self._load_rows = torch.arange(0, self.load.numel(), experts.num_experts, device=self._device)[:, None]
         new_builder = functools.partial(
             MetadataBuilder, block_size=block_size, max_num_seqs=max_requests, max_model_len=limits.max_seq_len,
-            workspace_tokens=max(limits.max_step_tokens, max_requests * block_size), device=self._device,
+            workspace_tokens=limits.workspace_tokens, device=self._device,
         )  # fmt: skip
         self._builder = new_builder(blocks)
         self._window_builder = None if window_blocks is None else new_builder(window_blocks)
         self._new_buffer = functools.partial(torch.empty, dtype=torch.int32, device=self._device)
         self._static_buffer = functools.cache(self._new_buffer)  # the same memory for each size, which graphs read
         self._cuda_graphs = cuda_graphs and self._latest.is_cuda
-        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, _Results]] = {}
+        self._graphs: dict[int, StepGraph[_Results]] = {}
+        self._prompt_graphs: dict[int, StepGraph[None]] = {}
+        # Steps are padded without graphs too, so that graphs change no bit.
+        self._pads_prompts = pads_prompts(model)
+        self._largest_bucket = prompt_bucket(min(limits.max_step_tokens, MAX_PROMPT_BUCKET))
+        # Graphs of prompts read their tokens here. In the rows they leave eager attention's input, and their result.
+        self._tokens = self._new_buffer(self._largest_bucket).zero_()
+        self._rows = model.norm.weight.new_zeros(self._largest_bucket, model.config.hidden_size)
+        self._has_eager_attention = not all(isinstance(layer.self_attn, GQA) for layer in model.layers)
         self._processor = LogitsProcessor(max_requests)
 
     @torch.inference_mode()
@@ -123,22 +134,49 @@ class Runner:
         Without chunks, this rank only runs its experts on the other ranks' tokens.
         """
         self.check()
-        max_requests = self._limits.max_batch_size
         with torch.cuda.device_of(self._latest), torch.autocast(self._device.type, enabled=False):
             self._copy_states({chunk.request.slot: chunk.restores for chunk in chunks if chunk.restores is not None})
-            if decodes:
-                bucket = _bucket(decodes)
-                size = min(bucket, max_requests)
-                inputs = upload(inputs_of(chunks, size, max_requests), self._static_buffer)
-                batch = self._describe(chunks, size)
-                with nullcontext() if self._dispatcher is None else self._dispatcher.static_shapes(bucket):
-                    results = self._replay(bucket, inputs, batch) if self._cuda_graphs else self._run(inputs, batch)
-            else:
-                inputs = upload(inputs_of(chunks), self._new_buffer)
-                results = self._run(inputs, self._describe(chunks))
+            results = self.run(chunks, decodes)
             self._copy_states({chunk.saves: chunk.request.slot for chunk in chunks if chunk.saves is not None})
             ids, logprobs = (result.to("cpu", non_blocking=True) for result in results[:2])
             return Samples([chunk.request for chunk in chunks if chunk.samples], ids, logprobs, self._now(), results[2])
+
+    def run(self, chunks: list[Chunk], decodes: int) -> _Results:
+        """The part of `launch` that runs the model and samples."""
+        if decodes:
+            return self._run_decodes(chunks, decode_bucket(decodes))
+        inputs = upload(inputs_of(chunks), self._new_buffer)
+        tokens, prefills = len(inputs.tokens), sum(chunk.end - chunk.start > 1 for chunk in chunks)
+        if not (self._pads_prompts and tokens <= self._largest_bucket and prefills <= MAX_PREFILLS):
+            return self._run_step(inputs, self._describe(chunks, MetadataBuilder.build))
+        self._tokens[:tokens] = self._tokens_of(inputs)
+        bucket, unpadded = prompt_bucket(tokens), None
+        if self._has_eager_attention:
+            unpadded = StepContext(self._describe(chunks, MetadataBuilder.build), inputs.state_slots)
+        self._replay(self._prompt_graphs, bucket, self._padded_layers(chunks, bucket), unpadded)
+        return self._sample(inputs, self._rows[:tokens])
+
+    @torch.inference_mode()
+    def capture(self, most_requests: int, *, only_largest: bool = False) -> None:
+        """The graph of every bucket, on all ranks together. The steps that it runs hold nothing but padding."""
+        if not self._cuda_graphs:
+            return
+        decodes = sorted({decode_bucket(requests) for requests in range(1, most_requests + 1)}, reverse=True)
+        prompts = sorted({prompt_bucket(tokens) for tokens in range(1, self._largest_bucket + 1)}, reverse=True)
+        count = 1 if only_largest else None
+        with torch.cuda.device_of(self._latest), torch.autocast(self._device.type, enabled=False):
+            # The largest come first, so that the others fit in their memory. They also run eagerly, which makes what
+            # cuBLAS and the layers keep between steps. A dispatcher keeps something for each bucket.
+            for bucket in prompts[:count] if self._pads_prompts else ():
+                step = self._padded_layers([], bucket)
+                if bucket == prompts[0]:
+                    step(lambda _: None)
+                self._prompt_graphs[bucket] = self._new_graph(step)
+            for bucket in decodes[:count]:
+                if bucket == decodes[0] or self._dispatcher is not None:
+                    self._run_decodes([], bucket)
+                else:
+                    self._graphs[bucket] = self._new_graph(self._decodes([], bucket))
 
     @torch.inference_mode()
     def refine(self, chunks: list[Chunk], samples: Samples) -> None:
@@ -149,7 +187,7 @@ class Runner:
             scored += [(request, at, end - chunk.end + at, request.tokens[at + 1]) for at in chunk.scored]
             if chunk.samples and request.is_resampled:
                 resampled.append((request, end - 1))
-        size = max(_LOGITS_AT_ONCE // self._model.config.vocab_size, 1)
+        size = rows_at_once(self._model)
         with torch.cuda.device_of(self._latest), torch.autocast(self._device.type, enabled=False):
             for start in range(0, len(scored), size):
                 requests, positions, *columns = map(list, zip(*scored[start : start + size], strict=True))
@@ -164,10 +202,38 @@ class Runner:
                 samples.resampled.append((requests, scores.to_host()))
             samples.arrived = self._now()
 
-    def _describe(self, chunks: list[Chunk], static_size: int | None = None) -> BatchMetadata:
+    def _run_decodes(self, chunks: list[Chunk], bucket: int) -> _Results:
+        step = self._decodes(chunks, bucket)
+        with nullcontext() if self._dispatcher is None else self._dispatcher.static_shapes(bucket):
+            return self._replay(self._graphs, bucket, step)
+
+    def _decodes(self, chunks: list[Chunk], bucket: int) -> Callable[[Eagerly], _Results]:
+        """Put the batch where the bucket's graph reads it, and return what that graph does."""
+        max_requests = self._limits.max_batch_size
+        size = min(bucket, max_requests)
+        inputs = upload(inputs_of(chunks, size, max_requests), self._static_buffer)
+        batch = self._describe(chunks, functools.partial(MetadataBuilder.build_static, batch_size=size))
+        return lambda _: self._run_step(inputs, batch)
+
+    def _padded_layers(self, chunks: list[Chunk], bucket: int) -> Callable[[Eagerly], None]:
+        """`_decodes` for a step with prefills. Only GQA's kernels find the whole batch in device memory."""
+        build = functools.partial(MetadataBuilder._build_padded, tokens=bucket, max_prefills=MAX_PREFILLS)
+        context, rows = StepContext(self._describe(chunks, build), self._tokens[:0]), self._rows[:bucket]
+
+        def run(eagerly: Eagerly) -> None:
+            def attend(attention: CachedAttention, x: Tensor, cache: Any) -> Tensor:
+                if isinstance(attention, GQA):
+                    return attention.step(x, cache, context)
+                eagerly(functools.partial(_attend_in_place, attention, rows.copy_(x), cache))
+                return rows
+
+            rows.copy_(self._run_layers(self._tokens[:bucket], context, attend))
+
+        return run
+
+    def _describe(self, chunks: list[Chunk], how: Callable[..., BatchMetadata]) -> BatchMetadata:
         def build(builder: MetadataBuilder, seq_lens: list[int], tables: list[list[int]]) -> BatchMetadata:
-            layout = [chunk.end - chunk.start for chunk in chunks], seq_lens, tables
-            return builder.build_static(*layout, batch_size=static_size) if static_size else builder.build(*layout)
+            return how(builder, [chunk.end - chunk.start for chunk in chunks], seq_lens, tables)
 
         batch = build(self._builder, [chunk.end for chunk in chunks], [chunk.request.block_table for chunk in chunks])
         if self._window_builder is None:
@@ -180,31 +246,42 @@ class Runner:
     def _now(self) -> Any:
         return torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
 
-    def _run(self, inputs: Inputs, batch: BatchMetadata) -> _Results:
-        tokens = inputs.tokens.where(inputs.tokens >= 0, self._latest.index_select(0, (~inputs.tokens).clamp_(min=0)))
-        padding = batch.slot_mapping[:, None] < 0
-        step_context = StepContext(batch, inputs.state_slots)
-        hidden, routing = self._model(tokens, self._caches, step_context, padding)
-        ids, logprobs = inputs.sample(self._model.logits(hidden.index_select(0, inputs.rows)))
-        self._latest[inputs.slots] = ids
-        self._routing[batch.slot_mapping] = routing.to(torch.int16)
+    def _run_step(self, inputs: Inputs, batch: BatchMetadata) -> _Results:
+        return self._sample(inputs, self._run_layers(self._tokens_of(inputs), StepContext(batch, inputs.state_slots)))
+
+    def _tokens_of(self, inputs: Inputs) -> Tensor:
+        return inputs.tokens.where(inputs.tokens >= 0, self._latest.index_select(0, (~inputs.tokens).clamp_(min=0)))
+
+    def _run_layers(self, tokens: Tensor, context: StepContext, attend: Any = None) -> Tensor:
+        slots = context.metadata.slot_mapping
+        padding = slots[:, None] < 0
+        # A decode step's padding is a few copies of one token. On one rank, masking them costs more than they do.
+        is_masked = self._dispatcher is not None or context.metadata._is_padded
+        hidden, routing = self._model(tokens, self._caches, context, padding if is_masked else None, attend)
+        self._routing[slots] = routing.to(torch.int16)
         counters = (routing + self._load_rows).flatten()
         self.load.view(-1).index_add_(0, counters, torch.where(padding[:, None].expand_as(routing), 0, 1).flatten())
+        return hidden
+
+    def _sample(self, inputs: Inputs, hidden: Tensor) -> _Results:
+        ids, logprobs = inputs.sample(self._model.logits(hidden.index_select(0, inputs.rows)))
+        self._latest[inputs.slots] = ids
         return ids, logprobs, hidden
 
-    def _replay(self, bucket: int, inputs: Inputs, batch: BatchMetadata) -> _Results:
-        if bucket in self._graphs:
-            graph, results = self._graphs[bucket]
-            graph.replay()
-            return results
-        # A capture computes nothing, so the step runs eagerly first. That also compiles its kernels.
-        results, graph = self._run(inputs, batch), torch.cuda.CUDAGraph()
-        # The graphs share their memory: each one's results are copied out before the next one runs.
-        pool = next((other.pool() for other, _ in self._graphs.values()), None)
-        with torch.cuda.graph(graph, pool, self._capture_stream, capture_error_mode="thread_local"):
-            captured = self._run(inputs, batch)
-        self._graphs[bucket] = graph, captured
+    def _replay(
+        self, graphs: dict[int, StepGraph[_T]], bucket: int, step: Callable[[Eagerly], _T], argument: Any = None
+    ) -> _T:
+        if bucket in graphs:
+            return graphs[bucket].replay(argument)
+        results = step(lambda part: part(argument))  # a capture computes nothing
+        if self._cuda_graphs:
+            graphs[bucket] = self._new_graph(step)
         return results
+
+    def _new_graph(self, step: Callable[[Eagerly], _T]) -> StepGraph[_T]:
+        """The graphs share their memory: each one's results are copied out before the next one runs."""
+        pools = (graph.pool for graphs in (self._graphs, self._prompt_graphs) for graph in graphs.values())
+        return StepGraph(step, self._capture_stream, next(pools, None))
 
     def check(self) -> None:
         """Raise if a dispatch has failed in a step that has ended."""
@@ -234,11 +311,20 @@ class Runner:
         return torch.cuda.Stream(self._device)
 
 
-def _bucket(requests: int) -> int:
-    """1, 2, 4, then steps of 8 up to 64, and of an eighth of the next power of two beyond."""
-    power = next_power_of_2(requests)
-    step = min(power, max(power // 8, 8))
-    return cdiv(requests, step) * step
+def pads_prompts(model: Decoder) -> bool:
+    """Across ranks, a dispatch of static shapes needs room for every rank's tokens, so prefills stay eager there."""
+    return model.device.type == "cuda" and model.routed_experts[0].dispatcher is None
+
+
+def rows_at_once(model: Decoder) -> int:
+    """Of the logits in `refine`."""
+    return max(_LOGITS_AT_ONCE // model.config.vocab_size, 1)
+
+
+def _attend_in_place(attention: CachedAttention, rows: Tensor, cache: Any, context: StepContext) -> None:
+    """On the real tokens alone. The padding's rows keep their input."""
+    real = rows[: context.metadata.num_actual_tokens]
+    real.copy_(attention.step(real, cache, context))
 
 
 def draw(logits: Tensor, requests: list[Request], processor: LogitsProcessor) -> Scores:

@@ -29,6 +29,11 @@ class Limits:
         check_range("block_size", self.block_size, 1, 1024)
 
     @property
+    def workspace_tokens(self) -> int:
+        """The cached tokens that MLA expands at a time."""
+        return max(self.max_step_tokens, self.max_batch_size * self.block_size)
+
+    @property
     def num_states(self) -> int:
         """A recurrent layer has a state for each request slot, and then a few for snapshots."""
         return self.max_batch_size + max(self.max_batch_size // 8, 2)

@@ -132,13 +132,15 @@ class GQA(nn.Module):
         step_context.caches[self.window] = cache
         qkv = self.qkv_proj(x)
         queries = store_keys(cache, qkv, metadata.slot_mapping, positions, how)
-        out, split = torch.empty_like(queries), metadata.num_decode_tokens  # one token for each decode
+        out = torch.zeros_like(queries) if metadata._is_padded else torch.empty_like(queries)
+        split = metadata.num_decode_tokens  # one token for each decode
         if (decode := metadata.decode) is not None:
             context = Context(cache, decode.block_table, decode.seq_lens, self.scale, self.window, self.sinks)
             gqa_decode(out[:split], queries[:split], context)
         if (prefill := metadata.prefill) is not None:
             context = Context(cache, prefill.block_table, prefill.seq_lens, self.scale, self.window, self.sinks)
-            gqa_prefill(out[split:], queries[split:], prefill.query_start_loc, context)
+            first = 0 if metadata._is_padded else split
+            gqa_prefill(out[first:], queries[first:], prefill.query_start_loc, context)
         if self.gated:
             gate_heads(out, qkv)
         return self.o_proj(out.flatten(1))

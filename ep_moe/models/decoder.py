@@ -3,7 +3,7 @@
 T tokens of a step, H hidden size, V vocabulary, K experts a token.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -104,16 +104,22 @@ class Decoder(nn.Module):
         return self._new_residual(x, self.config, self.residual_scale)
 
     def forward(
-        self, tokens: Tensor, caches: list[Any], step_context: StepContext, padding: Tensor | None = None
+        self,
+        tokens: Tensor,
+        caches: list[Any],
+        step_context: StepContext,
+        padding: Tensor | None = None,
+        attend: Callable[[CachedAttention, Tensor, Any], Tensor] | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Run tokens [T]. Return their last hidden states [T, H], and the chosen experts [T, layers, K].
 
-        `padding` [T, 1] marks the tokens that are not dispatched.
+        `padding` [T, 1] marks the tokens that go to no expert. `attend` is called in place of each attention's `step`.
         """
         residual, routing = self.embed(tokens), []
         for layer, cache in zip(self.layers, caches, strict=True):
             x = residual.read(layer.input_layernorm, layer.attn_hc)
-            residual.update = layer.self_attn.step(x, cache, step_context)
+            attention = layer.self_attn
+            residual.update = attention.step(x, cache, step_context) if attend is None else attend(attention, x, cache)
             if (ids := layer.feed_forward(residual, padding)) is not None:
                 routing.append(ids)
         return residual.read(self.norm), torch.stack(routing, 1)

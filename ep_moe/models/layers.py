@@ -101,16 +101,15 @@ class SparseMLP(nn.Module):
         self.experts = Experts(config.hidden_size, width, gate.out_features, **options)
 
     def forward(self, x: Tensor, padding: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The output, and the ids [T, K] of the experts that gave it. `padding` [T, 1] is not dispatched."""
+        """The output, and the ids [T, K] of the experts that gave it. `padding` [T, 1] goes to none of them."""
         experts = self.experts
         if experts.dispatcher is not None:
             weights, ids = self.gate.choose(x)
-            routed = ids if padding is None else ids.masked_fill(padding, -1)
-            out, shared = with_shared(experts, self.shared_experts, x, routed, weights)
+            out, shared = with_shared(experts, self.shared_experts, x, without_padding(ids, padding), weights)
             return out if shared is None else out.add_(shared), ids
         shared = None if self.shared_experts is None else self.shared_experts(x)
         weights, ids = self.gate.choose(x)
-        return self.run_locally(x, ids, weights, shared), ids
+        return self.run_locally(x, without_padding(ids, padding), weights, shared), ids
 
     def run_locally(self, x: Tensor, ids: Tensor, weights: Tensor, add: Tensor | None) -> Tensor:
         """The routed experts' output plus `add`, where all of them are on this rank."""
@@ -120,6 +119,10 @@ class SparseMLP(nn.Module):
             return fused_inference(operands, weights, ids, self.activation, ids.numel(), ids.numel(), add=add)
         out = experts(x, ids, weights)
         return out if add is None else out.add_(add)
+
+
+def without_padding(ids: Tensor, padding: Tensor | None) -> Tensor:
+    return ids if padding is None else ids.masked_fill(padding, -1)
 
 
 def can_stay_packed(path: str, module: nn.Module) -> bool:

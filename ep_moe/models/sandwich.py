@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ep_moe.kernels.dense.sandwich_norm import Update, sandwich_norm
 from ep_moe.models.attention import CachedAttention
 from ep_moe.models.decoder import Decoder, HyperConnection, Layer, Residual
-from ep_moe.models.layers import Gate, SparseMLP
+from ep_moe.models.layers import Gate, SparseMLP, without_padding
 from ep_moe.moe.layer import with_shared
 from ep_moe.moe.router import RouterConfig
 
@@ -63,10 +63,10 @@ class SandwichLayer(Layer):
         before = self.pre_feedforward_layernorm.weight, self.pre_feedforward_layernorm_2.weight, mlp.gate.scale
         for_dense, for_experts, for_gate = residual.read_each(before, (1.0, 1.0, mlp.gate.in_features**-0.5))
         weights, ids = mlp.gate.choose(for_gate)
+        sent = without_padding(ids, padding)
         if mlp.experts.dispatcher is None:
-            routed, dense = mlp.run_locally(for_experts, ids, weights, None), mlp.shared_experts(for_dense)
+            routed, dense = mlp.run_locally(for_experts, sent, weights, None), mlp.shared_experts(for_dense)
         else:
-            sent = ids if padding is None else ids.masked_fill(padding, -1)
             routed, dense = with_shared(
                 mlp.experts, lambda _: mlp.shared_experts(for_dense), for_experts, sent, weights
             )

@@ -15,6 +15,7 @@ from torch.autograd.graph import increment_version
 from ep_moe._utils.checks import check_no_tangent
 from ep_moe._utils.tensors import needs_grad
 from ep_moe._utils.torch_compat import has_pending_values, in_dispatch_mode, in_func_transform
+from ep_moe.kernels.common.runtime import backend
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -29,8 +30,12 @@ def needs_custom_op(*tensors: Tensor | None) -> bool:
         or torch.jit.is_tracing()
         or in_func_transform()
         or in_dispatch_mode()
-        or any(t is not None and (type(t) not in _PLAIN or t.is_meta or has_pending_values(t)) for t in tensors)
+        or any(t is not None and (type(t) not in _PLAIN or _is_fake(t) or has_pending_values(t)) for t in tensors)
     )
+
+
+def _is_fake(tensor: Tensor) -> bool:
+    return tensor.is_meta and not backend().takes_meta
 
 
 def custom_op(

@@ -5,6 +5,8 @@ compiler changes them everywhere by replacing that object.
 """
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -34,6 +36,8 @@ class Gpu(NamedTuple):
 
 class Backend:
     """Runs kernels on this machine's GPUs, or in Triton's interpreter."""
+
+    takes_meta = False  # whether operators on meta tensors come as far as their launches
 
     def use_kernel(self, tensor: Tensor) -> bool:
         # The interpreter's bf16 arithmetic is silently wrong, and the kernels accumulate in fp32.
@@ -75,6 +79,16 @@ _backend = Backend()
 
 def backend() -> Backend:
     return _backend
+
+
+@contextmanager
+def using(other: Backend) -> Iterator[None]:
+    global _backend
+    before, _backend = _backend, other
+    try:
+        yield
+    finally:
+        _backend = before
 
 
 def use_kernel(tensor: Tensor) -> bool:

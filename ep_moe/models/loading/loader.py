@@ -4,6 +4,7 @@ import os
 import re
 import zlib
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from ep_moe.models.layers import Gate, Linear, PackedEmbedding, PackedLinear, ca
 from ep_moe.models.loading.checkpoint import Checkpoint, SafetensorsCheckpoint, Stored, naming
 from ep_moe.models.loading.weight_map import WeightSlice, match, our_name
 from ep_moe.moe import Experts
-from ep_moe.moe.quantized import QuantizedExperts
+from ep_moe.moe.quantized import QuantizedExperts, QuantizedLinear
 
 _ALWAYS_FP32 = re.compile(r"e_score_correction_bias|conv1d|dt_bias|A_log|_hc\.(base|scale)")
 
@@ -35,15 +36,30 @@ def open_checkpoint(name_or_path: str | os.PathLike, revision: str | None = None
     return SafetensorsCheckpoint(name, revision)
 
 
-def load(model: Decoder, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
-    """Every name, shape and format is checked before the first tensor is read."""
+def load(
+    model: Decoder,
+    checkpoint: Checkpoint,
+    device: torch.device,
+    dtype: torch.dtype,
+    fp8_activations: bool = True,
+    first_layers: Sequence[int] = (),
+    meanwhile: Callable[[], None] = lambda: None,
+) -> None:
+    """Every name, shape and format is checked before the first tensor is read.
+
+    `meanwhile` is called once `first_layers` are loaded, and all that is outside the layers.
+    """
+    later = tuple(f"layers.{index}." for index in range(len(model.layers)) if index not in first_layers)
     with checkpoint.tensors(lambda name: our_name(model, name, checkpoint.renames) is not None) as stored:
         has_head = not stored.keys().isdisjoint(("lm_head.weight", "output.weight"))
         if model.lm_head is None and has_head:  # like transformers, we believe the tensor and not the config
             model.lm_head = Linear(model.config.hidden_size, model.config.vocab_size, False, device="meta")
-        _Loader(model, checkpoint, stored, device, dtype).run()
-    if model.lm_head is None and isinstance(model.embed_tokens, PackedEmbedding):
-        model.lm_head = model.embed_tokens.head
+        loader = _Loader(model, checkpoint, stored, device, dtype)
+        loader.run(lambda name: not name.startswith(later), fp8_activations)
+        if model.lm_head is None and isinstance(model.embed_tokens, PackedEmbedding):
+            model.lm_head = model.embed_tokens.head
+        meanwhile()
+        loader.run(lambda name: name.startswith(later), fp8_activations)
 
 
 def checksum(model: Decoder) -> int:
@@ -74,19 +90,23 @@ class _Loader:
             if stored[name].format and stored[name].transposed != piece.transposed:
                 raise ValueError(f"in '{source.name}', {name} is {stored[name].format}, packed along the wrong axis")
             self._by_target[piece.target][name] = piece
+        self._to_pack = {path: module for path, module in model.named_modules() if self._stays_packed(path, module)}
 
-    def run(self) -> None:
-        packed = {path: module for path, module in self._model.named_modules() if self._stays_packed(path, module)}
+    def run(self, is_wanted: Callable[[str], bool], fp8_activations: bool) -> None:
+        packed = self._to_pack
         for target, slices in self._by_target.items():
             path, _, kind = target.rpartition(".")
-            if path not in packed or kind.endswith("bias"):
+            if is_wanted(target) and (path not in packed or kind.endswith("bias")):
                 tensor = allocate(self._model, target, self._device, self._dtype)
                 for name, piece in slices.items():
                     for view, index in piece.views(tensor):
                         part = piece.arranged(self._read(name, index))
                         view.copy_(part if isinstance(part, Tensor) else part.dequantize())
-        for path, module in packed.items():
-            self._model.set_submodule(path, self._packed(path, module))
+        for path in filter(is_wanted, packed):
+            self._model.set_submodule(path, self._packed(path, packed[path]))
+        for module in self._model.modules():
+            if isinstance(module, (QuantizedLinear, QuantizedExperts)):
+                module.fp8_activations = fp8_activations
 
     def _stays_packed(self, path: str, module: nn.Module) -> bool:
         if isinstance(module, Experts):

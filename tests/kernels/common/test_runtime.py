@@ -44,4 +44,4 @@ def test_no_launch_bypasses_the_backend():
                 indexed = isinstance(node.func, ast.Subscript) and "kernel" in ast.unparse(node.func.value)
                 if indexed or any(keyword.arg == "grid" for keyword in node.keywords):
                     found.add(path.relative_to(root).as_posix())
-    assert found == {"kernels/common/runtime.py"}
+    assert found == {"kernels/common/runtime.py", "kernels/common/precompile.py"}  # the backends

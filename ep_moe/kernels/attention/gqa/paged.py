@@ -203,7 +203,8 @@ def gqa_prefill(out: Tensor, queries: Tensor, starts: Tensor, context: Context) 
     A tile's rows are consecutive tokens times the heads of one group.
     """
     if not use_kernel(queries):
-        _attend_reference(out, queries, starts.diff().tolist(), context)
+        rows = slice(int(starts[0]), int(starts[-1]))
+        _attend_reference(out[rows], queries[rows], starts.diff().tolist(), context)
         return
     tokens, heads, width = queries.shape
     batch, kv_heads = len(context.seq_lens), context.cache.shape[2]

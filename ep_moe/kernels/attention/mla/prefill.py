@@ -45,7 +45,7 @@ def mla_prefill(
         attend = prefill_hopper.attend
     else:
         attend = _attend_portable
-    with torch.autocast(q.device.type, enabled=False):
+    with torch.autocast("cpu" if q.is_meta else q.device.type, enabled=False):
         attend(out, lse, *operands, tuple(each.contiguous() for each in starts), causal, scale)
     return out, lse
 
