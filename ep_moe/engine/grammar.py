@@ -2,7 +2,9 @@
 
 import functools
 import json
+import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -15,6 +17,8 @@ from ep_moe.models.loading.vocabulary import Vocabulary
 # any amount, it may write nothing else until max_tokens.
 _LAYOUT = {"whitespace_pattern": r"( |\n[ \t]{0,40})"}
 _KEPT_SCHEMAS = 128
+_MOST_OBJECTS, _STACK_PER_OBJECT = 10_000, 2**16  # bytes: several times what llguidance 1.9 takes
+_stack_size_lock = threading.Lock()
 _compilers: WeakKeyDictionary[Vocabulary, Callable[[str], Any]] = WeakKeyDictionary()
 
 
@@ -64,7 +68,6 @@ def _compiler_for(vocabulary: Vocabulary) -> Callable[[str], Any]:
     except ValueError as error:
         raise ValueError(f"json_schema cannot be used with this tokenizer: {error}") from error
 
-    @functools.lru_cache(_KEPT_SCHEMAS)
     def compile_schema(schema: str) -> Any:
         layout: Any = _LAYOUT
         try:
@@ -77,7 +80,22 @@ def _compiler_for(vocabulary: Vocabulary) -> Callable[[str], Any]:
             raise ValueError(f"json_schema cannot be enforced: {_first_line(matcher)}")
         return matcher
 
-    return compile_schema
+    return functools.lru_cache(_KEPT_SCHEMAS)(functools.partial(_with_enough_stack, compile_schema))
+
+
+def _with_enough_stack(compile_schema: Callable[[str], Any], schema: str) -> Any:
+    """llguidance follows "$ref" by recursion, and a long chain would overflow the stack, which kills the process."""
+    objects = schema.count("{") if "$ref" in schema else 0
+    if objects > _MOST_OBJECTS:
+        raise ValueError(f'json_schema has "$ref" and {objects:,} objects, expected at most {_MOST_OBJECTS:,}')
+    with ThreadPoolExecutor(1) as thread:
+        with _stack_size_lock:  # the size is a setting of the process
+            before = threading.stack_size(2**23 + objects * _STACK_PER_OBJECT)
+            try:
+                compiled = thread.submit(compile_schema, schema)
+            finally:
+                threading.stack_size(before)
+        return compiled.result()
 
 
 def _first_line(matcher: Any) -> str:
