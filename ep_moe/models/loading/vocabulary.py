@@ -11,6 +11,7 @@ from ep_moe.hf.hub import model_file
 
 _OTHER_FILES = ("tokenizer_config.json", "tokenizer.model", "tiktoken.model", "tekken.json", "vocab.json", "merges.txt")
 _BROKEN = "\ufffd"  # what bytes decode to that make no whole character
+_LOOK_BACK = 32  # tokens: searching a whole prompt of special tokens would hold up the other requests
 _PIECE = 1 << 16  # characters
 _CUT_COST = 64  # more tokens than cutting a text in two can add
 
@@ -49,7 +50,7 @@ class Vocabulary:
 
     def context_of(self, prompt: list[int]) -> list[int]:
         """Its last few tokens that spell whole characters. A character takes up to four."""
-        for end in range(len(prompt) if self.tokenizer is not None else 0, 0, -1):
+        for end in range(len(prompt) if self.tokenizer is not None else 0, 0, -1)[:_LOOK_BACK]:
             for start in reversed(range(max(end - 4, 0), end)):
                 if (text := self.decode(prompt[start:end])) and _BROKEN not in text:
                     return prompt[start:end]
