@@ -26,7 +26,7 @@ _LARGE = 1 << 16  # bytes
 _TEXT_TOKENS = 16  # OpenAI's default for a text completion
 # These cost time in every step, and all requests would wait.
 _MOST_ITEMS = {"stop": 64, "stop_token_ids": 1024, "logit_bias": 1024}
-_LONGEST_STOP = 1024
+_LONGEST_STOP, _LONGEST_SCHEMA = 1024, 65_536  # characters
 _REFUSED = "cache_salt", "return_token_ids"  # they mean nothing in a file, but would of a server
 
 
@@ -48,7 +48,9 @@ class RequestReader:
         for _ in range(2 * _THREADS):
             self._copies.put(pickle.loads(model.vocabulary))
         self._own = threading.local()
-        self._pools = {is_large: ThreadPoolExecutor(_THREADS, initializer=self._take_copy) for is_large in (0, 1)}
+        self._pools = {
+            is_large: ThreadPoolExecutor(_THREADS, initializer=self._take_copy) for is_large in (False, True)
+        }
 
     async def read(self, url: str, raw: bytes) -> Request:
         try:
@@ -105,6 +107,8 @@ class RequestReader:
                 raise ValueError(f'"{name}" has {count} items, expected at most {most}')
         if any(len(stop) > _LONGEST_STOP for stop in params.stop):
             raise ValueError(f'"stop" has a string of more than {_LONGEST_STOP} characters')
+        if (length := len(json.dumps(params.json_schema))) > _LONGEST_SCHEMA:
+            raise ValueError(f"the JSON schema has {length:,} characters, expected at most {_LONGEST_SCHEMA:,}")
         checked_stop_tokens(params, self._own.vocabulary)
         return params, "max_tokens" not in sampling_of(fields, params.temperature)
 

@@ -3,6 +3,7 @@
 Idle workers wait on their sockets and not in a collective, so they use no CPU or GPU, and nothing times out.
 """
 
+import json
 import os
 import pickle
 import socket
@@ -20,7 +21,8 @@ from ep_moe.server import messages
 from ep_moe.server.messages import Abort, Add, Failed, Model, Output, Ready, Report, Stop, Stopped, Wake
 
 _SIGNAL_SECONDS = 0.2  # how often an idle worker looks for a signal
-_COMPILERS = 4
+_THREADS = 2  # for large schemas, and as many for the others, which so never wait behind a large one
+_LARGE = 8192  # characters
 
 
 class _Compiled(NamedTuple):
@@ -57,7 +59,7 @@ class Link:
 class Worker:
     def __init__(self, engine: Engine, link: Link) -> None:
         self._engine, self._link, self._vocabulary = engine, link, engine._vocabulary
-        self._compilers = ThreadPoolExecutor(_COMPILERS)
+        self._compilers = {is_large: ThreadPoolExecutor(_THREADS) for is_large in (False, True)}
         self._compiling: set[int] = set()
         self._engine_ids: dict[int, int] = {}  # by the front end's id
         self._ids: dict[int, int] = {}  # by the Engine's
@@ -84,7 +86,6 @@ class Worker:
             if self._engine.has_work() and asked_to_wake < self._period:
                 self._link.send(Wake(asked_to_wake := self._period))
             self._report([])
-        self._compilers.shutdown(wait=False, cancel_futures=True)
 
     def _take_messages(self, wait: bool) -> None:
         inbox = self._link.inbox
@@ -98,7 +99,7 @@ class Worker:
         match message:
             case Add() if message.params.json_schema is not None:
                 self._compiling.add(message.id)
-                self._compilers.submit(self._compile, message)
+                self._compilers[len(json.dumps(message.params.json_schema)) > _LARGE].submit(self._compile, message)
             case Add():
                 self._add(message)
             case _Compiled(request, refusal) if request.id in self._compiling:

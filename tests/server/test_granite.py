@@ -63,7 +63,8 @@ def test_the_openai_client(tmp_path):
         (call,) = choice.message.tool_calls
         assert (call.function.name, json.loads(call.function.arguments)) == ("get_weather", {"city": "Oslo"})
         messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": '{"celsius": 17}'}]
-        assert "17" in chat.create(messages=messages, tools=tools, **common).choices[0].message.content
+        with pytest.raises(openai.BadRequestError, match="leaves out tool call 1"):  # as Granite's template does
+            chat.create(messages=messages, tools=tools, **common)
 
 
 def test_the_harness_scores_as_with_transformers(tmp_path, device):
@@ -88,10 +89,11 @@ def test_the_harness_scores_as_with_transformers(tmp_path, device):
         ours = evaluate("local-completions", arguments)
     theirs = evaluate("hf", {"pretrained": GRANITE, "dtype": "float32"}, device=device.type)
     for name in TASKS:
-        print(name, ours["results"][name], theirs["results"][name], sep="\n")
-        assert ours["results"][name] == pytest.approx(theirs["results"][name], rel=1e-3)
+        scores = [{key: x for key, x in run["results"][name].items() if isinstance(x, float)} for run in (ours, theirs)]
+        print(name, *scores, sep="\n")
+        assert scores[0] and scores[0] == pytest.approx(scores[1], rel=1e-4)
         for own, expected in zip(ours["samples"][name], theirs["samples"][name], strict=True):
             for found, wanted in zip(own["filtered_resps"], expected["filtered_resps"], strict=True):
-                assert found == pytest.approx(wanted, abs=1e-3)
+                assert found == (wanted if name == "generation" else pytest.approx(wanted, abs=1e-3))
     assert 0 < ours["results"]["generation"]["exact_match,none"] < 1
     assert 0 < ours["results"]["likelihood"]["acc,none"] < 1

@@ -47,6 +47,7 @@ BAD = [
     (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, 400, "image_url"),
     (CHAT, {"messages": HELLO, "tools": [{"type": "function"}]}, 400, "--response-template"),
     (CHAT, {"messages": HELLO, "stream": True, "json_schema": {"$ref": "http://127.0.0.1/a"}}, 400, "json_schema"),
+    (CHAT, {"messages": HELLO, "json_schema": {"const": "a" * 70_000}}, 400, "at most 65,536"),
     ("/v1/embeddings", {}, 404, "Not Found"),
     (CHAT, None, 405, "Not Allowed"),
 ]
@@ -147,6 +148,14 @@ def test_response_format(client):
         model="tiny", messages=HELLO, response_format=wanted, **options
     ).choices:
         assert json.loads(choice.message.content) in [{"a": a, "b": b} for a in "xé" for b in (True, False)]
+
+
+@pytest.mark.slow
+def test_a_schema_that_would_overflow_a_usual_stack_kills_no_rank(server):
+    pytest.importorskip("llguidance")
+    links = {str(at): {"properties": {"a": {"$ref": f"#/$defs/{at + 1}"}}} for at in range(1100)}
+    schema = {"$ref": "#/$defs/0", "$defs": links | {"1100": {}}}
+    assert server.ask(TEXT, {"prompt": "a", "max_tokens": 2, "json_schema": schema})[0] == 200
 
 
 def test_bad_requests(server):
