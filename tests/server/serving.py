@@ -5,6 +5,7 @@ import http.client
 import json
 import os
 import re
+import socket
 import time
 from pathlib import Path
 
@@ -65,6 +66,10 @@ class Server:
 
     def ask(self, path, body=None, **headers):
         return answer_on(self.send(path, body, **headers))
+
+    def is_listening(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
     def metric(self, name):
         """Its value for each label."""

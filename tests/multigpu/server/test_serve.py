@@ -255,8 +255,16 @@ def test_a_rank_that_dies_ends_the_server(model, tmp_path, victim):
         os.kill(server.ranks[victim].pid, signal.SIGKILL)
         assert_all_fail(connections, 500, "the server ends")
         assert server.exit_codes()[1 - victim] == 1
-        with pytest.raises(ConnectionRefusedError):
-            server.ask("/health")
+        until(lambda: not server.is_listening(), 30)
+
+
+@pytest.mark.slow
+def test_a_rank_that_hangs_ends_the_server_after_the_timeout(model, tmp_path):
+    with Server(tmp_path, 2, model, *SIZES, "--timeout", 15) as server:
+        connections = start_endless_requests(server)
+        os.kill(server.ranks[1].pid, signal.SIGSTOP)
+        assert_all_fail(connections, 500, "rank 0 failed")
+        until(lambda: server.ranks[0].exitcode == 1, 60)
 
 
 @pytest.mark.slow
