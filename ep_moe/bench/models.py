@@ -45,6 +45,8 @@ MODELS: dict[str, dict[str, Any]] = {
 }
 # fmt: on
 
+# A state that lasts, and an output that does not drown the tokens, as in a trained model.
+_DELTA_NET = {"dt_bias": -4.0, "norm.weight": 0.25}
 _LOGPROB_TOLERANCE = 0.1  # of the mean difference: rounding gives a fraction of it, and a wrong model about 4
 
 
@@ -58,9 +60,9 @@ def random_model(name: str, device: torch.device, **overrides: Any) -> Decoder:
     generator = torch.Generator(device).manual_seed(0)
     for key in model.state_dict():
         weight = allocate(model, key, device, torch.bfloat16)
-        is_zero_centred = config.model_type == "qwen3_5_moe_text" and not key.endswith("self_attn.norm.weight")
         if key.endswith("bias") or weight.ndim == 1:
-            weight.fill_(not (key.endswith("bias") or is_zero_centred))
+            is_zero = key.endswith("bias") or config.model_type == "qwen3_5_moe_text"  # its norms are zero-centred
+            weight.fill_(_DELTA_NET.get(key.partition("self_attn.")[2], not is_zero))
         else:
             weight.normal_(0, 1 if "embed" in key else weight.shape[-1] ** -0.5, generator=generator)
     for layer in model.layers if config.model_type == "gpt_oss" else ():
