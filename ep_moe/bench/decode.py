@@ -65,7 +65,8 @@ def run_engine(model: Decoder, prompts: Tensor, cuda_graphs: bool) -> _Run:
     longest = context + new_tokens
     limits = Limits(batch, _STEP_TOKENS, longest, _BLOCK_SIZE, batch * (cdiv(longest, _BLOCK_SIZE) + 1))
     vocabulary = Vocabulary(model.config.vocab_size)
-    engine = Engine(model, vocabulary, limits, None, reuse_prefixes=False, cuda_graphs=cuda_graphs)
+    warm_up = None if cuda_graphs else False  # only the prefill of the run with graphs is reported
+    engine = Engine(model, vocabulary, limits, None, reuse_prefixes=False, cuda_graphs=cuda_graphs, warm_up=warm_up)
     params = SamplingParams(temperature=0, max_tokens=new_tokens, logprobs=True, routing=True)
     times, positions = [], []
     done: dict[int, Completion] = {}

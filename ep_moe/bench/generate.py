@@ -95,8 +95,7 @@ def _engine(model: Decoder, job: Job) -> Engine:
     blocks, window_pool = divide_cache(model, limits, None, min(job.cache_tokens or tokens, tokens), longest)
     limits = replace(limits, num_blocks=blocks, window_pool=window_pool)
     # A repeat must not find its prompt in the cache.
-    vocabulary = Vocabulary(model.config.vocab_size)
-    return Engine(model, vocabulary, limits, None, reuse_prefixes=False, cuda_graphs=True, warm_up=True)
+    return Engine(model, Vocabulary(model.config.vocab_size), limits, None, reuse_prefixes=False, cuda_graphs=True)
 
 
 def _run(engine: Engine, requests: list[_Request]) -> _Run:

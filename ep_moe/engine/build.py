@@ -82,7 +82,7 @@ def from_pretrained(
         if not 0 < memory_fraction <= 1:
             raise ValueError(f"memory_fraction is {memory_fraction}, expected above 0 and at most 1")
         check_fp8_activations(fp8_activations)
-        warm_up = wants_warm_up(warm_up) and device.type == "cuda"
+        warm_up = wants_warm_up(warm_up, device)
         check_choice("dispatch_dtype", dispatch_dtype, (None, torch.float8_e4m3fn))
         if rebalance_every is not None:
             check_range("rebalance_every", rebalance_every, 1)
@@ -120,8 +120,8 @@ def from_pretrained(
         longest = min(limits.max_seq_len, blocks * block_size)
         limits = replace(limits, num_blocks=blocks, max_seq_len=longest, window_pool=window_pool)
         options: dict[str, Any] = {"reuse_prefixes": reuse_prefixes, "cuda_graphs": cuda_graphs}
-        engine = cls(model, vocabulary, limits, group, **options, rebalance_every=rebalance_every)
-    if warm_up:
+        engine = cls(model, vocabulary, limits, group, **options, rebalance_every=rebalance_every, warm_up=False)
+    if warm_up:  # its kernels are compiled, and these steps have collectives
         run_first_steps(engine._runner, model, limits, group)
     return engine
 

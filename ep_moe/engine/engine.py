@@ -30,7 +30,7 @@ from ep_moe.engine.requests import (
 )
 from ep_moe.engine.runner import Runner, Samples
 from ep_moe.engine.scheduler import Limits, Scheduler, Stats
-from ep_moe.engine.warm_up import compiling, run_first_steps
+from ep_moe.engine.warm_up import compiling, run_first_steps, wants_warm_up
 from ep_moe.engine.weight_sync import NewWeights
 from ep_moe.models.decoder import Decoder
 from ep_moe.models.loading.loader import checksum
@@ -67,7 +67,7 @@ class Engine:
         reuse_prefixes: bool,
         cuda_graphs: bool,
         rebalance_every: int | None = None,
-        warm_up: bool = False,
+        warm_up: bool | None = None,
     ) -> None:
         self._model, self._vocabulary, self._limits, self._group = model, vocabulary, limits, group
         self._scheduler = Scheduler(limits, reuse_prefixes=reuse_prefixes, is_recurrent=model.is_recurrent)
@@ -82,7 +82,7 @@ class Engine:
         self._was_busy = False  # any rank, in the last step
         self._refusal: str | None = None  # why no call can start now
         self._mixed_weights = False
-        if warm_up and model.device.type == "cuda":
+        if wants_warm_up(warm_up, model.device):
             with compiling(model, limits, model.device):
                 pass
             run_first_steps(self._runner, model, limits, group)

@@ -39,15 +39,16 @@ class StepGraph(Generic[_T]):
         self.pool = pool or torch.cuda.graph_pool_handle()
         self._pieces: list[torch.cuda.CUDAGraph] = []
         self._between: list[Callable[[Any], None]] = []
-        # `torch.cuda.graph` would wait for the GPU and empty the allocator's cache, for every piece.
-        stream.wait_stream(current := torch.cuda.current_stream())
+        # As `torch.cuda.graph` does, but once for all pieces. During a capture, the allocator cannot free its cache.
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
         with without_garbage_collection(), torch.cuda.stream(stream):
             self._begin_piece()
             try:
                 self._results = step(self._cut)
             finally:
                 self._pieces[-1].capture_end()
-        current.wait_stream(stream)
+        torch.cuda.current_stream().wait_stream(stream)
 
     def replay(self, argument: Any = None) -> _T:
         """The eager parts are called with `argument`."""

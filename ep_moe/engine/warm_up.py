@@ -29,11 +29,11 @@ from ep_moe.parallel.collectives import Group, all_gather_object
 _PARAMS = SamplingParams()
 
 
-def wants_warm_up(option: bool | None) -> bool:
+def wants_warm_up(option: bool | None, device: torch.device) -> bool:
     check_choice("warm_up", option, (None, True, False))
     setting = os.environ.get("EP_MOE_WARM_UP", "1")
     check_choice("EP_MOE_WARM_UP", setting, ("0", "1"))
-    return setting == "1" if option is None else option
+    return device.type == "cuda" and (setting == "1" if option is None else option)
 
 
 def first_of_each_kind(model: Decoder) -> list[int]:
