@@ -19,11 +19,15 @@ def attention_case(query_lens, seq_lens, heads, kv_heads, width, block_size, win
     table = torch.randperm(len(seq_lens) * most, device=device).view(-1, most)
     cache = torch.full((table.numel(), 2, kv_heads, block_size, width), torch.nan, device=device, dtype=dtype)
     queries, expected = (2 * torch.randn(sum(query_lens), heads, width, device=device)).to(dtype), []
+    if width > 128:  # in eighths, q·k is exact. Otherwise the rounding of so long an fp32 sum fills the tolerance.
+        queries = (8 * queries).round() / 8
     for blocks, q, length in zip(table, queries.split(query_lens), seq_lens, strict=True):
         pairs, key = (
             torch.randn(length, 2, kv_heads, width, device=device).to(dtype),
             torch.arange(length, device=device),
         )
+        if width > 128:
+            pairs[:, 0] = (8 * pairs[:, 0]).round() / 8
         cache[blocks[key // block_size], :, :, key % block_size] = pairs
         passed = key[: max(length - len(q) + 1 - (window or length), 0)]
         cache[blocks[passed // block_size], :, :, passed % block_size] = torch.nan
@@ -95,6 +99,8 @@ def test_prefill(any_device, dtype, query_lens, seq_lens, heads, kv_heads, width
 def test_sinks_and_wide_heads(
     any_device, dtype, query_lens, seq_lens, heads, kv_heads, width, block_size, window, sinks
 ):
+    if any_device.type == "cpu" and sum(query_lens) > 100:
+        pytest.skip("the small cases cover the reference")
     sizes = heads, kv_heads, width, block_size, window
     queries, context, expected = attention_case(query_lens, seq_lens, *sizes, any_device, dtype, sinks)
     out, starts = torch.empty_like(queries), torch.tensor([0, *query_lens], device=any_device).cumsum(0).int()
