@@ -100,7 +100,10 @@ class PaperRunner:
 @pytest.mark.parametrize("recurrent", [False, True])
 def test_any_limits_give_each_request_its_own_history(monkeypatch, recurrent):
     monkeypatch.setattr("ep_moe.engine.engine.Runner", PaperRunner)
-    rng, model = random.Random(0), SimpleNamespace(is_recurrent=recurrent, routed_experts=[], device=None)
+    rng, model = (
+        random.Random(0),
+        SimpleNamespace(is_recurrent=recurrent, routed_experts=[], device=torch.device("cpu")),
+    )
     for _ in range(400):
         block_size, blocks, batch, budget = rng.randint(1, 3), rng.randint(2, 40), rng.randint(1, 8), rng.randint(1, 30)
         longest = blocks * block_size

@@ -68,7 +68,7 @@ class PaperWindowRunner(PaperRunner):
 @pytest.fixture
 def paper_engine(monkeypatch):
     def make(limits, recurrent=False):
-        model = SimpleNamespace(is_recurrent=recurrent, routed_experts=[], device=None)
+        model = SimpleNamespace(is_recurrent=recurrent, routed_experts=[], device=torch.device("cpu"))
         return Engine(model, Vocabulary(5), limits, None, reuse_prefixes=True, cuda_graphs=False)
 
     monkeypatch.setattr("ep_moe.engine.engine.Runner", PaperWindowRunner)
