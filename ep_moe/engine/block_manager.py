@@ -46,8 +46,8 @@ class BlockManager:
 
     def admit(self, request: Request, spare: int) -> bool:
         """Allocate blocks for all its tokens, starting with the longest cached prefix, if `spare` then stay free."""
-        hits = []
-        for block_hash in (hashes := self._hashes_of(request, request.num_reusable)):
+        hits, hashes = [], self._hashes_of(request, len(request.tokens) - 1)
+        for block_hash in hashes[: request.num_reusable // self.block_size]:
             if block_hash not in self._by_hash:
                 break
             hits.append(self._by_hash[block_hash])

@@ -3,7 +3,7 @@
 A step is scheduled before the tokens that the last one sampled have reached the host.
 """
 
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -74,7 +74,7 @@ class Scheduler:
 
     def reset(self) -> None:
         """Forget every request and the prefix cache. Unlike `abort`, it is safe in the middle of a step."""
-        self._waiting: deque[Request] = deque()
+        self._waiting: OrderedDict[Request, None] = OrderedDict()  # a queue that any request can leave at once
         self._running: list[Request] = []  # oldest first
         self._free_slots = list(range(self._limits.max_batch_size))
         self.blocks.clear()
@@ -87,15 +87,16 @@ class Scheduler:
         return Stats(len(self._running), len(self._waiting), self.blocks.num_free, self.blocks.num_blocks)
 
     def add(self, requests: Iterable[Request]) -> None:
-        self._waiting += requests
+        self._waiting.update(dict.fromkeys(requests))
 
     def schedule(self) -> list[Chunk]:
         """Decodes come first. The step is empty if nothing can run before the last one's tokens are known."""
         while not self.blocks.start_step(ready := self._unfinished()):
             if any(request.num_in_flight for request in self._running):  # some may stop, and free their blocks
                 return []
-            self._waiting.appendleft(self._running[-1])
-            self.release(self._running[-1])
+            self.release(youngest := self._running[-1])
+            self._waiting[youngest] = None
+            self._waiting.move_to_end(youngest, last=False)
         for running in ready:
             self.blocks.grow(running)
 
@@ -122,11 +123,9 @@ class Scheduler:
         dropped = {request for request in requests if request.finish_reason is None}
         for request in dropped:
             request.finish_reason = "stop"  # so that a token in flight is ignored
-        running = [request for request in reversed(self._running) if request in dropped]
-        for request in running:
+            self._waiting.pop(request, None)
+        for request in [request for request in reversed(self._running) if request in dropped]:
             self.release(request)
-        if len(running) < len(dropped):
-            self._waiting = deque(request for request in self._waiting if request not in dropped)
 
     def _unfinished(self) -> list[Request]:
         return [request for request in self._running if request.length < request.max_length]
@@ -150,10 +149,11 @@ class Scheduler:
         return chunk
 
     def _admit(self) -> Request | None:
+        request = next(iter(self._waiting), None)
         # Keep a spare block for each running request, or the new one would soon be preempted.
-        if not (self._waiting and self._free_slots and self.blocks.admit(self._waiting[0], spare=len(self._running))):
+        if request is None or not (self._free_slots and self.blocks.admit(request, spare=len(self._running))):
             return None
-        request = self._waiting.popleft()
+        del self._waiting[request]
         request.slot, request.just_admitted = self._free_slots.pop(), True
         self._running.append(request)
         return request

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from ep_moe import Engine, SamplingParams
+from ep_moe.engine.requests import Request
 from ep_moe.engine.scheduler import Limits
 from ep_moe.models.loading.vocabulary import Vocabulary
 from tests.models.tiny import EVERYTHING, GREEDY, engine_of, model_of, prompts_of, watch_steps, what_happened
@@ -95,6 +96,18 @@ class PaperRunner:
                 self.latest[request.slot] = following(history)
                 results.append((request, self.latest[request.slot], 0.0, None))
         return SimpleNamespace(wait=lambda: results)
+
+
+def test_an_abort_does_not_search_the_queue(monkeypatch):
+    monkeypatch.setattr("ep_moe.engine.engine.Runner", PaperRunner)
+    model, searched = SimpleNamespace(is_recurrent=False, routed_experts=[], device=torch.device("cpu")), []
+    engine = Engine(model, Vocabulary(5), Limits(1, 8, 8, 2, 4), None, reuse_prefixes=True, cuda_graphs=False)
+    monkeypatch.setattr(Request, "__hash__", lambda self: searched.append(self) or id(self))
+    ids = [engine.add_request([1], SamplingParams(max_tokens=1)) for _ in range(300)]
+    for request_id in set(ids) - {7, 200}:
+        engine.abort(request_id)
+    assert len(searched) < 20 * len(ids)
+    assert [token.index for _ in range(5) for token in engine.step()] == [7, 200]
 
 
 @pytest.mark.parametrize("recurrent", [False, True])

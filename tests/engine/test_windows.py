@@ -109,6 +109,22 @@ def test_a_prefix_is_reused_only_where_its_window_is_left(paper_engine):
     assert reused([*text[:40], 4, 0, 4]) == 40  # and is now known as a place where prompts branch
 
 
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_samples_share_a_prompt_that_is_scored(paper_engine, recurrent):
+    engine = paper_engine(Limits(1, 8, 400, 2, 400, WindowPool(5, 2, 8, num_blocks=24)), recurrent)
+    steps, text = watch_steps(engine), random.Random(0).choices(range(4), k=101)
+
+    def score(chunks, samples):
+        for chunk in chunks:
+            for position in chunk.scored:
+                chunk.request.prompt_scores.logprobs[position] = 0.0
+
+    engine._runner.refine = score
+    done = engine.generate([text], SamplingParams(n=3, max_tokens=80, prompt_logprobs=True))
+    assert [len(each.token_ids) for each in done] == [80] * 3
+    assert sum(min(end, 101) - min(start, 101) for step in steps for _, start, end in step) == 101 + 2
+
+
 @pytest.mark.parametrize("max_batch_size", [1, 64, 1024])
 @pytest.mark.parametrize(("name", "gib"), [("gpt-oss-20b", 50), ("gemma-4-26B-A4B", 20), ("gemma-4-26B-A4B", 8)])
 def test_the_pools_fit_their_budget_and_hold_more_than_one_would(name, gib, max_batch_size):
