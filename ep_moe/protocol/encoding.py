@@ -7,7 +7,7 @@ from typing import Any
 from ep_moe.engine import SamplingParams
 from ep_moe.hf.chat.messages import read_chat
 from ep_moe.hf.chat.template import ChatEncoder
-from ep_moe.models.loading.vocabulary import is_far_too_long
+from ep_moe.models.loading.vocabulary import Vocabulary, is_far_too_long
 from ep_moe.protocol.fields import TEMPLATE_FIELDS
 
 
@@ -18,10 +18,10 @@ class UnreadFieldError(ValueError):
 class PromptEncoder:
     """`positions` is the most tokens in a prompt and its answer, if there is a limit. Some templates show `now`."""
 
-    def __init__(self, tokenizer: Any, positions: int | None, now: datetime) -> None:
-        self._tokenizer, self._positions = tokenizer, positions
-        self._chats = ChatEncoder(tokenizer, now)
-        self._never_thinks = "think" not in str(tokenizer.chat_template)
+    def __init__(self, vocabulary: Vocabulary, positions: int | None, now: datetime) -> None:
+        self._vocabulary, self._positions = vocabulary, positions
+        self._chats = ChatEncoder(vocabulary.tokenizer, now)
+        self._never_thinks = "think" not in str(vocabulary.tokenizer.chat_template)
 
     def ids(self, fields: dict[str, Any], chat: bool) -> list[int]:
         """With `chat`, a text becomes a user's turn, and otherwise it is continued."""
@@ -34,8 +34,7 @@ class PromptEncoder:
         if isinstance(prompt, list):
             return prompt
         self._check_length(prompt)
-        special = fields.get("add_special_tokens", True)
-        return self._tokenizer(prompt, add_special_tokens=special, verbose=False)["input_ids"]
+        return self._vocabulary.ids_of(prompt, fields.get("add_special_tokens", True))
 
     def check_fit(self, name: str, ids: list[int], params: SamplingParams) -> None:
         if not ids:
@@ -70,5 +69,5 @@ class PromptEncoder:
         return self._chats.ids(rendered)
 
     def _check_length(self, text: str) -> None:
-        if self._positions and is_far_too_long(self._tokenizer, text, self._positions):
+        if self._positions and is_far_too_long(self._vocabulary.tokenizer, text, self._positions):
             raise ValueError(f"its {len(text):,} characters are past the model's {self._positions} positions")

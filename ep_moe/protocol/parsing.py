@@ -4,16 +4,48 @@ import json
 import re
 import uuid
 from collections import deque
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
-from ep_moe.engine import SamplingParams
+from ep_moe.engine import Completion, SamplingParams
 from ep_moe.hf.chat.messages import REASONING_FIELDS
 from ep_moe.hf.chat.tokenizing import any_of
-from ep_moe.models.loading.vocabulary import Detokenizer, Vocabulary
-from ep_moe.server.messages import Output
+from ep_moe.models.loading.vocabulary import HARMONY, Detokenizer, Vocabulary
 
 _CALLS = "tool_calls"
 _TEXTS = {"content": "content"} | dict.fromkeys(REASONING_FIELDS, "reasoning_content")  # to their names in a message
+# gpt-oss's format. A call names its function before or after its channel. Commentary without a call is for the user.
+_HARMONY_TEMPLATE = {
+    "start_anchor": "<|start|>assistant",
+    "fields": {
+        "thinking": {"open": "<|channel|>analysis<|message|>", "close": "<|end|>"},
+        "content": {
+            "open_pattern": r"<\|channel\|>(?:final|commentary)(?: ?<\|constrain\|>\w+)?<\|message\|>",
+            "close": ["<|end|>", "<|return|>"],
+        },
+        _CALLS: {
+            "open_pattern": r"to=(?:functions\.)?(?P<name>[^\s<]+).*?<\|message\|>",
+            "close": "<|call|>",
+            "repeats": True,
+            "content": "json",
+            "transform": {"name": "{name}", "arguments": "{content}"},
+        },
+    },
+}
+
+
+class Piece(NamedTuple):
+    """A token of an answer, with the text that it releases."""
+
+    token_id: int | None
+    text: str
+    finish_reason: str | None = None
+
+
+def own_template(vocabulary: Vocabulary) -> Any:
+    """The model's response template, or None."""
+    known = _HARMONY_TEMPLATE if HARMONY in vocabulary.markers else None
+    return getattr(vocabulary.tokenizer, "response_template", None) or known
 
 
 def check_template(template: Any) -> None:
@@ -35,7 +67,7 @@ class Template:
         self.hidden: dict[int | None, str] = {
             index: token.content for index, token in added.items() if not vocabulary.decode([index])
         }
-        self.any_hidden = re.compile(any_of(self.hidden.values()))
+        self.any_hidden = re.compile(any_of([*self.hidden.values(), *vocabulary.markers]))
 
 
 class MessageParser:
@@ -59,7 +91,7 @@ class MessageParser:
             if event["type"] == "region_chunk" and event["field"] in _TEXTS and event["text"].strip():
                 self._spaces[_TEXTS[event["field"]]] = ""  # the answer goes on with it
 
-    def add(self, outputs: list[Output]) -> dict[str, Any]:
+    def add(self, outputs: Iterable[Piece]) -> dict[str, Any]:
         """What they add to the message, as the delta of a stream."""
         self._delta = {}
         for output in outputs:
@@ -132,6 +164,27 @@ class MessageParser:
             call = {"index": self.calls, "id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
             self._delta.setdefault(_CALLS, []).append(call | {"function": function})
             self.calls += 1
+
+
+def whole_message(delta: dict[str, Any]) -> dict[str, Any]:
+    """From the one delta of a stream that holds it all."""
+    message = {"role": "assistant", "content": ""} | delta | {"refusal": None}
+    for call in delta.get(_CALLS, ()):
+        del call["index"]
+        message["content"] = message["content"] or None
+    return message
+
+
+def parsed_choice(template: Template, done: Completion, params: SamplingParams, tools: Any) -> dict[str, Any]:
+    """The message and the finish reason that a stream of this completion would add up to."""
+    detokenizer, text, pieces, start = Detokenizer(template.vocabulary, done.prompt_token_ids), done.text or "", [], 0
+    for token in done.token_ids[:-1]:
+        detokenizer.add(token)
+        pieces.append(Piece(token, text[start : (start := detokenizer.characters)]))
+    parser = MessageParser(template, done.prompt_token_ids, params, tools)
+    message = whole_message(parser.add([*pieces, Piece(done.token_ids[-1], text[start:], done.finish_reason)]))
+    has_called = done.finish_reason == "stop" and parser.calls
+    return {"message": message, "finish_reason": "tool_calls" if has_called else done.finish_reason}
 
 
 def _function_of(call: Any) -> dict[str, str]:

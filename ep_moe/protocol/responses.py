@@ -70,12 +70,16 @@ class Responses:
             "tokens": [self._spelling(token) for token, _, _ in tokens],
             "token_logprobs": [logprob for _, logprob, _ in tokens],
             "top_logprobs": tops,
-            "text_offset": list(accumulate(lengths, initial=offset))[:-1],
+            "text_offset": [max(start, 0) for start in accumulate(lengths, initial=offset)][:-1],
         }
 
     def characters(self, token: int) -> int:
         """A character counts for the token that has its first byte."""
         return sum(byte & 0xC0 != 0x80 for byte in self._bytes_of(token))
+
+    def echo_offset(self, echoed: str, ids: list[int]) -> int:
+        """Of the prompt's first token. It is negative if the text lacks some of the ids, such as a BOS token."""
+        return len(echoed) - sum(map(self.characters, ids))
 
     def prompt_text(self, prompt: str | list[int]) -> str:
         """What `echo` repeats."""
@@ -90,7 +94,8 @@ class Responses:
         logprobs = None
         if done.logprobs is not None:
             before = prompt_tokens(done.prompt_token_ids, done) if fields.get("echo") else []
-            logprobs = self.text_logprobs(before + _new_tokens(done))
+            offset = self.echo_offset(echoed, done.prompt_token_ids) if before else 0
+            logprobs = self.text_logprobs(before + _new_tokens(done), offset)
         return {"text": echoed + (done.text or ""), "logprobs": logprobs}
 
     def _spelling(self, token: int) -> str:

@@ -5,9 +5,9 @@ import time
 import uuid
 from typing import Any
 
+from ep_moe.protocol.parsing import MessageParser, Piece, Template, whole_message
 from ep_moe.protocol.responses import Responses, Scored, prompt_tokens, usage
 from ep_moe.server.messages import Output
-from ep_moe.server.parsing import MessageParser, Template
 from ep_moe.server.requests import Request
 
 Outputs = dict[int, list[Output]]  # by choice
@@ -36,10 +36,7 @@ class Answer:
     def body(self, outputs: Outputs) -> bytes:
         choices = [self._choice(index, outputs[index]) for index in sorted(outputs)]
         for choice in choices if self._request.is_chat else ():
-            choice["message"] = message = choice.pop("delta") | {"refusal": None}
-            for call in message.get("tool_calls", ()):
-                del call["index"]
-                message["content"] = message["content"] or None
+            choice["message"] = whole_message(choice.pop("delta"))
         return encoded(self._head | {"choices": choices, "usage": self._usage()})
 
     def chunks(self, outputs: Outputs) -> bytes:
@@ -71,16 +68,18 @@ class Answer:
             return own
         if index not in self._begun:
             self._parsers[index] = MessageParser(self._template, *self._request.prompts[0], self._request.tools)
-        delta |= self._parsers[index].add(outputs)
+        delta |= self._parsers[index].add(Piece(each.token_id, each.text, each.finish_reason) for each in outputs)
         has_called = outputs[-1].finish_reason == "stop" and self._parsers[index].calls
         return own | ({"finish_reason": "tool_calls"} if has_called else {})
 
     def _text(self, index: int, outputs: list[Output], tokens: list[Scored]) -> dict[str, Any]:
         text, logprobs, prompt = "".join(output.text for output in outputs), None, index // self._params.n
         if self._request.echoed is not None and index not in self._begun:
-            text = self._responses.prompt_text(self._request.echoed[prompt]) + text
+            echoed, ids = self._responses.prompt_text(self._request.echoed[prompt]), self._request.prompts[prompt][0]
+            text = echoed + text
             if self._params.logprobs:
-                tokens = prompt_tokens(self._request.prompts[prompt][0], outputs[0]) + tokens
+                tokens = prompt_tokens(ids, outputs[0]) + tokens
+                self._offsets[index] = self._responses.echo_offset(echoed, ids)
         if self._params.logprobs:
             offset = self._offsets.get(index, 0)
             logprobs = self._responses.text_logprobs(tokens, offset)

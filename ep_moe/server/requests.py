@@ -66,10 +66,7 @@ class RequestReader:
     def _encoder(self) -> PromptEncoder:
         own = self._own
         if own.day != date.today():  # some chat templates show it
-            own.day, own.encoder = (
-                date.today(),
-                PromptEncoder(own.vocabulary.tokenizer, self._max_seq_len, datetime.now()),
-            )
+            own.day, own.encoder = date.today(), PromptEncoder(own.vocabulary, self._max_seq_len, datetime.now())
         return own.encoder
 
     def _read(self, url: str, raw: bytes) -> Request:

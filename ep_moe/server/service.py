@@ -9,11 +9,11 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from starlette.types import Receive, Send
 
+from ep_moe.protocol.parsing import Template, own_template
 from ep_moe.protocol.responses import Responses
 from ep_moe.server.answers import Answer, encoded, event
 from ep_moe.server.errors import ApiError
 from ep_moe.server.metrics import Metrics
-from ep_moe.server.parsing import Template
 from ep_moe.server.requests import RequestReader
 from ep_moe.server.router import Router
 from ep_moe.server.settings import Settings
@@ -81,7 +81,7 @@ class Service:
         model = self.router.readiness[0].model
         assert model is not None
         vocabulary = pickle.loads(model.vocabulary)  # this copy only decodes, which threads can do together
-        spec = self.settings.response_template or getattr(vocabulary.tokenizer, "response_template", None)
+        spec = self.settings.response_template or own_template(vocabulary)
         self._template = Template(spec, vocabulary) if spec else None
         self._responses = Responses(vocabulary.tokenizer, self.settings.model_name)
         self.max_seq_len = min(ready.max_seq_len for ready in self.router.readiness.values())

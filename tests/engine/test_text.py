@@ -12,6 +12,7 @@ from tokenizers.models import BPE
 
 from ep_moe import Engine, SamplingParams
 from ep_moe.engine import runner
+from ep_moe.models.loading.vocabulary import Detokenizer, Vocabulary
 from tests.models.tiny import engine_of
 from tests.tiny_models import byte_tokenizer
 
@@ -67,6 +68,16 @@ def test_an_answer_is_what_it_adds_to_the_prompt(text_of):
     for _ in range(12):
         prompt, answer = (rng.choices(list(spellings), k=3) for _ in range(2))
         assert text_of("a" + "".join(prompt), [id for part in answer for id in spellings[part]]) == "".join(answer)
+
+
+@pytest.mark.parametrize("token", [_ASCII["<s>"], 0x97])
+def test_a_run_of_special_tokens_or_stray_bytes_is_not_decoded_again_and_again(monkeypatch, token):
+    tokenizer, answer, lengths = byte_fallback_tokenizer(), [0, *[token] * 300, 1], []
+    expected, decode = tokenizer.decode(answer, skip_special_tokens=True), tokenizer.decode
+    monkeypatch.setattr(tokenizer, "decode", lambda ids, **options: lengths.append(len(ids)) or decode(ids, **options))
+    detokenizer = Detokenizer(Vocabulary(256, (), tokenizer), [_ASCII["<s>"]])
+    assert "".join(map(detokenizer.add, answer)) == expected
+    assert max(lengths) < 100
 
 
 def count_tokenised(monkeypatch):

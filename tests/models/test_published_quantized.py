@@ -110,3 +110,10 @@ def test_by_default_it_runs_in_bf16(tmp_path, device, name):
         exact = stock_logprobs(wide, done.prompt_token_ids, done.token_ids)
         errors.append(torch.tensor(done.logprobs) - exact[range(len(exact)), done.token_ids])
     assert torch.cat(errors).abs().median() < 0.05  # a wrong model's is about 3
+
+
+def test_fp8_runs_in_bf16_too_if_its_config_names_no_dtype(tmp_path):
+    save_published(tmp_path, "Qwen3-30B-A3B-FP8")
+    settings = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(settings | {"dtype": None, "torch_dtype": None}))
+    assert engine_of(tmp_path, "cpu")._model.embed_tokens.weight.dtype == torch.bfloat16

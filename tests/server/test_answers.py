@@ -7,9 +7,10 @@ import pytest
 from ep_moe import SamplingParams
 from ep_moe.engine.requests import samples_of
 from ep_moe.models.loading.vocabulary import Vocabulary
+from ep_moe.protocol.parsing import Template, check_template, own_template
 from ep_moe.protocol.responses import Responses
 from ep_moe.server.messages import Output
-from ep_moe.server.parsing import Template, check_template
+from tests.cli.generate.test_published import HARMONY, THOUGHT
 from tests.tiny_models import END, byte_tokenizer
 
 answers = pytest.importorskip("ep_moe.server.answers", exc_type=ModuleNotFoundError)
@@ -36,7 +37,7 @@ def vocabulary():
     return Vocabulary(len(tokenizer), (END,), tokenizer)
 
 
-def choice_of(vocabulary, prompt, written, **options):
+def choice_of(vocabulary, prompt, written, template=TEMPLATE, **options):
     """If the model writes that. A stream, token by token, must add up to the same."""
     prompt, tokens = (vocabulary.tokenizer(text)["input_ids"] for text in (prompt, written))
     params = SamplingParams(max_tokens=len(tokens), **options)
@@ -48,7 +49,7 @@ def choice_of(vocabulary, prompt, written, **options):
 
     def answer(stream):
         request = answers.Request(True, [(prompt, params)], None, None, stream, False)
-        return answers.Answer(request, "m", Responses(vocabulary.tokenizer, "m"), Template(TEMPLATE, vocabulary))
+        return answers.Answer(request, "m", Responses(vocabulary.tokenizer, "m"), Template(template, vocabulary))
 
     whole = chat.ChatCompletion.model_validate_json(answer(False).body({0: outputs}), strict=True)
     stream, state = answer(True), streaming.ChatCompletionStreamState()
@@ -95,6 +96,23 @@ def test_a_message_is_the_one_that_transformers_reads(vocabulary, prompt, writte
 )
 def test_what_is_cut_off_or_malformed_is_text(vocabulary, written, options, expected):
     assert choice_of(vocabulary, "bot:", written, **options) == expected
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        ("<|channel|>final<|message|>Go to=a<|return|>", ("Go to=a", [], "stop")),
+        ("<|channel|>final<|message|>Cut", ("Cut", [], "length")),
+        ('<|channel|>commentary to=functions.f json<|message|>{"city":"Zürich"}<|call|>', ("", [PARSED], "tool_calls")),
+        ("<|channel|>analysis to=python <|message|>1+<|call|>", ("assistantanalysis to=python 1+", [], "stop")),
+    ],
+)
+def test_harmony_needs_no_template_from_the_tokenizer(written, expected):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": HARMONY})
+    vocabulary = Vocabulary(len(tokenizer), tuple(tokenizer.convert_tokens_to_ids(HARMONY[-2:])), tokenizer)
+    found = choice_of(vocabulary, "<|start|>assistant", THOUGHT + written, own_template(vocabulary))
+    assert found == ("Hm.", *expected)
 
 
 def test_a_continued_message_keeps_its_space(vocabulary):

@@ -1,5 +1,6 @@
 """What the output says of a prompt: its own fields with the answer's, or a line of OpenAI's batch output."""
 
+import functools
 import json
 from collections.abc import Sequence
 from datetime import datetime
@@ -7,6 +8,10 @@ from typing import Any
 
 from ep_moe.cli.generate.prompts import Prompt
 from ep_moe.engine import Completion
+from ep_moe.hf.chat.messages import read_chat
+from ep_moe.models.loading.vocabulary import Vocabulary
+from ep_moe.protocol.fields import CHAT_URL
+from ep_moe.protocol.parsing import Template, check_template, own_template, parsed_choice
 from ep_moe.protocol.responses import Responses, error_body
 
 Answer = dict[str, Any]  # what a line adds to its prompt's fields, or all of a batch line
@@ -19,9 +24,11 @@ _ANSWER_FIELDS = (*_SAMPLE_FIELDS, *_PROMPT_FIELDS, "samples", "error")
 class Answers:
     """Makes the answers of a job that began at `started`."""
 
-    def __init__(self, prompts: list[Prompt], responses: Responses, started: datetime, as_json: bool) -> None:
-        self.prompts, self._responses, self._as_json = prompts, responses, as_json
-        self._created = int(started.timestamp())
+    def __init__(
+        self, prompts: list[Prompt], model: str, vocabulary: Vocabulary, started: datetime, as_json: bool
+    ) -> None:
+        self.prompts, self._vocabulary, self._as_json = prompts, vocabulary, as_json
+        self._responses, self._created = Responses(vocabulary.tokenizer, model), int(started.timestamp())
 
     def of(self, index: int, samples: Sequence[Completion] = ()) -> Answer:
         """A prompt that has an error has no samples."""
@@ -29,16 +36,31 @@ class Answers:
         error = prompt.error or next((f"{prompt.place}: {done.error}" for done in samples if done.error), None)
         if not (prompt.is_batch_line and self._as_json):
             return _answer(samples) if error is None else {"finish_reason": "error", "error": error}
-        if error is None:
-            body = self._responses.body(prompt.record["url"], prompt.fields, samples, name, self._created)
-        else:
-            body = error_body(error)
+        body = self._body(prompt, samples, name) if error is None else error_body(error)
         return {
             "id": f"batch_req_{name}",
             "custom_id": prompt.record.get("custom_id"),
             "response": {"status_code": 200 if error is None else 400, "request_id": f"req_{name}", "body": body},
             "error": error and {"code": "invalid_request", "message": error},
         }
+
+    def _body(self, prompt: Prompt, samples: Sequence[Completion], name: str) -> dict[str, Any]:
+        url, fields = prompt.record["url"], prompt.fields
+        body = self._responses.body(url, fields, samples, name, self._created)
+        if url == CHAT_URL and prompt.params.json_schema is None and self._template is not None:
+            tools = read_chat(fields["messages"], fields.get("tools")).tools
+            for choice, done in zip(body["choices"], samples, strict=True):
+                choice |= parsed_choice(self._template, done, prompt.params, tools)
+        return body
+
+    @functools.cached_property
+    def _template(self) -> Template | None:
+        """Without one that suits a message, the whole answer is its content."""
+        try:
+            check_template(spec := own_template(self._vocabulary))
+        except ValueError:
+            return None
+        return Template(spec, self._vocabulary)
 
 
 def json_line(prompt: Prompt, answer: Answer) -> str:

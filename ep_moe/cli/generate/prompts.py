@@ -81,7 +81,7 @@ def encode_prompts(
         raise CommandError("--chat needs a chat template, and the tokenizer has none: leave it out, or use --tokenizer")
     chat = bool(tokenizer.chat_template) if chat is None else chat
     positions = longest_sequence(config) if getattr(config, "max_position_embeddings", None) else None
-    encoder, encoded = PromptEncoder(tokenizer, positions, now), []
+    encoder, encoded = PromptEncoder(model.vocabulary, positions, now), []
     for index, prompt in enumerate(prompts):
         # With a seed, each prompt takes the next one, so equal prompts get different answers.
         defaults = common if common.seed is None else replace(common, seed=(common.seed + index) % 2**64)

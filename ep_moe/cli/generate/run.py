@@ -19,7 +19,6 @@ from ep_moe.hf.integrity import check_export, check_same_model, model_digest, to
 from ep_moe.parallel.collectives import check_same, world_group
 from ep_moe.parallel.digests import digest_of
 from ep_moe.protocol.defaults import model_defaults
-from ep_moe.protocol.responses import Responses
 
 _SHOWN_ERRORS = 5
 # A progress file lists these only if they are set, as one of version 1 never does.
@@ -97,7 +96,7 @@ def answer_prompts(options: Options, job: Job) -> int:
             "the number of bad lines": sum(prompt.error is not None for prompt in prompts),
         }
         _check_ranks_agree(checksums, job)
-        answers = Answers(prompts, Responses(tokenizer, options.model), origin.started, options.as_json)
+        answers = Answers(prompts, options.model, model.vocabulary, origin.started, options.as_json)
 
         # A later job may resume the output only if all of this is the same. The keys are words of its error message.
         identity = options.settings

@@ -19,8 +19,8 @@ from ep_moe.hf.integrity import tokenizer_digest
 from ep_moe.parallel.collectives import check_same, world_group
 from ep_moe.parallel.digests import digest_of
 from ep_moe.protocol.defaults import model_defaults
+from ep_moe.protocol.parsing import check_template
 from ep_moe.server.messages import Failed, Stopped
-from ep_moe.server.parsing import check_template
 from ep_moe.server.settings import Settings
 from ep_moe.server.startup import Frontend, connect
 from ep_moe.server.worker import Link, Worker

@@ -46,8 +46,8 @@ class SafetensorsCheckpoint:
         settings = read_settings(name, revision)
         self.name, self._revision, self.config = name, revision, config_of(name, settings)
         self._quantization = quantization_of(self.config)
-        if self._quantization and self._quantization.format == "MXFP4" and dtype_of(self.config) is None:
-            self.config.dtype = torch.bfloat16  # gpt-oss's config names none
+        if self._quantization and dtype_of(self.config) is None:  # as in gpt-oss's config
+            self.config.dtype = torch.bfloat16
 
     def vocabulary(self, tokenizer: Any = None) -> Vocabulary:
         return read_vocabulary(self.name, self._revision, self.config, tokenizer)
@@ -87,7 +87,10 @@ def read_vocabulary(name: str, revision: str | None, config: Any, tokenizer: Any
         tokenizer, problem = try_tokenizer(name, revision, config=config)
     if model_file(name, "generation_config.json", revision):
         settings = transformers.GenerationConfig.from_pretrained(name, revision=revision)
-    return Vocabulary(text_config.vocab_size, end_tokens(settings, text_config, tokenizer), tokenizer, problem)
+    # Qwen3.5's config.json names only the end of a document, and its tokenizer the end of a turn.
+    ends = tuple(dict.fromkeys(end_tokens(settings, text_config) + end_tokens(tokenizer)))
+    # Gemma 4 fails without its BOS token, which the instruction-tuned tokenizers leave to the chat template.
+    return Vocabulary(text_config.vocab_size, ends, tokenizer, problem, text_config.model_type == "gemma4_text")
 
 
 def _stored(part: Any) -> Stored:

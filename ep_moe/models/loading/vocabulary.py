@@ -1,5 +1,6 @@
 """A model's token ids: how many there are, which end an answer, and the tokenizer if it has one."""
 
+import functools
 import re
 import sys
 from collections.abc import Sequence
@@ -14,6 +15,14 @@ _BROKEN = "\ufffd"  # what bytes decode to that make no whole character
 _LOOK_BACK = 32  # tokens: searching a whole prompt of special tokens would hold up the other requests
 _PIECE = 1 << 16  # characters
 _CUT_COST = 64  # more tokens than cutting a text in two can add
+_MOST_HELD = 32  # tokens with stray bytes: each new token decodes them all again
+# gpt-oss's and Gemma 4's special tokens that set reasoning and tool calls apart, by the one that tells the format.
+# A text keeps them, as it keeps other models' <think>. Without them, it would run the reasoning into the answer.
+HARMONY = "<|channel|>"
+_MARKERS = {
+    HARMONY: (HARMONY, "<|start|>", "<|constrain|>", "<|message|>", "<|end|>"),
+    "<|channel>": ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'),
+}
 
 
 @dataclass(frozen=True)
@@ -22,6 +31,7 @@ class Vocabulary:
     end_tokens: tuple[int, ...] = ()
     tokenizer: Any = None
     why_no_tokenizer: str = "has no tokenizer files"
+    needs_bos: bool = False  # even where the tokenizer adds none
 
     def __post_init__(self) -> None:
         if self.tokenizer is not None and not (callable(self.tokenizer) and hasattr(self.tokenizer, "decode")):
@@ -38,14 +48,23 @@ class Vocabulary:
             raise ValueError(f"{name} is not valid Unicode: {error}") from error
         if is_far_too_long(self.tokenizer, text, max_seq_len):
             raise ValueError(f"{name} has {len(text):,} characters, and more tokens than max_seq_len, {max_seq_len}")
-        return self.tokenizer(text, verbose=False)["input_ids"]
+        return self.ids_of(text)
+
+    def ids_of(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        ids = self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
+        bos = self.tokenizer.bos_token_id if self.needs_bos and add_special_tokens else None
+        return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
+
+    @functools.cached_property
+    def markers(self) -> tuple[str, ...]:
+        """The special tokens that a text keeps."""
+        return next((markers for name, markers in _MARKERS.items() if name in self._special.values()), ())
 
     def decode(self, ids: list[int], context: Sequence[int] = ()) -> str | None:
         """The text that `ids` add behind `context`. Some tokenizers drop the space that a text opens with."""
         if self.tokenizer is None:
             return None
-        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-        before, after = (self.tokenizer.decode([*context, *more], **options) for more in ((), ids))
+        before, after = self._text_of([*context]), self._text_of([*context, *ids])
         return after[len(before) :] if after.startswith(before) else self.decode(ids)
 
     def context_of(self, prompt: list[int]) -> list[int]:
@@ -69,6 +88,16 @@ class Vocabulary:
             wrong = next(token for token in ids if not 0 <= token < self.size)
             raise ValueError(f"{name} holds the id {wrong}, expected 0 to {self.size - 1}, the model's vocabulary")
 
+    def _text_of(self, ids: list[int]) -> str:
+        if markers := self.markers:
+            ids = [token for token in ids if token not in self._special or self._special[token] in markers]
+        return self.tokenizer.decode(ids, skip_special_tokens=not markers, clean_up_tokenization_spaces=False)
+
+    @functools.cached_property
+    def _special(self) -> dict[int, str]:
+        added = getattr(self.tokenizer, "added_tokens_decoder", {})
+        return {index: token.content for index, token in added.items() if token.special}
+
 
 class Detokenizer:
     """Decodes only the latest tokens, behind the ones before them: a token's text can depend on its neighbour."""
@@ -82,7 +111,10 @@ class Detokenizer:
         self._held.append(token)
         text = self.rest()
         if not text or text.endswith(_BROKEN):  # a character's other bytes are yet to come
-            return text and ""
+            if not self._decode([token, token]):  # a text leaves it out. Twice, since it may drop its first space too.
+                self._held.pop()
+            if not (text and len(self._held) > _MOST_HELD and _BROKEN in text[:-1]):
+                return text and ""
         self._context, self._held = self._held, []
         self.characters += len(text)
         return text

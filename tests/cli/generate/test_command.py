@@ -315,7 +315,7 @@ def _ask_for_custom_code(folder):
         (_ask_for_custom_code, "custom code"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut off"), "cannot load the weights"),
         (lambda folder: edit(folder / "config.json", vocab_size=300), "embed_tokens.weight has shape"),
-        (lambda folder: edit(folder / "config.json", quantization_config={"quant_method": "fp8"}), "is quantised"),
+        (lambda folder: edit(folder / "config.json", quantization_config={"quant_method": "awq"}), "quant_method"),
         (lambda folder: [file.unlink() for file in folder.glob("tokenizer*")], "tokenizer"),
         (lambda folder: (folder / "tokenizer.json").write_text("{}"), "tokenizer that cannot be loaded"),
         (lambda folder: (folder / "chat_template.jinja").write_text("{{ raise_exception('no') }}"), "chat template"),
