@@ -9,6 +9,7 @@ import torch
 from ep_moe import Engine, SamplingParams
 from tests.models.quantized_files import gguf_model, q4_k_m, write_fp8, write_gguf
 from tests.models.tiny import GREEDY, engine_of, model_of, prompts_of, stock_logprobs
+from tests.multigpu.parallel.test_static_gpu import never_waiting
 
 pytestmark = pytest.mark.gpu
 FAMILIES = [
@@ -44,15 +45,7 @@ def test_graph_replay_gives_eagers_bits_also_after_a_large_prefill(folder_of, de
 def test_a_step_is_launched_without_waiting_for_the_device(folder_of, device, family):
     engine = engine_of(folder_of(family), device, reuse_prefixes=False)
     expected, launch = engine.generate(prompts_of(6), GREEDY), engine._runner.launch
-
-    def strictly(*step):
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            return launch(*step)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
-    engine._runner.launch = strictly
+    engine._runner.launch = never_waiting()(launch)
     assert engine.generate(prompts_of(6), GREEDY) == expected
 
 

@@ -13,6 +13,7 @@ from ep_moe.engine import runner
 from tests.engine.oracle import SCHEMA, assert_right, come_and_go
 from tests.marks import slow_on_cpu
 from tests.models.tiny import EVERYTHING, GREEDY, engine_of, prompts_of, shared_model, watch_steps, what_happened
+from tests.multigpu.parallel.test_static_gpu import never_waiting
 from tests.tiny_models import END, VOCAB, byte_tokenizer
 
 
@@ -169,15 +170,7 @@ def test_a_grammar_that_fails_midway_ends_its_request_alone(engine):
 @pytest.mark.gpu
 def test_options_keep_the_graphs_and_never_wait_for_the_device(engine):
     refine = engine._runner.refine
-
-    def strictly(*step):
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            return refine(*step)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
-    engine._runner.refine = strictly
+    engine._runner.refine = never_waiting()(refine)
     for result in come_and_go(engine, 0, 30):
         assert_right(shared_model("olmoe"), *result, engine.tokenizer)
     assert engine._runner._graphs

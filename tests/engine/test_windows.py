@@ -28,6 +28,7 @@ from tests.models.tiny import (
     what_happened,
 )
 from tests.models.windowed import settings_of
+from tests.multigpu.parallel.test_static_gpu import never_waiting
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 
@@ -157,13 +158,5 @@ def test_graphs_follow_the_moving_window_without_waiting_for_the_device(folder_o
     expected, launch = eager.generate(prompts_of(6), GREEDY), graphed._runner.launch
     assert graphed.generate(prompts_of(6), GREEDY) == expected
     assert graphed._runner._graphs
-
-    def strictly(*step):
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            return launch(*step)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
-    graphed._runner.launch = strictly
+    graphed._runner.launch = never_waiting()(launch)
     assert graphed.generate(prompts_of(6), GREEDY) == expected
