@@ -1,5 +1,6 @@
 """Whole generation jobs with random weights: the Engine, the floor, and transformers' continuous batching."""
 
+import math
 import random
 import time
 from dataclasses import dataclass, replace
@@ -149,7 +150,7 @@ def _stock_rate(stock: Any, requests: list[_Request], seconds: float) -> tuple[f
     settings = transformers.GenerationConfig(do_sample=True, eos_token_id=-1, **_FILTERS)
     try:
         with stock.continuous_batching_context_manager(settings) as manager:
-            _stream(manager, [requests[0]._replace(new_tokens=2)], seconds)
+            _stream(manager, [requests[0]._replace(new_tokens=2)], math.inf)
             tokens, took = _stream(manager, requests, seconds)
     except (ValueError, RuntimeError) as error:
         return None, f"failed: {str(error).splitlines()[0]}"
@@ -170,6 +171,6 @@ def _stream(manager: Any, requests: list[_Request], seconds: float) -> tuple[int
             if output.is_finished():
                 running.remove(output.request_id)
     took = time.perf_counter() - start
-    for request_id in running:
-        manager.cancel_request(request_id)
+    if running:
+        manager.stop(hard_stop=True)
     return sum(counts.values()), took

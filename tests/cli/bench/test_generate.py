@@ -42,7 +42,7 @@ def test_each_model_is_checked_and_written_as_json(bench, model):
 
 
 @pytest.mark.slow_on_cpu
-def test_transformers_runs_the_whole_job(bench, monkeypatch):
+def test_transformers_runs_the_job_until_the_time_is_up(bench, monkeypatch):
     def with_a_small_cache(model):
         """By default it takes most of the free memory."""
         stock, small = models.stock_model(model), ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=64)
@@ -53,6 +53,8 @@ def test_transformers_runs_the_whole_job(bench, monkeypatch):
     monkeypatch.setattr(generate, "stock_model", with_a_small_cache)
     (result,) = bench("qwen3-30b-a3b")
     assert result["transformers_note"] is None and result["transformers_new_tokens_per_second"] > 0
+    (result,) = bench("qwen3-30b-a3b", "--stock-seconds", 1e-9)
+    assert result["transformers_note"] == "stopped after 0 s"
 
 
 def test_a_wrong_model_is_not_reported(bench, monkeypatch):
