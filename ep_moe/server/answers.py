@@ -67,7 +67,8 @@ class Answer:
             delta |= {"content": text} if (text := "".join(output.text for output in outputs)) else {}
             return own
         if index not in self._begun:
-            self._parsers[index] = MessageParser(self._template, *self._request.prompts[0], self._request.tools)
+            request = self._request
+            self._parsers[index] = MessageParser(self._template, *request.prompts[0], request.tools, request.most_calls)
         delta |= self._parsers[index].add(Piece(each.token_id, each.text, each.finish_reason) for each in outputs)
         has_called = outputs[-1].finish_reason == "stop" and self._parsers[index].calls
         return own | ({"finish_reason": "tool_calls"} if has_called else {})

@@ -13,9 +13,12 @@ from typing import Any, NamedTuple
 from ep_moe.engine import SamplingParams
 from ep_moe.engine.requests import checked_stop_tokens
 from ep_moe.hf.chat.messages import read_chat
+from ep_moe.hf.chat.template import ChatEncoder
 from ep_moe.models.loading.vocabulary import Vocabulary
 from ep_moe.protocol.encoding import PromptEncoder
 from ep_moe.protocol.fields import CHAT_URL, fields_of_body, params_of, sampling_of
+from ep_moe.protocol.formats import past_the_reasoning
+from ep_moe.server.chats import fitted
 from ep_moe.server.errors import ApiError
 from ep_moe.server.messages import Model
 from ep_moe.server.router import Prompt
@@ -27,6 +30,7 @@ _TEXT_TOKENS = 16  # OpenAI's default for a text completion
 # These cost time in every step, and all requests would wait.
 _MOST_ITEMS = {"stop": 64, "stop_token_ids": 1024, "logit_bias": 1024}
 _LONGEST_STOP, _LONGEST_SCHEMA = 1024, 65_536  # characters
+_MOST_ECHOED = 2**21  # tokens and their alternatives: each takes about 150 bytes while the answer is built
 _REFUSED = "cache_salt", "return_token_ids"  # they mean nothing in a file, but would of a server
 
 
@@ -37,6 +41,7 @@ class Request(NamedTuple):
     tools: list[dict[str, Any]] | None
     stream: bool
     include_usage: bool
+    most_calls: int | None = None
 
 
 class RequestReader:
@@ -62,6 +67,7 @@ class RequestReader:
 
     def _take_copy(self) -> None:
         self._own.vocabulary, self._own.day = self._copies.get(), None
+        self._own.chats = ChatEncoder(self._own.vocabulary.tokenizer)
 
     def _encoder(self) -> PromptEncoder:
         own = self._own
@@ -80,20 +86,34 @@ class RequestReader:
             if body.get(name):
                 raise ValueError(f'the body has "{name}", which ep-moe cannot apply')
         given = [body["messages"]] if is_chat else _prompts_of(body["prompt"])
+        if is_chat and body.get("tool_choice") == "none":
+            body["tools"] = None
+        if one_call := is_chat and body.get("parallel_tool_calls") is False:
+            del body["parallel_tool_calls"]
         fields = fields_of_body(url, body | {needed: given[0]})
         params, is_open_ended = self._params(fields, is_chat)
         if (samples := len(given) * params.n) > (most := self._settings.max_queue):
             raise ValueError(f"the request has {samples} samples, and the queue holds {most}: split it")
-        tools = read_chat(fields["messages"], fields.get("tools")).tools if is_chat else None
+        tools = None
+        if is_chat:
+            chat = read_chat(fields["messages"], fields.get("tools"))
+            fields |= fitted(chat, self._own.chats, str(self._own.vocabulary.tokenizer.chat_template))
+            given, tools = [fields["messages"]], fields["tools"]
         if tools and not self._parses_calls:
             raise ValueError(
-                'the model\'s tokenizer does not say how to read its tool calls: leave out "tools", or start the '
-                "server with --response-template"
+                'ep-moe does not know how this model writes tool calls: leave out "tools", or start the server with '
+                "--response-template"
             )
         if tools and params.json_schema is not None:
             raise ValueError('"response_format" holds from the first token, and leaves no way to call "tools"')
         prompts = [self._prompt(fields | {needed: each}, params, is_open_ended) for each in given]
-        return Request(is_chat, prompts, given if fields.get("echo") else None, tools, *_streaming(body))
+        echoed = sum(len(ids) for ids, _ in prompts) * params.n * (1 + params.top_logprobs) if fields.get("echo") else 0
+        if echoed > _MOST_ECHOED:
+            raise ValueError(
+                f'"echo" would list {echoed:,} tokens, expected at most {_MOST_ECHOED:,}: split the request'
+            )
+        most_calls = 0 if not tools else 1 if one_call else None
+        return Request(is_chat, prompts, given if fields.get("echo") else None, tools, *_streaming(body), most_calls)
 
     def _params(self, fields: dict[str, Any], is_chat: bool) -> tuple[SamplingParams, bool]:
         """And whether the request leaves the answer's length to the server."""
@@ -113,6 +133,8 @@ class RequestReader:
         ids = self._encoder().ids(fields, chat=False)
         if not ids:
             raise ValueError("the prompt is empty")
+        if params.json_schema is not None and "messages" in fields:  # the schema holds from the first token
+            ids = past_the_reasoning(ids, self._own.vocabulary.tokenizer)
         wanted, room = max(params.min_tokens, 1) if is_open_ended else params.max_tokens, self._max_seq_len - len(ids)
         if wanted > room:
             message = (
