@@ -10,8 +10,8 @@ from triton.runtime.jit import JITFunction
 from ep_moe import SamplingParams
 from ep_moe.engine.graphs import MAX_PREFILLS
 from ep_moe.models.layers import SparseMLP
-from tests.models.quantized_files import gguf_model, q4_k_m, write_gguf
-from tests.models.tiny import GREEDY, WINDOWED, assert_greedy, engine_of, prompts_of, shared_model
+from tests.models.quantized_files import gguf_model, q4_k_m, write_fp8, write_gguf
+from tests.models.tiny import GREEDY, WINDOWED, assert_greedy, engine_of, model_of, prompts_of, shared_model
 from tests.processes import output_of
 from tests.tiny_models import VOCAB
 
@@ -51,10 +51,14 @@ def test_a_step_with_more_prefills_than_a_graph_holds_runs_eagerly(folder_of, de
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["gpt_oss", "glm5_next", "GGUF"])
+@pytest.mark.parametrize("family", ["gpt_oss", "glm5_next", "FP8", "GGUF"])
 def test_no_step_after_the_warm_up_compiles_or_captures(folder_of, tmp_path, device, family, monkeypatch):
-    is_packed = family == "GGUF"  # its two layers have different formats
-    path = write_gguf(gguf_model("granitemoe", 256), tmp_path / "a.gguf", q4_k_m) if is_packed else folder_of(family)
+    if family == "GGUF":  # its two layers have different formats
+        path = write_gguf(gguf_model("granitemoe", 256), tmp_path / "model.gguf", q4_k_m)
+    elif family == "FP8":
+        path = write_fp8(model_of("olmoe", hidden_size=384, intermediate_size=128), tmp_path)
+    else:
+        path = folder_of(family)
     options = {"dtype": torch.bfloat16, "max_batch_size": 12, "max_step_tokens": 300, "cache_tokens": 2048}
     engine = engine_of(path, device, warm_up=True, **options)
     assert not engine.expert_load().any()
