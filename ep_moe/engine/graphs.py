@@ -14,7 +14,7 @@ from ep_moe._utils.tensors import cdiv, next_power_of_2
 _T = TypeVar("_T")
 Eagerly = Callable[[Callable[[Any], None]], None]  # a step hands it each part that no graph can hold
 
-MAX_PROMPT_BUCKET = 2048  # tokens. In a larger step the GPU takes longer than Python.
+MAX_PROMPT_BUCKET = 4096  # tokens. In a larger step the GPU takes longer than Python.
 MAX_PREFILLS = 64  # in a graph, where the unused ones cost idle programs
 
 
@@ -26,7 +26,7 @@ def decode_bucket(requests: int) -> int:
 
 
 def prompt_bucket(tokens: int) -> int:
-    """16, 32, 64, then steps of 128 up to 1024, and of 256 beyond."""
+    """16, 32, 64, then steps of 128 up to 1024, and of an eighth of the next power of two beyond."""
     power = max(next_power_of_2(tokens), 16)
     step = min(power, max(power // 8, 128))
     return cdiv(tokens, step) * step

@@ -25,7 +25,8 @@ FAMILIES = [
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_graph_replay_gives_eagers_bits_also_after_a_large_prefill(folder_of, device, family):
+def test_graph_replay_gives_eagers_bits_also_after_a_large_prefill(folder_of, device, family, monkeypatch):
+    monkeypatch.setattr("ep_moe.engine.runner.MAX_PROMPT_BUCKET", 2048)  # so that the large one is eager
     prompts = prompts_of(40)
     params = [SamplingParams(seed=seed, top_p=0.9, max_tokens=5 + seed, logprobs=True) for seed in range(40)]
     options = {"dtype": torch.bfloat16, "max_batch_size": 20, "cache_tokens": 8192, "max_step_tokens": 4096}
