@@ -2,13 +2,15 @@
 
 import json
 from datetime import datetime
+from itertools import groupby
 from typing import Any
 
 from ep_moe.engine import SamplingParams
-from ep_moe.hf.chat.messages import read_chat
+from ep_moe.hf.chat.messages import Message, read_chat
 from ep_moe.hf.chat.template import ChatEncoder
 from ep_moe.models.loading.vocabulary import Vocabulary, is_far_too_long
 from ep_moe.protocol.fields import TEMPLATE_FIELDS
+from ep_moe.protocol.formats import past_the_reasoning
 
 
 class UnreadFieldError(ValueError):
@@ -23,11 +25,13 @@ class PromptEncoder:
         self._chats = ChatEncoder(vocabulary.tokenizer, now)
         self._never_thinks = "think" not in str(vocabulary.tokenizer.chat_template)
 
-    def ids(self, fields: dict[str, Any], chat: bool) -> list[int]:
+    def ids(self, fields: dict[str, Any], chat: bool, params: SamplingParams) -> list[int]:
         """With `chat`, a text becomes a user's turn, and otherwise it is continued."""
         prompt = fields.get("prompt")
         if prompt is None or (chat and isinstance(prompt, str)):
-            return self._chat(fields.get("messages") or [{"role": "user", "content": prompt}], fields)
+            ids = self._chat(fields.get("messages") or [{"role": "user", "content": prompt}], fields)
+            # A schema holds from the first token.
+            return ids if params.json_schema is None else past_the_reasoning(ids, self._vocabulary.tokenizer)
         for name in ("tools", "chat_template_kwargs", *TEMPLATE_FIELDS, "add_generation_prompt"):
             if fields.get(name):
                 raise ValueError(f'"{name}" is for the chat template, but this prompt is continued without one')
@@ -60,7 +64,7 @@ class PromptEncoder:
         if self._never_thinks and variables.get("enable_thinking") is False:
             del variables["enable_thinking"]
         try:
-            rendered = self._chats.prompt(chat.messages, chat.tools, variables)
+            rendered = self._chats.prompt(_in_order_of_calls(chat.messages), chat.tools, variables)
         except ValueError as error:
             if unread := [name for name in own if f'"{name}", which the chat template never reads' in str(error)]:
                 raise UnreadFieldError(f'the chat template never reads "{unread[0]}"') from error
@@ -71,3 +75,16 @@ class PromptEncoder:
     def _check_length(self, text: str) -> None:
         if self._positions and is_far_too_long(self._vocabulary.tokenizer, text, self._positions):
             raise ValueError(f"its {len(text):,} characters are past the model's {self._positions} positions")
+
+
+def _in_order_of_calls(messages: list[Message]) -> list[Message]:
+    """A result names its call by an id, but most templates write no ids, so the model pairs them by their order."""
+    ordered: list[Message] = []
+    for role, run in groupby(messages, lambda message: message["role"]):
+        own = list(run)
+        if role == "tool" and ordered:
+            places = {str(call.get("id")): at for at, call in enumerate(ordered[-1].get("tool_calls", ()))}
+            if all(str(result.get("tool_call_id")) in places for result in own):
+                own.sort(key=lambda result: places[str(result.get("tool_call_id"))])
+        ordered += own
+    return ordered

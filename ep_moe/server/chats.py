@@ -1,9 +1,8 @@
 """Rewrites what OpenAI's API allows into what chat templates take, where both mean the same."""
 
-from itertools import groupby
 from typing import Any
 
-from ep_moe.hf.chat.messages import Chat, Message
+from ep_moe.hf.chat.messages import Chat
 from ep_moe.hf.chat.template import CALL, USER, ChatEncoder
 
 _INSTRUCTIONS = "system", "developer"
@@ -11,7 +10,7 @@ _INSTRUCTIONS = "system", "developer"
 
 def fitted(chat: Chat, chats: ChatEncoder, source: str) -> dict[str, Any]:
     """The fields "messages" and "tools". `source` is the chat template's text."""
-    messages, template = _in_order_of_calls(chat.messages), chats.template(chat)
+    messages, template = list(chat.messages), chats.template(chat)
     if "developer" not in source:
         messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
     count = next((at for at, each in enumerate(messages) if each["role"] not in _INSTRUCTIONS), len(messages))
@@ -27,19 +26,6 @@ def fitted(chat: Chat, chats: ChatEncoder, source: str) -> dict[str, Any]:
             joined = "{reasoning_content}\n\n{content}".format_map(messages[at])
             messages[at] = messages[at] | {"content": "", "reasoning_content": joined}
     return {"messages": messages, "tools": chat.tools and [_described(tool) for tool in chat.tools]}
-
-
-def _in_order_of_calls(messages: list[Message]) -> list[Message]:
-    """A result names its call by an id, but most templates write no ids, so the model pairs them by their order."""
-    ordered: list[Message] = []
-    for role, run in groupby(messages, lambda message: message["role"]):
-        own = list(run)
-        if role == "tool" and ordered:
-            places = {str(call.get("id")): at for at, call in enumerate(ordered[-1].get("tool_calls", ()))}
-            if all(str(result.get("tool_call_id")) in places for result in own):
-                own.sort(key=lambda result: places[str(result.get("tool_call_id"))])
-        ordered += own
-    return ordered
 
 
 def _described(tool: dict[str, Any]) -> dict[str, Any]:

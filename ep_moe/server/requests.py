@@ -17,7 +17,6 @@ from ep_moe.hf.chat.template import ChatEncoder
 from ep_moe.models.loading.vocabulary import Vocabulary
 from ep_moe.protocol.encoding import PromptEncoder
 from ep_moe.protocol.fields import CHAT_URL, fields_of_body, params_of, sampling_of
-from ep_moe.protocol.formats import past_the_reasoning
 from ep_moe.server.chats import fitted
 from ep_moe.server.errors import ApiError
 from ep_moe.server.messages import Model
@@ -130,11 +129,9 @@ class RequestReader:
         return params, "max_tokens" not in sampling_of(fields, params.temperature)
 
     def _prompt(self, fields: dict[str, Any], params: SamplingParams, is_open_ended: bool) -> Prompt:
-        ids = self._encoder().ids(fields, chat=False)
+        ids = self._encoder().ids(fields, False, params)
         if not ids:
             raise ValueError("the prompt is empty")
-        if params.json_schema is not None and "messages" in fields:  # the schema holds from the first token
-            ids = past_the_reasoning(ids, self._own.vocabulary.tokenizer)
         wanted, room = max(params.min_tokens, 1) if is_open_ended else params.max_tokens, self._max_seq_len - len(ids)
         if wanted > room:
             message = (

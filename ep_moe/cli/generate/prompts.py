@@ -138,7 +138,7 @@ def _encoded(
                 raise ValueError('"echo" is for a batch line, with --json or --output: use "prompt_logprobs"')
         _check_answer_fits(prompt, params, as_json)
         with _hinting_at_columns(prompt, UnreadFieldError):
-            ids = encoder.ids(fields, chat and not is_body)
+            ids = encoder.ids(fields, chat and not is_body, params)
         model.vocabulary.check("the prompt", ids)
         checked_stop_tokens(params, model.vocabulary)
         if params.json_schema is not None:

@@ -101,3 +101,10 @@ def test_the_tokenizers_eos_token_ends_an_answer_too(tmp_path):
     for end in (3, END):
         (answer,) = answers(folder, "a", "--logit-bias", json.dumps({end: 100}))
         assert (answer["token_ids"], answer["finish_reason"]) == ([end], "stop")
+
+
+def test_json_begins_in_the_final_channel(gpt_oss, file_of):
+    folder, tokenizer = gpt_oss
+    line = {"messages": [USER], "json_schema": {"type": "object"}, "prompt_logprobs": True, "max_tokens": 1}
+    (answer,) = answers(folder, *file_of(line))
+    assert tokenizer.decode(answer["prompt_token_ids"]).endswith("assistant<|channel|>final<|message|>")
