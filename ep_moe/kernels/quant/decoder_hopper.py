@@ -16,12 +16,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from ep_moe.kernels.common.gluon import describe, reinterpret, signal, start_load
-from ep_moe.kernels.gemm.blocks import halves
+from ep_moe.kernels.common.gluon import describe, reinterpret, signal, start_load, sync_warps
+from ep_moe.kernels.gemm.blocks import column_parts, halves
 from ep_moe.kernels.gemm.hopper import schedule
 from ep_moe.kernels.gemm.hopper.loader import stage_and_phase
 from ep_moe.kernels.gemm.hopper.schedule import BOX
 from ep_moe.kernels.quant import unpack
+from ep_moe.kernels.quant.ptx_hopper import as_numbers, fp16_at, look_up, prmt, selectors, upper_half
 from ep_moe.kernels.quant.weight import QuantizedWeight
 
 
@@ -70,6 +71,13 @@ def _start_fetch(source, codes, tile, fetch, count, sizes, PLAN: gl.constexpr):
         row, segment = _place(tile, fetch, box, sizes, PLAN)
         corner = [tile.expert * height + row, segment * buffers.shape[2]]
         start_load(source, corner, landed.index(slot), buffers.index(slot * PLAN.fetched_boxes + box))
+
+
+@gluon.jit
+def _refill(source, codes, tile, fetch, fetches, count, sizes, PLAN: gl.constexpr):
+    """The buffer of `fetch`, once every warp has read it."""
+    if fetch + PLAN.fetches < fetches:
+        _start_fetch(source, codes, tile, fetch + PLAN.fetches, count + fetch, sizes, PLAN)
 
 
 @gluon.jit
@@ -146,15 +154,6 @@ def _half_of_chunk(words, HALF: gl.constexpr):
 
 
 @gluon.jit
-def _prmt(first, second, selector):
-    """Four of the eight bytes, chosen by the selector's low four nibbles."""
-    selector = gl.to_tensor(selector)
-    return gl.inline_asm_elementwise(
-        "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [first, second, selector], gl.int32, True, 1
-    )
-
-
-@gluon.jit
 def _nf4_pair(absmax, FIRST: gl.constexpr, DTYPE: gl.constexpr):
     PTX: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if gl.bfloat16 == DTYPE else "cvt.rn.f16x2.f32 $0, $2, $1;"
     both = [absmax * unpack.nf4_level(FIRST), absmax * unpack.nf4_level(FIRST + 1)]
@@ -162,25 +161,35 @@ def _nf4_pair(absmax, FIRST: gl.constexpr, DTYPE: gl.constexpr):
 
 
 @gluon.jit
-def _look_up(table, low_bits, side):
-    return _prmt(_prmt(table[0], table[1], low_bits), _prmt(table[2], table[3], low_bits), side)
-
-
-@gluon.jit
 def _nf4(words, absmax, DTYPE: gl.constexpr):
     """A block has only 16 values. They are rounded once, and their low and high bytes are then looked up in fours."""
     fours = [(_nf4_pair(absmax, first, DTYPE), _nf4_pair(absmax, first + 2, DTYPE)) for first in (0, 4, 8, 12)]
-    lows, highs = (
-        [_prmt(four[0], four[1], 0x6420) for four in fours],
-        [_prmt(four[0], four[1], 0x7531) for four in fours],
-    )
-    SIDE: gl.constexpr = "lop3.b32 $0, $1, 0x44444444, 0x32103210, 0xEA;"  # a & b | c
-    low_bits, side = words & 0x77777777, gl.inline_asm_elementwise(SIDE, "=r,r", [words >> 1], gl.int32, True, 1)
-    pairs = ()  # type: tuple
-    for shift in gl.static_range(0, 32, 16):
-        low, high = _look_up(lows, low_bits >> shift, side >> shift), _look_up(highs, low_bits >> shift, side >> shift)
-        pairs += _prmt(low, high, 0x5140), _prmt(low, high, 0x7362)
-    return unpack.in_order([unpack.split_pair(pair, DTYPE) for pair in pairs], 64)
+    lows = [prmt(four[0], four[1], 0x6420) for four in fours]
+    highs = [prmt(four[0], four[1], 0x7531) for four in fours]
+    low_bits, side = selectors(words)
+    pairs = look_up(lows, highs, low_bits, side) + look_up(lows, highs, upper_half(low_bits), upper_half(side))
+    return as_numbers(_own(unpack.in_order([(pair, pair) for pair in pairs], 64)), DTYPE)
+
+
+@gluon.jit
+def _q4_k_factors(words, segment, d, HALF: gl.constexpr):
+    """d times the factors of two groups. `words` hold those of a block's first segment and of its second."""
+    own = gl.where(segment == 0, words[0], words[1])
+    factors = _own(halves(unpack.byte_values(own, 128))[HALF])
+    return gl.fma(factors, d, -128 * d)
+
+
+@gluon.jit
+def _q4_k(words, header, segment, HALF: gl.constexpr):
+    """Codes are masked in twos and read as fp16: 2^-24 times a low nibble, and 2^-20 times a high one."""
+    head, first, second, third = [_own(word) for word in column_parts(header, 4)]
+    scale = _q4_k_factors(unpack.six_bit_words(first, third), segment, fp16_at(head, 0), HALF)
+    minimum = _q4_k_factors(unpack.six_bit_words(second, third >> 4), segment, fp16_at(head, 1), HALF)
+    low, high = (words & 0x000F000F, words >> 8 & 0x000F000F), (words & 0x00F000F0, words >> 8 & 0x00F000F0)
+    pairs = [[fp16_at(word, pair % 2) for word in (low, high)[pair // 2]] for pair in (0, 1, 2, 3)]
+    scale = gl.join(scale * 2.0**24, scale * 2.0**20).reshape(words.shape[0], 4)
+    minimum = gl.join(minimum, minimum).reshape(words.shape[0], 4)
+    return gl.fma(_groups(unpack.in_order(pairs, 64), 4), _groups(scale, 4), -_groups(minimum, 4))
 
 
 @gluon.jit
@@ -196,10 +205,7 @@ def _decode(codes, scales, HALF: gl.constexpr, DTYPE: gl.constexpr, PLAN: gl.con
         d = unpack.split_words(scale, 2).to(gl.int16).to(gl.float16, bitcast=True).to(gl.float32)
         block = unpack.scaled(_own(unpack.ordered_codes(codes, 32768, 4, 32)), _groups(d, 2), 32768 + 128, PLAN)
     elif PLAN.format == "Q4_K":
-        fields = [_own(field) for field in unpack.q4_k_fields(scale, 128)]
-        both = [unpack.scaled(fields[2 + side], fields[side], 128, PLAN) for side in (0, 1)]
-        own = [_groups(_half(gl.where(scales[1] == 0, _half(part, 0), _half(part, 1)), HALF), 2) for part in both]
-        block = (_own(unpack.ordered_codes(unpack.nibbles(codes), 128, 8, 32)) - 128) * own[0] - own[1]
+        block = _q4_k(codes, scale, scales[1], HALF)
     elif PLAN.format == "NF4":
         block = _nf4(codes, _half(scale, HALF).to(gl.float32, bitcast=True), DTYPE)
     elif PLAN.format == "NVFP4":
@@ -246,11 +252,16 @@ def _decode_tiles(source, all_scales, codes, sizes, ring, queue, PLAN: gl.conste
         for fetch in range(gl.minimum(fetches, PLAN.fetches)):
             _start_fetch(source, codes, tile, fetch, count + fetch, sizes, PLAN)
         for fetch in range(fetches):
+            if PLAN.fetches == 1:  # the only buffer is refilled before its codes are decoded
+                words = _fetched(codes, count + fetch, PLAN)
+                sync_warps()
+                _refill(source, codes, tile, fetch, fetches, count, sizes, PLAN)
             scales, coming = coming, _load_scales(all_scales, tile, gl.minimum(fetch + 1, fetches - 1), sizes, PLAN)
-            words = _fetched(codes, count + fetch, PLAN)
+            if PLAN.fetches > 1:
+                words = _fetched(codes, count + fetch, PLAN)
             _fill(ring, turn + STEPS * fetch, words, scales, 0, PLAN)
-            if fetch + PLAN.fetches < fetches:  # every warp has read the buffer by now
-                _start_fetch(source, codes, tile, fetch + PLAN.fetches, count + fetch, sizes, PLAN)
+            if PLAN.fetches > 1:
+                _refill(source, codes, tile, fetch, fetches, count, sizes, PLAN)
             if STEPS == 2:  # noqa: SIM102, as only the outer test is made at compile time
                 if PLAN.depth % PLAN.segment == 0 or 2 * fetch + 1 < steps:
                     _fill(ring, turn + 2 * fetch + 1, words, scales, 1, PLAN)

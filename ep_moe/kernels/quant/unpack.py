@@ -157,7 +157,7 @@ def _q4_k(values, scales, rows, depth, PLAN: tl.constexpr):
     BASE: tl.constexpr = 128 * PLAN.ptx
     words = _load(values, tl.int32, rows * (PLAN.depth // 8), depth, 8, PLAN)
     header = _load(scales, tl.int32, rows * (PLAN.depth // 64), depth, 64, PLAN)
-    d, d_min, factors, min_factors = q4_k_fields(header, BASE)
+    d, d_min, factors, min_factors = _q4_k_fields(header, BASE)
     scale, minimum = scaled(factors, d, BASE, PLAN), scaled(min_factors, d_min, BASE, PLAN)
     codes = ordered_codes(nibbles(words), BASE, 16, 32)
     if PLAN.exact:
@@ -168,7 +168,7 @@ def _q4_k(values, scales, rows, depth, PLAN: tl.constexpr):
 
 
 @triton.jit
-def q4_k_fields(header, BASE: tl.constexpr):
+def _q4_k_fields(header, BASE: tl.constexpr):
     """Of a block's first four words: d and d_min [n, 1], and BASE + the factors of each [n, 8]."""
     even, odd = header.reshape(header.shape[0], 1, 2, 2).split()
     head, second = even.split()
@@ -179,8 +179,15 @@ def q4_k_fields(header, BASE: tl.constexpr):
 
 
 @triton.jit
+def six_bit_words(own, shared):
+    """Q4_K's first four factors and its last four, a byte each."""
+    return own & 0x3F3F3F3F, shared & 0x0F0F0F0F | own >> 2 & 0x30303030
+
+
+@triton.jit
 def _six_bits(own, shared, BASE: tl.constexpr):
-    return byte_values(_interleave(own & 0x3F3F3F3F, shared & 0x0F0F0F0F | own >> 2 & 0x30303030), BASE)
+    first, last = six_bit_words(own, shared)
+    return byte_values(_interleave(first, last), BASE)
 
 
 @triton.jit

@@ -45,7 +45,10 @@ _FEW_NARROW = _Tiles(16, 64, 256, 4, 3, registers=128)
 _FEW_SHORT_FP8 = _Tiles(16, 64, 128, 4, 4)
 _MANY_NARROW = _Tiles(128, 128, 256, 8, 2)
 _MANY = _Tiles(128, 128, 128, 8, 3)
-_FEW_ROWS = _Tiles(8, 64, 256, 4, 1, registers=96)  # of few_rows_hopper.py
+
+# Of few_rows_hopper.py. Five and four programs fit on a multiprocessor.
+_FEW_ROWS = _Tiles(8, 64, 256, 4, 3, registers=96)
+_SOME_ROWS = _Tiles(16, 64, 256, 4, 3, registers=128)
 
 
 def _choose_tiles(format: str, rows: int, experts: int, n: int, depth: int, x: Tensor) -> _Tiles:
@@ -73,9 +76,10 @@ def _scale_words(weight: QuantizedWeight) -> int:
 
 def _suits_few_rows_kernel(weight: QuantizedWeight, rows: int, x: Tensor) -> bool:
     """It wins while most experts have a row, and few have more than one tile's."""
-    experts, aligned = weight.shape[0], x.data_ptr() % 16 == 0 and weight.scales.data_ptr() % 4 == 0
+    experts = weight.shape[0]
+    aligned = x.data_ptr() % 16 == 0 and weight.values.data_ptr() % 16 == 0 and weight.scales.data_ptr() % 4 == 0
     runs = x.itemsize == 2 and aligned and gpu_of(x.device).runs_hopper_kernels and _scale_words(weight) > 0
-    return runs and experts <= rows <= 4 * experts
+    return runs and experts <= rows <= (8 if weight.format in ("Q4_K", "INT4", "NF4") else 4) * experts
 
 
 class _Sizes(NamedTuple):
@@ -106,20 +110,23 @@ def multiply(
         )
     elif out.numel():
         rows = expected_rows or len(out)
-        kernel, tiles = _weight_only_kernel, _choose_tiles(weight.format, rows, experts, n, depth, x)
+        interleaved, lanes = activation is not None and activation.interleaved, max(next_power_of_2(experts), 128)
+        constants: dict[str, object] = {"gated": gated, "interleaved": interleaved, "expert_lanes": lanes}
         if offsets is not None and _suits_few_rows_kernel(weight, rows, x):
             from ep_moe.kernels.quant.few_rows_hopper import few_rows_kernel
 
-            kernel, tiles = few_rows_kernel, _FEW_ROWS
-        interleaved, lanes = activation is not None and activation.interleaved, max(next_power_of_2(experts), 128)
-        constants = {"expert_lanes": lanes, "scale_words": _scale_words(weight), "exact": False}
-        plan = decoding_plan(tiles, weight, x, gated=gated, interleaved=interleaved, **constants)
+            kernel, tiles = few_rows_kernel, _FEW_ROWS if rows <= 4 * experts else _SOME_ROWS
+            sizes: tuple = experts, depth
+            constants |= {"height": n, "top_k": top_k, "scale_words": _scale_words(weight)}
+        else:
+            kernel, tiles = _weight_only_kernel, _choose_tiles(weight.format, rows, experts, n, depth, x)
+            sizes = len(out), _Sizes(experts, n, top_k, weight.block_size[0])
         row_tiles = min(len(out), (len(out) + experts * (tiles.m - 1)) // tiles.m)
         launch_pdl(
             kernel, row_tiles * cdiv(n, tiles.n), x,
-            out, x, weight.values, weight.scales, bias, offsets, pairs, len(out),
-            _Sizes(experts, n, top_k, weight.block_size[0]), activation and activation.limit,
-            plan, activation and activation.name, **tiles.launch_options,
+            out, x, weight.values, weight.scales, bias, offsets, pairs, *sizes, activation and activation.limit,
+            decoding_plan(tiles, weight, x, exact=False, **constants), activation and activation.name,
+            **tiles.launch_options,
         )  # fmt: skip
     return out
 

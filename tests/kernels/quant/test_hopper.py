@@ -95,6 +95,7 @@ def test_odd_rows_and_many_tokens_are_widened(device, format, sizes):
     [
         *((format, 768, 256, BF16, {}) for format in FOUR_BIT),
         ("Q4_K", 512, 256, FP16, {"activation": "relu2"}),
+        ("NF4", 1344, 64, BF16, {}),  # each stage is used twice
         ("MXFP4", 320, 192, BF16, GPT_OSS),
         ("NVFP4", 320, 192, BF16, GPT_OSS),
         ("NVFP4", 320, 64, FP16, {}),
@@ -102,9 +103,10 @@ def test_odd_rows_and_many_tokens_are_widened(device, format, sizes):
         ("NF4", 320, 384, FP16, {}),
     ],
 )
-def test_few_rows_of_which_one_expert_has_several_tiles(device, format, hidden, width, dtype, options):
+@pytest.mark.parametrize("tokens", [20, 40])  # for tiles of 8 rows, and of 16
+def test_few_rows_of_which_one_expert_has_several_tiles(device, tokens, format, hidden, width, dtype, options):
     gated = options.get("activation") != "relu2"
-    case, exact = experts_case((format, format), 20, hidden, width, 13, 2, device, dtype, gated, bias=True)
+    case, exact = experts_case((format, format), tokens, hidden, width, 13, 2, device, dtype, gated, bias=True)
     case["ids"][:, 1] = exact["ids"][:, 1] = 4
     out = check_experts(case, exact, **options)
     assert all(torch.equal(quantized_experts(**case, **options), out) for _ in range(20))
