@@ -155,7 +155,7 @@ def _load_onto_stand_ins(folder, asked):
     """Prints the card that the weights would go to, the group's, and those of the collectives up to there."""
     gpus = StandInGpus("abcd")
 
-    def load(model, checkpoint, device, dtype):
+    def load(model, checkpoint, device, *options):
         print(device, gpus.bound, set(gpus.collectives))
         raise ValueError("far enough")
 
