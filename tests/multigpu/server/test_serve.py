@@ -60,7 +60,8 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def engine(model):
-    return Engine.from_pretrained(model, cache_tokens=8192, device="cpu")
+    """On the server's kind of device: a CPU draws other tokens for a seed than a GPU does."""
+    return Engine.from_pretrained(model, cache_tokens=8192)
 
 
 @pytest.fixture(scope="module")
