@@ -48,6 +48,7 @@ def answer_with(gpt_oss, file_of, monkeypatch):
             return runner.Samples([chunks[0].request], ids, ids * 0.0, None, ids)
 
         monkeypatch.setattr(runner.Runner, "launch", launch)
+        monkeypatch.setattr("ep_moe.engine.build.cache_budget", lambda *_: 2**26)  # its trial steps would take tokens
         return answers(folder, *file_of(line))[0]
 
     return answer_with
