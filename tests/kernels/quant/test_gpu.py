@@ -85,8 +85,9 @@ def test_a_graph_replay_sees_new_tokens_and_routing(device, format, tokens):
     assert not torch.equal(replay(), before)
 
 
-@pytest.mark.parametrize(("format", "tokens"), [*((format, 5) for format in FORMATS), ("FP8", 80_000)])
+@pytest.mark.parametrize(("format", "tokens"), [*((format, 9) for format in FORMATS), ("FP8", 80_000)])
 def test_an_expert_past_two_to_the_31_bytes(device, format, tokens):
+    """With 8 tokens or fewer, the lone expert would take another kernel than the many, which rounds differently."""
     case, _ = experts_case((format, format), tokens, 1280, 1024, 1, 1, device, BF16)
     alone, many = quantized_experts(**case), {}
     experts = 2**31 // case["down_proj"].values.nbytes + 2
