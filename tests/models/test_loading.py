@@ -9,7 +9,8 @@ from safetensors.torch import load_file, save_file
 
 import ep_moe
 from ep_moe import Engine
-from tests.models.tiny import FAMILIES, GREEDY, assert_greedy, engine_of, model_of, prompts_of, shared_model
+from tests.marks import slow_on_cpu
+from tests.models.tiny import FAMILIES, GREEDY, SIMILAR, assert_greedy, engine_of, model_of, prompts_of, shared_model
 from tests.tiny_models import randomize
 
 pytestmark = pytest.mark.usefixtures("poisoned")
@@ -110,7 +111,7 @@ def test_files_that_cannot_be_read(folder_of, tmp_path):
         Engine.from_pretrained(tmp_path)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [slow_on_cpu(family) if family in SIMILAR else family for family in FAMILIES])
 def test_update_weights_forgets_the_old_prefixes(folder_of, device, family):
     engine, model = engine_of(folder_of(family), device), randomize(model_of(family), seed=1)
     engine.generate(prompts_of(2), GREEDY)

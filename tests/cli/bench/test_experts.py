@@ -13,6 +13,7 @@ from ep_moe.bench import experts, measure, permute, train
 from ep_moe.bench.cases import Shape, skewed_ids
 from ep_moe.cli.main import app
 from ep_moe.moe import expert_parallel
+from tests.marks import slow_on_cpu
 
 
 @pytest.fixture
@@ -73,7 +74,7 @@ def test_a_whole_model_is_checked_and_timed_beside_transformers(run, tmp_path, m
         run("train", *SMALL_MODEL)
 
 
-@pytest.mark.parametrize("name", ["packed-uneven", "lora-4k", "lora-4k-nf4", "deepseek-v2-lite"])
+@pytest.mark.parametrize("name", ["packed-uneven", "lora-4k", "lora-4k-nf4", slow_on_cpu("deepseek-v2-lite")])
 def test_a_named_case_is_checked_against_the_other_ways(run, monkeypatch, name):
     case = replace(train.CASES[name], shape=Shape(64, 64, 4, 4), vocab_size=99, batch_size=1, seq_len=48)
     monkeypatch.setitem(train.CASES, name, replace(case, documents=case.documents and (3, 20)))

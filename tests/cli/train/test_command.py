@@ -15,6 +15,7 @@ from ep_moe.hf.fusion.logits import DeferredLogits
 from ep_moe.trainer import loop
 from tests.cli.commands import CHAT_TEMPLATE, json_lines
 from tests.families import tiny_family
+from tests.marks import slow_on_cpu
 from tests.tiny_models import END, VOCAB, byte_tokenizer, save_tiny_checkpoint, tiny_config, tiny_model
 from tests.training.models import assert_match, moved, weights_of
 
@@ -89,7 +90,7 @@ def test_packed_steps_equal_a_plain_loop_over_the_documents(train, model, tmp_pa
     assert mean_loss(stock(tmp_path / "run/model"), SENTENCES[20:]).item() == pytest.approx(expected[3], rel=1e-4)
 
 
-@pytest.mark.parametrize("checkpointing", ["--checkpoint-activations", "--selective-checkpointing"])
+@pytest.mark.parametrize("checkpointing", [slow_on_cpu("--checkpoint-activations"), "--selective-checkpointing"])
 def test_pretraining_from_a_config_leaves_logs_and_a_picture(train, tmp_path, checkpointing):
     tiny_config("deepseek_v3").to_json_file(tmp_path / "config.json")
     byte_tokenizer().save_pretrained(tmp_path)

@@ -12,6 +12,7 @@ from ep_moe import fused_parts
 from ep_moe.hf.compat import enable_activation_checkpointing
 from tests.families import VOCAB, tiny_family
 from tests.hf.fusion.models import POSITIONS, assert_same_training, fused, own_loss, results, stock_and_fused, tokens
+from tests.marks import slow_on_cpu
 
 WHOLE = {"attention without a mask": 1, "loss": 1, "residual with RMSNorm": 4}
 PARTS = {
@@ -143,7 +144,7 @@ def test_under_activation_checkpointing(device, options):
     assert_same_training(stock, model, own_loss(device, position_ids=torch.tensor(POSITIONS, device=device)))
 
 
-@pytest.mark.parametrize("whole", [True, False], ids=["model", "layers"])
+@pytest.mark.parametrize("whole", [slow_on_cpu(True), False], ids=["model", "layers"])
 def test_under_torch_compile(device, whole):
     torch.compiler.reset()
     stock, model = stock_and_fused("granitemoe", device, num_hidden_layers=2)

@@ -17,7 +17,6 @@ from tests.models.tiny import (
     EVERYTHING,
     FAMILIES,
     GREEDY,
-    SIMILAR,
     WINDOWED,
     assert_all_blocks_free,
     assert_greedy,
@@ -33,6 +32,9 @@ from tests.processes import run_processes
 from tests.tiny_models import randomize
 
 SHORT = SamplingParams(temperature=0, max_tokens=3, logprobs=True)
+
+# One family for each kind of attention and of experts.
+UNLIKE = "granitemoe", "deepseek_v3", "glm5_next", "gpt_oss", "gemma4_text", "qwen3_5_moe"
 
 
 def _own_prompts():
@@ -51,7 +53,7 @@ def _generate(device, folder):
 @pytest.mark.parametrize(
     ("world", "family"),
     [
-        *((slow_on_cpu(2, family) if family in SIMILAR else (2, family)) for family in FAMILIES),
+        *((slow_on_cpu(2, family) if family not in UNLIKE else (2, family)) for family in FAMILIES),
         (3, FAMILIES[0]),
         *(slow_on_cpu(3, family) for family in FAMILIES[1:6]),
     ],

@@ -76,7 +76,8 @@ def _train(device, name, ep_size, stage, optimizer_for):
 @pytest.mark.parametrize(
     ("world", "ep_size", "stage", "name", "optimizer_for"),
     [
-        *((*layout, stage, "ours", sgd) for layout in LAYOUTS for stage in STAGES),
+        *((*layout, stage, "ours", sgd) for layout in LAYOUTS for stage in STAGES if layout != (4, 4) or stage == 2),
+        *(slow_on_cpu(4, 4, stage, "ours", sgd) for stage in (0, 1)),
         (4, 2, 2, "qwen3_moe", adamw),
         *(slow_on_cpu(*layout, 2, "qwen3_moe", adamw) for layout in LAYOUTS if layout != (4, 2)),
     ],

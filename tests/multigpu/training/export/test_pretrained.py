@@ -32,7 +32,7 @@ def _carry_over(device, how, folder):
     ep_moe.export_pretrained(model, folder / "out", dtype=torch.bfloat16 if how == "in fp32" else None)
 
 
-@pytest.mark.parametrize("how", ["from_pretrained", "in fp32", "parallelize", "deepspeed"])
+@pytest.mark.parametrize("how", ["from_pretrained", slow_on_cpu("in fp32"), slow_on_cpu("parallelize"), "deepspeed"])
 def test_a_multimodal_checkpoint_comes_back_whole(run_ranks, tmp_path, how):
     if how == "deepspeed":
         pytest.importorskip("deepspeed")
