@@ -35,5 +35,7 @@ class Metrics:
 
     def show(self, stats: dict[int, Stats]) -> None:
         for rank, own in stats.items():
+            for counter in (self.prompt_tokens, self.new_tokens):
+                counter.labels(rank)  # a rank that has had no request shows 0
             for field, gauge in self._stats.items():
                 gauge.labels(rank).set(getattr(own, field))

@@ -221,9 +221,7 @@ def test_many_clients_of_whom_a_third_leave(server, engine, count, clients):
     with ThreadPoolExecutor(clients) as pool:
         list(pool.map(request, range(count)))
     until(server.is_empty, 30)
-    first, second = (
-        now - then for now, then in zip(server.metric("generated_tokens_total"), before or (0, 0), strict=True)
-    )
+    first, second = (now - then for now, then in zip(server.metric("generated_tokens_total"), before, strict=True))
     assert 1 / 4 < first / second < 4
     assert "Traceback" not in server.log
 
