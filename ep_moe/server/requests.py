@@ -28,7 +28,7 @@ _LARGE = 1 << 16  # bytes
 _TEXT_TOKENS = 16  # OpenAI's default for a text completion
 # These cost time in every step, and all requests would wait.
 _MOST_ITEMS = {"stop": 64, "stop_token_ids": 1024, "logit_bias": 1024}
-_LONGEST_STOP, _LONGEST_SCHEMA = 1024, 65_536  # characters
+_LONGEST_SCHEMA = 65_536  # characters
 _MOST_ECHOED = 2**21  # tokens and their alternatives: each takes about 150 bytes while the answer is built
 _REFUSED = "cache_salt", "return_token_ids"  # they mean nothing in a file, but would of a server
 
@@ -121,8 +121,6 @@ class RequestReader:
         for name, most in _MOST_ITEMS.items():
             if (count := len(getattr(params, name) or ())) > most:
                 raise ValueError(f'"{name}" has {count} items, expected at most {most}')
-        if any(len(stop) > _LONGEST_STOP for stop in params.stop):
-            raise ValueError(f'"stop" has a string of more than {_LONGEST_STOP} characters')
         if (length := len(json.dumps(params.json_schema))) > _LONGEST_SCHEMA:
             raise ValueError(f"the JSON schema has {length:,} characters, expected at most {_LONGEST_SCHEMA:,}")
         checked_stop_tokens(params, self._own.vocabulary)

@@ -3,7 +3,6 @@
 Most layers have a sliding window. The others have wider heads, of which RoPE turns only a part.
 """
 
-import copy
 import functools
 from types import SimpleNamespace
 from typing import Any
@@ -17,7 +16,7 @@ from ep_moe.models.attention import GQA
 from ep_moe.models.decoder import Decoder
 from ep_moe.models.layers import MLP, SparseMLP
 from ep_moe.models.sandwich import SandwichDecoder, ScaledGate
-from ep_moe.models.settings import require, window_of
+from ep_moe.models.settings import require, text_config_of, window_of
 
 _RENAMES = {
     r"^model\.language_model\.": "model.",
@@ -28,12 +27,11 @@ _RENAMES = {
 
 
 def build(whole: Any) -> Decoder:
-    config = copy.copy(whole.get_text_config())
+    config = text_config_of(whole)
     require("enable_moe_block", config.enable_moe_block, True)
     require("hidden_size_per_layer_input", config.hidden_size_per_layer_input or 0, 0)
     require("hidden_activation", config.hidden_activation, "gelu_pytorch_tanh", "gelu", "silu")
     config.hidden_act, config.num_experts_per_tok = config.hidden_activation, config.top_k_experts
-    config.tie_word_embeddings = whole.tie_word_embeddings
     layers = range(config.num_hidden_layers)
     sharing = layers[max(len(layers) - config.num_kv_shared_layers, 0) :]  # they read an earlier layer's cache
     if not set(config.layer_types) <= set(config.layer_types[: sharing.start]):
