@@ -14,8 +14,8 @@ from ep_moe._utils.tensors import cdiv
 from ep_moe.engine.cache_sizes import cache_bytes, divide_cache
 from ep_moe.engine.rebalance import PlacementsOrPath, check_same_placements, first_placements
 from ep_moe.engine.runner import Runner, pads_prompts
-from ep_moe.engine.scheduler import Limits, Scheduler
-from ep_moe.engine.warm_up import compiling, first_of_each_kind, new_request, run_first_steps, wants_warm_up
+from ep_moe.engine.scheduler import Limits
+from ep_moe.engine.warm_up import compiling, first_of_each_kind, run_trial_prompt, wants_warm_up
 from ep_moe.engine.window_blocks import WindowPool
 from ep_moe.hf.hub import pin_revision
 from ep_moe.hf.integrity import check_export, check_same_model
@@ -119,11 +119,10 @@ def from_pretrained(
             raise ValueError(f"the free memory holds a cache of {blocks * block_size} tokens, but {wanted}")
         longest = min(limits.max_seq_len, blocks * block_size)
         limits = replace(limits, num_blocks=blocks, max_seq_len=longest, window_pool=window_pool)
-        options: dict[str, Any] = {"reuse_prefixes": reuse_prefixes, "cuda_graphs": cuda_graphs}
-        engine = cls(model, vocabulary, limits, group, **options, rebalance_every=rebalance_every, warm_up=False)
-    if warm_up:  # its kernels are compiled, and these steps have collectives
-        run_first_steps(engine._runner, model, limits, group)
-    return engine
+    return cls(
+        model, vocabulary, limits, group, reuse_prefixes=reuse_prefixes, cuda_graphs=cuda_graphs,
+        rebalance_every=rebalance_every, warm_up=warm_up, is_compiled=True,
+    )  # fmt: skip
 
 
 def _expert_group(group: Group, device: torch.device | str | None) -> Group:
@@ -176,9 +175,4 @@ def _run_full_steps(model: Decoder, limits: Limits) -> None:
     pool = WindowPool(model.window, limits.block_size, limits.max_step_tokens)
     if model.window and pool.needed_by(1) < trial.num_blocks:
         trial = replace(trial, window_pool=pool._replace(num_blocks=pool.needed_by(1)))
-    request = new_request([position % model.config.vocab_size for position in range(length)])
-    scheduler = Scheduler(trial, reuse_prefixes=False, is_recurrent=False)
-    scheduler.add([request])
-    runner = Runner(model, trial, cuda_graphs=False)
-    for _ in range(2):
-        runner.launch(scheduler.schedule(), decodes=0).wait()
+    run_trial_prompt(Runner(model, trial, cuda_graphs=False), model, trial, length)

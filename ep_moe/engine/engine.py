@@ -28,9 +28,10 @@ from ep_moe.engine.requests import (
     requests_of,
     samples_of,
 )
-from ep_moe.engine.runner import Runner, Samples
+from ep_moe.engine.runner import Runner
+from ep_moe.engine.samples import Samples
 from ep_moe.engine.scheduler import Limits, Scheduler, Stats
-from ep_moe.engine.warm_up import compiling, run_first_steps, wants_warm_up
+from ep_moe.engine.warm_up import compile_all, run_first_steps, wants_warm_up
 from ep_moe.engine.weight_sync import NewWeights
 from ep_moe.models.decoder import Decoder
 from ep_moe.models.loading.loader import checksum
@@ -68,12 +69,14 @@ class Engine:
         cuda_graphs: bool,
         rebalance_every: int | None = None,
         warm_up: bool | None = None,
+        is_compiled: bool = False,
     ) -> None:
         self._model, self._vocabulary, self._limits, self._group = model, vocabulary, limits, group
         self._scheduler = Scheduler(limits, reuse_prefixes=reuse_prefixes, is_recurrent=model.is_recurrent)
         # gloo moves a GPU's tensors through the host, which a CUDA graph cannot capture.
         can_capture = group is None or dist.get_backend(group) != "gloo"
-        self._runner = Runner(model, limits, cuda_graphs=cuda_graphs and can_capture)
+        with fail_together(group):
+            self._runner = Runner(model, limits, cuda_graphs=cuda_graphs and can_capture)
         self._rebalancer = Rebalancer(model, group, self._runner.load, rebalance_every)
         self._ranks: _Ranks | None = None  # opened by the first call
         self._in_flight: Samples | None = None  # of the last step that was launched
@@ -83,8 +86,8 @@ class Engine:
         self._refusal: str | None = None  # why no call can start now
         self._mixed_weights = False
         if wants_warm_up(warm_up, model.device):
-            with compiling(model, limits, model.device):
-                pass
+            if not is_compiled:  # `from_pretrained` compiles while it reads the weights
+                compile_all(model, limits)
             run_first_steps(self._runner, model, limits, group)
 
     from_pretrained = classmethod(build.from_pretrained)

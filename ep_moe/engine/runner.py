@@ -11,11 +11,10 @@ the requests that have further options. It has no collective, so the ranks need 
 import functools
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,10 +22,11 @@ from ep_moe._utils.torch_compat import foreach
 from ep_moe.attention import BatchMetadata, MetadataBuilder
 from ep_moe.attention.metadata import upload
 from ep_moe.engine.graphs import MAX_PREFILLS, MAX_PROMPT_BUCKET, Eagerly, StepGraph, decode_bucket, prompt_bucket
-from ep_moe.engine.logits import LogitsProcessor, Scores, score, to_device
-from ep_moe.engine.requests import Request, TopLogprobs
+from ep_moe.engine.inputs import Inputs, inputs_of
+from ep_moe.engine.logits import LogitsProcessor, score, to_device
+from ep_moe.engine.requests import Request
+from ep_moe.engine.samples import Samples, draw
 from ep_moe.engine.scheduler import Chunk, Limits
-from ep_moe.kernels import sample_logits
 from ep_moe.models.attention import GQA, CachedAttention, StepContext
 from ep_moe.models.decoder import Decoder
 from ep_moe.parallel import Dispatcher
@@ -34,61 +34,6 @@ from ep_moe.parallel import Dispatcher
 _LOGITS_AT_ONCE = 2**25  # bounds the memory of `refine`: 128 MiB for each copy of them
 _T = TypeVar("_T")
 _Results = tuple[Tensor, Tensor, Tensor]  # the sampled ids, their log-probabilities, and all last hidden states
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """A step's tokens and sampling parameters, all as int32, so that they reach the device in one copy."""
-
-    tokens: Tensor  # [T]: an id, or ~slot for a token that the step before is still sampling
-    state_slots: Tensor  # each request's slot, and -1 for padding
-    # One entry for each token to sample:
-    rows: Tensor  # the input token whose logits it takes
-    slots: Tensor
-    positions: Tensor
-    top_k: Tensor
-    top_p: Tensor  # from here on, the bits of fp32 values
-    min_p: Tensor
-    temperature: Tensor
-    seeds: Tensor  # the bits of int64 values
-
-    def sample(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """The ids and their log-probabilities."""
-        return sample_logits(
-            logits, self.top_k, self.top_p.view(torch.float32), temperature=self.temperature.view(torch.float32),
-            min_p=self.min_p.view(torch.float32), seeds=self.seeds.view(torch.int64), positions=self.positions,
-        )  # fmt: skip
-
-
-@dataclass
-class Samples:
-    """A step's sampled tokens, on their way to the host."""
-
-    requests: list[Request]
-    ids: Tensor
-    logprobs: Tensor
-    arrived: Any  # a CUDA event, or None
-    hidden: Tensor  # [T, H] on the device, until the next step overwrites it
-    resampled: list[tuple[list[Request], Scores]] = field(default_factory=list)
-    scored: list[tuple[list[Request], list[int], Scores]] = field(default_factory=list)  # with each row's position
-
-    def wait(self) -> list[tuple[Request, int, float, TopLogprobs | None]]:
-        """It also fills in the prompts' log-probabilities."""
-        if self.arrived is not None:
-            self.arrived.synchronize()
-        for requests, positions, scores in self.scored:
-            for request, position, (_, logprob, top) in zip(requests, positions, scores.rows(requests), strict=True):
-                prompt: Any = request.prompt_scores
-                prompt.logprobs[position] = logprob
-                if top is not None:
-                    prompt.top_logprobs[position] = top
-        rows: dict[Request, tuple[int, float, TopLogprobs | None]] = {
-            request: (token, logprob, None)
-            for request, token, logprob in zip(self.requests, self.ids.tolist(), self.logprobs.tolist(), strict=False)
-        }
-        for requests, scores in self.resampled:
-            rows.update(zip(requests, scores.rows(requests), strict=True))
-        return [(request, *row) for request, row in rows.items()]
 
 
 class Runner:
@@ -325,33 +270,3 @@ def _attend_in_place(attention: CachedAttention, rows: Tensor, cache: Any, conte
     """On the real tokens alone. The padding's rows keep their input."""
     real = rows[: context.metadata.num_actual_tokens]
     real.copy_(attention.step(real, cache, context))
-
-
-def draw(logits: Tensor, requests: list[Request], processor: LogitsProcessor) -> Scores:
-    """The next token of each request, with all its options. Their earlier tokens must have reached the host."""
-    inputs = inputs_of([Chunk(request, len(request.tokens) - 1, len(request.tokens), True) for request in requests])
-    inputs = upload(inputs, functools.partial(torch.empty, dtype=torch.int32, device=logits.device))
-    ids, drawn = inputs.sample(processor(logits, requests))
-    scores = score(logits, ids, requests)
-    scores.logprobs.masked_fill_(drawn.isnan(), torch.nan)
-    return scores
-
-
-def inputs_of(chunks: list[Chunk], padded_size: int | None = None, padding_slot: int = 0) -> Inputs:
-    """With `padded_size`, the tokens, requests and samples are each padded to that many."""
-    tokens: list[int] = []
-    state_slots, samples = [chunk.request.slot for chunk in chunks], []
-    for request, start, end, sampled, _, _, _ in chunks:
-        tokens += request.tokens[start:end] or [~request.slot]
-        if sampled:
-            params = request.params
-            floats = params.top_p, params.min_p, params.temperature
-            samples.append((len(tokens) - 1, request.slot, end, min(params.top_k, 2**31 - 1), *floats, request.seed))
-    if padded_size is not None:
-        tokens += [0] * (padded_size - len(tokens))
-        state_slots += [-1] * (padded_size - len(state_slots))
-        samples += [(0, padding_slot, 0, 0, 1.0, 0.0, 0.0, 0)] * (padded_size - len(samples))
-    dtypes = (*[np.int32] * 6, *[np.float32] * 3, np.uint64)
-    columns = [tokens, state_slots, *(zip(*samples, strict=True) if samples else [()] * 8)]
-    arrays = (np.array(column, dtype).view(np.int32) for column, dtype in zip(columns, dtypes, strict=True))
-    return Inputs(*map(torch.from_numpy, arrays))

@@ -69,18 +69,29 @@ def compiling(model: Decoder, limits: Limits, device: torch.device) -> Iterator[
             start(layers)
 
 
+def compile_all(model: Decoder, limits: Limits) -> None:
+    """`compiling`, for a model that is loaded."""
+    with compiling(model, limits, model.device):
+        pass
+
+
 def run_first_steps(runner: Runner, model: Decoder, limits: Limits, group: Group) -> None:
     """On all ranks together. It captures the graphs, and loads the kernels of the dispatch and of torch."""
     own = limits.max_batch_size, limits.max_step_tokens
     most_requests, most_tokens = map(max, zip(*all_gather_object(own, group), strict=True))
     runner.capture(min(most_requests, most_tokens))
     for power in range(most_tokens.bit_length(), 0, -2):
-        length = min(2**power, limits.max_step_tokens, limits.max_seq_len - 1)
-        scheduler = Scheduler(limits, reuse_prefixes=False, is_recurrent=False)
-        scheduler.add([new_request([position % model.config.vocab_size for position in range(length)])])
-        runner.launch(scheduler.schedule(), decodes=0).wait()
+        run_trial_prompt(runner, model, limits, min(2**power, limits.max_step_tokens, limits.max_seq_len - 1))
     runner.load.zero_()
     runner.end_call()
+
+
+def run_trial_prompt(runner: Runner, model: Decoder, limits: Limits, length: int) -> None:
+    """The prefill of a prompt that no user gave, in as many steps as it takes."""
+    scheduler = Scheduler(limits, reuse_prefixes=False, is_recurrent=False)
+    scheduler.add([new_request([position % model.config.vocab_size for position in range(length)])])
+    for _ in range(cdiv(length, limits.max_step_tokens)):
+        runner.launch(scheduler.schedule(), decodes=0).wait()
 
 
 def new_request(tokens: list[int], **fields: Any) -> Request:

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, normalizers
 from tokenizers.models import BPE
 
 from ep_moe import Engine, SamplingParams
-from ep_moe.engine import runner
+from ep_moe.engine import inputs
 from ep_moe.models.loading.vocabulary import Detokenizer, Vocabulary
 from tests.models.tiny import engine_of
 from tests.tiny_models import byte_tokenizer
@@ -34,7 +34,7 @@ def byte_fallback_tokenizer():
 def text_of(folder_of, monkeypatch):
     """The text of a completion that consists of the given ids. A stream must give the same."""
     engine = engine_of(folder_of("olmoe"), "cpu", tokenizer=byte_fallback_tokenizer())
-    sample = runner.sample_logits
+    sample = inputs.sample_logits
 
     def text_of(prompt, answer):
         script = iter(answer * 2)
@@ -43,7 +43,7 @@ def text_of(folder_of, monkeypatch):
             ids, logprobs = sample(*args, **options)
             return ids.fill_(next(script)) if len(ids) else ids, logprobs
 
-        monkeypatch.setattr(runner, "sample_logits", dictate)
+        monkeypatch.setattr(inputs, "sample_logits", dictate)
         params = SamplingParams(max_tokens=len(answer))
         (done,) = engine.generate([prompt], params)
         assert done.token_ids == answer

@@ -18,7 +18,7 @@ from ep_moe.cli.job import Job
 from ep_moe.engine import SamplingParams
 from ep_moe.engine.logits import LogitsProcessor
 from ep_moe.engine.requests import NOT_FINITE, Progress, Request, requests_of
-from ep_moe.engine.runner import draw
+from ep_moe.engine.samples import draw
 from ep_moe.models.loading.vocabulary import Vocabulary
 
 _LARGEST_BATCH = 16  # transformers pads the KV cache to the longest prompt, and does not size it from free memory

@@ -6,7 +6,7 @@ import pytest
 from tokenizers import processors
 
 from ep_moe import SamplingParams
-from ep_moe.engine import runner
+from ep_moe.engine import runner, samples
 from tests.cli.commands import CHAT_TEMPLATE
 from tests.cli.generate.test_command import answers, edit
 from tests.cli.generate.test_lines import USER, batch_line, file_of  # noqa: F401
@@ -45,7 +45,7 @@ def answer_with(gpt_oss, file_of, monkeypatch):
 
         def launch(self, chunks, decodes):
             ids = self._latest.new_tensor([next(script, END)]).cpu()
-            return runner.Samples([chunks[0].request], ids, ids * 0.0, None, ids)
+            return samples.Samples([chunks[0].request], ids, ids * 0.0, None, ids)
 
         monkeypatch.setattr(runner.Runner, "launch", launch)
         monkeypatch.setattr("ep_moe.engine.build.cache_budget", lambda *_: 2**26)  # its trial steps would take tokens
