@@ -5,6 +5,7 @@ The loss is taken inside the model's forward pass, because only then has FSDP2 g
 
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -16,32 +17,64 @@ from ep_moe._utils.checks import INDEX_DTYPES, check_dtype, check_shape
 from ep_moe._utils.tensors import autocast, widen
 from ep_moe._utils.torch_compat import has_hooks
 from ep_moe.hf.documents import transformers_model
+from ep_moe.hf.fusion.entropy import entropy, head_entropy
 from ep_moe.hf.fusion.logits import DeferredLogits, HeadOperands, deferred_logits
 from ep_moe.kernels.common.ops import needs_custom_op
 from ep_moe.kernels.dense.cross_entropy import IGNORE_INDEX, linear_cross_entropy
 from ep_moe.moe.module_state import own_state
 
 
-def token_logprobs(model: nn.Module, input_ids: Tensor, **inputs: Any) -> Tensor:
+def token_logprobs(model: nn.Module, input_ids: Tensor, *, temperature: float = 1.0, **inputs: Any) -> Tensor:
     """fp32 [B, S - 1]: the log-probability of each token of `input_ids` [B, S] but the first. Differentiable.
 
-    `model` is a transformers language model, split or not, and `inputs` are its other arguments.
+    `model` is a transformers language model, split or not, and `inputs` are its other arguments. Its logits are
+    divided by `temperature`. The Engine reports log-probabilities at temperature 1.
     """
     check_shape("input_ids", input_ids, "batch", "length")
     check_dtype("input_ids", input_ids, INDEX_DTYPES)
+    if not 0 < temperature < math.inf:
+        raise ValueError(f"temperature is {temperature}, expected a positive number")
     targets = F.pad(input_ids[:, 1:], (0, 1), value=IGNORE_INDEX)
-    return -model_losses(model, targets, "none", input_ids=input_ids, **inputs).view(targets.shape)[:, :-1]
+    logprobs = functools.partial(target_logprobs, targets=targets, temperature=temperature)
+    return reduce_logits(model, logprobs, input_ids=input_ids, **inputs)[:, :-1]
 
 
 def model_losses(model: nn.Module, targets: Tensor, reduction: str, **inputs: Any) -> Tensor:
     """Run the model, and return the cross-entropy of each position's logits for `targets` [B, S], or their sum."""
-    if (inner := transformers_model(model)) is None:
-        raise TypeError(f"model is a {type(model).__name__}, expected a transformers language model, or one inside it")
-    head, early = _head_of(inner), []
 
     def losses(logits: Tensor) -> Tensor:
         check_shape("the model's logits", logits, *targets.shape, "vocabulary")
         return _cross_entropy(logits, targets, reduction)
+
+    return reduce_logits(model, losses, **inputs)
+
+
+def target_logprobs(logits: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
+    """For `reduce_logits`: fp32 [B, S], and 0 where the target is -100."""
+    check_shape("the model's logits", logits, *targets.shape, "vocabulary")
+    return -_cross_entropy(_tempered(logits, temperature), targets, "none").view(targets.shape)
+
+
+def target_entropies(logits: Any, targets: Tensor, temperature: float = 1.0) -> Tensor:
+    """The same for the entropy of each prediction."""
+    logits, rows = _tempered(logits, temperature), (targets.flatten() != IGNORE_INDEX).nonzero()[:, 0]
+    if _is_fusable(logits):
+        values = head_entropy(logits.operands, rows, *logits.scale_and_softcap())
+    else:
+        values = entropy(logits.flatten(0, -2)[rows])
+    return values.new_zeros(targets.numel()).index_copy(0, rows, values).view(targets.shape)
+
+
+def _tempered(logits: Tensor, temperature: float) -> Tensor:
+    """Deferred logits only record this, as a part of their scale."""
+    return logits if temperature == 1 else widen(logits) / float(temperature)
+
+
+def reduce_logits(model: nn.Module, losses: Callable[[Tensor], Tensor], **inputs: Any) -> Tensor:
+    """Run the model, and return `losses` of its logits, which are deferred where they can be."""
+    if (inner := transformers_model(model)) is None:
+        raise TypeError(f"model is a {type(model).__name__}, expected a transformers language model, or one inside it")
+    head, early = _head_of(inner), []
 
     def add_loss(output: Any) -> None:
         if _is_fusable(logits := output.logits):

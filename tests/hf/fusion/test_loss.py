@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 from ep_moe import fused_parts, token_logprobs
 from ep_moe.hf.fusion.logits import DeferredLogits
+from ep_moe.hf.fusion.loss import reduce_logits, target_entropies
 from tests.families import tiny_family
 from tests.hf.fusion.models import POSITIONS, assert_same_training, fused, own_loss, stock_and_fused, tokens
 from tests.training.models import assert_match
@@ -34,6 +35,28 @@ def test_every_kind_of_head(device, no_logits, head):
     stock, model = stock_and_fused(HEADS[head][0], device, **HEADS[head][1])
     assert "loss" in fused_parts(model)
     assert_same_training(stock, model, own_loss(device))
+
+
+@pytest.mark.parametrize("head", ["scaled", "capped", "biased"])
+def test_logprobs_and_entropies_at_a_temperature(device, no_logits, monkeypatch, head):
+    stock, model = stock_and_fused(HEADS[head][0], device, **HEADS[head][1])
+    monkeypatch.setattr("ep_moe.hf.fusion.entropy._CHUNK_LOGITS", 5 * len(stock.lm_head.weight))
+    ids = tokens(device)
+    targets, weights = ids.where(ids % 3 > 0, -100), torch.arange(24.0, device=device).view(2, 12)
+
+    def loss_of(each):
+        if each is stock:
+            odds = torch.distributions.Categorical(logits=stock(ids).logits.double() / 0.4)
+            logprobs, entropies = odds.log_prob(ids.roll(-1, 1))[:, :-1], odds.entropy() * (targets >= 0)
+        else:
+            logprobs = token_logprobs(model, ids, temperature=0.4)
+            torch.manual_seed(0)  # PhiMoE's router draws noise
+            entropies = reduce_logits(model, lambda logits: target_entropies(logits, targets, 0.4), input_ids=ids)
+        return (weights[:, 1:] * logprobs).sum() + 10 * (weights * entropies).sum()
+
+    assert_same_training(stock, model, loss_of)
+    with pytest.raises(ValueError, match="temperature is 0"):
+        token_logprobs(model, ids, temperature=0)
 
 
 def test_the_arguments_that_trainers_pass(device, no_logits):
