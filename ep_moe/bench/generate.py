@@ -1,9 +1,11 @@
 """Whole generation jobs with random weights: the Engine, the floor, and transformers' continuous batching."""
 
+import logging
 import math
 import random
 import time
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -21,6 +23,7 @@ from ep_moe.models.loading.vocabulary import Vocabulary
 
 _STEP_TOKENS, _BLOCK_SIZE = 8192, 64
 _RECURRENT_BATCH = 64  # beside Qwen3.5's weights, an 80 GB card has no room for the states of 256 requests
+_LEAST_STEPS = 8  # of decoding, for an estimate of transformers' rate
 _FILTERS: dict[str, Any] = {"top_k": 20, "top_p": 0.95}
 
 
@@ -70,6 +73,15 @@ class _Run(NamedTuple):
     last: Completion
 
 
+class _Arrival(NamedTuple):
+    """How far transformers had come when it streamed a token."""
+
+    seconds: float
+    tokens: int
+    started: int  # requests
+    finished: int
+
+
 def run_job(model: Decoder, job: Job, rates: Rates, stock_seconds: float) -> JobResult:
     job = replace(job, batch=min(job.batch, job.requests, _RECURRENT_BATCH if model.is_recurrent else job.batch))
     draw, words = random.Random(0), range(model.config.vocab_size)
@@ -85,13 +97,14 @@ def run_job(model: Decoder, job: Job, rates: Rates, stock_seconds: float) -> Job
     measure.free_gib()
     stock = stock_model(model)
     error = checked_logprobs(stock, runs[-1].last)
+    measure.free_gib()  # transformers sizes its cache by what is free
     rate = sum(request.new_tokens for request in requests) / seconds
     return JobResult(job.requests, job.batch, seconds, rate, floor, error, *_stock_rate(stock, requests, stock_seconds))
 
 
 def _engine(model: Decoder, job: Job) -> Engine:
     longest = job.prompt_tokens[1] + job.new_tokens[1]
-    limits = Limits(job.batch, _STEP_TOKENS, longest, _BLOCK_SIZE, 0)
+    limits = Limits(job.batch, min(_STEP_TOKENS, job.batch * longest), longest, _BLOCK_SIZE, 0)
     tokens = job.batch * (cdiv(longest, _BLOCK_SIZE) + 1) * _BLOCK_SIZE
     blocks, window_pool = divide_cache(model, limits, None, min(job.cache_tokens or tokens, tokens), longest)
     limits = replace(limits, num_blocks=blocks, window_pool=window_pool)
@@ -144,33 +157,48 @@ def _floor_seconds(model: Decoder, run: _Run, load: Tensor, rates: Rates) -> flo
 
 
 def _stock_rate(stock: Any, requests: list[_Request], seconds: float) -> tuple[float | None, str | None]:
-    """With transformers' defaults. Its rate is of the tokens that it has streamed when the time is up."""
+    """With transformers' defaults, for at most so many `seconds`."""
     if not seconds:
         return None, "not run"
     settings = transformers.GenerationConfig(do_sample=True, eos_token_id=-1, **_FILTERS)
     try:
         with stock.continuous_batching_context_manager(settings) as manager:
-            _stream(manager, [requests[0]._replace(new_tokens=2)], math.inf)
-            tokens, took = _stream(manager, requests, seconds)
-    except (ValueError, RuntimeError) as error:
-        return None, f"failed: {str(error).splitlines()[0]}"
-    is_whole = tokens == sum(request.new_tokens for request in requests)
-    return tokens / took, None if is_whole else f"stopped after {took:.0f} s"
+            _stream(manager, [_Request(requests[0].prompt[::-1], 2)], math.inf)  # no prefix that it could reuse
+            arrivals = _stream(manager, requests, seconds)
+    except Exception as error:
+        return None, f"failed: {error!r:.200}"
+    return _whole_job_rate(arrivals, sum(request.new_tokens for request in requests))
 
 
-def _stream(manager: Any, requests: list[_Request], seconds: float) -> tuple[int, float]:
-    start = time.perf_counter()
+def _whole_job_rate(arrivals: list[_Arrival], total: int) -> tuple[float | None, str | None]:
+    """A job starts with prompts, which give few tokens. So what is left of it is taken to run at the rate after them.
+
+    That leaves out that contexts grow, and that the batch shrinks at the end.
+    """
+    if arrivals and arrivals[-1].tokens == total:
+        return total / arrivals[-1].seconds, None
+    batch = max((arrival for arrival in arrivals if not arrival.finished), key=attrgetter("started"), default=None)
+    last = arrivals[-1] if arrivals else None
+    if batch is None or last is None or last.tokens - batch.tokens < _LEAST_STEPS * batch.started:
+        return None, "stopped before it had decoded enough for an estimate"
+    rate = (last.tokens - batch.tokens) / (last.seconds - batch.seconds)
+    return total / (last.seconds + (total - last.tokens) / rate), f"estimated from its first {last.seconds:.0f} s"
+
+
+def _stream(manager: Any, requests: list[_Request], seconds: float) -> list[_Arrival]:
+    start, arrivals, now = time.perf_counter(), [], _Arrival(0.0, 0, 0, 0)
     counts = {manager.add_request(prompt, max_new_tokens=count, streaming=True): 0 for prompt, count in requests}
-    running = set(counts)
-    while running and time.perf_counter() - start < seconds:
+    while counts and time.perf_counter() - start < seconds:
         output = manager.get_result(timeout=0.1)
         if (output and output.error) or not manager.is_running():
             raise RuntimeError((output and output.error) or "its thread has ended")
-        if output and output.request_id in running:
-            counts[output.request_id] = len(output.generated_tokens)
-            if output.is_finished():
-                running.remove(output.request_id)
-    took = time.perf_counter() - start
-    if running:
+        if output and output.request_id in counts:
+            before, count = counts.pop(output.request_id), len(output.generated_tokens)
+            if not output.is_finished():
+                counts[output.request_id] = count
+            tokens, started = now.tokens + count - before, now.started + (before == 0 < count)
+            arrivals.append(now := _Arrival(time.perf_counter() - start, tokens, started, len(requests) - len(counts)))
+    if counts:
+        logging.getLogger("ContinuousBatchingLogger").setLevel(logging.ERROR)  # it warns of each request that it drops
         manager.stop(hard_stop=True)
-    return sum(counts.values()), took
+    return arrivals

@@ -1,5 +1,6 @@
 """Published models' shapes with random weights, for the Engine, and transformers' model on the same weights."""
 
+import copy
 from typing import Any
 
 import torch
@@ -80,8 +81,9 @@ def _in_mxfp4(experts: Any) -> QuantizedExperts:
 
 def stock_model(model: Decoder) -> Any:
     """transformers' model on the same memory, as a second copy would not fit. Packed weights are widened."""
+    config = copy.deepcopy(model.config)  # continuous batching changes its attention, for good if it fails
     with torch.device("meta"):
-        stock = transformers.AutoModelForCausalLM.from_config(model.config, dtype=torch.bfloat16)
+        stock = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     shapes = {name: tensor.shape for name, tensor in stock.state_dict().items()}
     pieces = match(build_model(model.config), "transformers' model", shapes)
     stock.load_state_dict({name: _as_stock(model, piece) for name, piece in pieces.items()}, assign=True)

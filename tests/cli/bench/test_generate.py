@@ -54,7 +54,16 @@ def test_transformers_runs_the_job_until_the_time_is_up(bench, monkeypatch):
     (result,) = bench("qwen3-30b-a3b")
     assert result["transformers_note"] is None and result["transformers_new_tokens_per_second"] > 0
     (result,) = bench("qwen3-30b-a3b", "--stock-seconds", 1e-9)
-    assert result["transformers_note"] == "stopped after 0 s"
+    assert result["transformers_new_tokens_per_second"] is None and "stopped before" in result["transformers_note"]
+
+
+def test_a_job_that_was_stopped_is_estimated_from_the_rate_after_its_prompts():
+    # Two prompts take 10 s, and then a token comes every 0.5 s. A third request starts when the first has ended.
+    arrivals = [generate._Arrival(5.0, 1, 1, 0), *(generate._Arrival(10 + n / 2, 2 + n, 2, 0) for n in range(20))]
+    arrivals.append(generate._Arrival(20.0, 22, 3, 1))
+    assert generate._whole_job_rate(arrivals, 42) == (42 / 30, "estimated from its first 20 s")
+    assert generate._whole_job_rate(arrivals, 22) == (22 / 20, None)
+    assert generate._whole_job_rate(arrivals[:6], 42)[0] is None
 
 
 def test_a_wrong_model_is_not_reported(bench, monkeypatch):
