@@ -4,6 +4,7 @@ q [T, N, K], k [T, G, K], v [T, G, V] -> [T, N, V]. Documents of one length are 
 the fastest. Others take torch's variable-length flash attention, or where that cannot run, SDPA one at a time.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple, Self
@@ -12,9 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ep_moe._utils.tensors import autocast, cdiv, next_power_of_2
+from ep_moe._utils.tensors import autocast, cdiv, needs_grad, next_power_of_2
 from ep_moe._utils.torch_compat import cudnn_attention, cudnn_attention_grad, flash_attention, flash_attention_grad
+from ep_moe.kernels.attention.exact import attend_to_documents
 from ep_moe.kernels.attention.sinks import add_sinks, sinks_grad
+from ep_moe.kernels.common.exact import with_gradient_of
 from ep_moe.kernels.common.runtime import gpu_of
 
 # Flash attention's backward pass takes memory for 128 more tokens with each document of a call.
@@ -57,18 +60,32 @@ def document_attention(
     scale: float,
     window: int | None = None,
     sinks: Tensor | None = None,
+    exact: bool = False,
 ) -> Tensor:
-    """A token sees at most `window` tokens, itself included. `sinks` [N] are scores that only add to softmax's sum."""
+    """A token sees at most `window` tokens, itself included. `sinks` [N] are scores that only add to softmax's sum.
+
+    With `exact`, the forward pass is that of exact.py.
+    """
     q, k, v, lengths = autocast(q), autocast(k), autocast(v), documents.lengths
     sizes, longest = zip(*documents.calls, strict=True)
+    exactly = functools.partial(_exactly, window) if exact else None
     window = None if window is None or window >= max(longest) else window
     is_even = lengths is not None and min(lengths) == max(lengths)
-    if is_even and window is None and sinks is not None and _suits_cudnn(q, k, v, longest[0]):
-        qkv, starts = (x.contiguous() for x in (q, k, v)), documents.starts[0]
-        outs = [_WithSinks.apply(cudnn_attention, cudnn_attention_grad, *qkv, sinks, starts, longest[0], scale)]
-    elif _suits_flash(q, v) and not (is_even and window is None and sinks is None):
+    needs_lse = exact or sinks is not None
+    if is_even and window is None and needs_lse and _suits_cudnn(q, k, v, longest[0]):
+        starts = torch.arange(0, len(q) + 1, longest[0], dtype=torch.int32, device=q.device)
+        kernels = exactly or functools.partial(_and_sinks, cudnn_attention), cudnn_attention_grad
+        outs = [_FromLse.apply(*kernels, *(x.contiguous() for x in (q, k, v)), sinks, starts, longest[0], scale)]
+    elif _suits_flash(q, v) and (needs_lse or not is_even or window is not None):
+        attend = exactly or functools.partial(_and_sinks, flash_attention)
         calls = zip(*_split(sizes, q, k, v), documents.starts, longest, strict=True)
-        outs = [_flash(q, k, v, sinks, starts, most, scale, window) for q, k, v, starts, most in calls]
+        outs = [_flash(attend, q, k, v, sinks, starts, most, scale, window) for q, k, v, starts, most in calls]
+    elif exactly is not None:
+        calls = zip(*_split(sizes, q, k, v), documents.starts, longest, strict=True)
+        out = torch.cat([exactly(q, k, v, sinks, starts, most, scale)[0] for q, k, v, starts, most in calls])
+        if needs_grad(q, k, v, sinks):
+            return with_gradient_of(document_attention(q, k, v, documents, scale, window, sinks), out)
+        return out
     elif lengths is None:
         raise NotImplementedError("only flash attention reads the documents' lengths on the device")
     elif is_even:
@@ -116,15 +133,28 @@ def _suits_cudnn(q: Tensor, k: Tensor, v: Tensor, length: int) -> bool:
     return cuda.can_use_cudnn_attention(cuda.SDPAParams(*batches, None, 0.0, True, True))
 
 
-def _flash(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> Tensor:
+def _flash(attend: Callable, q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> Tensor:
     """Its heads have one width, a multiple of 8. Zeros make up the difference, as for MLA's values."""
     width = cdiv(max(q.shape[2], v.shape[2]), 8) * 8
     padded = (x.contiguous() if x.shape[2] == width else F.pad(x, (0, width - x.shape[2])) for x in (q, k, v))
-    out = _WithSinks.apply(flash_attention, flash_attention_grad, *padded, *settings)
+    out = _FromLse.apply(attend, flash_attention_grad, *padded, *settings)
     return out if v.shape[2] == width else out[..., : v.shape[2]]
 
 
-class _WithSinks(torch.autograd.Function):
+def _and_sinks(attend: Callable, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, *rest: Any) -> tuple:
+    out, lse = attend(q, k, v, *rest)
+    return (out, lse) if sinks is None else add_sinks(out, lse, sinks)
+
+
+def _exactly(
+    window: int | None, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, starts: Tensor, _: int, scale: float,
+    *unused: Any,
+) -> tuple:  # fmt: skip
+    """It keeps a window that is longer than the documents, since a change would compile the kernel again."""
+    return attend_to_documents(q, k, v, sinks, starts, scale, window)
+
+
+class _FromLse(torch.autograd.Function):
     """Given the output and the log-sum-exp that include the sinks, a kernel's own backward pass is right."""
 
     @staticmethod
@@ -132,9 +162,7 @@ class _WithSinks(torch.autograd.Function):
         ctx: Any, attend: Callable, grad: Callable, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None,
         starts: Tensor, *rest: Any,
     ) -> Tensor:  # fmt: skip
-        out, lse = attend(q, k, v, starts, *rest)  # lse is [N, T]
-        if sinks is not None:
-            out, lse = add_sinks(out, lse, sinks)
+        out, lse = attend(q, k, v, sinks, starts, *rest)  # lse is [N, T]
         ctx.grad, ctx.settings = grad, rest
         ctx.save_for_backward(sinks, q, k, v, out, lse, starts)
         return out

@@ -103,7 +103,7 @@ def gpu_of(device: torch.device) -> Gpu:
 def launch(kernel: Any, programs: int, on: Tensor, *args: Any, **options: Any) -> None:
     """Launch on the GPU that holds `on`. Only the first grid axis is used: the others stop at 65535."""
     # Triton's default for fusing a multiply and an add differs by release, and changes both speed and rounding.
-    options["enable_fp_fusion"] = True
+    options.setdefault("enable_fp_fusion", True)
     _backend.launch(kernel, programs, on, args, options)
 
 

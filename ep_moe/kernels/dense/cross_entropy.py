@@ -19,6 +19,8 @@ from ep_moe._utils.tensors import autocast, cdiv, needs_grad, next_power_of_2, w
 from ep_moe.kernels.common.ops import contiguous, custom_op
 from ep_moe.kernels.common.runtime import launch, use_kernel
 from ep_moe.kernels.dense.cast import scaled
+from ep_moe.kernels.dense.linear import linear_into
+from ep_moe.kernels.dense.logprobs import exact_logprobs
 
 IGNORE_INDEX = -100
 
@@ -36,13 +38,15 @@ def linear_cross_entropy(
     scale: float = 1.0,
     softcap: float | None = None,
     reduction: str = "none",
+    exact: bool = False,
 ) -> Tensor:
     """The fp32 cross-entropy [T] of the logits `scale · (hidden @ weight.T + bias)`, and 0 where the target is -100.
 
     `softcap` turns each logit z into `softcap · tanh(z / softcap)`. `reduction="sum"` returns the losses' sum, which
-    spares a head that trains one GEMM in four.
+    spares a head that trains one GEMM in four. With `exact`, the losses have the bits of an exact Engine's.
     """
-    hidden, weight, bias = autocast(hidden), autocast(weight), autocast(bias)
+    if not exact:
+        hidden, weight, bias = autocast(hidden), autocast(weight), autocast(bias)
     checks.check_shape("hidden", hidden, "tokens", "hidden")
     checks.check_float("hidden", hidden)
     checks.check_shape("weight", weight, "vocabulary", hidden.shape[1])
@@ -58,10 +62,12 @@ def linear_cross_entropy(
         raise ValueError(f"scale is {scale}, expected a finite number")
     if softcap is not None and not 0 < softcap < math.inf:
         raise ValueError(f"softcap is {softcap}, expected a positive number or None")
+    if exact and not (bias is None and softcap is None and scale > 0):
+        raise ValueError("exact takes neither bias nor softcap, and needs a positive scale")
     wanted, summed = [needs_grad(tensor) for tensor in (hidden, weight, bias)], reduction == "sum"
     early = wanted if summed or not any(wanted[1:]) else [False] * 3
     softcap = None if softcap is None else float(softcap)
-    return _forward(hidden, weight, bias, targets, None, float(scale), softcap, early, summed)[0]
+    return _forward(hidden, weight, bias, targets, None, float(scale), softcap, exact, early, summed)[0]
 
 
 def _empty_results(hidden: Tensor, weight: Tensor, *arguments: Any) -> list[Tensor]:
@@ -74,7 +80,7 @@ def _empty_results(hidden: Tensor, weight: Tensor, *arguments: Any) -> list[Tens
 
 
 def _save(ctx: Any, inputs: tuple, output: list[Tensor]) -> None:
-    hidden, weight, bias, targets, _, ctx.scale, ctx.softcap, ctx.early, ctx.summed = inputs
+    hidden, weight, bias, targets, _, ctx.scale, ctx.softcap, _, ctx.early, ctx.summed = inputs
     ctx.dtype = hidden.dtype
     ctx.set_materialize_grads(False)
     ctx.mark_non_differentiable(*output[1:])
@@ -83,7 +89,7 @@ def _save(ctx: Any, inputs: tuple, output: list[Tensor]) -> None:
 
 def _backward(ctx: Any, d_losses: Tensor | None, *unused: None) -> tuple:
     if d_losses is None:
-        return (None,) * 9
+        return (None,) * 10
     targets, *saved = ctx.saved_tensors
     real = targets != IGNORE_INDEX
     # A mean over no targets divides by zero, and must still leave gradients of zero.
@@ -93,9 +99,10 @@ def _backward(ctx: Any, d_losses: Tensor | None, *unused: None) -> tuple:
         wanted, by_row = list(ctx.needs_input_grad[:3]), factor.flatten().expand(len(targets))
         factor = torch.cat([by_row.abs(), by_row.new_full((1,), 1e-30)]).max()
         hidden, weight, bias = saved
-        saved = _forward(hidden, weight, bias, targets, by_row / factor, ctx.scale, ctx.softcap, wanted, False)[1:]
+        settings = ctx.scale, ctx.softcap, False, wanted, False
+        saved = _forward(hidden, weight, bias, targets, by_row / factor, *settings)[1:]
     factor, wide = factor * (ctx.scale / _GAIN), iter(saved)
-    return *(scaled(next(wide), factor, ctx.dtype) if want else None for want in wanted), *[None] * 6
+    return *(scaled(next(wide), factor, ctx.dtype) if want else None for want in wanted), *[None] * 7
 
 
 @custom_op("linear_cross_entropy", _empty_results, _backward, _save)
@@ -107,6 +114,7 @@ def _forward(
     row_factors: Tensor | None,
     scale: float,
     softcap: float | None,
+    exact: bool,
     wanted: Sequence[bool],
     summed: bool,
 ) -> list[Tensor]:
@@ -133,8 +141,15 @@ def _forward(
     with torch.autocast(hidden.device.type, enabled=False):
         for index, chunk in enumerate(rows.tensor_split(chunks) if chunks else ()):
             x, logits = hidden[chunk], buffer[: len(chunk), :vocabulary]
-            torch.mm(x, weight.T, out=logits)
-            _losses_into(losses, logits, bias, chunk, targets, row_factors, scale, softcap, any(wanted))
+            if exact:
+                linear_into(logits, x, weight)
+                logprobs = exact_logprobs(logits, targets[chunk, None].clamp(0, vocabulary - 1), scale)[:, 0]
+            else:
+                torch.mm(x, weight.T, out=logits)
+            if any(wanted) or not exact:
+                _losses_into(losses, logits, bias, chunk, targets, row_factors, scale, softcap, any(wanted))
+            if exact:
+                losses[chunk] = -logprobs.where(real[chunk], 0)
             if d_hidden is not None:
                 d_hidden[chunk] = _add_product(d_hidden.new_empty(x.shape), 0, logits, weight)
             if d_weight is not None:

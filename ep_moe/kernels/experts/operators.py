@@ -36,6 +36,7 @@ def fused_experts(
     add: Tensor | None = None,
     lora: tuple[Tensor, Tensor, Tensor, Tensor] | None = None,
     lora_scale: float = 1.0,
+    exact: bool = False,
 ) -> Tensor:
     """out[t] = sum over j of weights[t, j] · expert ids[t, j] applied to x[t]. Differentiable and deterministic.
 
@@ -46,7 +47,8 @@ def fused_experts(
     are: tiles suit that number, and rows past 1.5 times it are not saved for backward, but computed again.
     `add` [T, H], such as a shared expert's output, is added to the result: for a few tokens, in the same kernel.
     `lora` is a [E, r, K] and b [E, N, r] of the first matrix, then of the second, in any float dtype. Each matrix
-    [E, N, K] then acts as if `lora_scale · b @ a` were added to it.
+    [E, N, K] then acts as if `lora_scale · b @ a` were added to it. With `exact`, a few tokens take the kernels that
+    many do, so that on a GPU a token's bits do not depend on the others.
     """
     limit = None if limit is None else float(limit)
     function = Activation(activation, limit, interleaved)
@@ -67,7 +69,7 @@ def fused_experts(
     trains = needs_grad(*operands, weights, *adapters)
     is_eager = not needs_custom_op(*operands, weights, *adapters, ids, add)
     if not trains:
-        if is_eager and lora is None and not needs_grad(add):
+        if is_eager and lora is None and not (exact or needs_grad(add)):
             return fused_inference(operands, weights, ids, function, num_rows, expected, add)
         saved = 0
     settings = activation, limit, interleaved, float(lora_scale), num_rows, expected, saved

@@ -12,7 +12,7 @@ from torch import Tensor
 from ep_moe.kernels.common.activations import Activation, activate, mark_capped
 from ep_moe.kernels.common.ops import contiguous
 from ep_moe.kernels.common.pdl import pdl_launch_dependents, pdl_wait
-from ep_moe.kernels.common.runtime import use_kernel
+from ep_moe.kernels.common.runtime import gpu_of, use_kernel
 from ep_moe.kernels.gemm.blocks import column_parts, halves, spans, store_block
 from ep_moe.kernels.gemm.mainloop import GroupedGemm, add_bias, count_tiles, find_tile, multiply
 from ep_moe.kernels.gemm.tiles import HopperTiles
@@ -58,9 +58,10 @@ def _activate_into(
             launches.linear_activation(outputs, gemm, bias, activation, tiles)
         else:
             epilogue = bias, activation.limit, out.shape[1], *outputs
-            gemm.launch(
-                _activation_kernel, tiles, *epilogue, gated=gated, NAME=activation.name, INPUTS=activation.inputs
-            )
+            # Where other batches take Hopper's kernel, the sigmoid is that one's, so that a row has the same bits.
+            ptx = gpu_of(out.device).runs_hopper_kernels
+            constants: dict = {"NAME": activation.name, "INPUTS": activation.inputs, "PTX": ptx}
+            gemm.launch(_activation_kernel, tiles, *epilogue, gated=gated, **constants)
 
 
 def _saved_reference(pre: Tensor, activation: Activation) -> Tensor:
@@ -95,7 +96,7 @@ def _split_gate(total, bias, expert, column, width, PLAN: tl.constexpr, INPUTS: 
 @triton.jit
 def _activation_kernel(
     x, weight, offsets, pairs, sizes, narrow, factor, factor_sizes, bias, limit, width, out, saved_gate, saved_up,
-    PLAN: tl.constexpr, NAME: tl.constexpr, INPUTS: tl.constexpr, PDL: tl.constexpr,
+    PLAN: tl.constexpr, NAME: tl.constexpr, INPUTS: tl.constexpr, PTX: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)
@@ -114,4 +115,4 @@ def _activation_kernel(
             store_block(saved_gate, INPUTS * width, width, span, row, first, gate)
         if saved_up is not None:
             store_block(saved_up, INPUTS * width, width, span, row, first, up)
-        store_block(out, width, width, span, row, first, activate(gate, up, limit, NAME)[0])
+        store_block(out, width, width, span, row, first, activate(gate, up, limit, NAME, PTX)[0])

@@ -70,11 +70,12 @@ def quantized_experts(
     lora: tuple[Tensor, Tensor, Tensor, Tensor] | None = None,
     lora_scale: float = 1.0,
     fp8_activations: bool = True,
+    exact: bool = False,
 ) -> Tensor:
     """`fused_experts`, differentiable in all but the two matrices, of which it saves no widened copy.
 
     The two may differ in format. `fp8_activations` is as in `quantized_linear`, and also needs an expert width that is
-    a multiple of 128, gate rows first, and no `lora`.
+    a multiple of 128, gate rows first, and neither `lora` nor `exact`.
     """
     limit = None if limit is None else float(limit)
     check_experts(gate_up_proj, down_proj, gate_up_bias, down_bias, Activation(activation, limit, interleaved))
@@ -87,7 +88,7 @@ def quantized_experts(
     num_rows = most_rows(ids, max_pairs)
     expected, saved = expected_and_saved_rows(num_rows, expected_pairs)
     trains = needs_grad(x, weights, gate_up_bias, down_bias, *(lora or ()))
-    if lora is None and not trains:
+    if lora is None and not (trains or exact):
         matrices = *_parts(gate_up_proj), gate_up_bias, *_parts(down_proj), down_bias
         return _experts(x, ids, weights, *matrices, activation, limit, interleaved, num_rows, expected, fp8_activations)
     if lora is not None:
