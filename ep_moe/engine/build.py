@@ -21,6 +21,7 @@ from ep_moe.hf.hub import pin_revision
 from ep_moe.hf.integrity import check_export, check_same_model
 from ep_moe.kernels.quant.operators import check_fp8_activations
 from ep_moe.models.decoder import Decoder
+from ep_moe.models.exact import make_exact
 from ep_moe.models.families import build_model
 from ep_moe.models.loading.loader import load, open_checkpoint
 from ep_moe.models.settings import longest_sequence
@@ -53,6 +54,7 @@ def from_pretrained(
     reuse_prefixes: bool = True,
     cuda_graphs: bool = True,
     warm_up: bool | None = None,
+    exact: bool = False,
     fp8_activations: bool = True,
     dispatch_dtype: torch.dtype | None = None,
     placements: PlacementsOrPath | None = None,
@@ -84,6 +86,11 @@ def from_pretrained(
         check_fp8_activations(fp8_activations)
         warm_up = wants_warm_up(warm_up, device)
         check_choice("dispatch_dtype", dispatch_dtype, (None, torch.float8_e4m3fn))
+        check_choice("exact", exact, (False, True))
+        if exact:
+            make_exact(model)
+            if dispatch_dtype is not None:
+                raise ValueError("dispatch_dtype rounds the tokens, which exact mode does not allow")
         if rebalance_every is not None:
             check_range("rebalance_every", rebalance_every, 1)
         placements = first_placements(model, 1 if group is None else group.size(), placements, spare_slots)
@@ -91,6 +98,7 @@ def from_pretrained(
     check_same("the model", f"{config.model_type} with {len(model.layers)} layers in {dtype}", group)
     check_same("whether cache_tokens is given", cache_tokens is not None, group)
     check_same("fp8_activations", fp8_activations, group)
+    check_same("exact", exact, group)
     check_same("warm_up", warm_up, group)
     if warm_up:  # the ranks then capture together
         check_same("cuda_graphs", cuda_graphs, group)

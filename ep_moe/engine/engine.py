@@ -98,6 +98,10 @@ class Engine:
         return self._vocabulary.tokenizer
 
     @property
+    def exact(self) -> bool:
+        return self._model.is_exact
+
+    @property
     def max_seq_len(self) -> int:
         """The most tokens in a prompt and its completion together."""
         return self._limits.max_seq_len

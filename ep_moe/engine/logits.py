@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ep_moe.attention.metadata import upload
 from ep_moe.engine.requests import Request, TopLogprobs
+from ep_moe.kernels.dense.logprobs import exact_logprobs
 
 
 class Scores(NamedTuple):
@@ -34,9 +35,14 @@ class Scores(NamedTuple):
         return rows
 
 
-def score(logits: Tensor, ids: Tensor, requests: Sequence[Request]) -> Scores:
+def score(logits: Tensor, ids: Tensor, requests: Sequence[Request], exact: bool) -> Scores:
+    count = min(max(request.params.top_logprobs for request in requests), logits.shape[1])
+    if exact:  # `topk` would settle ties by the batch's shape
+        top_ids = logits.argsort(dim=1, descending=True, stable=True)[:, :count] if count else ids[:, None][:, :0]
+        logprobs = exact_logprobs(logits, torch.cat([ids[:, None], top_ids], 1))
+        return Scores(ids, logprobs[:, 0], top_ids, logprobs[:, 1:])
     logprobs = logits.log_softmax(1)
-    top = logprobs.topk(min(max(request.params.top_logprobs for request in requests), logits.shape[1]))
+    top = logprobs.topk(count)
     return Scores(ids, logprobs.gather(1, ids.long()[:, None])[:, 0], top.indices, top.values)
 
 

@@ -27,6 +27,7 @@ from ep_moe.engine.logits import LogitsProcessor, score, to_device
 from ep_moe.engine.requests import Request
 from ep_moe.engine.samples import Samples, draw
 from ep_moe.engine.scheduler import Chunk, Limits
+from ep_moe.kernels.dense.logprobs import exact_logprobs
 from ep_moe.models.attention import GQA, CachedAttention, StepContext
 from ep_moe.models.decoder import Decoder
 from ep_moe.parallel import Dispatcher
@@ -132,24 +133,26 @@ class Runner:
             scored += [(request, at, end - chunk.end + at, request.tokens[at + 1]) for at in chunk.scored]
             if chunk.samples and request.is_resampled:
                 resampled.append((request, end - 1))
-        size = rows_at_once(self._model)
+        size, exact = rows_at_once(self._model), self._model.is_exact
         with torch.cuda.device_of(self._latest), torch.autocast(self._device.type, enabled=False):
             for start in range(0, len(scored), size):
                 requests, positions, *columns = map(list, zip(*scored[start : start + size], strict=True))
                 rows, targets = to_device(self._device, *columns)
-                scores = score(self._model.logits(samples.hidden.index_select(0, rows)), targets, requests)
+                scores = score(self._model.logits(samples.hidden.index_select(0, rows)), targets, requests, exact)
                 samples.scored.append((requests, positions, scores.to_host()))
             for start in range(0, len(resampled), size):
                 requests, own = map(list, zip(*resampled[start : start + size], strict=True))
                 rows, slots = to_device(self._device, own, [request.slot for request in requests])
-                scores = draw(self._model.logits(samples.hidden.index_select(0, rows)), requests, self._processor)
+                logits = self._model.logits(samples.hidden.index_select(0, rows))
+                scores = draw(logits, requests, self._processor, exact)
                 self._latest[slots] = scores.ids
                 samples.resampled.append((requests, scores.to_host()))
             samples.arrived = self._now()
 
     def _run_decodes(self, chunks: list[Chunk], bucket: int) -> _Results:
         step = self._decodes(chunks, bucket)
-        with nullcontext() if self._dispatcher is None else self._dispatcher.static_shapes(bucket):
+        rows = bucket * (self._model.config.num_experts_per_tok if self._model.is_exact else 1)  # of the dispatch
+        with nullcontext() if self._dispatcher is None else self._dispatcher.static_shapes(rows):
             return self._replay(self._graphs, bucket, step)
 
     def _decodes(self, chunks: list[Chunk], bucket: int) -> Callable[[Eagerly], _Results]:
@@ -209,7 +212,10 @@ class Runner:
         return hidden
 
     def _sample(self, inputs: Inputs, hidden: Tensor) -> _Results:
-        ids, logprobs = inputs.sample(self._model.logits(hidden.index_select(0, inputs.rows)))
+        logits = self._model.logits(hidden.index_select(0, inputs.rows))
+        ids, logprobs = inputs.sample(logits)
+        if self._model.is_exact:
+            logprobs = logprobs.where(logprobs.isnan(), exact_logprobs(logits, ids[:, None])[:, 0])
         self._latest[inputs.slots] = ids
         return ids, logprobs, hidden
 

@@ -45,11 +45,11 @@ class Samples:
         return [(request, *row) for request, row in rows.items()]
 
 
-def draw(logits: Tensor, requests: list[Request], processor: LogitsProcessor) -> Scores:
+def draw(logits: Tensor, requests: list[Request], processor: LogitsProcessor, exact: bool = False) -> Scores:
     """The next token of each request, with all its options. Their earlier tokens must have reached the host."""
     inputs = inputs_of([Chunk(request, len(request.tokens) - 1, len(request.tokens), True) for request in requests])
     inputs = upload(inputs, functools.partial(torch.empty, dtype=torch.int32, device=logits.device))
     ids, drawn = inputs.sample(processor(logits, requests))
-    scores = score(logits, ids, requests)
+    scores = score(logits, ids, requests, exact)
     scores.logprobs.masked_fill_(drawn.isnan(), torch.nan)
     return scores

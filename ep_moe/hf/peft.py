@@ -89,6 +89,24 @@ def factors_by_weight(model: nn.Module) -> Iterator[tuple[str, Tensor, Tensor, f
             yield f"{prefix}weight", layer.lora_A[adapter].weight, layer.lora_B[adapter].weight, layer.scaling[adapter]
 
 
+def plain_lora_of(layer: Any) -> tuple[Tensor, Tensor, float] | None:
+    """a, b and the scale of the adapter that one of PEFT's wrappers would add now. Refuses all but one plain LoRA."""
+    from peft.tuners.lora import Linear
+
+    if not isinstance(layer, Linear) or layer.fan_in_fan_out:
+        raise ValueError(f"PEFT's {type(layer).__name__} is no plain LoRA")
+    if layer.disable_adapters and layer.merged:
+        raise ValueError("its adapter is disabled, but still merged")
+    names = [] if layer.disable_adapters or layer.merged else [n for n in layer.active_adapters if n in layer.lora_A]
+    for name in names:
+        has_dropout = getattr(layer.lora_dropout[name], "p", 0) and layer.training
+        if len(names) > 1 or name in layer.lora_variant or layer.lora_bias[name] or has_dropout:
+            raise ValueError("it has several adapters, a variant such as DoRA, lora_bias or lora_dropout")
+        factors: Any = layer.lora_A[name].weight, layer.lora_B[name].weight
+        return *factors, layer.scaling[name]
+    return None
+
+
 def _active_adapters(model: nn.Module) -> Iterator[tuple[str, str, Any, str]]:
     """What the family's names in the adapted module start with, the wrapper's path, the wrapper, and the adapter."""
     for adapter, config in getattr(model, "peft_config", {}).items():

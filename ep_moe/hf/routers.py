@@ -19,7 +19,7 @@ from ep_moe._utils.checks import check_shape
 from ep_moe._utils.torch_compat import outside_selective_checkpoint
 from ep_moe.hf.compat import turn_hub_kernels_off
 from ep_moe.hf.experts import is_experts
-from ep_moe.hf.fusion.router import fused_routing
+from ep_moe.hf.fusion.router import fused_routing, route_exactly
 from ep_moe.hf.scores import routing_of, scoring_of
 from ep_moe.moe import Router, Routing
 from ep_moe.moe.lora import is_plain_linear
@@ -150,6 +150,9 @@ def _tracked_forward(
     is_as_probed = getattr(forward, "__func__", None) is type(router).forward and not (args or kwargs)
 
     def choose(forced: Tensor | None) -> Routing:
+        if (exact := state_of(router).exact) is not None:
+            outputs.extend(route_exactly(router, exact[0], x, forced))
+            return routing_of(outputs)
         if is_as_probed and state_of(router).fused and (fused := fused_routing(router, x, forced)):
             outputs.extend(fused)
             return routing_of(outputs)

@@ -43,6 +43,7 @@ class Decoder(nn.Module):
     """
 
     layer_class: type[Layer] = Layer
+    is_exact = False
 
     def __init__(
         self,

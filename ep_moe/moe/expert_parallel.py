@@ -11,15 +11,20 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ep_moe._utils import checks
 from ep_moe._utils.tensors import autocast, autocast_dtype
 from ep_moe.kernels import fused_experts, unfused_experts
 from ep_moe.kernels.common.activations import Activation
+from ep_moe.kernels.common.exact import with_gradient_of
+from ep_moe.kernels.common.runtime import use_kernel
+from ep_moe.kernels.experts.exact import rows_of_pairs
 from ep_moe.kernels.quant import QuantizedWeight, quantized_experts
 from ep_moe.kernels.quant.fp8_rows import Fp8Rows
 from ep_moe.kernels.quant.operators import experts_on_fp8_rows, takes_fp8_activations
+from ep_moe.kernels.routing.rows import combine
 from ep_moe.moe.lora import LoRA
 from ep_moe.parallel import Dispatched, Dispatcher
 from ep_moe.parallel.dispatch.types import bytes_for_pair
@@ -36,6 +41,7 @@ class LocalExperts(NamedTuple):
     lora: LoRA | None = None
     post_norm: Callable[[Tensor, Tensor], Tensor] | None = None  # of each expert's output rows and their expert ids
     fp8_activations: bool = False  # as in `quantized_experts`
+    exact: bool = False  # a token's bits depend neither on the other tokens nor on where its experts are
 
 
 def expert_parallel_forward(
@@ -50,6 +56,11 @@ def expert_parallel_forward(
 
     Without a dispatcher, all experts are on this rank. `meanwhile` is called once, during the dispatch if there is one.
     """
+    is_split = dispatcher is not None and dispatcher.world > 1
+    if experts.exact and is_split and ids.shape[1] > 1:
+        # A rank's sum over its own experts would be rounded. So each pair travels as a token of its own.
+        rows = expert_parallel_forward(experts, dispatcher, *_as_tokens(x, ids, weights), meanwhile)
+        return _weighted_sum(rows, weights)
     if dispatcher is None:
         if meanwhile is not None:
             meanwhile()
@@ -58,6 +69,17 @@ def expert_parallel_forward(
     with dispatcher.checking_input(experts.down.device):
         _check(experts, len(dispatcher.local_experts), x)
     return dispatcher.run(functools.partial(_forward_received, experts), x, ids, weights, meanwhile=meanwhile)
+
+
+def _as_tokens(x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each pair as a token with one expert, and a weight of 1."""
+    return x.repeat_interleave(ids.shape[1], dim=0), ids.reshape(-1, 1), weights.new_ones(ids.numel(), 1)
+
+
+def _weighted_sum(rows: Tensor, weights: Tensor) -> Tensor:
+    """Of rows [T·K, H], by the kernel that ends `fused_experts`."""
+    positions = torch.arange(len(rows) + 1, dtype=torch.int32, device=rows.device)
+    return combine(rows, positions[:-1].view(weights.shape), positions, weights)
 
 
 def _check(experts: LocalExperts, slots: int, x: Tensor) -> None:
@@ -75,7 +97,7 @@ def _check(experts: LocalExperts, slots: int, x: Tensor) -> None:
 
 def _forward_received(experts: LocalExperts, received: Dispatched) -> Tensor:
     """Run the experts on the tokens that the dispatch has delivered, with buffers sized for them."""
-    gate_up, down, gate_up_bias, down_bias, activation, lora, post_norm, fp8_activations = experts
+    gate_up, down, gate_up_bias, down_bias, activation, lora, post_norm, fp8_activations, _ = experts
     dtype = received.x.dtype if received.handle is None else received.handle.dtype  # before any rounding to FP8
     _, hidden_size, width = down.shape
     has_no_backward = isinstance(down, QuantizedWeight) and not (received.x.requires_grad or lora is not None)
@@ -100,12 +122,13 @@ def _local_forward(
     expected_pairs: int | None = None,
 ) -> Tensor:
     """Choose the kernels. Ids outside [0, E) are skipped, and the two counts are those of `fused_experts`."""
-    gate_up, down, gate_up_bias, down_bias, activation, lora, post_norm, fp8_activations = experts
+    gate_up, down, gate_up_bias, down_bias, activation, lora, post_norm, fp8_activations, exact = experts
+    if exact and not use_kernel(x):
+        return _exact_reference(experts, x, ids, weights)
     if post_norm is not None:
         # The norm comes before the routing weight and needs each row's expert, so each pair runs as a token of its own.
+        rows = _local_forward(experts._replace(post_norm=None), *_as_tokens(x, ids, weights), max_pairs, expected_pairs)
         (tokens, top_k), ids, weights = ids.shape, ids.reshape(-1), weights.reshape(-1)
-        pairs = x.repeat_interleave(top_k, dim=0), ids[:, None], weights.new_ones(tokens * top_k, 1)
-        rows = _local_forward(experts._replace(post_norm=None), *pairs, max_pairs, expected_pairs)
         skipped = (ids < 0) | (ids >= down.shape[0])
         # Skipped rows are zero, where a norm may have no finite gradient.
         rows = post_norm(rows.masked_fill(skipped[:, None], 1.0), ids.masked_fill(skipped, 0))
@@ -116,9 +139,25 @@ def _local_forward(
     if not isinstance(activation, Activation):
         return unfused_experts(*operands, gate=activation, beside=None if lora is None else lora.branches(), **options)
     options.update(activation=activation.name, limit=activation.limit, expected_pairs=expected_pairs)
-    options.update(interleaved=activation.interleaved)
+    options.update(interleaved=activation.interleaved, exact=exact)
     if lora is not None:
         options.update(lora=(lora.gate_up_a, lora.gate_up_b, lora.down_a, lora.down_b), lora_scale=lora.scale)
     if isinstance(gate_up, QuantizedWeight):
         return quantized_experts(*operands, fp8_activations=fp8_activations, **options)
     return fused_experts(*operands, **options)
+
+
+def _exact_reference(experts: LocalExperts, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    gate_up, down, gate_up_bias, down_bias, activation, lora, *_ = experts
+
+    def matrices(expert: int) -> Any:
+        if isinstance(down, QuantizedWeight):
+            return [weight.select_experts([expert]).dequantize(x.dtype)[0] for weight in (gate_up, down)]
+        return gate_up[expert], down[expert]
+
+    adapter = (None, 1.0) if lora is None else ((lora.gate_up_a, lora.gate_up_b, lora.down_a, lora.down_b), lora.scale)
+    rows = rows_of_pairs(x, ids, matrices, down.shape[0], (gate_up_bias, down_bias), activation, *adapter)
+    out = _weighted_sum(rows, weights.detach())
+    if torch.is_grad_enabled():
+        return with_gradient_of(_local_forward(experts._replace(exact=False), x, ids, weights), out)
+    return out

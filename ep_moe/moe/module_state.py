@@ -39,6 +39,7 @@ class ModuleState:
     packing: dict[str, Packing] = field(default_factory=dict)  # of transformers' experts, by each packed matrix's name
     fused: Sequence[str] = ()  # the parts of this module that `fuse=True` has replaced
     forward: "FusedForward | None" = None  # what runs in place of its class's
+    exact: tuple | None = None  # set in exact mode, to whatever that needs for this kind of module
     graphs: "LayerGraphs | None" = None  # of a decoder layer
     graph_tokens: int = 0  # the most for which they are faster
     head: "Head | None" = None  # of a transformers language model
@@ -69,6 +70,10 @@ def state_of(module: nn.Module) -> ModuleState:
 def states_in(model: nn.Module) -> list[ModuleState]:
     """Each state once, whatever wraps its module, in the order of `model.modules()`."""
     return [module.__dict__["_ep_moe"] for module in model.modules() if "_ep_moe" in module.__dict__]
+
+
+def is_exact(model: nn.Module) -> bool:
+    return any(state.exact is not None for state in states_in(model))
 
 
 def trackers_of(model: nn.Module) -> list[Tracker]:

@@ -13,7 +13,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from ep_moe._utils.checks import check_choice
 from ep_moe._utils.cuda_graphs import pool_of
+from ep_moe.hf.documents import transformers_model
+from ep_moe.hf.fusion.exact import fuse_exactly
 from ep_moe.hf.fusion.graphs.layer import graph_layers
 from ep_moe.hf.fusion.model import fuse_model
 from ep_moe.hf.origin import note_origin
@@ -29,6 +32,7 @@ from ep_moe.parallel.meshes import Meshes, build_meshes
 from ep_moe.sharding.split import check_untied, forbid_save_pretrained, plan_even_splits
 from ep_moe.training.balance import anchor_losses_to_output
 from ep_moe.training.conversions import skip_idle_conversions
+from ep_moe.training.exact import exact_dispatch, exact_settings
 from ep_moe.training.export.save_pretrained import replace_save_pretrained
 from ep_moe.training.fsdp.hooks import FsdpHooks
 from ep_moe.training.fsdp.local import ParameterRef
@@ -50,6 +54,7 @@ def parallelize(
     micro_batches: int = 1,
     fuse: bool = True,
     cuda_graphs: bool = True,
+    exact: bool = False,
 ) -> _Model:
     """Split `model` over the ranks for training, in place, and return it. Build the optimizer afterwards.
 
@@ -58,13 +63,15 @@ def parallelize(
     three dimensions they are those along "ep", or along the last one. `max_tokens` and `micro_batches` are those of
     `Dispatcher`. `fuse=False` keeps a transformers model's own dense layers, attention and loss.
     `cuda_graphs=False` never replays its layers as CUDA graphs, which small steps on one GPU otherwise do.
+    With `exact`, `token_logprobs` gives the bits of an exact Engine's log-probabilities.
     """
     with torch.device("cpu"):  # the caller may be building on the meta device, where collectives do not work
         meshes = build_meshes(_device_type(model), ep_size, mesh)
         # On one rank FSDP2 would only copy, and its gathered weights have no fixed address for a graph.
         casts = getattr(mp_policy, "param_dtype", None) is not None
         with_fsdp = meshes.dense.size() > 1 or not (mp_policy is None or (casts and cuda_graphs))
-        _parallelize(model, meshes, mp_policy, fuse, with_fsdp, max_tokens=max_tokens, micro_batches=micro_batches)
+        options = {"max_tokens": max_tokens, "micro_batches": micro_batches}
+        _parallelize(model, meshes, mp_policy, fuse, exact, with_fsdp, options)
     if cuda_graphs and meshes.device.type == "cuda" and not with_fsdp:
         for root in _roots(model):
             graph_layers(root, pool_of(meshes.device), casts)
@@ -76,10 +83,15 @@ def _parallelize(
     meshes: Meshes,
     mp_policy: MixedPrecisionPolicy | None,
     fuse: bool,
+    exact: bool,
     with_fsdp: bool,
-    **options: Any,
+    options: dict[str, Any],
 ) -> None:
+    check_same("exact", exact, meshes.group)
     with fail_together(meshes.group):
+        check_choice("exact", exact, (False, True))
+        if exact:
+            settings, options = exact_settings(model, fuse), exact_dispatch(model, options)
         splits = plan_even_splits(model, meshes.experts.get_group("ep"), **options)
         check_untied(model, splits)
         _check(model, mp_policy)
@@ -90,7 +102,10 @@ def _parallelize(
     originals = list(model.parameters())
     for tracker in watch_routers(model):
         tracker.train_across(meshes.group, meshes.device)
-    if fuse:
+    cpus = cpu_group(meshes.group)
+    if exact:
+        fuse_exactly(transformers_model(model), settings, cpus)
+    elif fuse:
         fuse_model(model)
     biases = list(selection_biases(model).values())
     copy_from_first(dict.fromkeys([*model.buffers(), *biases]), meshes.device, meshes.group)
@@ -113,7 +128,6 @@ def _parallelize(
         if not isinstance(root, FSDPModule):
             replicated += _shard_dense(root, meshes, policy, ignored)
         anchor_losses_to_output(root)
-    cpus = cpu_group(meshes.group)
     FsdpHooks(model, roots, experts, replicated, meshes, cpus)
     guard_packed_rows(model, cpus)
     if meshes.dense.ndim > 1:

@@ -27,6 +27,7 @@ from ep_moe.hf.origin import read_origin
 from ep_moe.hf.packed_experts import ENCODERS, fill_packed, pack_experts, packed_matrices
 from ep_moe.hf.packed_slices import plain_slices, widening_to
 from ep_moe.hf.quantization import Quantization, quantization_of, without_quantization
+from ep_moe.models.exact import check_family
 from ep_moe.moe.module_state import own_state
 from ep_moe.parallel import init_distributed
 from ep_moe.parallel.collectives import Group, all_gather_object, check_same, fail_together, is_first, world_group
@@ -52,6 +53,7 @@ def from_pretrained(
     micro_batches: int = 1,
     fuse: bool = True,
     cuda_graphs: bool = True,
+    exact: bool = False,
     quantize: str | None = None,
     dequantize: bool = False,
     revision: str | None = None,
@@ -76,6 +78,8 @@ def from_pretrained(
                 raise FileNotFoundError(f"'{name}' has no config.json")
             folder = config_file.parent
             config = _read_config(name, folder, overrides)
+            if exact:  # before the weights, which may take minutes to download
+                check_family(config)
             quantization = checked_quantization(config, quantize, dequantize)
             weight_files(name, commit, **hub)  # downloads them into `folder`
             with stored_tensors(str(folder)) as stored:
@@ -106,7 +110,7 @@ def from_pretrained(
                 f"the model has no use for {len(unused)} tensors of '{name}', such as {unused[0]}", stacklevel=2
             )
         options = {"max_tokens": max_tokens, "micro_batches": micro_batches, "fuse": fuse, "cuda_graphs": cuda_graphs}
-        _materialize(model, ep_size=ep_size, mesh=mesh, mp_policy=mp_policy, **options)
+        _materialize(model, ep_size=ep_size, mesh=mesh, mp_policy=mp_policy, exact=exact, **options)
         with fail_together(group_of(model)):
             state, packed = model.state_dict(), packed_matrices(model)
             for source in sources:
@@ -126,6 +130,7 @@ def from_config(
     micro_batches: int = 1,
     fuse: bool = True,
     cuda_graphs: bool = True,
+    exact: bool = False,
     quantize: str | None = None,
 ) -> Any:
     """A parallelized language model with fresh weights. The first rank's seed gives the same ones at any world size.
@@ -148,7 +153,7 @@ def from_config(
         _check_same_config(model, group)
         check_same("quantize", quantize, group)
     options = {"max_tokens": max_tokens, "micro_batches": micro_batches, "fuse": fuse, "cuda_graphs": cuda_graphs}
-    device = _materialize(model, ep_size=ep_size, mesh=mesh, mp_policy=mp_policy, **options)
+    device = _materialize(model, ep_size=ep_size, mesh=mesh, mp_policy=mp_policy, exact=exact, **options)
     seed = all_gather_object(int(torch.randint(2**62, ())), group_of(model))[0]
     state, packed = model.state_dict(), packed_matrices(model)
 

@@ -28,6 +28,7 @@ class HeadOperands:
     hidden: Tensor  # [..., H]
     weight: Tensor
     bias: Tensor | None
+    exact: bool = False
     are_copies: bool = False
     # The graph holds this list, and so the copies only once the logits have been read.
     for_backward: list[Tensor] = field(default_factory=list)

@@ -91,6 +91,8 @@ def reduce_logits(model: nn.Module, losses: Callable[[Tensor], Tensor], **inputs
         operands, factors, result = early.pop()
         if logits.operands is operands and logits.scale_and_softcap() == factors:
             return result
+    if head.exact:
+        raise ValueError("exact mode needs the logits of a plain lm_head, with no adapter, hook or wrapper")
     return losses(output.logits)
 
 
@@ -112,6 +114,7 @@ class Head:
     def __init__(self, model: Any) -> None:
         self.labels_at: int | None = None  # among the model's arguments, if its own loss is fused
         self.on_output: Callable[[Any], None] | None = None  # called at the end of the next pass
+        self.exact = own_state(model).exact is not None
         self._defers = False
         self._operands: list[HeadOperands] = []
         if _is_linear(getattr(model, "lm_head", None)):
@@ -129,11 +132,13 @@ class Head:
 
     @torch.compiler.disable
     def _defer(self, head: nn.Linear, hidden: Tensor) -> Tensor:
-        tensors = autocast(hidden), autocast(head.weight), autocast(head.bias)
+        tensors = hidden, head.weight, head.bias
+        if not self.exact:
+            tensors = autocast(hidden), autocast(head.weight), autocast(head.bias)
         # Hooks may want the logits' gradient, and those of an FSDP2 unit free the weight before the loss.
         if has_hooks(head) or needs_custom_op(*tensors) or tensors[0].dtype != tensors[1].dtype:
             return F.linear(*tensors)
-        self._operands.append(HeadOperands(*tensors))
+        self._operands.append(HeadOperands(*tensors, exact=self.exact))
         return deferred_logits(self._operands[-1])
 
     def _end(self, model: nn.Module, args: tuple, output: Any) -> None:
@@ -173,7 +178,8 @@ def _cross_entropy(logits: Any, targets: Tensor, reduction: str) -> Tensor:
     operands, (scale, softcap) = logits.operands, logits.scale_and_softcap()
     logits.has_loss = True
     options = {"bias": operands.bias, "scale": scale, "softcap": softcap, "reduction": reduction}
-    return linear_cross_entropy(operands.hidden.flatten(0, -2), operands.weight, targets, **options)
+    hidden = operands.hidden.flatten(0, -2)
+    return linear_cross_entropy(hidden, operands.weight, targets, exact=operands.exact, **options)
 
 
 def _other_loss(model: Any) -> Callable | None:

@@ -11,6 +11,7 @@ from ep_moe._utils.torch_compat import own_tensors
 from ep_moe.hf.scores import routing_of
 from ep_moe.hf.stand_ins import agree, normal, plain_settings, random_like, run_probe, stand_in_for
 from ep_moe.kernels.routing.topk import SCORES, choose_experts
+from ep_moe.moe.exact import exact_routing
 from ep_moe.moe.router import RouterConfig, unrounded_logits
 
 _SELECTION_BIAS = "e_score_correction_bias"
@@ -43,6 +44,15 @@ def fused_routing(router: Any, x: Tensor, forced: Tensor | None) -> tuple[Tensor
     if plan is None or x.dtype != router.weight.dtype or torch.is_autocast_enabled(x.device.type):
         return None
     return _route(router, plan, x, forced) if forced is None or forced.shape[1] == router.top_k else None
+
+
+def route_exactly(router: Any, config: RouterConfig, x: Tensor, forced: Tensor | None) -> tuple[Tensor, ...]:
+    """In the order in which this family's router returns them, but with logits and weights in fp32."""
+    x, bias, plan = x.reshape(-1, x.shape[-1]), getattr(router, "bias", None), plan_for(router)
+    outputs = exact_routing(x, router.weight, bias, router.top_k, config, torch.int64, forced)
+    if plan is None:
+        raise ValueError(f"{type(router).__name__} does not route as exact mode expects")
+    return outputs[::-1] if plan.ids_first else outputs
 
 
 def _route(router: Any, plan: _Plan, x: Tensor, forced: Tensor | None = None) -> tuple[Tensor, ...]:

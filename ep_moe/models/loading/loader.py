@@ -117,6 +117,8 @@ class _Loader:
                     f"in '{self._source}', {found}: expected gate and up alike, and down packed if they are"
                 )
             return None not in first and len(module.down_proj) > 0
+        if self._model.is_exact:  # training widens the dense matrices
+            return False
         return can_stay_packed(path, module) and any(self._formats(f"{path}.weight"))
 
     def _formats(self, target: str) -> dict[str | None, str]:
