@@ -2,6 +2,7 @@
 
 import functools
 import os
+from abc import ABC, abstractmethod
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,6 +17,7 @@ from ep_moe.engine.rebalance import PlacementsOrPath, check_same_placements, fir
 from ep_moe.engine.runner import Runner, pads_prompts
 from ep_moe.engine.scheduler import Limits
 from ep_moe.engine.warm_up import compiling, first_of_each_kind, run_trial_prompt, wants_warm_up
+from ep_moe.engine.weights.store import Weights
 from ep_moe.engine.window_blocks import WindowPool
 from ep_moe.hf.hub import pin_revision
 from ep_moe.hf.integrity import check_export, check_same_model
@@ -24,6 +26,7 @@ from ep_moe.models.decoder import Decoder
 from ep_moe.models.exact import make_exact
 from ep_moe.models.families import build_model
 from ep_moe.models.loading.loader import load, open_checkpoint
+from ep_moe.models.loading.vocabulary import Vocabulary
 from ep_moe.models.settings import longest_sequence
 from ep_moe.parallel import Dispatcher, init_distributed
 from ep_moe.parallel.collectives import Group, all_gather_object, check_same, fail_together, rank_and_size, world_group
@@ -35,6 +38,54 @@ if TYPE_CHECKING:
     from ep_moe.engine.engine import Engine
 
 _HOST_BYTES = 2 * 2**30  # the KV cache on the CPU: free host memory is shared, and a container may not be allowed it
+
+
+class Origin(ABC):
+    """Where an Engine's first weights come from."""
+
+    shares = False  # as in `Weights`
+
+    @abstractmethod
+    def config(self) -> Any: ...
+
+    @abstractmethod
+    def vocabulary(self, tokenizer: Any) -> Vocabulary: ...
+
+    @abstractmethod
+    def load(self, weights: Weights, limits: Limits, group: Group, warm_up: bool) -> bool:
+        """Fill the model, on all ranks together. Returns whether its kernels were compiled meanwhile."""
+
+    def bytes_to_come(self) -> int:
+        """What others may yet allocate on this device, and then hold beside the KV cache."""
+        return 0
+
+
+class _SavedModel(Origin):
+    def __init__(self, name_or_path: str | os.PathLike, revision: str | None, group: Group) -> None:
+        self._revision = pin_revision(name_or_path, revision, group)
+        with fail_together(group):
+            self._checkpoint = open_checkpoint(name_or_path, self._revision)
+
+    def config(self) -> Any:
+        return self._checkpoint.config
+
+    def vocabulary(self, tokenizer: Any) -> Vocabulary:
+        return self._checkpoint.vocabulary(tokenizer)
+
+    def load(self, weights: Weights, limits: Limits, group: Group, warm_up: bool) -> bool:
+        model, checkpoint, device = weights.model, self._checkpoint, weights.device
+        if group is not None:
+            check_same_model(checkpoint.name, self._revision, group)
+        check_export(Path(checkpoint.name), group)
+        arguments = model, checkpoint, device, weights.dtype, weights.fp8_activations
+        with fail_together(group):
+            if warm_up:
+                with compiling(model, limits, device) as start:
+                    first = first_of_each_kind(model)
+                    load(*arguments, first, functools.partial(start, first))
+            else:
+                load(*arguments)
+        return warm_up
 
 
 @torch.inference_mode(False)
@@ -64,14 +115,13 @@ def from_pretrained(
     revision: str | None = None,
 ) -> "Engine":
     """Load a folder of safetensors, a model on the Hub or a GGUF file."""
-    group = _expert_group(group, device)
+    group = expert_group(group, device)
     with fail_together(group):
         device = device_for(device, group)  # first, since a GPU given by number also takes the collectives
-    revision = pin_revision(name_or_path, revision, group)
+    origin = name_or_path if isinstance(name_or_path, Origin) else _SavedModel(name_or_path, revision, group)
     with fail_together(group):
         # The cheap checks come before the weights, which may take minutes to download.
-        checkpoint = open_checkpoint(name_or_path, revision)
-        config, model = checkpoint.config, build_model(checkpoint.config)
+        model = build_model(config := origin.config())
         dtype = dtype or config.dtype or model.config.dtype or torch.float32
         check_choice("dtype", dtype, FLOAT_DTYPES)
         longest = longest_sequence(model.config)
@@ -94,7 +144,7 @@ def from_pretrained(
         if rebalance_every is not None:
             check_range("rebalance_every", rebalance_every, 1)
         placements = first_placements(model, 1 if group is None else group.size(), placements, spare_slots)
-        vocabulary = checkpoint.vocabulary(tokenizer)
+        vocabulary = origin.vocabulary(tokenizer)
     check_same("the model", f"{config.model_type} with {len(model.layers)} layers in {dtype}", group)
     check_same("whether cache_tokens is given", cache_tokens is not None, group)
     check_same("fp8_activations", fp8_activations, group)
@@ -105,20 +155,18 @@ def from_pretrained(
     check_same("dispatch_dtype", dispatch_dtype, group)
     check_same("rebalance_every", rebalance_every, group)
     check_same_placements(placements, group)
-    if group is not None:
-        check_same_model(checkpoint.name, revision, group)
-    check_export(Path(checkpoint.name), group)
     with fail_together(group):
         if group is not None:
             dispatcher_for = functools.partial(Dispatcher, group=group, dispatch_dtype=dispatch_dtype)
             keep_local_experts(plan_splits(model, dispatcher_for, placements))
-        if warm_up:
-            with compiling(model, limits, device) as start:
-                first = first_of_each_kind(model)
-                load(model, checkpoint, device, dtype, fp8_activations, first, functools.partial(start, first))
-        else:
-            load(model, checkpoint, device, dtype, fp8_activations)
+    experts_move = rebalance_every is not None and group is not None
+    weights = Weights(
+        model, device, dtype, fp8_activations=fp8_activations, shares=origin.shares, experts_move=experts_move
+    )
+    is_compiled = origin.load(weights, limits, group, warm_up)
     budget = None if cache_tokens else cache_budget(model, limits, memory_fraction, group, cuda_graphs)
+    if budget is not None and device.type == "cuda":  # they may have come already, so they take at most half
+        budget -= min(origin.bytes_to_come(), budget // 2)
     with fail_together(group):
         blocks, window_pool = divide_cache(model, limits, budget, cache_tokens, max_seq_len or 0)
         if blocks * block_size < (max_seq_len or 2):
@@ -129,11 +177,11 @@ def from_pretrained(
         limits = replace(limits, num_blocks=blocks, max_seq_len=longest, window_pool=window_pool)
     return cls(
         model, vocabulary, limits, group, reuse_prefixes=reuse_prefixes, cuda_graphs=cuda_graphs,
-        rebalance_every=rebalance_every, warm_up=warm_up, is_compiled=True,
+        rebalance_every=rebalance_every, warm_up=warm_up, is_compiled=is_compiled, weights=weights,
     )  # fmt: skip
 
 
-def _expert_group(group: Group, device: torch.device | str | None) -> Group:
+def expert_group(group: Group, device: torch.device | str | None) -> Group:
     """None for a single rank."""
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         init_distributed(device)

@@ -3,8 +3,8 @@
 `Engine._step` is the place to start reading: schedule, agree with the other ranks, launch, and read the last step.
 """
 
-from collections.abc import Generator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from enum import IntEnum
 from itertools import chain, count
 from typing import Any
@@ -13,8 +13,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ep_moe._utils.checks import check_choice
 from ep_moe._utils.torch_compat import timeout_of
 from ep_moe.engine import build
+from ep_moe.engine.from_model import from_model
 from ep_moe.engine.params import SamplingParams
 from ep_moe.engine.rebalance import PlacementsOrPath, Rebalancer
 from ep_moe.engine.requests import (
@@ -31,13 +33,15 @@ from ep_moe.engine.requests import (
 from ep_moe.engine.runner import Runner
 from ep_moe.engine.samples import Samples
 from ep_moe.engine.scheduler import Limits, Scheduler, Stats
-from ep_moe.engine.warm_up import compile_all, run_first_steps, wants_warm_up
-from ep_moe.engine.weight_sync import NewWeights
+from ep_moe.engine.warm_up import capture_all, compile_all, run_first_steps, wants_warm_up
+from ep_moe.engine.weights.store import Weights
+from ep_moe.engine.weights.streamed import StreamedUpdate
+from ep_moe.engine.weights.whole import WholeUpdate
 from ep_moe.models.decoder import Decoder
 from ep_moe.models.loading.loader import checksum
 from ep_moe.models.loading.vocabulary import Vocabulary
 from ep_moe.parallel import Placements
-from ep_moe.parallel.collectives import Group, check_same, fail_together
+from ep_moe.parallel.collectives import Group, all_gather_object, check_same, fail_together
 from ep_moe.parallel.host_exchange import open_host_exchange
 
 _STREAM_IS_OPEN = "a stream is still open: read it to its end, or close it"
@@ -53,7 +57,7 @@ class _State(IntEnum):
 
 
 class Engine:
-    """Generation, made by `from_pretrained`. Each rank of the group has its own prompts.
+    """Generation, made by `from_pretrained` or `from_model`. Each rank of the group has its own prompts.
 
     All ranks make every call together, except `add_request`, `abort`, `has_work` and `stats`.
     """
@@ -70,13 +74,19 @@ class Engine:
         rebalance_every: int | None = None,
         warm_up: bool | None = None,
         is_compiled: bool = False,
+        weights: Weights | None = None,
     ) -> None:
         self._model, self._vocabulary, self._limits, self._group = model, vocabulary, limits, group
+        self._weights = weights or Weights(model, model.device, model.norm.weight.dtype)
+        self._weights.have_moved = False
         self._scheduler = Scheduler(limits, reuse_prefixes=reuse_prefixes, is_recurrent=model.is_recurrent)
         # gloo moves a GPU's tensors through the host, which a CUDA graph cannot capture.
         can_capture = group is None or dist.get_backend(group) != "gloo"
         with fail_together(group):
             self._runner = Runner(model, limits, cuda_graphs=cuda_graphs and can_capture)
+            if self._weights.shares and model.device.type == "cuda":  # it will sleep: take lasting addresses now
+                self._runner.release_cache()
+                self._runner.acquire_cache()
         self._rebalancer = Rebalancer(model, group, self._runner.load, rebalance_every)
         self._ranks: _Ranks | None = None  # opened by the first call
         self._in_flight: Samples | None = None  # of the last step that was launched
@@ -84,13 +94,16 @@ class Engine:
         self._ids = count()
         self._was_busy = False  # any rank, in the last step
         self._refusal: str | None = None  # why no call can start now
-        self._mixed_weights = False
-        if wants_warm_up(warm_up, model.device):
+        self._is_asleep = False
+        self._lacks: str | None = None  # why the weights cannot run, on any rank
+        self._warms_up = wants_warm_up(warm_up, model.device)
+        if self._warms_up:
             if not is_compiled:  # `from_pretrained` compiles while it reads the weights
                 compile_all(model, limits)
             run_first_steps(self._runner, model, limits, group)
 
     from_pretrained = classmethod(build.from_pretrained)
+    from_model = classmethod(from_model)
 
     @property
     def tokenizer(self) -> Any:
@@ -123,10 +136,20 @@ class Engine:
     def rebalance(self, placements: PlacementsOrPath | None = None) -> Placements:
         """EPLB: move the experts to `placements`, by default a plan for `expert_load()`, and return where they are.
 
-        Each rank keeps its number of slots, its KV cache and its CUDA graphs.
+        Each rank keeps its number of slots and its KV cache. Shared experts that move become the Engine's own.
         """
         self._check_idle()
+        self._check_weights()
         new = self._rebalancer.plan() if placements is None else self._rebalancer.checked(placements)
+        paths = [
+            f"layers.{index}.mlp.experts"
+            for index, layer in enumerate(self._model.layers)
+            if hasattr(layer.mlp, "experts")
+        ]
+        with self._keeping_graphs_valid(), fail_together(self._group), torch.inference_mode(False):
+            for path, before, after in zip(paths, self.placements.layers, new.layers, strict=True):
+                if before != after:
+                    self._weights.own_all_in(path)
         self._refusal = "an earlier rebalance failed while experts were moving"
         self._rebalancer.move_to(new)
         self._refusal = None
@@ -156,6 +179,7 @@ class Engine:
     def step(self) -> list[Token]:
         """Launch a step on all ranks, and return this rank's tokens from the step before it."""
         self._check_idle()
+        self._check_can_run()
         progress = self._step()
         for request, completion in progress:
             if completion is not None:
@@ -185,24 +209,106 @@ class Engine:
         """`generate`, a token at a time, with the requests interleaved. Closing the stream drops what is left."""
         return _primed(_tokens(self._steps(prompts, params)))
 
-    def update_weights(self, model: nn.Module | Mapping[str, Tensor]) -> None:
-        """Take the weights of a transformers model, split for training or not, with any adapters merged in."""
+    def update_weights(self, model: nn.Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]) -> None:
+        """Take the weights of a transformers model, split for training or not, and run its LoRA adapters unmerged.
+
+        A state dict must be whole. An iterator of (name, tensor) may hold any of the weights. A wrong name or shape
+        changes nothing.
+        """
         self._check_idle()
+        is_whole, weights = isinstance(model, nn.Module | Mapping), self._weights
         with fail_together(self._group):
             self._check_no_requests()
-        weights = NewWeights(self._model, model, self._group)
+            if not is_whole and (isinstance(model, str | bytes | Tensor) or not isinstance(model, Iterable)):
+                expected = "a model, its state dict, or an iterator of (name, tensor)"
+                raise TypeError(f"the new weights are a {type(model).__name__}, expected {expected}")
+        check_same("whether the new weights are an iterator", not is_whole, self._group)
+        kind: Any = WholeUpdate if is_whole else StreamedUpdate
+        update = kind(weights, model, self._group)
+        with fail_together(self._group):
+            weights.acquire()
         self._scheduler.reset()  # the prefix cache came from the old weights
-        self._mixed_weights = True
-        weights.copy()
-        check_same("the checksum of the new weights", checksum(self._model), self._group)
-        self._mixed_weights = False
+        with self._keeping_graphs_valid():
+            self._lacks = "the last update_weights failed after it had changed some weights: repeat it, with all"
+            try:
+                update.apply()
+                if self._group is not None:
+                    check_same("the checksum of the new weights", checksum(self._model), self._group)
+            except BaseException:
+                weights.lose(weights.targets())
+                raise
+            self._note_lost_weights()
+
+    def sleep(self, weights: bool = False) -> None:
+        """Give up the KV cache's memory, and with `weights` that of the weights which are the Engine's own.
+
+        Their values are then gone, and `update_weights` must bring them before the next step.
+        """
+        self._check_idle()
+        with fail_together(self._group):
+            check_choice("weights", weights, (False, True))
+            self._check_no_requests()
+        check_same("weights", weights, self._group)
+        self._scheduler.reset()
+        if not self._is_asleep:
+            self._is_asleep = True
+            self._runner.release_cache()
+        if weights:
+            try:
+                with fail_together(self._group):
+                    self._weights.release()
+            finally:
+                self._note_lost_weights()
+        if self._model.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def wake(self) -> None:
+        """Take the memory back. If any rank finds too little, all raise and stay asleep."""
+        self._check_idle()
+        if not self._is_asleep:
+            return
+        weights, had_weights, has_cache = self._weights, not self._weights.is_released, False
+        with self._keeping_graphs_valid():
+            try:
+                with fail_together(self._group):
+                    weights.acquire()
+                    weights.have_moved |= self._runner.acquire_cache()
+                    has_cache = True
+            except BaseException:
+                if has_cache:
+                    self._runner.release_cache()
+                if not had_weights:
+                    weights.release()
+                raise
+            self._is_asleep = False
+
+    @contextmanager
+    def _keeping_graphs_valid(self) -> Iterator[None]:
+        """If the block moves a tensor on any rank, all drop their graphs. They capture anew once they can run."""
+        try:
+            yield
+        finally:
+            if self._weights.have_moved:
+                self._runner.drop_graphs()
+        if self._is_asleep or self._lacks or not any(all_gather_object(self._weights.have_moved, self._group)):
+            return
+        self._runner.drop_graphs()
+        self._weights.have_moved = False
+        if self._warms_up:
+            compile_all(self._model, self._limits)
+            capture_all(self._runner, self._limits, self._group)
+            self._runner.end_call()
+
+    def _note_lost_weights(self) -> None:
+        lost = next(filter(None, all_gather_object(self._weights.first_lost(), self._group)), None)
+        self._lacks = lost and f"the Engine has given up the values of {lost}: call update_weights with all weights"
 
     def _steps(self, prompts: Prompts, params: Params) -> Generator[Progress, None, None]:
         """An item for each step, on all ranks at once, so the caller may run collectives in between."""
         self._check_idle()
         with fail_together(self._group):
             self._check_no_requests()
-            self._check_weights()
+            self._check_can_run()
             requests = requests_of(prompts, params, self._vocabulary, self.max_seq_len)
         return _primed(self._run(requests))
 
@@ -287,9 +393,15 @@ class Engine:
         if self._added:
             raise RuntimeError(f"request {next(iter(self._added))} has not ended: step until it does, or abort it")
 
+    def _check_can_run(self) -> None:
+        """All ranks know the same, so all raise."""
+        if self._is_asleep:
+            raise RuntimeError("the Engine is asleep: call wake() first")
+        self._check_weights()
+
     def _check_weights(self) -> None:
-        if self._mixed_weights:
-            raise RuntimeError("the last update_weights failed after it had changed some weights: repeat it")
+        if self._lacks is not None:
+            raise RuntimeError(self._lacks)
 
     def _check_idle(self) -> None:
         """It raises on this rank alone: while a stream is open, the other ranks are in another collective."""

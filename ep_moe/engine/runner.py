@@ -24,6 +24,7 @@ from ep_moe.attention.metadata import upload
 from ep_moe.engine.graphs import MAX_PREFILLS, MAX_PROMPT_BUCKET, Eagerly, StepGraph, decode_bucket, prompt_bucket
 from ep_moe.engine.inputs import Inputs, inputs_of
 from ep_moe.engine.logits import LogitsProcessor, score, to_device
+from ep_moe.engine.memory import ReleasableMemory
 from ep_moe.engine.requests import Request
 from ep_moe.engine.samples import Samples, draw
 from ep_moe.engine.scheduler import Chunk, Limits
@@ -72,6 +73,7 @@ class Runner:
         self._rows = model.norm.weight.new_zeros(self._largest_bucket, model.config.hidden_size)
         self._has_eager_attention = not all(isinstance(layer.self_attn, GQA) for layer in model.layers)
         self._processor = LogitsProcessor(max_requests)
+        self._memory = ReleasableMemory(self._device)
 
     @torch.inference_mode()
     def launch(self, chunks: list[Chunk], decodes: int) -> Samples:
@@ -233,6 +235,19 @@ class Runner:
         """The graphs share their memory: each one's results are copied out before the next one runs."""
         pools = (graph.pool for graphs in (self._graphs, self._prompt_graphs) for graph in graphs.values())
         return StepGraph(step, self._capture_stream, next(pools, None))
+
+    def release_cache(self) -> None:
+        self._memory.release([*self._model.cache_tensors(self._caches, recurrent=False), *self._states, self._routing])
+
+    def acquire_cache(self) -> bool:
+        """An empty one. Returns whether it has other addresses than the graphs hold."""
+        return self._memory.acquire()
+
+    def drop_graphs(self) -> None:
+        if self._cuda_graphs:
+            torch.cuda.synchronize(self._device)  # a step may still replay one
+        self._graphs.clear()
+        self._prompt_graphs.clear()
 
     def check(self) -> None:
         """Raise if a dispatch has failed in a step that has ended."""

@@ -75,11 +75,16 @@ def compile_all(model: Decoder, limits: Limits) -> None:
         pass
 
 
+def capture_all(runner: Runner, limits: Limits, group: Group) -> None:
+    """On all ranks together. It leaves the KV cache and the load as they are."""
+    own = limits.max_batch_size, limits.max_step_tokens
+    runner.capture(min(map(max, zip(*all_gather_object(own, group), strict=True))))
+
+
 def run_first_steps(runner: Runner, model: Decoder, limits: Limits, group: Group) -> None:
     """On all ranks together. It captures the graphs, and loads the kernels of the dispatch and of torch."""
-    own = limits.max_batch_size, limits.max_step_tokens
-    most_requests, most_tokens = map(max, zip(*all_gather_object(own, group), strict=True))
-    runner.capture(min(most_requests, most_tokens))
+    capture_all(runner, limits, group)
+    most_tokens = max(all_gather_object(limits.max_step_tokens, group))
     for power in range(most_tokens.bit_length(), 0, -2):
         run_trial_prompt(runner, model, limits, min(2**power, limits.max_step_tokens, limits.max_seq_len - 1))
     runner.load.zero_()

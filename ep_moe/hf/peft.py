@@ -74,6 +74,24 @@ def merges_by_weight(model: nn.Module) -> dict[str, list[Merge]]:
     return merges
 
 
+def low_rank_by_weight(model: nn.Module) -> Iterator[tuple[str, Tensor, Tensor, float, int, bool]]:
+    """The changes in `merges_by_weight` that are plain LoRA on a Linear, a router or experts.
+
+    For each: the weight's name, a, b, the scale, the number of experts, and whether b @ a is [in, out].
+    """
+    for prefix, path, layer, adapter in _active_adapters(model):
+        weight, _ = next(_merges(path, layer, adapter), ("", None))
+        is_matrix = weight.endswith(("weight", "_proj")) and adapter in getattr(layer, "lora_A", ())
+        if is_matrix and adapter not in layer.lora_variant and not (layer.fan_in_fan_out or layer.lora_bias[adapter]):
+            experts, is_transposed = (
+                getattr(layer, "num_experts", 1),
+                getattr(layer.get_base_layer(), "is_transposed", False),
+            )
+            swapped = experts > 1 and layer._did_swap_in_out_features == is_transposed
+            factors = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
+            yield prefix + weight, *factors, layer.scaling[adapter], experts, swapped
+
+
 def factors_by_weight(model: nn.Module) -> Iterator[tuple[str, Tensor, Tensor, float]]:
     """For each active adapter: the family's name of its weight, a, b and the scale. Refuses all but plain LoRA."""
     for prefix, path, layer, adapter in _active_adapters(model):

@@ -53,7 +53,7 @@ class SigmoidGatedMLP(MLP):
 
     def forward(self, x: Tensor) -> Tensor:
         out, gate = super().forward(x), self.output_gate
-        return gate_rows(out, x, gate.weight) if isinstance(gate, Linear) else out.mul_(gate(x).sigmoid_())  # if packed
+        return gate_rows(out, x, gate.weight) if type(gate) is Linear else out.mul_(gate(x).sigmoid_())
 
 
 class Gate(Linear):

@@ -126,13 +126,22 @@ def _adapted_linear(linear: Any, forward: Callable[[Tensor], Tensor], input: Ten
     return out + F.linear(F.linear(x, a) * lora.scale, b)
 
 
+def merged_router(weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
+    """The Engine merges with it too, and so gets the same bits."""
+    return (weight + scale * b.to(_wide(weight)) @ a.to(_wide(weight))).to(weight.dtype)
+
+
+def _wide(weight: Tensor) -> torch.dtype:
+    return torch.promote_types(weight.dtype, torch.float32)
+
+
 @torch.compiler.disable
 def _adapted_router(router: Any, forward: Callable, *args: Any, **kwargs: Any) -> Any:
     """A router's own code multiplies by its weight, which is small enough to merge in every pass."""
     parameters, _ = own_tensors(router)
     weight = parameters["weight"]
-    a, b = router.lora.factors(torch.promote_types(weight.dtype, torch.float32))
-    parameters["weight"] = (weight + router.lora.scale * b @ a).to(weight.dtype)
+    a, b = router.lora.factors(_wide(weight))
+    parameters["weight"] = merged_router(weight, a, b, router.lora.scale)
     try:
         return forward(*args, **kwargs)
     finally:

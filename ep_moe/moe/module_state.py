@@ -49,6 +49,7 @@ class ModuleState:
     group: dist.ProcessGroup | None = None
     cpus: CpuGroup | None = None
     device: torch.device | None = None
+    dtype: torch.dtype | None = None  # that it computes in, if a policy casts its weights
     anchor: "OutputAnchor | None" = None  # of a module that the user calls, from its forward pass until backward
     # Of a transformers model: the checkpoint that it came from, why that is unknown, or None for fresh weights.
     origin: "Origin | str | None" = None

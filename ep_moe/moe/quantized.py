@@ -9,6 +9,7 @@ from ep_moe.kernels.common.activations import Activation
 from ep_moe.kernels.quant import QuantizedWeight, quantized_linear
 from ep_moe.kernels.quant.operators import check_experts, check_fp8_activations, check_linear
 from ep_moe.moe.expert_parallel import LocalExperts, expert_parallel_forward
+from ep_moe.moe.lora import LoRA
 from ep_moe.parallel import Dispatcher
 
 
@@ -72,6 +73,8 @@ class QuantizedExperts(nn.Module):
         self.gate_up_proj_bias, self.down_proj_bias = _frozen(gate_up_bias), _frozen(down_bias)
         self.activation, self.limit, self.fp8_activations = activation, limit, fp8_activations
         self.dispatcher = dispatcher
+        self.lora: LoRA | None = None
+        self.interleaved = False  # gate and up rows alternate, as in a gpt-oss that is being trained
 
     @property
     def gate_up_proj(self) -> QuantizedWeight:
@@ -94,7 +97,8 @@ class QuantizedExperts(nn.Module):
     ) -> Tensor:
         """As `Experts.forward`."""
         tensors = self.gate_up_proj, self.down_proj, self.gate_up_proj_bias, self.down_proj_bias
-        experts = LocalExperts(*tensors, Activation(self.activation, self.limit), fp8_activations=self.fp8_activations)
+        activation = Activation(self.activation, self.limit, self.interleaved)
+        experts = LocalExperts(*tensors, activation, self.lora, fp8_activations=self.fp8_activations)
         return expert_parallel_forward(experts, self.dispatcher, x, ids, weights, meanwhile)
 
     def extra_repr(self) -> str:

@@ -140,7 +140,7 @@ def _parallelize(
     forbid_save_pretrained(model)
     support_trainer()
     state = own_state(model)
-    state.group, state.cpus, state.device = meshes.group, cpus, meshes.device
+    state.group, state.cpus, state.device, state.dtype = meshes.group, cpus, meshes.device, policy.param_dtype
 
 
 def _device_type(model: nn.Module) -> str:

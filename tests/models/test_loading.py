@@ -121,20 +121,23 @@ def test_update_weights_forgets_the_old_prefixes(folder_of, device, family):
     assert_runs_as(engine, model)
 
 
-def test_update_weights_merges_adapters(folder_of, device):
+def test_update_weights_takes_adapters(folder_of, device):
     engine, model = engine_of(folder_of("olmoe"), device), randomize(ep_moe.add_lora(model_of("olmoe"), 2, alpha=9))
     engine.update_weights(torch.compile(model))
     assert_runs_as(engine, model)
 
 
-def test_update_weights_keeps_an_update_that_is_small_for_16_bits(folder_of, device):
-    engine, model = engine_of(folder_of("olmoe"), device, dtype=torch.bfloat16), model_of("olmoe").bfloat16()
-    experts = ep_moe.add_lora(model, 2, alpha=2).model.layers[0].mlp.experts
-    for adapter in (experts.lora.gate_up_a, experts.lora.gate_up_b):
+def test_a_merge_keeps_an_update_that_is_small_for_16_bits(folder_of, device):
+    engine, model = (
+        engine_of(folder_of("deepseek_v3"), device, dtype=torch.bfloat16),
+        model_of("deepseek_v3").bfloat16(),
+    )
+    layers = ep_moe.add_lora(model, 2, alpha=2, targets=["kv_b_proj"]).model.layers
+    for adapter in (each for each in model.parameters() if each.requires_grad):
         adapter.data.fill_(2**-7)  # adds 2^-13 to weights of about 2^-3, which lie 2^-10 apart
     engine.update_weights(model)
-    change = engine._model.layers[0].mlp.experts.gate_up_proj.cpu().double() - experts.gate_up_proj.double()
-    assert change.mean().item() == pytest.approx(2**-13, rel=0.05)
+    ours, theirs = ([layer.self_attn.kv_b_proj.weight for layer in each] for each in (engine._model.layers, layers))
+    assert (torch.cat(ours).cpu().double() - torch.cat(theirs)).mean().item() == pytest.approx(2**-13, rel=0.1)
 
 
 def test_a_refused_update_changes_nothing(folder_of, device):

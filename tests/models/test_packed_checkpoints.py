@@ -51,7 +51,7 @@ def test_every_layout_of_compressed_tensors_in_one_model(folders, device):
     assert layer.mlp.experts.down_proj.format == "NVFP4"
     assert [run.weight.format for run in layer.self_attn.qkv_proj.runs] == ["FP8", "INT4"]
     with pytest.raises(ValueError, match=r"the Engine's layers\.0\.self_attn\.qkv_proj is quantised"):
-        engine.update_weights(model)
+        engine.update_weights(pair for pair in model.named_parameters() if "self_attn" in pair[0])
 
 
 def test_scales_of_the_kv_cache_and_skipped_tensors_of_any_format_have_no_effect(folders, tmp_path, monkeypatch):

@@ -38,7 +38,7 @@ def test_update_weights_from_the_multimodal_model(tmp_path, device):
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "gemma4_text"])
-def test_update_weights_merges_adapters(folder_of, device, family):
+def test_update_weights_takes_adapters(folder_of, device, family):
     engine, model = engine_of(folder_of(family), device), randomize(ep_moe.add_lora(model_of(family), 2, targets="all"))
     engine.update_weights(model)
     assert_runs_as(engine, model)

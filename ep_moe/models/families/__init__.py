@@ -56,10 +56,14 @@ def config_of(name: str, settings: dict[str, Any]) -> Any:
     import transformers
 
     family = SAME_ARCHITECTURE.get(settings.get("model_type", ""), settings.get("model_type"))
+    check_family(name, family)
+    return transformers.CONFIG_MAPPING[family].from_dict(settings | {"model_type": family})
+
+
+def check_family(name: str, family: str | None) -> None:
     if family not in _FAMILIES:
         known = ", ".join(sorted(_FAMILIES | SAME_ARCHITECTURE))
         raise UnsupportedModelError(f"'{name}' has model_type {family!r}, but the Engine runs only {known}")
-    return transformers.CONFIG_MAPPING[family].from_dict(settings | {"model_type": family})
 
 
 def build_model(config: Any) -> Decoder:

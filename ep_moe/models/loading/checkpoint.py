@@ -16,7 +16,7 @@ from ep_moe.hf.packed_slices import PackedSlice, plain_slices
 from ep_moe.hf.quantization import quantization_of
 from ep_moe.kernels.quant import QuantizedWeight
 from ep_moe.models.families import config_of
-from ep_moe.models.loading.vocabulary import Vocabulary, end_tokens, try_tokenizer
+from ep_moe.models.loading.vocabulary import Vocabulary, try_tokenizer, vocabulary_of
 
 
 class Stored(NamedTuple):
@@ -82,15 +82,12 @@ def read_vocabulary(name: str, revision: str | None, config: Any, tokenizer: Any
     """Prompts of ids need no tokenizer, so one that cannot be loaded is an error only for text."""
     import transformers
 
-    problem, text_config, settings = Vocabulary.why_no_tokenizer, config.get_text_config(), config
+    problem, settings = Vocabulary.why_no_tokenizer, config
     if tokenizer is None:
         tokenizer, problem = try_tokenizer(name, revision, config=config)
     if model_file(name, "generation_config.json", revision):
         settings = transformers.GenerationConfig.from_pretrained(name, revision=revision)
-    # Qwen3.5's config.json names only the end of a document, and its tokenizer the end of a turn.
-    ends = tuple(dict.fromkeys(end_tokens(settings, text_config) + end_tokens(tokenizer)))
-    # Gemma 4 fails without its BOS token, which the instruction-tuned tokenizers leave to the chat template.
-    return Vocabulary(text_config.vocab_size, ends, tokenizer, problem, text_config.model_type == "gemma4_text")
+    return vocabulary_of(config, settings, tokenizer, problem)
 
 
 def _stored(part: Any) -> Stored:

@@ -70,11 +70,19 @@ def checksum(model: Decoder) -> int:
 
 def allocate(model: Decoder, target: str, device: torch.device, dtype: torch.dtype) -> Tensor:
     """Replace one of the model's meta tensors by an empty real one."""
-    owner, kind = owner_of(model, target)
-    meta = getattr(owner, kind)
-    tensor = torch.empty(meta.shape, device=device, dtype=torch.float32 if _ALWAYS_FP32.search(target) else dtype)
-    setattr(owner, kind, nn.Parameter(tensor, requires_grad=False) if isinstance(meta, nn.Parameter) else tensor)
+    tensor = torch.empty(getattr(*owner_of(model, target)).shape, device=device, dtype=dtype_for(target, dtype))
+    replace_tensor(model, target, tensor)
     return tensor
+
+
+def dtype_for(target: str, dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if _ALWAYS_FP32.search(target) else dtype
+
+
+def replace_tensor(model: Decoder, target: str, tensor: Tensor) -> None:
+    owner, kind = owner_of(model, target)
+    is_parameter = isinstance(getattr(owner, kind), nn.Parameter)
+    setattr(owner, kind, nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor)
 
 
 class _Loader:

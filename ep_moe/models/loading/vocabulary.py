@@ -133,6 +133,14 @@ def is_far_too_long(tokenizer: Any, text: str, limit: int) -> bool:
     return False
 
 
+def vocabulary_of(config: Any, generation_config: Any, tokenizer: Any, why_no_tokenizer: str) -> Vocabulary:
+    text = config.get_text_config()
+    # Qwen3.5's config.json names only the end of a document, and its tokenizer the end of a turn.
+    ends = tuple(dict.fromkeys(end_tokens(generation_config, text) + end_tokens(tokenizer)))
+    # Gemma 4 fails without its BOS token, which the instruction-tuned tokenizers leave to the chat template.
+    return Vocabulary(text.vocab_size, ends, tokenizer, why_no_tokenizer, text.model_type == "gemma4_text")
+
+
 def end_tokens(*sources: Any) -> tuple[int, ...]:
     """Those of the first config or tokenizer that has any."""
     ends = next((ids for source in sources if (ids := getattr(source, "eos_token_id", None)) is not None), ())

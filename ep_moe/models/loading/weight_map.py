@@ -1,7 +1,8 @@
 """Maps a checkpoint's tensors to slices of a model's weights. This rank may hold only some of the experts."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor
 
 from ep_moe.hf.files import check_shapes
 from ep_moe.models.decoder import Decoder
-from ep_moe.moe import Experts
+from ep_moe.models.layers import PackedEmbedding, PackedLinear
+from ep_moe.moe import Experts, QuantizedExperts
 
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 _NUMBER = re.compile(r"\.\d+\.")
@@ -41,6 +43,23 @@ class WeightSlice(NamedTuple):
             return [(tensor[self.rows], None)]
         return [(tensor[slot, self.rows], index) for slot, index in self.slots.items()]
 
+    @property
+    def experts(self) -> list[int] | None:
+        """For a stored tensor whose first axis is the expert: the one that each slot takes."""
+        indices: Any = None if self.slots is None else list(self.slots.values())
+        return None if indices is None or None in indices else indices
+
+    def write(self, target: Tensor, part: Tensor) -> None:
+        """`part` is the stored tensor, or those `experts` of it."""
+        if self.experts is None:
+            for view, _ in self.views(target):
+                view.copy_(part)
+        elif self.experts:
+            part = part.mT if self.transposed else part
+            halves = [part[:, 0::2], part[:, 1::2]] if self.interleaved else [part]
+            for view, half in zip(target[:, self.rows].chunk(len(halves), 1), halves, strict=True):
+                view.copy_(half)
+
 
 def match(
     model: Decoder, source: str, shapes: Mapping[str, Sequence[int]], renames: Mapping[str, str] | None = None
@@ -65,34 +84,60 @@ def our_name(model: Decoder, name: str, renames: Mapping[str, str] | None) -> st
 
 def weight_slices(model: Decoder, examples: Collection[str] = ()) -> Iterator[tuple[str, WeightSlice]]:
     """By transformers' names. `examples` are stored names, with 0 for each number. They tell what is stored fused."""
+    return _slices(model, lambda name: _NUMBER.sub(".0.", name) in examples)
 
-    def stores(name: str) -> bool:
-        return _NUMBER.sub(".0.", name) in examples
 
-    for path, module in model.named_modules():
-        parent, _, child = path.rpartition(".")
-        name = path if path == "lm_head" else f"model.{path}"
-        if isinstance(module, Experts) and model.get_submodule(parent).transposed:
-            yield from _transposed_slices(name, path, module)
+def slices_by_any_name(model: Decoder, per_expert: bool) -> dict[str, WeightSlice]:
+    """Those that transformers' models hold, or those of the other ways to store them, such as expert by expert."""
+    if not per_expert:
+        return dict(_slices(model, lambda _: False))
+    return dict([*_slices(model, lambda _: True), *_slices(model, lambda name: name.endswith("experts.gate_proj"))])
+
+
+def is_adapter(path: str) -> bool:
+    return not {"lora", "adapters"}.isdisjoint(path.split("."))
+
+
+def plain_shapes(module: Any) -> dict[str, tuple[int, ...]]:
+    """Of the module's own tensors, as they would be if it were not packed."""
+    tensors = chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False))
+    shapes = {kind: tuple(tensor.shape) for kind, tensor in tensors}
+    if isinstance(module, (PackedLinear, PackedEmbedding)):
+        runs: Any = getattr(module, "head", module).runs
+        return {"weight": (sum(run.out_features for run in runs), runs[0].in_features)} | shapes
+    return shapes
+
+
+def _slices(model: Decoder, stores: Callable[[str], bool]) -> Iterator[tuple[str, WeightSlice]]:
+    inside = "."  # the children of experts and of packed modules have no names in a checkpoint
+    for path, module in model.named_modules(remove_duplicate=False):
+        if path.startswith(inside) or is_adapter(path):
             continue
-        if isinstance(module, Experts):
+        if isinstance(module, (Experts, QuantizedExperts, PackedLinear, PackedEmbedding)):
+            inside = f"{path}."
+        parent, _, child = path.rpartition(".")
+        name, owner = path if path == "lm_head" else f"model.{path}", model.get_submodule(parent)
+        if isinstance(module, (Experts, QuantizedExperts)):
+            if owner.transposed:
+                yield from _transposed_slices(name, path, module)
+                continue
             per_expert = any(stores(f"{name}.0.{part}_proj.weight") for part in ("gate", "down"))
             yield from _expert_slices(name, path, module, per_expert, per_expert or stores(f"{name}.gate_proj"))
             continue
-        parts = getattr(model.get_submodule(parent), "fused", {}).get(child)
-        for kind, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+        parts = getattr(owner, "fused", {}).get(child)
+        for kind, shape in plain_shapes(module).items():
             start = 0
-            for part, rows in (parts if parts and not stores(f"{name}.{kind}") else {child: len(tensor)}).items():
-                piece = WeightSlice((rows, *tensor.shape[1:]), f"{path}.{kind}", slice(start, start + rows))
+            for part, rows in (parts if parts and not stores(f"{name}.{kind}") else {child: shape[0]}).items():
+                piece = WeightSlice((rows, *shape[1:]), f"{path}.{kind}", slice(start, start + rows))
                 yield f"{name.removesuffix(child)}{part}.{kind}", piece
                 start += rows
 
 
 def _expert_slices(
-    name: str, path: str, experts: Experts, per_expert: bool, gate_apart: bool
+    name: str, path: str, experts: Any, per_expert: bool, gate_apart: bool
 ) -> Iterator[tuple[str, WeightSlice]]:
     count, hidden, width = experts.num_experts, experts.hidden_size, experts.intermediate_size
-    held = _held(experts)
+    held = dict(enumerate(held_experts(experts)))
     first = {"gate_proj": (0, width), "up_proj": (width, 2 * width)} if gate_apart else {"gate_up_proj": (0, 2 * width)}
     matrices = {
         part: WeightSlice((b - a, hidden), f"{path}.gate_up_proj", slice(a, b)) for part, (a, b) in first.items()
@@ -108,17 +153,19 @@ def _expert_slices(
             yield f"{name}.{part}", piece._replace(shape=(count, *piece.shape), slots=held)
 
 
-def _transposed_slices(name: str, path: str, experts: Experts) -> Iterator[tuple[str, WeightSlice]]:
-    """gpt-oss's layout."""
-    for kind, tensor in experts.named_parameters():
-        shape, layout = (experts.num_experts, *tensor.shape[:0:-1]), (tensor.ndim == 3, kind.startswith("gate_up"))
-        yield f"{name}.{kind}", WeightSlice(shape, f"{path}.{kind}", slice(None), _held(experts), *layout)
+def _transposed_slices(name: str, path: str, experts: Any) -> Iterator[tuple[str, WeightSlice]]:
+    """gpt-oss's layout. Experts that are `interleaved` themselves keep the order of its rows."""
+    held, hidden, width = dict(enumerate(held_experts(experts))), experts.hidden_size, experts.intermediate_size
+    for matrix, inputs, outputs in (("gate_up_proj", hidden, 2 * width), ("down_proj", width, hidden)):
+        reorders = matrix == "gate_up_proj" and not getattr(experts, "interleaved", False)
+        for kind, shape in ((matrix, (inputs, outputs)), (f"{matrix}_bias", (outputs,))):
+            piece = WeightSlice((experts.num_experts, *shape), f"{path}.{kind}", slots=held)
+            yield f"{name}.{kind}", piece._replace(transposed=kind == matrix, interleaved=reorders)
 
 
-def _held(experts: Experts) -> dict[int, int]:
+def held_experts(experts: Any) -> list[int]:
     """The expert in each of this rank's slots."""
-    dispatcher = experts.dispatcher
-    return dict(enumerate(range(experts.num_experts) if dispatcher is None else dispatcher.local_experts))
+    return list(range(experts.num_experts) if experts.dispatcher is None else experts.dispatcher.local_experts)
 
 
 def _as_stored(missing: str, examples: Mapping[str, str]) -> str:

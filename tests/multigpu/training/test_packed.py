@@ -374,9 +374,6 @@ def _refusals(device, folder, out):
     with pytest.raises(ValueError, match=r"holds a trained model\.layers\.0\.mlp\.experts\.down_proj"):
         ep_moe.load_adapters(out / "adapters", model)
     ep_moe.export_pretrained(model, out / "wide")
-    engine = ep_moe.Engine.from_pretrained(out / "wide", max_seq_len=32, cache_tokens=256)
-    with pytest.raises(ValueError, match="experts are packed as fp8"):
-        engine.update_weights(model)
     with pytest.raises(ValueError, match="quantize is nf4 on rank 0 but fp8 on rank 1"):
         ep_moe.from_pretrained(out / "wide", quantize=("nf4", "fp8")[dist.get_rank()])
 

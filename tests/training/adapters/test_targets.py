@@ -154,7 +154,7 @@ def test_a_merged_export(tmp_path, family):
     assert_match({"logprobs": token_logprobs(model, IDS)}, {"logprobs": expected})
 
 
-def test_the_engine_merges_them(tmp_path, device):
+def test_the_engine_runs_them(tmp_path, device):
     tiny_model("granitemoe", tie_word_embeddings=True).save_pretrained(tmp_path)
     engine = Engine.from_pretrained(tmp_path, device=device, max_seq_len=32, cache_tokens=64)
     model = fill_adapters(add_lora(tiny_model("granitemoe", tie_word_embeddings=True), 2, targets=["layers", "router"]))
