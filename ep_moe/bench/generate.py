@@ -91,7 +91,9 @@ def run_job(model: Decoder, job: Job, rates: Rates, stock_seconds: float) -> Job
     ]
     engine = _engine(model, job)
     _run(engine, [request._replace(new_tokens=min(request.new_tokens, 2)) for request in requests[:2]])
-    runs = [_run(engine, requests) for _ in range(job.repeats)]
+    runs = [_run(engine, requests, records=left == 0) for left in reversed(range(job.repeats))]
+    if any(run.last.logprobs != runs[-1].last.logprobs for run in runs):
+        raise measure.WrongResultError("the repeats of a seeded job differ")
     seconds, floor = median(run.seconds for run in runs), _floor_seconds(model, runs[0], engine.expert_load(), rates)
     del engine
     measure.free_gib()
@@ -112,13 +114,14 @@ def _engine(model: Decoder, job: Job) -> Engine:
     return Engine(model, Vocabulary(model.config.vocab_size), limits, None, reuse_prefixes=False, cuda_graphs=True)
 
 
-def _run(engine: Engine, requests: list[_Request]) -> _Run:
-    """The last request keeps what the check needs."""
+def _run(engine: Engine, requests: list[_Request], records: bool = True) -> _Run:
+    """The last request keeps what the check needs. Copying its routing to the host is no part of a user's job."""
     start, steps, done = time.perf_counter(), [], {}
     contexts: dict[int, tuple[int, int]] = {}
     for number, (prompt, new_tokens) in enumerate(requests, 1):
         is_last = number == len(requests)
-        params = SamplingParams(max_tokens=new_tokens, seed=number, logprobs=is_last, routing=is_last, **_FILTERS)
+        routing = is_last and records
+        params = SamplingParams(max_tokens=new_tokens, seed=number, logprobs=is_last, routing=routing, **_FILTERS)
         contexts[engine.add_request(prompt, params)] = len(prompt), len(prompt)
     while engine.has_work():
         steps.append(step := list[tuple[int, int]]())
