@@ -16,7 +16,7 @@ from ep_moe.models.layers import Linear
 from ep_moe.models.loading.loader import checksum
 from ep_moe.models.loading.vocabulary import Vocabulary, vocabulary_of
 from ep_moe.models.loading.weight_map import HEAD
-from ep_moe.moe.module_state import split_state
+from ep_moe.moe.module_state import is_exact, split_state
 from ep_moe.parallel import Placements
 from ep_moe.parallel.collectives import Group, all_gather_object, check_same, fail_together
 from ep_moe.parallel.dtensor import local_tensor, own_slices
@@ -33,7 +33,7 @@ def from_model(cls: type["Engine"], model: nn.Module, *, tokenizer: Any = None, 
     """For a transformers model, split for training or not. `options` are those of `from_pretrained`.
 
     The two share each frozen tensor that this rank holds as the Engine needs it. The Engine copies the others, and
-    runs the model's LoRA adapters unmerged.
+    runs the model's LoRA adapters unmerged. It is exact if the model is.
     """
     group = build.expert_group(options.get("group"), options.get("device"))
     with fail_together(ranks_holding(model, group)):
@@ -43,6 +43,7 @@ def from_model(cls: type["Engine"], model: nn.Module, *, tokenizer: Any = None, 
     if options.get("placements") is None and not options.get("spare_slots"):
         options["placements"] = _placements_like(origin.source, group)
     options["dtype"] = options.get("dtype") or split_state(model).dtype or origin.embedding.dtype
+    options.setdefault("exact", is_exact(model))
     options["device"] = options.get("device") or origin.embedding.device
     return build.from_pretrained(cls, origin, tokenizer=tokenizer, **options)  # type: ignore[arg-type]
 
