@@ -216,28 +216,8 @@ class Engine:
         changes nothing.
         """
         self._check_idle()
-        is_whole, weights = isinstance(model, nn.Module | Mapping), self._weights
-        with fail_together(self._group):
-            self._check_no_requests()
-            if not is_whole and (isinstance(model, str | bytes | Tensor) or not isinstance(model, Iterable)):
-                expected = "a model, its state dict, or an iterator of (name, tensor)"
-                raise TypeError(f"the new weights are a {type(model).__name__}, expected {expected}")
-        check_same("whether the new weights are an iterator", not is_whole, self._group)
-        kind: Any = WholeUpdate if is_whole else StreamedUpdate
-        update = kind(weights, model, self._group)
-        with fail_together(self._group):
-            weights.acquire()
-        self._scheduler.reset()  # the prefix cache came from the old weights
         with self._keeping_graphs_valid():
-            self._lacks = "the last update_weights failed after it had changed some weights: repeat it, with all"
-            try:
-                update.apply()
-                if self._group is not None:
-                    check_same("the checksum of the new weights", checksum(self._model), self._group)
-            except BaseException:
-                weights.lose(weights.targets())
-                raise
-            self._note_lost_weights()
+            self._apply(self._checked_update(model))
 
     def sleep(self, weights: bool = False) -> None:
         """Give up the KV cache's memory, and with `weights` that of the weights which are the Engine's own.
@@ -271,6 +251,7 @@ class Engine:
         with self._keeping_graphs_valid():
             try:
                 with fail_together(self._group):
+                    weights.follow_shared()
                     weights.acquire()
                     weights.have_moved |= self._runner.acquire_cache()
                     has_cache = True
@@ -281,6 +262,32 @@ class Engine:
                     weights.release()
                 raise
             self._is_asleep = False
+
+    def _checked_update(self, model: Any) -> WholeUpdate | StreamedUpdate:
+        is_whole, weights = isinstance(model, nn.Module | Mapping), self._weights
+        with fail_together(self._group):
+            self._check_no_requests()
+            weights.follow_shared()
+            if not is_whole and (isinstance(model, str | bytes | Tensor) or not isinstance(model, Iterable)):
+                expected = "a model, its state dict, or an iterator of (name, tensor)"
+                raise TypeError(f"the new weights are a {type(model).__name__}, expected {expected}")
+        check_same("whether the new weights are an iterator", not is_whole, self._group)
+        return (WholeUpdate if is_whole else StreamedUpdate)(weights, model, self._group)
+
+    def _apply(self, update: WholeUpdate | StreamedUpdate) -> None:
+        with fail_together(self._group):
+            self._weights.acquire()
+        self._scheduler.reset()  # the prefix cache came from the old weights
+        self._lacks = "the last update_weights failed after it had changed some weights: repeat it, with all of them"
+        try:
+            update.apply()
+            if self._group is not None:
+                check_same("the checksum of the new weights", checksum(self._model), self._group)
+        except BaseException:
+            self._weights.lose(self._weights.targets())
+            self._weights.factors = {}
+            raise
+        self._note_lost_weights()
 
     @contextmanager
     def _keeping_graphs_valid(self) -> Iterator[None]:

@@ -42,6 +42,7 @@ def from_model(cls: type["Engine"], model: nn.Module, *, tokenizer: Any = None, 
         origin = _TrainedModel(model)
     if options.get("placements") is None and not options.get("spare_slots"):
         options["placements"] = _placements_like(origin.source, group)
+    options.setdefault("exact", is_exact(model))
     options["dtype"] = options.get("dtype") or split_state(model).dtype or origin.embedding.dtype
     options.setdefault("exact", is_exact(model))
     options["device"] = options.get("device") or origin.embedding.device

@@ -118,6 +118,23 @@ def test_a_wake_without_memory_can_be_repeated(folder_of, device):
     assert_runs_as(engine, shared_model(FAMILY))
 
 
+def test_it_follows_a_trainer_that_offloads_a_shared_weight(device):
+    model = with_lora(FAMILY, device)
+    engine, weight = engine_for(model), model.model.layers[0].self_attn.o_proj.weight
+    assert_runs_as(engine, stock := merged(model, shared_model(FAMILY)))
+    engine.sleep()
+    values = weight.clone()
+    weight.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="has freed"):
+        engine.wake()
+    litter = torch.full_like(values, torch.nan)
+    weight.untyped_storage().resize_(values.nbytes)
+    weight.copy_(values)
+    engine.wake()
+    assert_runs_as(engine, stock)
+    assert litter.isnan().all()
+
+
 @needs_gpu
 def test_the_graphs_outlast_sleeps_and_updates(device, monkeypatch):
     assert has_virtual_memory(torch.device("cuda", 0))

@@ -75,7 +75,7 @@ def test_adapters_alone_and_merged_matrices(device, family):
 
 
 @pytest.mark.slow_on_cpu
-def test_what_peft_saves_of_its_adapters(device):
+def test_what_peft_saves_of_its_adapters_and_then_its_base(device):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(
         r=2, target_modules=["q_proj"], target_parameters=["experts.gate_up_proj", "experts.down_proj"]
@@ -83,4 +83,5 @@ def test_what_peft_saves_of_its_adapters(device):
     model = peft.get_peft_model(model_of(FAMILY), config).to(device)
     engine = engine_for(model)
     engine.update_weights(peft.get_peft_model_state_dict(train(model)).items())
+    engine.update_weights(pair for pair in model.named_parameters() if "lora" not in pair[0])
     assert_runs_as(engine, copy.deepcopy(model).cpu().merge_and_unload())

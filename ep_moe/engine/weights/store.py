@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ep_moe._utils.modules import owner_of
 from ep_moe.engine.memory import ReleasableMemory
 from ep_moe.models.decoder import Decoder
 from ep_moe.models.loading.loader import allocate, dtype_for, replace_tensor
@@ -34,13 +33,17 @@ class Weights:
         self.have_moved = False  # or changed their form, since the CUDA graphs were captured
         self.fingerprints: dict[str, int] = {}  # of the frozen shards that the last update copied, by their names
         self.factors: dict[str, Any] = {}  # where each factor of the adapters goes, by its name in the trainer
-        self._shared: set[str] = set()
+        self._owners: dict[str, nn.Module] = {}  # by their paths, which take long to follow
+        self._shared: dict[str, int] = {}  # each with the address that the graphs hold
         self._lost: dict[str, Tensor] = {}  # for each target that lacks values: which rows do, of which experts
         self._memory = ReleasableMemory(device)
         self._on_host: list[tuple[Tensor, Tensor]] = []
 
     def __getitem__(self, target: str) -> Tensor:
-        return getattr(*owner_of(self.model, target))
+        path, _, kind = target.rpartition(".")
+        if path not in self._owners:
+            self._owners[path] = self.model.get_submodule(path)
+        return getattr(self._owners[path], kind)
 
     def is_shared(self, target: str) -> bool:
         return target in self._shared
@@ -53,7 +56,15 @@ class Weights:
         if not is_same_memory(self[target], tensor):
             replace_tensor(self.model, target, tensor)
             self.have_moved = True
-        self._shared.add(target)
+        self.have_moved |= self._shared.get(target) != tensor.data_ptr()
+        self._shared[target] = tensor.data_ptr()
+
+    def follow_shared(self) -> None:
+        """A trainer may offload a tensor by resizing its storage, which then comes back at another address."""
+        for target in self._shared:
+            if not self[target].untyped_storage().nbytes():
+                raise RuntimeError(f"the trainer has freed {target}, which the Engine shares: load it back first")
+            self.share(target, self[target])
 
     def own(self, target: str) -> Tensor:
         """The weight, to write to. If it was shared, it is now a copy."""
@@ -61,7 +72,7 @@ class Weights:
             allocate(self.model, target, self.device, torch.uint8 if tensor.dtype == torch.uint8 else self.dtype)
         elif target in self._shared:
             replace_tensor(self.model, target, tensor.detach().clone(memory_format=torch.contiguous_format))
-        self._shared.discard(target)
+        self._shared.pop(target, None)
         self.have_moved |= self[target] is not tensor
         return self[target]
 
@@ -72,7 +83,8 @@ class Weights:
     def replace(self, path: str, module: nn.Module) -> None:
         """By a module on the meta device."""
         self.model.set_submodule(path, module)
-        self._shared = {target for target in self._shared if not target.startswith(f"{path}.")}
+        self._owners.clear()
+        self._shared = {target: at for target, at in self._shared.items() if not target.startswith(f"{path}.")}
         self.fingerprints, self.have_moved = {}, True
 
     def targets(self) -> dict[str, Tensor]:

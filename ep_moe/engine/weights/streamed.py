@@ -40,6 +40,7 @@ class StreamedUpdate:
         )
         self._factors = {_ADAPTER_NAME.sub("", name): slot for name, slot in weights.factors.items()} | weights.factors
         self._parts: dict[str, tuple[WeightSlice, Tensor | None]] = {}  # None where it is the memory that we share
+        self._bases: set[str] = set()  # those that PEFT's names mark as lying under an adapter
         self._factor_parts: dict[str, Tensor] = {}
         self._head: Tensor | None = None  # of a model that ties it
         self._room = _free_bytes(weights.device) // 2
@@ -52,13 +53,14 @@ class StreamedUpdate:
     @torch.inference_mode(False)
     @torch.no_grad()
     def apply(self) -> None:
-        """A matrix takes the place of the old one and its adapters, since senders merge those in."""
+        """Senders merge adapters into their matrices, so a matrix replaces its adapters too, unless it is a base."""
         weights, had_adapters = self._weights, False
         weights.fingerprints = {}
         with fail_together(self._group):
             for name in list(self._parts):
                 piece, part = self._parts.pop(name)
-                had_adapters |= clear_adapters_of(weights, piece)
+                if name not in self._bases:
+                    had_adapters |= clear_adapters_of(weights, piece)
                 if part is not None:
                     piece.write(weights.own(piece.target), part.to(weights.device))
                 weights.note_written(piece)
@@ -104,7 +106,7 @@ class StreamedUpdate:
         is_tied_head = ours == HEAD and weights.model.lm_head is None
         piece = self._slices(False).get(EMBEDDING if is_tied_head else ours) or self._slices(True).get(ours)
         if piece is None:
-            hint = ": pass the model itself once, for its adapters' ranks and scales" * ("lora" in name)
+            hint = ": pass the model itself, unless the Engine runs that adapter unmerged already" * ("lora" in name)
             raise ValueError(f"the new weights hold {given}, which the model does not have{hint}")
         _check_shape(given, tensor, piece.shape)
         if ours in self._parts:
@@ -112,6 +114,8 @@ class StreamedUpdate:
         path, _, kind = piece.target.rpartition(".")
         if "bias" not in kind and isinstance(weights.model.get_submodule(path), _PACKED):
             raise ValueError(f"the Engine's {path} is quantised, so it cannot take {given}")
+        if BASE_LAYER in name and weights.factors:
+            self._bases.add(ours)
         if is_tied_head:
             self._head = self._set_aside(tensor, weights.dtype)
         elif self._is_shared_as(piece, tensor):

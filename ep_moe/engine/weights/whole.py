@@ -157,13 +157,13 @@ class WholeUpdate:
         out, step = torch.empty_like(whole, dtype=dtype), max(_ELEMENTS_AT_ONCE // whole.shape[1:].numel(), 1)
         for start in range(0, len(whole), step):
             rows = slice(start, start + step)
-            exact = whole[rows].double()
+            wide = whole[rows].double()
             for a, b, scale in adapters:
                 update = scale * b[rows].double() @ (a[rows] if a.ndim == 3 else a).double()
-                exact = exact + (update.mT if piece.transposed else update)
+                wide = wide + (update.mT if piece.transposed else update)
             for merge in updates:
-                exact = merge(exact, rows)
-            out[rows] = round_stochastically(exact, dtype, generator) if dtype.itemsize == 2 else exact
+                wide = merge(wide, rows)
+            out[rows] = round_stochastically(wide, dtype, generator) if dtype.itemsize == 2 else wide
         return select(out, piece.experts)
 
 

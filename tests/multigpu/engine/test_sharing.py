@@ -90,6 +90,7 @@ def _lora(device):
     assert_runs_as(engine, stock, rank)
 
 
+@pytest.mark.slow_on_cpu
 def test_lora_with_rebalancing_sleep_and_iterators(run_ranks):
     run_ranks(2, _lora)
 
