@@ -35,6 +35,15 @@ def test_some_weights_under_either_name(folder_of, device):
         assert_runs_as(engine, stock)
 
 
+def test_equal_values_make_no_copy_of_a_shared_weight(device):
+    model = model_of(FAMILY).requires_grad_(False).to(device)
+    engine, state = engine_for(model), model.state_dict()
+    for source in (state, one_at_a_time(dict(by_expert(state)))):
+        engine.update_weights(source)
+        assert shares_experts(engine, model)
+    assert_runs_as(engine, shared_model(FAMILY))
+
+
 def test_a_bad_last_pair_changes_nothing(device):
     stock = model_of("granitemoe", tie_word_embeddings=True)
     engine, new = engine_for(stock, device=device), list(randomize(copy.deepcopy(stock), seed=1).named_parameters())

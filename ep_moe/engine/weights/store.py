@@ -48,6 +48,14 @@ class Weights:
     def is_shared(self, target: str) -> bool:
         return target in self._shared
 
+    def shares_equal(self, piece: WeightSlice, part: Tensor) -> bool:
+        """Whether the slice is shared and has these values already, so that writing them would only make a copy."""
+        if piece.target not in self._shared:
+            return False
+        target, part = self[piece.target], part.mT if piece.transposed else part
+        views = [target[:, piece.rows]] if piece.experts else [view for view, _ in piece.views(target)]
+        return all(is_same_memory(view, part) or torch.equal(view, part.to(view)) for view in views)
+
     def can_share(self, target: str, tensor: Tensor) -> bool:
         dtype = torch.uint8 if self[target].dtype == torch.uint8 else dtype_for(target, self.dtype)
         return (tensor.dtype, tensor.device, tensor.shape) == (dtype, self.device, self[target].shape)

@@ -16,9 +16,9 @@ from torch.distributed.tensor import DTensor
 
 from ep_moe._utils.modules import plain_name
 from ep_moe.engine.weights.adapters import FactorSlot, clear_adapters_of, fit_adapters, has_effect
-from ep_moe.engine.weights.shards import is_run, select
+from ep_moe.engine.weights.shards import select
 from ep_moe.engine.weights.source import check_plain
-from ep_moe.engine.weights.store import Weights, is_same_memory
+from ep_moe.engine.weights.store import Weights
 from ep_moe.hf.peft_format import BASE_LAYER, PREFIX
 from ep_moe.models.layers import PackedEmbedding, PackedLinear
 from ep_moe.models.loading.weight_map import EMBEDDING, HEAD, WeightSlice, our_name, slices_by_any_name
@@ -39,7 +39,7 @@ class StreamedUpdate:
             functools.partial(slices_by_any_name, weights.model)
         )
         self._factors = {_ADAPTER_NAME.sub("", name): slot for name, slot in weights.factors.items()} | weights.factors
-        self._parts: dict[str, tuple[WeightSlice, Tensor | None]] = {}  # None where it is the memory that we share
+        self._parts: dict[str, tuple[WeightSlice, Tensor | None]] = {}  # None where a shared weight has those values
         self._bases: set[str] = set()  # those that PEFT's names mark as lying under an adapter
         self._factor_parts: dict[str, Tensor] = {}
         self._head: Tensor | None = None  # of a model that ties it
@@ -118,21 +118,15 @@ class StreamedUpdate:
             self._bases.add(ours)
         if is_tied_head:
             self._head = self._set_aside(tensor, weights.dtype)
-        elif self._is_shared_as(piece, tensor):
+        elif weights.shares_equal(piece, part := select(tensor, piece.experts)):
             self._parts[ours] = piece, None
         else:
-            self._parts[ours] = piece, self._set_aside(select(tensor, piece.experts), weights[piece.target].dtype)
+            self._parts[ours] = piece, self._set_aside(part, weights[piece.target].dtype)
 
     def _take_factor(self, name: str, slot: FactorSlot, tensor: Tensor) -> None:
         _check_shape(name, tensor, slot.shape)
         part = select(slot.arrange(tensor) if slot.arrange else tensor, slot.experts)
         self._factor_parts[name] = self._set_aside(part, part.dtype)
-
-    def _is_shared_as(self, piece: WeightSlice, tensor: Tensor) -> bool:
-        if not self._weights.is_shared(piece.target) or not (piece.experts is None or is_run(piece.experts)):
-            return False
-        part = select(tensor, piece.experts)
-        return is_same_memory(part.mT if piece.transposed else part, self._weights[piece.target])
 
     def _set_aside(self, part: Tensor, dtype: torch.dtype) -> Tensor:
         self._room -= part.numel() * dtype.itemsize

@@ -36,6 +36,7 @@ class WholeUpdate:
 
     def __init__(self, weights: Weights, given: nn.Module | Mapping[str, Tensor], group: Group) -> None:
         self._weights, self._group = weights, ranks_holding(given, group)
+        self._is_state_dict = isinstance(given, Mapping)  # which does not tell what is frozen
         with fail_together(self._group):
             self._source = source = read_source(given)
             head = source.tensors.pop(HEAD, None) if weights.model.lm_head is None else None
@@ -78,7 +79,7 @@ class WholeUpdate:
             part = None if name in shards.unchanged else shards.fetch(name)
             if parts[piece.target] == 1 and (view := self._to_share(item)) is not None:
                 weights.share(piece.target, view)
-            elif part is not None:
+            elif part is not None and not (self._is_state_dict and weights.shares_equal(piece, part)):
                 piece.write(weights.own(piece.target), part)
         for factor in factors:
             slot, part = weights.factors[factor.name], shards.fetch(factor.name)
