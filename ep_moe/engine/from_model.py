@@ -44,7 +44,6 @@ def from_model(cls: type["Engine"], model: nn.Module, *, tokenizer: Any = None, 
         options["placements"] = _placements_like(origin.source, group)
     options.setdefault("exact", is_exact(model))
     options["dtype"] = options.get("dtype") or split_state(model).dtype or origin.embedding.dtype
-    options.setdefault("exact", is_exact(model))
     options["device"] = options.get("device") or origin.embedding.device
     return build.from_pretrained(cls, origin, tokenizer=tokenizer, **options)  # type: ignore[arg-type]
 

@@ -49,7 +49,7 @@ def _fit_experts(weights: Weights, path: str, mlp: Any, source: Source, names: l
     is_packed = names[0] in source.packing
     packed = [_on_meta(source, name, held) for name in names] if is_packed and held else []
     may_share = weights.shares_experts and names[0] in source.frozen and source.tensors[names[0]].dtype == weights.dtype
-    interleaved = mlp.transposed and (is_packed or may_share)
+    interleaved = mlp.transposed and (is_packed or may_share or mlp.activation.interleaved)
     now = [old.gate_up_proj, old.down_proj] if isinstance(old, QuantizedExperts) else []
     if list(map(_packing, packed)) == list(map(_packing, now)) and interleaved == mlp.activation.interleaved:
         return
