@@ -31,6 +31,7 @@ EXPECTED = {
     "examples/finetune_lora.py": (2, "transformers loads GraniteMoeForCausalLM"),
     "examples/hf_trainer.py": (2, "train_loss.*saved: .*adapter_config.json"),
     "examples/generate.py": (2, r"rank 0: 'The capital.*rank 0: 'One, two.*rank 1: 'Water boils"),
+    "examples/grpo.py": (2, r"(largest difference 0\.0\n.*){2}saved: .*adapter_config.json"),
     "examples/layer.py": (1, r"step 50: loss 0\.[0-4].*tokens for each expert"),
     "examples/rollouts.py": (2, r"(ratio 1\.0.*){4}"),
     "examples/split_transformers.py": (2, "rank 0: .The capital.*rank 1: .Water boils"),

@@ -15,8 +15,8 @@ CANARIES = {
 }
 # Those of Python's own, despite their underscore, and ours on other people's modules.
 NOT_PRIVATE = {"_asdict", "_exit", "_fields", "_make", "_replace", "_ep_moe"}
-# The files that know the insides of DeepSpeed, PEFT and Gluon.
-OTHER_LIBRARIES = ("integrations/deepspeed/", "hf/peft.py", "kernels/common/gluon.py")
+# The files that know the insides of DeepSpeed, PEFT, TRL and Gluon.
+OTHER_LIBRARIES = ("integrations/deepspeed/", "hf/peft.py", "integrations/trl/compat.py", "kernels/common/gluon.py")
 
 
 def defined_names(tree):

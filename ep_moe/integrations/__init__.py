@@ -1,5 +1,5 @@
 """Adapters to other libraries. Importing this package imports none of them."""
 
-from ep_moe.integrations import deepspeed, documents, transformers
+from ep_moe.integrations import deepspeed, documents, transformers, trl
 
-__all__ = ["deepspeed", "documents", "transformers"]
+__all__ = ["deepspeed", "documents", "transformers", "trl"]

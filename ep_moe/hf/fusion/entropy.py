@@ -21,7 +21,8 @@ def head_entropy(operands: HeadOperands, rows: Tensor, scale: float, softcap: fl
     """Of the logits that `linear_cross_entropy` would take for the tokens `rows`. Backward computes them again."""
 
     def of_chunk(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        logits = scale * widen(F.linear(hidden, weight, bias))
+        with torch.autocast(hidden.device.type, enabled=False):  # the head has cast its operands
+            logits = scale * widen(F.linear(hidden, weight, bias))
         return entropy(logits if softcap is None else softcap * torch.tanh(logits / softcap))
 
     chunks = operands.hidden.flatten(0, -2)[rows].split(max(_CHUNK_LOGITS // len(operands.weight), 1))

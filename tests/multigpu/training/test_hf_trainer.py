@@ -12,6 +12,7 @@ import transformers
 import ep_moe
 from ep_moe.training.hf_trainer import _ForSplitModel
 from tests.marks import slow_on_cpu
+from tests.multigpu.integrations.grpo_runs import resumed_run
 from tests.tiny_models import byte_tokenizer, save_tiny_checkpoint
 from tests.training.models import assert_equal, assert_match, batch, moved, weights_of
 
@@ -124,6 +125,10 @@ def test_it_ends_with_one_process_weights_also_after_a_resume(run_ranks, base, t
     assert_equal(weights_of(_stock(tmp_path / "split")), weights)
     assert_equal(weights_of(_stock(tmp_path / "split" / "checkpoint-4")), resumed)
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "split").eos_token == "<end>"
+
+
+def test_grpo_resumes_exactly_between_two_uses_of_its_rollouts(run_ranks, base, tmp_path):
+    run_ranks(2, resumed_run, base, tmp_path, False, 1, {"max_steps": 3, "num_iterations": 2})
 
 
 def _with_peft(model):
