@@ -48,7 +48,7 @@ MODELS: dict[str, dict[str, Any]] = {
 
 # A state that lasts, and an output that does not drown the tokens, as in a trained model.
 _DELTA_NET = {"dt_bias": -4.0, "norm.weight": 0.25}
-_LOGPROB_TOLERANCE = 0.1  # of the mean difference: rounding gives a fraction of it, and a wrong model about 4
+LOGPROB_TOLERANCE = 0.1  # of the mean difference: rounding gives a fraction of it, and a wrong model about 4
 
 
 def random_model(name: str, device: torch.device, **overrides: Any) -> Decoder:
@@ -109,6 +109,6 @@ def checked_logprobs(stock: Any, done: Completion) -> float:
         logits = stock(tokens, logits_to_keep=new + 1).logits[0, :-1]
     expected = logits.float().log_softmax(1)[range(new), done.token_ids].cpu()
     error = (torch.tensor(done.logprobs) - expected).abs().mean().item()
-    if not error <= _LOGPROB_TOLERANCE:
-        raise measure.WrongResultError(f"log-probabilities are {error} from transformers', over {_LOGPROB_TOLERANCE}")
+    if not error <= LOGPROB_TOLERANCE:
+        raise measure.WrongResultError(f"log-probabilities are {error} from transformers', over {LOGPROB_TOLERANCE}")
     return error

@@ -48,6 +48,7 @@ class Case:
     family: str = "qwen3_moe"
     quantize: str | None = None  # the other ways get the same weights, widened again
     checked_layers: int | None = None  # if they fit with no more. Ours then runs alone, with an optimizer.
+    exact: bool = False  # our mode
 
 
 CASES = {
@@ -94,7 +95,7 @@ def run_case(case: Case, ways: Sequence[Way], device: torch.device) -> Iterator[
     for way in sorted((way for way in ways if _applies(way, case)), key=lambda way: way.who == "ep_moe"):
         if way.who == "ep_moe" and not expected:
             raise measure.WrongResultError("no other way fits in memory, so nothing can check ours: take fewer layers")
-        _free_memory()
+        free_memory()
         try:
             result, outcome = (_measure_apart if way.who == "unsloth" else _measure)(case, way, device)
         except torch.OutOfMemoryError:
@@ -104,11 +105,21 @@ def run_case(case: Case, ways: Sequence[Way], device: torch.device) -> Iterator[
         yield result
 
 
+def run_both_modes(case: Case, device: torch.device) -> Iterator[Result]:
+    """Ours in plain mode, and then in exact mode, which is checked against it."""
+    expected: list[Tensor] = []
+    for exact in (False, True):
+        free_memory()
+        result, outcome = _measure(replace(case, exact=exact), Way("ep_moe"), device)
+        _check("exact mode", outcome, expected := expected or outcome)
+        yield result
+
+
 def layers_that_fit(case: Case, device: torch.device) -> int:
     """For stock transformers, from its peaks with one and two layers, leaving a twentieth of the card free."""
 
     def peak(layers: int) -> float:
-        _free_memory()
+        free_memory()
         return measure.peak_gib(lambda: _step(*_build(replace(case, layers=layers), Way("transformers"), device)))
 
     one, two = peak(1), peak(2)
@@ -119,7 +130,7 @@ def _applies(way: Way, case: Case) -> bool:
     return way.who != "unsloth" or (case.lora_rank is not None and case.family == "qwen3_moe")
 
 
-def _free_memory() -> None:
+def free_memory() -> None:
     """Of the model before this one."""
     gc.collect()
     gc.collect()  # the first frees its autograd graph, which hid cycles
@@ -205,7 +216,7 @@ def _measure_apart(case: Case, way: Way, device: torch.device) -> tuple[Result, 
 
 def _measure_with_optimizer(case: Case, device: torch.device) -> Result:
     """The wide model would not fit, so the check is that the loss of the one batch falls."""
-    _free_memory()
+    free_memory()
     torch.manual_seed(0)
     model = from_config(_config(case), dtype=torch.bfloat16, quantize=case.quantize).train()
     torch.nn.init.normal_(local_tensor(model.model.embed_tokens.weight))
@@ -247,7 +258,7 @@ def _prepare(case: Case, way: Way, device: torch.device, patches: ExitStack) -> 
         enable_activation_checkpointing(model, use_reentrant=False)
         _add_adapters(model, way, case.lora_rank)
     if way.who == "ep_moe":
-        parallelize(model)
+        parallelize(model, exact=case.exact)
     if way.compiled:  # layer by layer, so that one compilation serves them all
         torch.compiler.reset()
         for layer in model.model.layers:
