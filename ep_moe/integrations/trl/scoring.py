@@ -82,6 +82,8 @@ def balance_loss(model: nn.Module) -> Tensor:
     transformers' function would hold a one-hot tensor [layers · tokens, K, experts].
     """
     calls = [call for tracker in trackers_of(model) for call in tracker.calls]
+    if any(call.lacks_graph for call in calls):
+        raise ValueError("use_reentrant leaves the balance loss no gradient: turn it off, or router_aux_loss_coef")
     experts, top_k = calls[0].logits.shape[1], calls[0].ids.shape[1]
     pairs = torch.stack([count_pairs(call.ids, call.padding, experts) for call in calls]).sum(0)
     probabilities = [F.softmax(widen(call.logits), 1) for call in calls]

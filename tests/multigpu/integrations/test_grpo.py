@@ -192,17 +192,21 @@ def test_the_reference_keeps_the_adapters_that_the_model_came_with(run_ranks, ba
     run_ranks(2, _with_learnt_adapters, base, tmp_path)
 
 
-def _with_tools(device, base, output):
+def _with_tools(device, base, output, as_environment):
     """Only rank 1 calls the tool, for the rows whose first token is even. A parser stands in for the model's skill."""
     import trl
 
-    def add(a: int) -> int:
-        """Adds one.
+    class Adder:
+        def reset(self, **unused):
+            return "!"
 
-        Args:
-            a: A number.
-        """
-        return a + 1
+        def add(self, a: int) -> int:
+            """Adds one.
+
+            Args:
+                a: A number.
+            """
+            return a + 1
 
     def parse(tokenizer, ids, prefix, tools):
         message = {"role": "assistant", "content": tokenizer.decode(ids)}
@@ -211,7 +215,8 @@ def _with_tools(device, base, output):
         return message
 
     tokenizer = byte_tokenizer((Path(trl.__file__).parent / "chat_templates/qwen2_5.jinja").read_text())
-    given = {"tools": [add], "processing_class": tokenizer, "train_dataset": prompts(8, chat=True)}
+    given = {"processing_class": tokenizer, "train_dataset": prompts(8, chat=True)}
+    given |= {"environment_factory": Adder} if as_environment else {"tools": [Adder().add]}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("trl.trainer.grpo_trainer.parse_response", parse)
         trainer = trainer_of(ep_moe.from_pretrained(base), output, given=given, max_completion_length=200, max_steps=2)
@@ -227,8 +232,9 @@ def _with_tools(device, base, output):
 
 
 @slow
-def test_a_rank_without_tool_calls_serves_the_turns_of_the_others(run_ranks, base, tmp_path):
-    run_ranks(2, _with_tools, base, tmp_path)
+@pytest.mark.parametrize("as_environment", [False, True])
+def test_a_rank_without_tool_calls_serves_the_turns_of_the_others(run_ranks, base, tmp_path, as_environment):
+    run_ranks(2, _with_tools, base, tmp_path, as_environment)
 
 
 def _sampling_and_refusals(device, base, output):
@@ -255,6 +261,9 @@ def _sampling_and_refusals(device, base, output):
         trainer.evaluate(datasets.Dataset.from_dict({"prompt": ["a", "a" * 2045]}))
     with pytest.raises(ValueError, match="sync_ref_model"):
         trainer_of(trainer.model, output, beta=0.1, sync_ref_model=True)
+    trainer = trainer_of(ep_moe.from_pretrained(base), output, gradient_checkpointing_kwargs={"use_reentrant": True})
+    with pytest.raises(ValueError, match="use_reentrant"):
+        trainer.train()
     whole = trainer_of(_stock(base), output, max_steps=1)
     whole.train()
     assert max(logged(whole, LARGEST)) < 1e-4
