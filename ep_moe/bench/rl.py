@@ -31,6 +31,7 @@ Figures = Iterator[tuple[str, float]]
 MODEL = "qwen3-30b-a3b"
 _LORA_RANK = 16
 _FULL_LAYERS = 10  # the trainer's weights and the Engine's copy both fit
+_BLOCK_SIZE = 64  # the Engine's default
 _REPEATS = 3
 _DIFFERENCE = "sampling/sampling_logp_difference"
 
@@ -177,7 +178,7 @@ def _with_layers(layers: int | None) -> dict[str, Any]:
 
 def _engine_options() -> dict[str, Any]:
     rows, longest = BATCH.prompts * BATCH.generations, BATCH.prompt_tokens + BATCH.new_tokens
-    return {"max_batch_size": rows, "max_seq_len": longest, "cache_tokens": 2 * rows * longest}
+    return {"max_batch_size": rows, "max_seq_len": longest, "cache_tokens": rows * (longest + _BLOCK_SIZE)}
 
 
 def _engine(model: Any) -> Engine:
