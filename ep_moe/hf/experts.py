@@ -50,6 +50,10 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     post_norm = norm if getattr(module, "has_post_expert_norm", False) else None
     activation = gate_of(module) if fusable is None else fusable
     exact = state_of(module).exact is not None
+    if exact and not is_packed and first.dtype != hidden_states.dtype:
+        raise ValueError(
+            f"exact mode needs all weights in one dtype, but experts have {first.dtype} and not {hidden_states.dtype}"
+        )
     experts = LocalExperts(first, down, first_bias, down_bias, activation, lora, post_norm, exact=exact)
     # Some families keep their experts in another precision than the residual stream. Autocast picks its own.
     x = hidden_states

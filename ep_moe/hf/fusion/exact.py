@@ -96,7 +96,12 @@ def _without_autocast(layer: nn.Module, x: Tensor, *args: Any, **kwargs: Any) ->
 
 
 def _norm(module: Any, eps: float, x: Tensor) -> Tensor:
-    return exact_norm(x, module.weight, eps)
+    return exact_norm(x, _gain(module, x), eps)
+
+
+def _gain(norm: Any, x: Tensor) -> Tensor:
+    """As the Engine holds it. transformers keeps gpt-oss's in fp32 beside fp16 weights."""
+    return norm.weight.to(x.dtype)
 
 
 def _mlp(module: Any, activation: Activation, x: Tensor) -> Tensor:
@@ -109,11 +114,12 @@ def _attention(module: Any, heads: Heads, hidden_states: Tensor, **kwargs: Any) 
     if (batch := kwargs.get(_BATCH)) is None:
         return type(module).forward(module, hidden_states=hidden_states, **kwargs)
     q, k, v = (_project(linear, hidden_states) for linear in (module.q_proj, module.k_proj, module.v_proj))
-    gains = (module.q_norm.weight, module.k_norm.weight) if hasattr(module, "q_norm") else None
+    gains = (_gain(module.q_norm, q), _gain(module.k_norm, k)) if hasattr(module, "q_norm") else None
     q, k, v = heads.prepare(q, k, v, gains, batch.tables)
     for cache in (kwargs[name] for name in _CACHES if kwargs.get(name) is not None):  # the model's own, for later calls
         cache.update(*(x.unflatten(0, hidden_states.shape[:2]).transpose(1, 2) for x in (k, v)), module.layer_idx)
-    settings = batch.documents, heads.scale, heads.window, getattr(module, "sinks", None)
+    sinks = getattr(module, "sinks", None)
+    settings = batch.documents, heads.scale, heads.window, None if sinks is None else sinks.to(q.dtype)
     out = kept_output(lambda q, k, v: document_attention(q, k, v, *settings, exact=True), q, k, v)
     return _project(module.o_proj, out.reshape(*hidden_states.shape[:2], -1)), None
 

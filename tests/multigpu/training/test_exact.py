@@ -44,6 +44,25 @@ def test_the_engine_and_the_trainer_agree_with_one_process(run_ranks, device, tm
     assert run_ranks(world, _agree, tmp_path) == [alone[rank::world] for rank in range(world)]
 
 
+def _partly_in_fp32(device):
+    def agree(family, wide):
+        model = model_of(family).to(device)
+        for name, parameter in model.named_parameters():
+            parameter.data = parameter.data if any(part in name for part in wide) else parameter.data.bfloat16()
+        engine = Engine.from_model(ep_moe.parallelize(model, exact=True), **CRAMPED)
+        assert_trainer_agrees(model, PROMPTS[:2], results(engine.generate(PROMPTS[:2], PARAMS[:2])), "packed", device)
+
+    agree("gpt_oss", ["norm", "sinks"])
+    agree("qwen3_moe", ["norm"])
+    with pytest.raises(ValueError, match="all weights in one dtype, but experts have"):
+        agree("qwen3_moe", ["experts"])
+
+
+@pytest.mark.slow_on_cpu
+def test_norms_and_sinks_may_be_in_fp32_but_no_matrix(run_ranks):
+    run_ranks(1, _partly_in_fp32)
+
+
 def _gradients(device, folder):
     model = ep_moe.from_pretrained(folder, exact=True)
     enable_activation_checkpointing(model)
