@@ -74,6 +74,12 @@ def merges_by_weight(model: nn.Module) -> dict[str, list[Merge]]:
     return merges
 
 
+def merged_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """Those of the layers that `merge_adapter` has changed in place, and that `unmerge_adapter` will change back."""
+    layers = [layer for layer in _wrappers(model).values() if "base_layer" in children_of(layer) and layer.merged]
+    return [parameter for layer in layers for parameter in layer.parameters()]
+
+
 def low_rank_by_weight(model: nn.Module) -> Iterator[tuple[str, Tensor, Tensor, float, int, bool]]:
     """The changes in `merges_by_weight` that are plain LoRA on a Linear, a router or experts.
 

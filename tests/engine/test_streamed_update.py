@@ -94,3 +94,32 @@ def test_what_peft_saves_of_its_adapters_and_then_its_base(device):
     engine.update_weights(peft.get_peft_model_state_dict(train(model)).items())
     engine.update_weights(pair for pair in model.named_parameters() if "lora" not in pair[0])
     assert_runs_as(engine, copy.deepcopy(model).cpu().merge_and_unload())
+
+
+@pytest.mark.slow_on_cpu
+@pytest.mark.parametrize("form", ["iterator", "state dict", "model"])
+def test_peft_may_unmerge_what_it_has_sent(device, form):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, target_modules=["o_proj"], target_parameters=["experts.down_proj"])
+    model = peft.get_peft_model(model_of(FAMILY), config).to(device)
+    engine = engine_for(model)
+    stock = copy.deepcopy(train(model)).cpu().merge_and_unload()
+    model.merge_adapter()
+    state = model.get_base_model().state_dict()
+    state = {name.replace(".base_layer", ""): tensor for name, tensor in state.items() if "lora" not in name}
+    engine.update_weights({"iterator": state.items(), "state dict": state, "model": model}[form])
+    model.unmerge_adapter()
+    assert_runs_as(engine, stock)
+    engine.update_weights(model)
+    assert shares_experts(engine, model)
+
+
+@pytest.mark.slow_on_cpu
+def test_a_base_cannot_replace_a_matrix_whose_adapter_runs_merged(device):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, target_modules=["k_proj"], use_dora=True)
+    model = train(peft.get_peft_model(model_of(FAMILY), config)).to(device)
+    engine = engine_for(model)
+    with pytest.raises(ValueError, match=r"has merged an adapter into .*k_proj"):
+        engine.update_weights(pair for pair in model.named_parameters() if "lora" not in pair[0])
+    assert_runs_as(engine, copy.deepcopy(model).cpu().merge_and_unload())

@@ -49,6 +49,7 @@ class Source:
     scales: dict[str, Tensor] = field(default_factory=dict)  # of those
     adapters: dict[str, list[LowRank]] = field(default_factory=dict)  # by their matrices, the innermost first
     merges: dict[str, list[peft.Merge]] = field(default_factory=dict)  # PEFT's changes that are no plain LoRA
+    under_peft: set[str] = field(default_factory=set)  # the tensors that PEFT's adapters change
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """[E, out, in] for a packed matrix."""
@@ -93,7 +94,9 @@ def _read_model(outer: nn.Module) -> Source:
     ours = set(adapter_names(model))
     names = peft.family_names(model, [name for name in state if name not in ours])
     source = Source({own: state[name] for name, own in names.items()})
-    source.frozen = {own for name, own in names.items() if name in parameters and not parameters[name].requires_grad}
+    frozen = {id(each) for each in parameters.values() if not each.requires_grad}
+    frozen -= set(map(id, peft.merged_parameters(model)))
+    source.frozen = {own for name, own in names.items() if id(parameters.get(name)) in frozen}
     source.packing = {names[name]: packing for name, packing in packed_matrices(model).items()}
     source.scales = {name: source.tensors.pop(name + SCALES) for name in source.packing}
 
@@ -109,7 +112,7 @@ def _read_model(outer: nn.Module) -> Source:
             adapters[matrix] += theirs[matrix]
         else:
             source.merges[matrix] = changes
-    source.adapters = dict(adapters)
+    source.adapters, source.under_peft = dict(adapters), set(merges)
     return source
 
 

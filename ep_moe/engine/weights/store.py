@@ -33,6 +33,8 @@ class Weights:
         self.have_moved = False  # or changed their form, since the CUDA graphs were captured
         self.fingerprints: dict[str, int] = {}  # of the frozen shards that the last update copied, by their names
         self.factors: dict[str, Any] = {}  # where each factor of the adapters goes, by its name in the trainer
+        self.under_peft: set[str] = set()  # the targets into which the trainer may merge its adapters for a while
+        self.merged: set[tuple[str, int | None]] = set()  # the target and first row of each merge that we made
         self._owners: dict[str, nn.Module] = {}  # by their paths, which take long to follow
         self._shared: dict[str, int] = {}  # each with the address that the graphs hold
         self._lost: dict[str, Tensor] = {}  # for each target that lacks values: which rows do, of which experts
@@ -48,9 +50,12 @@ class Weights:
     def is_shared(self, target: str) -> bool:
         return target in self._shared
 
-    def shares_equal(self, piece: WeightSlice, part: Tensor) -> bool:
-        """Whether the slice is shared and has these values already, so that writing them would only make a copy."""
-        if piece.target not in self._shared:
+    def shares_equal(self, piece: WeightSlice, part: Tensor, is_base: bool = False) -> bool:
+        """Whether the slice is shared and has these values already, so that writing them would only make a copy.
+
+        Under PEFT only a base's values last: the trainer takes a merged adapter out again once it has sent the matrix.
+        """
+        if piece.target not in self._shared or (piece.target in self.under_peft and not is_base):
             return False
         target, part = self[piece.target], part.mT if piece.transposed else part
         views = [target[:, piece.rows]] if piece.experts else [view for view, _ in piece.views(target)]

@@ -61,6 +61,7 @@ class StreamedUpdate:
                 piece, part = self._parts.pop(name)
                 if name not in self._bases:
                     had_adapters |= clear_adapters_of(weights, piece)
+                    weights.merged.discard((piece.target, piece.rows.start))
                 if part is not None:
                     piece.write(weights.own(piece.target), part.to(weights.device))
                 weights.note_written(piece)
@@ -114,11 +115,13 @@ class StreamedUpdate:
         path, _, kind = piece.target.rpartition(".")
         if "bias" not in kind and isinstance(weights.model.get_submodule(path), _PACKED):
             raise ValueError(f"the Engine's {path} is quantised, so it cannot take {given}")
+        if BASE_LAYER in name and (piece.target, piece.rows.start) in weights.merged:
+            raise ValueError(f"the Engine has merged an adapter into {given}, and would lose it: pass the model itself")
         if BASE_LAYER in name and weights.factors:
             self._bases.add(ours)
         if is_tied_head:
             self._head = self._set_aside(tensor, weights.dtype)
-        elif weights.shares_equal(piece, part := select(tensor, piece.experts)):
+        elif weights.shares_equal(piece, part := select(tensor, piece.experts), BASE_LAYER in name):
             self._parts[ours] = piece, None
         else:
             self._parts[ours] = piece, self._set_aside(part, weights[piece.target].dtype)

@@ -89,6 +89,8 @@ class WholeUpdate:
                 weights.own(target)
         own = (item.name for item in items if not weights.is_shared(item.piece.target))
         weights.fingerprints = {name: shards.fingerprints[name] for name in own if name in shards.fingerprints}
+        weights.under_peft = {slices[name].target for name in source.under_peft if name in slices}
+        weights.merged = {(slices[name].target, slices[name].rows.start) for name in merged if name in slices}
         weights.note_all_written()
 
     def _match(self) -> dict[str, WeightSlice]:
