@@ -29,6 +29,7 @@ from ep_moe.engine.requests import Request
 from ep_moe.engine.samples import Samples, draw
 from ep_moe.engine.scheduler import Chunk, Limits
 from ep_moe.kernels.dense.logprobs import exact_logprobs
+from ep_moe.kernels.routing.record import record_choices
 from ep_moe.models.attention import GQA, CachedAttention, StepContext
 from ep_moe.models.decoder import Decoder
 from ep_moe.parallel import Dispatcher
@@ -49,11 +50,10 @@ class Runner:
         self._states = model.cache_tensors(self._caches, recurrent=True)
         # The latest token of each request slot. The extra entry takes what padding samples.
         self._latest = torch.zeros(max_requests + 1, dtype=torch.int64, device=self._device)
-        # Paged like the KV cache, so that a cached prefix has its routing too. Padding's slot, -1, is the extra row.
-        shape = blocks * block_size + 1, model.routed_layers, model.config.num_experts_per_tok
+        # Paged like the KV cache, so that a cached prefix has its routing too.
+        shape = blocks * block_size, model.routed_layers, model.config.num_experts_per_tok
         self._routing = self._latest.new_empty(shape, dtype=torch.int16)
         self.load = self._latest.new_zeros(model.routed_layers, experts.num_experts)  # this rank's tokens, by expert
-        self._load_rows = torch.arange(0, self.load.numel(), experts.num_experts, device=self._device)[:, None]
         new_builder = functools.partial(
             MetadataBuilder, block_size=block_size, max_num_seqs=max_requests, max_model_len=limits.max_seq_len,
             workspace_tokens=limits.workspace_tokens, device=self._device,
@@ -204,13 +204,10 @@ class Runner:
 
     def _run_layers(self, tokens: Tensor, context: StepContext, attend: Any = None) -> Tensor:
         slots = context.metadata.slot_mapping
-        padding = slots[:, None] < 0
         # A decode step's padding is a few copies of one token. On one rank, masking them costs more than they do.
         is_masked = self._dispatcher is not None or context.metadata._is_padded
-        hidden, routing = self._model(tokens, self._caches, context, padding if is_masked else None, attend)
-        self._routing[slots] = routing.to(torch.int16)
-        counters = (routing + self._load_rows).flatten()
-        self.load.view(-1).index_add_(0, counters, torch.where(padding[:, None].expand_as(routing), 0, 1).flatten())
+        hidden, routing = self._model(tokens, self._caches, context, slots[:, None] < 0 if is_masked else None, attend)
+        record_choices(self._routing, self.load, routing, slots)
         return hidden
 
     def _sample(self, inputs: Inputs, hidden: Tensor) -> _Results:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ep_moe._utils.checks import check_range
 from ep_moe.attention import KDA, MLA, BatchMetadata, KDAState, LatentCache, SparseMLA
 from ep_moe.attention.rope import magnitude, turns_per_position
+from ep_moe.kernels.attention.gqa.one_token import store_and_attend, suits_one_token
 from ep_moe.kernels.attention.gqa.paged import MAX_GROUP, MAX_HEAD_DIM, Context, gqa_decode, gqa_prefill
 from ep_moe.kernels.attention.gqa.store import Preparation, store_keys
 from ep_moe.kernels.dense.sigmoid_gates import gate_heads
@@ -119,31 +120,41 @@ class GQA(nn.Module):
         return turns_per_position(self.rope, self.rotary_dim, device)
 
     def step(self, x: Tensor, cache: Tensor, step_context: StepContext) -> Tensor:
+        return self.attend(self.qkv_proj(x), cache, step_context)
+
+    def attend(self, qkv: Tensor, cache: Tensor, step_context: StepContext) -> Tensor:
+        """`step`, from the output of `qkv_proj`."""
         metadata, positions = step_context.metadata, step_context.metadata.input_positions
         if self.window is not None and metadata._window is not None:
             metadata = metadata._window
         q_norm, k_norm = (None if norm is None else norm.weight for norm in (self.q_norm, self.k_norm))
         how = Preparation(
-            q_norm, k_norm, self.eps, self.clip, self.turns(x.device), magnitude(self.rope), self.zero_centred,
+            q_norm, k_norm, self.eps, self.clip, self.turns(qkv.device), magnitude(self.rope), self.zero_centred,
             self.gated, self.v_norm, len(self.projections),
         )  # fmt: skip
         if self.projections == "q":
             cache = step_context.caches[self.window]
         step_context.caches[self.window] = cache
-        qkv = self.qkv_proj(x)
-        queries = store_keys(cache, qkv, metadata.slot_mapping, positions, how)
-        out = torch.zeros_like(queries) if metadata._is_padded else torch.empty_like(queries)
-        split = metadata.num_decode_tokens  # one token for each decode
-        if (decode := metadata.decode) is not None:
-            context = Context(cache, decode.block_table, decode.seq_lens, self.scale, self.window, self.sinks)
-            gqa_decode(out[:split], queries[:split], context)
-        if (prefill := metadata.prefill) is not None:
-            context = Context(cache, prefill.block_table, prefill.seq_lens, self.scale, self.window, self.sinks)
-            first = 0 if metadata._is_padded else split
-            gqa_prefill(out[first:], queries[first:], prefill.query_start_loc, context)
+        if (decode := metadata.decode) is not None and metadata.prefill is None and suits_one_token(qkv, cache, how):
+            out = store_and_attend(qkv, metadata.slot_mapping, positions, how, self._context(cache, decode))
+        else:
+            out = self._attend_batch(store_keys(cache, qkv, metadata.slot_mapping, positions, how), cache, metadata)
         if self.gated:
             gate_heads(out, qkv)
         return self.o_proj(out.flatten(1))
+
+    def _attend_batch(self, queries: Tensor, cache: Tensor, metadata: BatchMetadata) -> Tensor:
+        out = torch.zeros_like(queries) if metadata._is_padded else torch.empty_like(queries)
+        split = metadata.num_decode_tokens  # one token for each decode
+        if metadata.decode is not None:
+            gqa_decode(out[:split], queries[:split], self._context(cache, metadata.decode))
+        if (prefill := metadata.prefill) is not None:
+            first = 0 if metadata._is_padded else split
+            gqa_prefill(out[first:], queries[first:], prefill.query_start_loc, self._context(cache, prefill))
+        return out
+
+    def _context(self, cache: Tensor, requests: Any) -> Context:
+        return Context(cache, requests.block_table, requests.seq_lens, self.scale, self.window, self.sinks)
 
 
 class CachedMLA(MLA):

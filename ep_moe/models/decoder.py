@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from ep_moe._utils.checks import check_range
 from ep_moe.kernels.dense.hyper_connections import Mixing, read_streams, write_streams
 from ep_moe.kernels.dense.norm import add_and_norm
+from ep_moe.kernels.dense.norm_gemv import norm_and_project, suits_norm_gemv
 from ep_moe.kernels.experts.gemv import project
-from ep_moe.models.attention import CachedAttention, CacheSpec, StepContext
-from ep_moe.models.layers import Linear, SparseMLP
+from ep_moe.models.attention import GQA, CachedAttention, CacheSpec, StepContext
+from ep_moe.models.layers import Gate, Linear, SparseMLP
 
 
 class Layer(nn.Module):
@@ -29,8 +30,15 @@ class Layer(nn.Module):
 
     def feed_forward(self, residual: Any, padding: Tensor | None) -> Tensor | None:
         """The layer's second half. It returns the chosen experts [T, K], if it has any."""
-        x = residual.read(self.post_attention_layernorm, self.ffn_hc)
-        residual.update, ids = self.mlp(x, padding) if isinstance(self.mlp, SparseMLP) else (self.mlp(x), None)
+        norm, mlp = self.post_attention_layernorm, self.mlp
+        if not isinstance(mlp, SparseMLP):
+            residual.update = mlp(residual.read(norm, self.ffn_hc))
+            return None
+        if residual.can_project(mlp.gate):
+            x, logits = residual.project(norm, mlp.gate, wide=True)
+        else:
+            x, logits = residual.read(norm, self.ffn_hc), None
+        residual.update, ids = mlp(x, padding, logits)
         return ids
 
 
@@ -118,9 +126,13 @@ class Decoder(nn.Module):
         """
         residual, routing = self.embed(tokens), []
         for layer, cache in zip(self.layers, caches, strict=True):
-            x = residual.read(layer.input_layernorm, layer.attn_hc)
-            attention = layer.self_attn
-            residual.update = attention.step(x, cache, step_context) if attend is None else attend(attention, x, cache)
+            norm, attention = layer.input_layernorm, layer.self_attn
+            if attend is not None:
+                residual.update = attend(attention, residual.read(norm, layer.attn_hc), cache)
+            elif isinstance(attention, GQA) and residual.can_project(attention.qkv_proj):
+                residual.update = attention.attend(residual.project(norm, attention.qkv_proj)[1], cache, step_context)
+            else:
+                residual.update = attention.step(residual.read(norm, layer.attn_hc), cache, step_context)
             if (ids := layer.feed_forward(residual, padding)) is not None:
                 routing.append(ids)
         return residual.read(self.norm), torch.stack(routing, 1)
@@ -152,6 +164,16 @@ class Residual:
 
     def read(self, norm: nn.RMSNorm, connection: HyperConnection | None = None) -> Tensor:
         return add_and_norm(self._rows, self.update, self._scale, norm.weight, self._eps, self._zero_centred)
+
+    def can_project(self, linear: nn.Module) -> bool:
+        """A subclass of either has arithmetic of its own, which `project` would skip."""
+        return type(self) is Residual and type(linear) in (Linear, Gate) and suits_norm_gemv(self._rows)
+
+    def project(self, norm: nn.RMSNorm, linear: Linear, wide: bool = False) -> tuple[Tensor, Tensor]:
+        """`read`, and `linear` of that, in one kernel."""
+        how = self._scale, norm.weight, self._eps, self._zero_centred
+        self._rows, x, out = norm_and_project(self._rows, self.update, *how, linear.weight, linear.bias, wide)
+        return x, out
 
 
 class HyperConnectedResidual(Residual):

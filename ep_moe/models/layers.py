@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ep_moe.kernels.common.activations import Activation
 from ep_moe.kernels.dense.sigmoid_gates import gate_rows
 from ep_moe.kernels.experts.fused import fused_inference
-from ep_moe.kernels.experts.gemv import project
+from ep_moe.kernels.experts.gemv import choose_and_run, project, suits_choosing
 from ep_moe.kernels.quant import QuantizedWeight
 from ep_moe.kernels.quant.weight_only import multiply
 from ep_moe.kernels.routing.topk import choose_experts
@@ -70,9 +70,9 @@ class Gate(Linear):
         correction = torch.empty(num_experts, dtype=torch.float32) if selection_bias else None
         self.register_buffer("e_score_correction_bias", correction)
 
-    def choose(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Weights and ids [T, K]."""
-        logits = self(x, wide=True)
+    def choose(self, x: Tensor, logits: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Weights and ids [T, K]. The caller may already have the fp32 `logits` of x."""
+        logits = self(x, wide=True) if logits is None else logits
         return choose_experts(logits, self.e_score_correction_bias, None, self.top_k, *self.router, torch.int32)
 
 
@@ -100,25 +100,39 @@ class SparseMLP(nn.Module):
         options: dict[str, Any] = {"activation": self.activation.name, "limit": self.activation.limit, "bias": bias}
         self.experts = Experts(config.hidden_size, width, gate.out_features, **options)
 
-    def forward(self, x: Tensor, padding: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, padding: Tensor | None = None, logits: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The output, and the ids [T, K] of the experts that gave it. `padding` [T, 1] goes to none of them."""
         experts = self.experts
         if experts.dispatcher is not None:
-            weights, ids = self.gate.choose(x)
+            weights, ids = self.gate.choose(x, logits)
             out, shared = with_shared(experts, self.shared_experts, x, without_padding(ids, padding), weights)
             return out if shared is None else out.add_(shared), ids
         shared = None if self.shared_experts is None else self.shared_experts(x)
-        weights, ids = self.gate.choose(x)
+        if logits is not None and padding is None and self._chooses_in_gemv(logits):
+            router = self.gate.router
+            choice = logits, self.gate.top_k, router.score, router.normalize, router.scale
+            return choose_and_run(self._operands(x), *choice, self.activation, shared)
+        weights, ids = self.gate.choose(x, logits)
         return self.run_locally(x, without_padding(ids, padding), weights, shared), ids
 
     def run_locally(self, x: Tensor, ids: Tensor, weights: Tensor, add: Tensor | None) -> Tensor:
         """The routed experts' output plus `add`, where all of them are on this rank."""
         experts = self.experts
         if type(experts) is Experts:  # `fused_experts` without its checks, which would slow an eager decode step
-            operands = x, experts.gate_up_proj, experts.down_proj, experts.gate_up_proj_bias, experts.down_proj_bias
-            return fused_inference(operands, weights, ids, self.activation, ids.numel(), ids.numel(), add=add)
+            return fused_inference(self._operands(x), weights, ids, self.activation, ids.numel(), ids.numel(), add=add)
         out = experts(x, ids, weights)
         return out if add is None else out.add_(add)
+
+    def _operands(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
+        experts = self.experts
+        return x, experts.gate_up_proj, experts.down_proj, experts.gate_up_proj_bias, experts.down_proj_bias
+
+    def _chooses_in_gemv(self, logits: Tensor) -> bool:
+        gate, experts = self.gate, self.experts
+        ranks_by_logit = gate.e_score_correction_bias is None and gate.router.top_groups == gate.router.num_groups
+        is_plain = type(experts) is Experts and self.activation.gated
+        is_plain = is_plain and experts.gate_up_proj.is_contiguous() and experts.down_proj.is_contiguous()
+        return ranks_by_logit and is_plain and suits_choosing(logits, gate.top_k)
 
 
 def without_padding(ids: Tensor, padding: Tensor | None) -> Tensor:

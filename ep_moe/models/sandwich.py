@@ -25,8 +25,8 @@ class ScaledGate(Gate):
         self.scale = nn.Parameter(torch.empty(config.hidden_size))
         self.per_expert_scale = nn.Parameter(torch.empty(config.num_experts))
 
-    def choose(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        weights, ids = super().choose(x)
+    def choose(self, x: Tensor, logits: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        weights, ids = super().choose(x, logits)
         return weights.mul_(self.per_expert_scale.index_select(0, ids.flatten()).view_as(ids)), ids
 
 

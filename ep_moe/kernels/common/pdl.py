@@ -1,7 +1,8 @@
 """Programmatic dependent launch (PDL): a kernel may start while the one before it still runs.
 
 A decode step is hundreds of short kernels, and PDL hides the gaps between them. Every program of such a kernel must
-call `pdl_wait` before it writes anything, or reads what an earlier kernel wrote.
+call `pdl_wait` before it writes anything, or reads what an earlier kernel of its step wrote. Weights, a step's metadata
+and the keys of earlier steps may be read before: a step begins with ordinary launches, which wait for all of those.
 """
 
 from typing import Any

@@ -40,6 +40,14 @@ def gain_of(weight, ZERO_CENTRED: tl.constexpr):
 
 
 @triton.jit
+def load_sum(stream, update, scale, place, exists):
+    row = tl.load(stream + place, exists, other=0.0)
+    if update is not None:
+        row = (row.to(tl.float32) + scale * tl.load(update + place, exists, other=0.0).to(tl.float32)).to(row.dtype)
+    return row
+
+
+@triton.jit
 def _add_and_norm_kernel(
     stream, update, weight, out, scale, eps,
     ZERO_CENTRED: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
@@ -49,9 +57,7 @@ def _add_and_norm_kernel(
     place, exists = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
     gain = tl.load(weight + column, exists, other=0.0)
     pdl_wait(PDL)
-    row = tl.load(stream + place, exists, other=0.0)
-    if update is not None:
-        row = (row.to(tl.float32) + scale * tl.load(update + place, exists, other=0.0).to(tl.float32)).to(row.dtype)
+    row = load_sum(stream, update, scale, place, exists)
     wide = row.to(tl.float32)
     tl.store(out + place, wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps) * gain_of(gain, ZERO_CENTRED), exists)
     if update is not None:

@@ -15,8 +15,11 @@ from ep_moe.kernels.common.activations import Activation, activate
 from ep_moe.kernels.common.ops import contiguous
 from ep_moe.kernels.common.pdl import launch_pdl, pdl_launch_dependents, pdl_wait
 from ep_moe.kernels.common.runtime import use_kernel
+from ep_moe.kernels.routing.topk import find_expert, find_experts, load_logits
 
 _WEIGHTS_PER_PROGRAM, _WARPS = 8192, 4
+_SUM_WARPS, _SUM_LOADS = 8, 8  # the weighted sum's, and the loads of 8 weights that each thread has in flight
+_MAX_CHOICES = 128  # the experts whose logits one warp loads at once
 
 
 def project(
@@ -43,14 +46,50 @@ def gemv_experts(
     gate_up_bias: Tensor | None = None, down_bias: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """`fused_experts` in two GEMV kernels. `add` and the biases may have any strides."""
-    hidden, out = _project_rows(x, gate_up, contiguous(gate_up_bias), ids, activation, x.dtype), torch.empty_like(x)
+    hidden = _project_rows(x, gate_up, contiguous(gate_up_bias), ids, activation, x.dtype)
+    return _weighted_sum(hidden, down, down_bias, ids, weights, add)
+
+
+def suits_choosing(logits: Tensor, top_k: int) -> bool:
+    return len(logits) == 1 and logits.shape[1] <= _MAX_CHOICES and top_k <= 32 and use_kernel(logits)
+
+
+def choose_and_run(
+    operands: tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None],
+    logits: Tensor, top_k: int, score: str, normalize: bool, scale: float, activation: Activation, add: Tensor | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """`choose_experts` without a bias or groups, then `gemv_experts`, for one token. Return the output and the ids.
+
+    Each program of the first GEMV finds its own expert, which is quicker than a launch. One more stores the choice.
+    """
+    x, gate_up, down, gate_up_bias, down_bias = operands
     experts, height, width = down.shape
-    slots = next_power_of_2(ids.shape[1])
-    rows, depth = _tile(width, slots)
+    hidden, weights, (rows, depth) = x.new_empty(top_k, width), logits.new_empty(1, top_k), _tile(height, 2)
+    ids, guesses = x.new_empty(1, top_k, dtype=torch.int32), x.new_empty(1, top_k, dtype=torch.int32)
     launch_pdl(
-        _weighted_sum_kernel, len(x) * cdiv(height, rows), x,
-        hidden, down, contiguous(down_bias), ids, weights, contiguous(add), out,
-        E=experts, N=height, K=width, TOP_K=ids.shape[1], SLOTS=slots, ROWS=rows, DEPTH=depth, num_warps=_WARPS,
+        _choosing_rows_kernel, 1 + top_k * cdiv(width, rows), x,
+        x, gate_up, contiguous(gate_up_bias), logits, scale, ids, guesses, weights, hidden, activation.limit,
+        E=experts, N=width, K=height, TOP_K=top_k, SIGMOID=score == "sigmoid", NORMALIZE=normalize,
+        NAME=activation.name, LANES=next_power_of_2(experts), SLOTS=next_power_of_2(top_k), ROWS=rows, DEPTH=depth,
+        WARPS=_WARPS, num_warps=_WARPS,
+    )  # fmt: skip
+    return _weighted_sum(hidden, down, down_bias, ids, weights, add, guesses), ids
+
+
+def _weighted_sum(
+    hidden: Tensor, down: Tensor, bias: Tensor | None, ids: Tensor, weights: Tensor, add: Tensor | None,
+    guesses: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """If the kernel before writes the ids, it also writes `guesses`: a copy that is read while it may still run."""
+    (experts, height, width), (tokens, top_k) = down.shape, ids.shape
+    out, slots = hidden.new_empty(tokens, height), next_power_of_2(top_k)
+    depth = min(next_power_of_2(width), 256 * _SUM_WARPS // slots)
+    chunks = min(cdiv(width, depth), _SUM_LOADS)
+    rows = next_power_of_2(_SUM_LOADS * 256 * _SUM_WARPS // (slots * depth * chunks) + 1) // 2
+    launch_pdl(
+        _weighted_sum_kernel, tokens * cdiv(height, rows), hidden,
+        hidden, down, contiguous(bias), ids, guesses, weights, contiguous(add), out, E=experts, N=height, K=width,
+        TOP_K=top_k, SLOTS=slots, ROWS=rows, DEPTH=depth, CHUNKS=chunks, num_warps=_SUM_WARPS,
     )  # fmt: skip
     return out
 
@@ -96,44 +135,96 @@ def _rows_kernel(
     NAME: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pair, first = tl.program_id(0) // tl.cdiv(N, ROWS), tl.program_id(0) % tl.cdiv(N, ROWS) * ROWS
+    expert = None
     if ids is not None:
         pdl_wait(PDL)  # before `pdl_launch_dependents`, so that the next kernel can read the ids at once
-        expert = tl.load(ids + pair).to(tl.int64)
-        weight += expert * (PARTS * N * K)
-        if bias is not None:
-            bias += expert * (PARTS * N)
+        expert = tl.load(ids + pair)
     pdl_launch_dependents(PDL)
+    x, out = x + pair // TOP_K * K, out + pair * N
+    _store_rows(x, weight, bias, expert, first, out, limit, E, N, K, NAME, PARTS, ROWS, DEPTH, PDL)
+
+
+@triton.jit
+def _choosing_rows_kernel(
+    x, weight, bias, logits, scale, ids, guesses, weights, out, limit, E: tl.constexpr, N: tl.constexpr,
+    K: tl.constexpr, TOP_K: tl.constexpr, SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr, NAME: tl.constexpr,
+    LANES: tl.constexpr, SLOTS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, WARPS: tl.constexpr,
+    PDL: tl.constexpr,
+):  # fmt: skip
+    pdl_wait(PDL)
+    pdl_launch_dependents(PDL)
+    program, loaded = tl.program_id(0) - 1, load_logits(logits, E, LANES, WARPS)
+    if program < 0:
+        scores, experts = find_experts(loaded, TOP_K, SLOTS, SIGMOID, NORMALIZE)
+        slot = tl.arange(0, WARPS)[:, None] * SLOTS + tl.arange(0, SLOTS)[None, :]  # only the first copy is stored
+        tl.store(guesses + slot, experts, slot < TOP_K)
+        tl.store(ids + slot, experts, slot < TOP_K)
+        tl.store(weights + slot, scores * scale, slot < TOP_K)
+    else:
+        pair, first = program // tl.cdiv(N, ROWS), program % tl.cdiv(N, ROWS) * ROWS
+        expert = find_expert(loaded, pair)
+        _store_rows(x, weight, bias, expert, first, out + pair * N, limit, E, N, K, NAME, 2, ROWS, DEPTH, PDL)
+
+
+@triton.jit
+def _store_rows(
+    x, weight, bias, expert, first, out, limit, E: tl.constexpr, N: tl.constexpr, K: tl.constexpr, NAME: tl.constexpr,
+    PARTS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """One token's ROWS outputs from `first` on."""
     line = tl.arange(0, ROWS * PARTS)  # a gate row, then its up row
     row, exists = line % PARTS * N + first + line // PARTS, first + line // PARTS < N
-    if ids is not None:
+    if expert is not None:
         exists &= line < tl.where((expert >= 0) & (expert < E), ROWS * PARTS, 0)
-    total = _dot_lines(weight + row.to(tl.int64)[:, None] * K, x + pair // TOP_K * K, exists[:, None], K, DEPTH, PDL)
+        weight += expert.to(tl.int64) * (PARTS * N * K)
+        if bias is not None:
+            bias += expert.to(tl.int64) * (PARTS * N)
+    total = _dot_lines(weight + row.to(tl.int64)[:, None] * K, x, exists[:, None], K, DEPTH, PDL)
     if bias is not None:
         total += tl.load(bias + row, exists, other=0.0).to(tl.float32)
     if PARTS == 2:
         gate, up = total.reshape(ROWS, 2).split()
         total = activate(gate, up, limit, NAME)[0]
     column = first + tl.arange(0, ROWS)
-    tl.store(out + pair * N + column, total, column < N)
+    tl.store(out + column, total, column < N)
 
 
 @triton.jit
 def _weighted_sum_kernel(
-    hidden, down, bias, ids, weights, add, out, E: tl.constexpr, N: tl.constexpr, K: tl.constexpr, TOP_K: tl.constexpr,
-    SLOTS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
+    hidden, down, bias, ids, guesses, weights, add, out, E: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+    TOP_K: tl.constexpr, SLOTS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, CHUNKS: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
+    """A tile is [SLOTS, ROWS, DEPTH]. The first CHUNKS of them are loaded before the wait."""
     pdl_launch_dependents(PDL)
     token, first = tl.program_id(0) // tl.cdiv(N, ROWS), tl.program_id(0) % tl.cdiv(N, ROWS) * ROWS
-    line = tl.arange(0, ROWS * SLOTS)
-    row, pair = first + line // SLOTS, token * TOP_K + tl.minimum(line % SLOTS, TOP_K - 1)
-    expert = tl.load(ids + pair).to(tl.int64)
-    exists = (row < N) & (line % SLOTS < TOP_K) & (expert >= 0) & (expert < E)
-    lines = down + (expert * N + row) * K
-    terms = _dot_lines(lines[:, None], hidden + pair[:, None] * K, exists[:, None], K, DEPTH, PDL)
+    slot, row = tl.arange(0, SLOTS)[:, None, None], first + tl.arange(0, ROWS)[None, :, None]
+    pair, column = token * TOP_K + slot, tl.arange(0, DEPTH)[None, None, :]
+    expert = tl.load((ids if guesses is None else guesses) + pair, slot < TOP_K, other=-1).to(tl.int64)
+    exists = (expert >= 0) & (expert < E)
+    lines, wanted = down + (expert * N + row) * K + column, exists & (row < N)
+    blocks = ()  # type: tuple
+    for start in tl.static_range(0, CHUNKS * DEPTH, DEPTH):
+        blocks += (tl.load(lines + start, wanted & (column < K - start), other=0.0, eviction_policy="evict_first"),)
+    pdl_wait(PDL)
+    if guesses is not None:
+        guess, expert = expert, tl.load(ids + pair, slot < TOP_K, other=-1).to(tl.int64)
+        exists = expert >= 0
+        lines, wanted = down + (expert * N + row) * K + column, exists & (row < N)
+    factors, terms = tl.load(weights + pair, exists, other=0.0), tl.zeros((SLOTS, ROWS, DEPTH), tl.float32)
+    for start in tl.static_range(0, K, DEPTH):
+        values = tl.load(hidden + pair * K + start + column, exists & (column < K - start), other=0.0)
+        if start < CHUNKS * DEPTH:
+            block = blocks[start // DEPTH]
+            if guesses is not None:  # where one was read before it was written
+                block = tl.load(lines + start, wanted & (column < K - start) & (expert != guess), other=block)
+        else:
+            block = tl.load(lines + start, wanted & (column < K - start), other=0.0, eviction_policy="evict_first")
+        terms += block.to(tl.float32) * values.to(tl.float32)
+    sums = tl.sum(terms, 2, keep_dims=True)
     if bias is not None:
-        terms += tl.load(bias + expert * N + row, exists, other=0.0).to(tl.float32)
-    total = tl.sum(tl.where(exists, terms * tl.load(weights + pair), 0.0).reshape(ROWS, SLOTS), 1)
-    column = first + tl.arange(0, ROWS)
+        sums += tl.load(bias + expert * N + row, wanted, other=0.0).to(tl.float32)
+    total = tl.sum(sums * factors, 0, keep_dims=True)
     if add is not None:
-        total += tl.load(add + token * N + column, column < N, other=0.0).to(tl.float32)
-    tl.store(out + token * N + column, total, column < N)
+        total += tl.load(add + token * N + row, row < N, other=0.0).to(tl.float32)
+    tl.store(out + token * N + row, total, row < N)

@@ -20,6 +20,7 @@ from ep_moe.kernels.common.runtime import launch, use_kernel
 
 SCORES = ("softmax", "sigmoid")
 _FLOAT_MAX = tl.constexpr(torch.finfo(torch.float32).max)
+_TAKEN = tl.constexpr(1 - 2**31)  # below the key of any float
 
 
 def fused_topk(
@@ -166,6 +167,13 @@ def _finite(biased):
 
 
 @triton.jit
+def _keys_of(values):
+    """Integers in the order of the floats. A warp reduces integers in one instruction, and floats in five shuffles."""
+    bits = values.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+
+
+@triton.jit
 def _score_rows(row, SIGMOID: tl.constexpr):
     if SIGMOID:
         scores = tl.sigmoid(row)
@@ -192,6 +200,57 @@ def _limit_to_groups(biased, group, member, NUM_GROUPS: tl.constexpr, TOP_GROUPS
     for _ in range(TOP_GROUPS):
         group_score = tl.where(group == _first_best(group_score, group, 1), -float("inf"), group_score)
     return tl.where(group_score == -float("inf"), biased, -float("inf"))
+
+
+@triton.jit
+def _take_best(
+    keys, scores, lane, forced, TOP_K: tl.constexpr, SLOTS: tl.constexpr, NORMALIZE: tl.constexpr,
+    SIZE: tl.constexpr = 1, MEMBERS: tl.constexpr = 1,
+):  # fmt: skip
+    """The scores and the lanes [rows, SLOTS] of each row's best keys."""
+    slot, bits = tl.arange(0, SLOTS)[None, :], scores.to(tl.int32, bitcast=True)
+    chosen, chosen_lane = tl.zeros((keys.shape[0], SLOTS), tl.float32), tl.zeros((keys.shape[0], SLOTS), tl.int32)
+    if forced is not None:
+        is_forced = tl.min(tl.load(forced + slot, slot < TOP_K, other=0), 1, keep_dims=True) >= 0
+    for turn in range(TOP_K):
+        best = _first_best(keys, lane, 1)
+        if forced is not None:
+            given = tl.load(forced + turn).to(tl.int32)
+            best = tl.where(is_forced, given // SIZE * MEMBERS + given % SIZE, best)
+        score = tl.sum(tl.where(lane == best, bits, 0), 1, keep_dims=True).to(tl.float32, bitcast=True)
+        chosen, chosen_lane = tl.where(slot == turn, score, chosen), tl.where(slot == turn, best, chosen_lane)
+        keys = tl.where(lane == best, _TAKEN, keys)
+    if NORMALIZE:
+        total = tl.sum(chosen, 1, keep_dims=True)
+        chosen /= tl.where(total != 0, total, 1.0)
+    return chosen, chosen_lane
+
+
+@triton.jit
+def load_logits(logits, EXPERTS: tl.constexpr, LANES: tl.constexpr, WARPS: tl.constexpr):
+    """One token's logits and their keys [WARPS, LANES], and the lanes. Each warp has a copy, so none waits for another.
+
+    Without a bias or groups, the logits rank as their scores do.
+    """
+    lane = tl.arange(0, LANES)[None, :].broadcast_to(WARPS, LANES)
+    row = tl.load(logits + lane, lane < EXPERTS, other=-float("inf"))
+    return row, tl.where(lane < EXPERTS, _keys_of(_finite(row)), _TAKEN), lane
+
+
+@triton.jit
+def find_expert(loaded, place):
+    """The id in that place of the ranking, from what `load_logits` gave."""
+    _, keys, lane = loaded
+    for _turn in range(place):
+        keys = tl.where(lane == _first_best(keys, lane, 1), _TAKEN, keys)
+    return tl.max(_first_best(keys, lane, 1).reshape(keys.shape[0]), 0)
+
+
+@triton.jit
+def find_experts(loaded, TOP_K: tl.constexpr, SLOTS: tl.constexpr, SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr):
+    """The weights and the ids [WARPS, SLOTS], in the places that `find_expert` gives."""
+    row, keys, lane = loaded
+    return _take_best(keys, _score_rows(row, SIGMOID), lane, None, TOP_K, SLOTS, NORMALIZE)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -221,22 +280,10 @@ def _choose_kernel(
         biased = _limit_to_groups(biased.reshape(ROWS, GROUPS, MEMBERS), group, member, NUM_GROUPS, TOP_GROUPS, VOTERS)
         biased = biased.reshape(ROWS, GROUPS * MEMBERS)
 
-    slot = tl.arange(0, SLOTS)[None, :]
-    chosen, chosen_lane = tl.zeros((ROWS, SLOTS), tl.float32), tl.zeros((ROWS, SLOTS), tl.int32)
     if forced is not None:
         forced += tl.minimum(token, tokens - 1) * TOP_K
-        is_forced = tl.min(tl.load(forced + slot, slot < TOP_K, other=0), 1, keep_dims=True) >= 0
-    for turn in range(TOP_K):
-        best = _first_best(biased, lane, 1)
-        if forced is not None:
-            given = tl.load(forced + turn).to(tl.int32)
-            best = tl.where(is_forced, given // SIZE * MEMBERS + given % SIZE, best)
-        chosen = tl.where(slot == turn, tl.sum(tl.where(lane == best, scores, 0.0), 1, keep_dims=True), chosen)
-        chosen_lane = tl.where(slot == turn, best, chosen_lane)
-        biased = tl.where(lane == best, -float("inf"), biased)
-    if NORMALIZE:
-        total = tl.sum(chosen, 1, keep_dims=True)
-        chosen /= tl.where(total != 0, total, 1.0)
+    chosen, chosen_lane = _take_best(_keys_of(biased), scores, lane, forced, TOP_K, SLOTS, NORMALIZE, SIZE, MEMBERS)
+    slot = tl.arange(0, SLOTS)[None, :]
     inside = (token < tokens) & (slot < TOP_K)
     tl.store(weights + token * TOP_K + slot, chosen * scale, inside)
     tl.store(ids + token * TOP_K + slot, chosen_lane // MEMBERS * SIZE + chosen_lane % MEMBERS, inside)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from ep_moe.kernels.attention.gqa.one_token import store_and_attend
 from ep_moe.kernels.attention.gqa.paged import Context, gqa_decode, gqa_prefill
 from ep_moe.kernels.attention.gqa.store import Preparation, store_keys
 from tests.oracles import assert_near
@@ -109,6 +110,53 @@ def test_sinks_and_wide_heads(
     last, out = starts[1:].long() - 1, torch.empty_like(queries[: len(seq_lens)])
     gqa_decode(out, queries[last], context)
     assert_near(out, expected[last])
+
+
+@pytest.mark.parametrize(
+    ("length", "heads", "kv_heads", "width", "block_size", "window", "like"),
+    [
+        (1, 2, 2, 16, 64, None, "qwen3"),
+        (330, 6, 2, 24, 7, None, "qwen3_next"),  # a zero-centred norm, a gate after each query, and partial RoPE
+        (193, 3, 1, 16, 64, 70, "gpt_oss"),  # sinks, and no norm
+        (66, 1, 1, 16, 64, 1, "qwen3"),
+        pytest.param(1025, 32, 4, 128, 64, None, "qwen3", marks=gpu),
+        pytest.param(33000, 32, 4, 128, 64, None, "qwen3", marks=gpu),
+        pytest.param(5000, 16, 2, 256, 16, None, "qwen3_next", marks=gpu),
+        pytest.param(300, 64, 8, 64, 64, 128, "gpt_oss", marks=gpu),
+    ],
+)
+def test_one_token(triton_device, half, length, heads, kv_heads, width, block_size, window, like):
+    sizes, is_next = (heads, kv_heads, width, block_size, window), like == "qwen3_next"
+    _, context, _ = attention_case([1], [length], *sizes, triton_device, half, sinks=like == "gpt_oss")
+    cache, key = context.cache, torch.arange(max(length - (window or length), 0), length, device=triton_device)
+    blocks, rows = context.table[0, key // block_size], key % block_size
+    cache[blocks[-1], :, :, rows[-1]] = torch.nan
+    q, k, v = torch.randn(heads + 2 * kv_heads, width, device=triton_device).to(half).split([heads, kv_heads, kv_heads])
+    gains = (torch.rand(2, width, device=triton_device) + (-0.5 if is_next else 0.5)).to(half)
+    gains = [None, None] if like == "gpt_oss" else gains
+    turns = torch.rand(width // (8 if is_next else 2), device=triton_device).double()
+    how, position = Preparation(*gains, 0.1, None, turns, 1.2, is_next, is_next), context.seq_lens + 99_999
+
+    def prepared(x, gain):
+        x = x.double() if gain is None else torch.rms_norm(x.double(), [width], gain.double() + is_next, 0.1)
+        turned = 1.2 * torch.complex(*x[:, : 2 * len(turns)].chunk(2, 1)) * (2j * torch.pi * (position * turns)).exp()
+        return torch.cat([turned.real, turned.imag, x[:, 2 * len(turns) :]], 1)
+
+    qkv = torch.cat([(torch.cat([q, q * torch.nan], 1) if is_next else q).flatten(), k.flatten(), v.flatten()])[None]
+    slot, before = (blocks * block_size + rows)[-1:].int(), cache.clone()
+    padding = context._replace(seq_lens=0 * context.seq_lens)
+    assert not store_and_attend(qkv, slot * 0 - 1, position, how, padding).any()
+    torch.testing.assert_close(cache, before, atol=0, rtol=0, equal_nan=True)
+
+    out = store_and_attend(qkv, slot, position, how, context)
+    stored = cache[blocks[-1], :, :, rows[-1]]
+    assert_near(stored, torch.stack([prepared(k, gains[1]), v.double()]))
+    before[blocks[-1], :, :, rows[-1]] = stored
+    torch.testing.assert_close(cache, before, atol=0, rtol=0, equal_nan=True)
+    keys, values = cache[blocks, :, :, rows].double().repeat_interleave(heads // kv_heads, 2).unbind(1)
+    weights = (torch.einsum("nd,snd->sn", prepared(q, gains[0]), keys) * context.scale).exp()
+    total = weights.sum(0) + (0 if context.sinks is None else context.sinks.double().exp())
+    assert_near(out[0], torch.einsum("sn,snd->nd", weights / total, values))
 
 
 @gpu

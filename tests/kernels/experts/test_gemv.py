@@ -8,7 +8,8 @@ import torch
 from ep_moe.kernels import fused_experts
 from ep_moe.kernels.common.activations import Activation
 from ep_moe.kernels.dense.norm import add_and_norm
-from ep_moe.kernels.experts.gemv import gemv_experts, project
+from ep_moe.kernels.dense.norm_gemv import norm_and_project
+from ep_moe.kernels.experts.gemv import _weighted_sum, choose_and_run, gemv_experts, project
 from tests.kernels.cases import experts_case
 from tests.oracles import activate, assert_near
 from tests.processes import output_of
@@ -37,7 +38,12 @@ def test_project(any_device, dtype, form, tokens, height, width):
 
 @pytest.mark.parametrize(
     ("tokens", "top_k", "hidden", "width", "has_base"),
-    [(1, 3, 33, 17, True), (2, 1, 20, 40, False), pytest.param(2, 6, 2048, 1408, True, marks=gpu)],
+    [
+        (1, 3, 33, 17, True),
+        (2, 1, 20, 40, False),
+        (1, 5, 3, 2100, False),
+        pytest.param(2, 6, 2048, 1408, True, marks=gpu),
+    ],
 )
 def test_gemv_experts(triton_device, half, tokens, top_k, hidden, width, has_base):
     torch.manual_seed(0)
@@ -51,6 +57,40 @@ def test_gemv_experts(triton_device, half, tokens, top_k, hidden, width, has_bas
             expected[token] += weight * (down[expert].double() @ inner)
     out = gemv_experts(x, gate_up, down, ids.int(), weights, Activation("silu"), base if has_base else None)
     assert_near(out, expected)
+
+
+@pytest.mark.parametrize(
+    ("experts", "top_k", "hidden", "width", "score"),
+    [(7, 3, 33, 17, "softmax"), (4, 4, 20, 9, "sigmoid"), pytest.param(128, 8, 2048, 768, "softmax", marks=gpu)],
+)
+def test_choose_and_run(triton_device, half, experts, top_k, hidden, width, score):
+    torch.manual_seed(0)
+    shapes = (hidden,), (experts, 2 * width, hidden), (experts, hidden, width), (experts, 2 * width), (experts, hidden)
+    x, gate_up, down, first, second = (randn(triton_device, half, *shape) for shape in shapes)
+    logits = torch.randn(experts, device=triton_device).round()  # with ties, and both zeros
+    ids = logits.argsort(descending=True, stable=True)[:top_k]
+    weights = 1.5 * (logits.double()[ids].softmax(0) if score == "softmax" else logits.double()[ids].sigmoid())
+    expected = x.double()
+    for expert, weight in zip(ids, weights, strict=True):
+        inner = activate((gate_up[expert].double() @ x.double() + first[expert])[None])
+        expected = expected + weight * (inner @ down[expert].double().T + second[expert])
+    operands, rest = (
+        (x[None], gate_up, down, first, second),
+        (top_k, score, score == "softmax", 1.5, Activation("silu")),
+    )
+    out, found = choose_and_run(operands, logits[None], *rest, x[None])
+    assert found.tolist() == [ids.tolist()]
+    assert_near(out, expected)
+    logits[-1] = torch.nan
+    assert choose_and_run(operands, logits[None], *rest, None)[0].isnan().all()
+
+
+def test_a_wrong_guess_of_an_expert_changes_no_bit(triton_device, half):
+    hidden, down = randn(triton_device, half, 4, 40), randn(triton_device, half, 5, 9, 40)
+    ids, guesses = torch.tensor([[[4, 0, 2, 1]], [[4, 3, -9, 2**30]]], device=triton_device).int()
+    operands = hidden, down, None, ids, torch.rand(1, 4, device=triton_device), None
+    assert torch.equal(_weighted_sum(*operands, guesses), _weighted_sum(*operands, ids))
+    assert_near(_weighted_sum(*operands, guesses), _weighted_sum(*operands).double())
 
 
 @pytest.mark.parametrize(("hidden", "width"), [(33, 17), pytest.param(2880, 2880, marks=gpu)])
@@ -101,21 +141,30 @@ def test_add_and_norm(any_device, dtype, width, zero_centred):
         assert_near(out, torch.rms_norm(expected, [width], gain.double() + zero_centred, 1e-3))
 
 
+@pytest.mark.parametrize(
+    ("height", "width", "is_plain"),
+    [(131, 33, False), (3, 40, True), *(pytest.param(*sizes, True, marks=gpu) for sizes in [(5120, 2048), (32, 2880)])],
+)
+def test_norm_and_project(triton_device, half, height, width, is_plain):
+    torch.manual_seed(0)
+    stream, update, gain = randn(triton_device, half, 3 * width).view(3, 1, width)
+    weight, bias, before = randn(triton_device, half, height, width), randn(triton_device, half, height), stream.clone()
+    update, bias = (None, None) if height == 3 else (update, bias)
+    found = norm_and_project(stream, update, 0.3, gain[0], 0.1, not is_plain, weight, bias, is_plain)
+    summed = stream.double() + (0 if update is None else 0.3 * update.double())
+    normed = torch.rms_norm(found[0].double(), [width], gain[0].double() + (not is_plain), 0.1)
+    out = normed @ weight.double().T + (0 if bias is None else bias.double())
+    for result, expected in zip(found, (summed, normed, out), strict=True):
+        assert_near(result, expected)
+    assert found[2].dtype == (torch.float32 if is_plain else half)
+    assert torch.equal(stream, before)
+
+
 def test_a_steps_kernels_build_for_an_h100_once_whatever_the_tokens():
     report = json.loads(output_of("tests.kernels.experts.build_decode_step"))
-    kernels = [
-        "add_and_norm",
-        "prefill",
-        "read",
-        "reduce",
-        "rows",
-        "rows",
-        "split_kv",
-        "store",
-        "weighted_sum",
-        "write",
-    ]
-    assert sorted(name for name, *_ in report) == [f"_{name}_kernel" for name in kernels]
+    kernels = ["add_and_norm", "norm_gemv", "prefill", "read", "reduce", "reduce_token", "rows", "rows", "split_kv"]
+    kernels += ["store", "store_and_attend", "weighted_sum", "write"]
+    assert sorted(name for name, *_ in report) == sorted(f"_{name}_kernel" for name in kernels)
     # The sine's slow path, which our angles never take, has 32 bytes of stack.
     assert all(spilled <= 32 and shared <= 227 * 1024 for _, _, spilled, shared in report)
 

@@ -37,13 +37,13 @@ class Context(NamedTuple):
     sinks: Tensor | None = None  # [N]: each head's score for one more key, whose value is zero
 
 
-def _plan_for(tiles: Tiles, queries: Tensor, context: Context) -> object:
+def plan_for(tiles: Tiles, queries: Tensor, context: Context, **constants: object) -> object:
     """A tile is `tiles.m` query rows by `tiles.n` keys."""
     _, _, kv_heads, block_size, width = context.cache.shape
     return make_plan(
         tiles, kv_heads=kv_heads, q_per_kv=queries.shape[1] // kv_heads, width=width, block_size=block_size,
         columns=max(next_power_of_2(width), 16), lanes=max(next_power_of_2(len(context.seq_lens)), 128),
-        window=context.window or 0,
+        window=context.window or 0, **constants,
     )  # fmt: skip
 
 
@@ -71,7 +71,7 @@ def _find_owner(counts, index):
 
 
 @triton.jit
-def _first_visible(position, PLAN: tl.constexpr):
+def first_visible(position, PLAN: tl.constexpr):
     return tl.maximum(position + 1 - PLAN.window, 0) if PLAN.window else position * 0
 
 
@@ -96,7 +96,7 @@ def _attend_keys(q, positions, cache, blocks, head, first, end, scale, PLAN: tl.
         products = tl.dot(q, tl.load(places, exists, other=0.0).T, input_precision=PLAN.precision)
         visible = key[None, :] <= positions[:, None]
         if PLAN.window:
-            visible &= key[None, :] >= _first_visible(positions, PLAN)[:, None]
+            visible &= key[None, :] >= first_visible(positions, PLAN)[:, None]
         weights, decay, peak = softmax.advance(tl.where(visible, products, -float("inf")), peak, scale)
         values = tl.load(places + PLAN.kv_heads * HEAD, exists, other=0.0)
         summed = tl.dot(weights.to(q.dtype), values, summed * decay[:, None], input_precision=PLAN.precision)
@@ -118,7 +118,7 @@ def gqa_decode(out: Tensor, queries: Tensor, context: Context) -> None:
     keys = min(_TILE_BYTES // (next_power_of_2(width) * queries.itemsize), 64)
     # A matmul takes at least 16 keys. Where they overfill the tile, shared memory has room for one stage only.
     tiles = Tiles(max(next_power_of_2(heads // kv_heads), 16), max(keys, 16), 0, _WARPS, _STAGES if keys >= 16 else 1)
-    plan = _plan_for(tiles, queries, context)
+    plan = plan_for(tiles, queries, context)
     target_splits = cdiv(_PROGRAMS_PER_SM * gpu_of(queries.device).multiprocessors, kv_heads)
     splits = target_splits + batch  # each request may end in a short one
     partial_out = queries.new_empty(splits, heads, width, dtype=torch.float32)
@@ -136,7 +136,7 @@ def _count_splits(seq_lens, batch, target_splits, PLAN: tl.constexpr):
     """The number of splits of each request, and the tiles of keys in a split."""
     request = tl.arange(0, PLAN.lanes)
     lengths = tl.load(seq_lens + request, request < batch, other=0)
-    tiles = tl.cdiv(lengths, PLAN.n) - _first_visible(lengths - 1, PLAN) // PLAN.n
+    tiles = tl.cdiv(lengths, PLAN.n) - first_visible(lengths - 1, PLAN) // PLAN.n
     size = tl.maximum(tl.cdiv(tl.sum(tiles), target_splits), 1)
     return tl.cdiv(tiles, size), size
 
@@ -147,20 +147,20 @@ def _split_kv_kernel(
     PLAN: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_launch_dependents(PDL)
-    pdl_wait(PDL)
     split, head = tl.program_id(0) // PLAN.kv_heads, tl.program_id(0) % PLAN.kv_heads
     counts, size = _count_splits(seq_lens, batch, target_splits, PLAN)
     request, number = _find_owner(counts, split)
+    pdl_wait(PDL)
     if request < batch:
         row, column = tl.arange(0, PLAN.m), tl.arange(0, PLAN.columns)[None, :]
         exists = (row < PLAN.q_per_kv)[:, None] & (column < PLAN.width)
         line = (request * PLAN.kv_heads + head) * PLAN.q_per_kv + row
         q = tl.load(queries + line[:, None] * PLAN.width + column, exists, other=0.0)
         length = tl.load(seq_lens + request)
-        first = (_first_visible(length - 1, PLAN) // PLAN.n + number * size) * PLAN.n
+        first = (first_visible(length - 1, PLAN) // PLAN.n + number * size) * PLAN.n
         blocks, end = table + request.to(tl.int64) * table_stride, tl.minimum(first + size * PLAN.n, length)
         if PLAN.window:
-            first = tl.maximum(first, _first_visible(length - 1, PLAN))
+            first = tl.maximum(first, first_visible(length - 1, PLAN))
         out, lse = _attend_keys(q, row * 0 + length - 1, cache, blocks, head, first, end, scale, PLAN)
         line = tl.program_id(0) * PLAN.q_per_kv + row
         tl.store(partial_out + line[:, None] * PLAN.width + column, out, exists)
@@ -173,16 +173,24 @@ def _reduce_kernel(
     PLAN: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_launch_dependents(PDL)
-    pdl_wait(PDL)
-    HEADS: tl.constexpr = PLAN.kv_heads * PLAN.q_per_kv
-    request, head, column = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS, tl.arange(0, PLAN.columns)
+    request, lane = tl.program_id(0) // (PLAN.kv_heads * PLAN.q_per_kv), tl.arange(0, PLAN.lanes)
     counts, _ = _count_splits(seq_lens, batch, target_splits, PLAN)
-    lane = tl.arange(0, PLAN.lanes)
     first, end = tl.sum(tl.where(lane < request, counts, 0)), tl.sum(tl.where(lane <= request, counts, 0))
+    reduce_splits(partial_out, partial_lse, first, end, sinks, out, PLAN, SPLITS, PDL)
+
+
+@triton.jit
+def reduce_splits(
+    partial_out, partial_lse, first, end, sinks, out, PLAN: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr
+):
+    """Wait for the splits `first` to `end`, and store this program's head of `out`."""
+    HEADS: tl.constexpr = PLAN.kv_heads * PLAN.q_per_kv
+    head, column = tl.program_id(0) % HEADS, tl.arange(0, PLAN.columns)
     peak, total = tl.full((), softmax.LOWEST, tl.float32), tl.zeros((), tl.float32)
     if sinks is not None:
         peak, total = tl.load(sinks + head).to(tl.float32), total + 1
     summed = tl.zeros((PLAN.columns,), tl.float32)
+    pdl_wait(PDL)
     for base in range(first, end, SPLITS):
         split = base + tl.arange(0, SPLITS)
         line, exists = split * HEADS + head, (split < end)[:, None] & (column < PLAN.width)[None, :]
@@ -213,7 +221,7 @@ def gqa_prefill(out: Tensor, queries: Tensor, starts: Tensor, context: Context) 
     launch(
         _prefill_kernel, (tokens * (heads // kv_heads) // tiles.m + batch) * kv_heads, queries,
         out, queries, starts, context.seq_lens, batch, context.cache, context.table, context.table.stride(0),
-        context.sinks, context.scale * softmax.LOG2_E, _plan_for(tiles, queries, context), **tiles.launch_options,
+        context.sinks, context.scale * softmax.LOG2_E, plan_for(tiles, queries, context), **tiles.launch_options,
     )  # fmt: skip
 
 
@@ -235,7 +243,7 @@ def _prefill_kernel(
         positions = tl.load(seq_lens + request) - count + tl.minimum(token, count - 1)
         result, lse = _attend_keys(
             tl.load(queries + places, exists, other=0.0), positions, cache, table + request.to(tl.int64) * table_stride,
-            head, _first_visible(tl.min(positions), PLAN), tl.max(positions) + 1, scale, PLAN,
+            head, first_visible(tl.min(positions), PLAN), tl.max(positions) + 1, scale, PLAN,
         )  # fmt: skip
         if sinks is not None:
             sink = tl.load(sinks + head * PLAN.q_per_kv + row % PLAN.q_per_kv).to(tl.float32)

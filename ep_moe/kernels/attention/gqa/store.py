@@ -130,11 +130,11 @@ def _store_kernel(
         lower, upper = tl.where(pair < PAIRS, pair, pair + PAIRS), pair + tl.where(pair < PAIRS, PAIRS, WIDTH // 2)
         columns = tl.max_contiguous(tl.multiple_of(lower, RUN), RUN), tl.max_contiguous(tl.multiple_of(upper, RUN), RUN)
         magnitude = tl.where(pair < PAIRS, magnitude, 1.0)
-    pdl_wait(PDL)
     slot, cycles = tl.load(slots + token).to(tl.int64), tl.load(positions + token).to(tl.float64) * rates
     angles = (cycles - tl.floor(cycles + 0.5)).to(tl.float32) * TWO_PI
     source, STRIDE = qkv + token * (HEADS * SPACING + (PARTS - 1) * KV_HEADS * WIDTH), BLOCK_SIZE * WIDTH
     keys = cache + slot // BLOCK_SIZE * (2 * KV_HEADS * STRIDE) + slot % BLOCK_SIZE * WIDTH
+    pdl_wait(PDL)
     if part == 0:
         _move_heads(
             source, queries + token * (HEADS * WIDTH), WIDTH, True, q_norm, eps, clip, angles, magnitude,
