@@ -22,7 +22,7 @@ from ep_moe.kernels.gemm.hopper import schedule
 from ep_moe.kernels.gemm.hopper.loader import stage_and_phase
 from ep_moe.kernels.gemm.hopper.schedule import BOX
 from ep_moe.kernels.quant import unpack
-from ep_moe.kernels.quant.ptx_hopper import as_numbers, fp16_at, look_up, prmt, selectors, upper_half
+from ep_moe.kernels.quant.ptx_hopper import as_numbers, fp16_at, nf4_pairs
 from ep_moe.kernels.quant.weight import QuantizedWeight
 
 
@@ -154,24 +154,6 @@ def _half_of_chunk(words, HALF: gl.constexpr):
 
 
 @gluon.jit
-def _nf4_pair(absmax, FIRST: gl.constexpr, DTYPE: gl.constexpr):
-    PTX: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if gl.bfloat16 == DTYPE else "cvt.rn.f16x2.f32 $0, $2, $1;"
-    both = [absmax * unpack.nf4_level(FIRST), absmax * unpack.nf4_level(FIRST + 1)]
-    return gl.inline_asm_elementwise(PTX, "=r,r,r", both, gl.int32, True, 1)
-
-
-@gluon.jit
-def _nf4(words, absmax, DTYPE: gl.constexpr):
-    """A block has only 16 values. They are rounded once, and their low and high bytes are then looked up in fours."""
-    fours = [(_nf4_pair(absmax, first, DTYPE), _nf4_pair(absmax, first + 2, DTYPE)) for first in (0, 4, 8, 12)]
-    lows = [prmt(four[0], four[1], 0x6420) for four in fours]
-    highs = [prmt(four[0], four[1], 0x7531) for four in fours]
-    low_bits, side = selectors(words)
-    pairs = look_up(lows, highs, low_bits, side) + look_up(lows, highs, upper_half(low_bits), upper_half(side))
-    return as_numbers(_own(unpack.in_order([(pair, pair) for pair in pairs], 64)), DTYPE)
-
-
-@gluon.jit
 def _q4_k_factors(words, segment, d, HALF: gl.constexpr):
     """d times the factors of two groups. `words` hold those of a block's first segment and of its second."""
     own = gl.where(segment == 0, words[0], words[1])
@@ -207,7 +189,7 @@ def _decode(codes, scales, HALF: gl.constexpr, DTYPE: gl.constexpr, PLAN: gl.con
     elif PLAN.format == "Q4_K":
         block = _q4_k(codes, scale, scales[1], HALF)
     elif PLAN.format == "NF4":
-        block = _nf4(codes, _half(scale, HALF).to(gl.float32, bitcast=True), DTYPE)
+        block = as_numbers(_own(nf4_pairs(codes, _half(scale, HALF).to(gl.float32, bitcast=True), DTYPE)), DTYPE)
     elif PLAN.format == "NVFP4":
         scale = _own(unpack.scales_in_words(_half(scale, HALF), PLAN)) * scales[1].to(gl.float32, bitcast=True)
         block = _groups(unpack.four_bit_values(codes, 64, PLAN), 4).to(gl.float32) * _groups(scale, 4)

@@ -12,11 +12,19 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
 from ep_moe.kernels.common.activations import activate
-from ep_moe.kernels.common.gluon import reinterpret, start_copy, sync_warps
+from ep_moe.kernels.common.gluon import reinterpret, sync_warps
 from ep_moe.kernels.common.pdl import pdl_launch_dependents, pdl_wait
 from ep_moe.kernels.gemm.blocks import column_parts, halves, load_span
 from ep_moe.kernels.quant import unpack
 from ep_moe.kernels.quant.four_bit import NF4
+from ep_moe.kernels.quant.operand_hopper import (
+    beside,
+    copy_step,
+    first_words,
+    gates_and_ups,
+    operand_layout,
+    weight_rows_of,
+)
 from ep_moe.kernels.quant.ptx_hopper import as_numbers, fp16_at, look_up, prmt, selectors, top_byte, upper_half
 
 _FP16_LEVELS = struct.unpack("16H", struct.pack("16e", *NF4))
@@ -28,62 +36,10 @@ _SCALES = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 _INPUTS = gl.constexpr(gl.SwizzledSharedLayout(8, 1, 8, [1, 0]))
 
 
-@gluon.constexpr_function
-def _operand_layout(rows, warps, columns, run):
-    """Rows lie as in the left operand of `mma`. A row's four threads take turns at `run` columns, or all hold all."""
-    bits = [1 << bit for bit in range(8)]
-    turns = [run, 2 * run] if run else [0, 0]
-    registers = [[0, bit] for bit in bits if bit < columns and bit not in turns]
-    registers += [[8, 0]] + [[bit, 0] for bit in bits if 16 * warps <= bit < rows]
-    lanes = [[0, turns[0]], [0, turns[1]], [1, 0], [2, 0], [4, 0]]
-    return gl.DistributedLinearLayout(
-        registers, lanes, [[16 * bit, 0] for bit in bits if bit < warps], [], [rows, columns]
-    )
-
-
-@gluon.jit
-def _weight_rows(lane, expert, column, PLAN: gl.constexpr):
-    """Gate and up rows alternate in eights, so that a thread gets both. Rows past the weight's end repeat its last."""
-    if PLAN.gated:
-        n, side = gl.minimum(column * (PLAN.n // 2) + lane // 16 * 8 + lane % 8, PLAN.height // 2 - 1), lane // 8 % 2
-        n = 2 * n + side if PLAN.interleaved else n + side * (PLAN.height // 2)
-    else:
-        n = gl.minimum(column * PLAN.n + lane, PLAN.height - 1)
-    return expert.to(gl.int64) * PLAN.height + n
-
-
-@gluon.jit
-def _first_words(data, expert, column, ROW: gl.constexpr, WORDS: gl.constexpr, RUN: gl.constexpr, PLAN: gl.constexpr):
-    """The addresses of the first step's WORDS in rows of ROW words. A thread copies RUN at a time."""
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, RUN], [32 * RUN // WORDS, WORDS // RUN], [PLAN.warps, 1], [1, 0])
-    rows = _weight_rows(gl.arange(0, PLAN.n, gl.SliceLayout(1, LAYOUT)), expert, column, PLAN)
-    words = gl.arange(0, WORDS, gl.SliceLayout(0, LAYOUT))
-    return data.to(gl.pointer_type(gl.int32)) + rows[:, None] * ROW + words[None, :]
-
-
-@gluon.jit
-def _copy(buffer, first, inside, step, ROW: gl.constexpr, PLAN: gl.constexpr):
-    """Starts to copy a step's columns. Those past ROW, and rows that are not `inside`, become zeros."""
-    WIDTH: gl.constexpr = first.shape[1]
-    if PLAN.depth % PLAN.k:
-        exists = step * WIDTH + gl.arange(0, WIDTH, gl.SliceLayout(0, first.type.layout))[None, :] < ROW
-        start_copy(buffer, first + step * WIDTH, exists if inside is None else exists & inside)
-    else:
-        start_copy(buffer, first + step * WIDTH, inside)
-
-
 @gluon.jit
 def _copy_weights(buffers, sources, stage, step, PLAN: gl.constexpr):
-    _copy(buffers[0].index(stage), sources[0], None, step, PLAN.depth // 8, PLAN)
-    _copy(buffers[1].index(stage), sources[1], None, step, PLAN.scale_row_bytes // 4, PLAN)
-
-
-@gluon.jit
-def _beside(scale, block):
-    """`scale` with a last axis of 1, to broadcast over `block`. No data moves."""
-    AXIS: gl.constexpr = len(block.shape) - 1
-    scale = scale.reshape(block.shape[0]) if AXIS == 1 else scale
-    return gl.expand_dims(gl.convert_layout(scale, gl.SliceLayout(AXIS, block.type.layout), assert_trivial=True), AXIS)
+    copy_step(buffers[0].index(stage), sources[0], None, step, PLAN.depth // 8, PLAN)
+    copy_step(buffers[1].index(stage), sources[1], None, step, PLAN.scale_row_bytes // 4, PLAN)
 
 
 @gluon.jit
@@ -112,7 +68,7 @@ def _add_q4_k(total, words, header, inputs, HALF: gl.constexpr):
     """A code in the low bits of a power of two needs no arithmetic. Its sums start from minus that power's."""
     BASE: gl.constexpr = 128 if inputs.dtype == gl.bfloat16 else 1024
     top = _in_register(0x43 if inputs.dtype == gl.bfloat16 else 0x64)  # its high byte
-    head, first, second, third = [_beside(word, total) for word in column_parts(header, 4)]
+    head, first, second, third = [beside(word, total) for word in column_parts(header, 4)]
     factors, minima = unpack.six_bit_words(first, third)[HALF], unpack.six_bit_words(second, third >> 4)[HALF]
     nibbles = words & 0x0F0F0F0F, words >> 4 & 0x0F0F0F0F
     pairs = [prmt(nibbles[pair // 2], top, 0x4342 if pair % 2 else 0x4140) for pair in (0, 1, 2, 3)]
@@ -160,7 +116,7 @@ def _add_nf4(total, words, scales, inputs, levels, PLAN: gl.constexpr):
     blocks = halves(unpack.in_order([(pair, pair) for pair in pairs], PLAN.chunk))
     for block in gl.static_range(2):
         sums = _mma(blocks[block], halves(inputs)[block], gl.zeros_like(total))
-        total += sums * _beside(halves(scales)[block], total)
+        total += sums * beside(halves(scales)[block], total)
     return total
 
 
@@ -178,7 +134,7 @@ def _add_half(total, words, scales, buffer, levels, HALF: gl.constexpr, PLAN: gl
         else:
             codes = unpack.four_bit_values(words, PLAN.chunk, PLAN)
             codes = codes.reshape(PLAN.n, scale.shape[1], 128 // scale.shape[1])
-            total = _mma(unpack.times_scale(codes, _beside(scale, codes), PLAN), inputs, total)
+            total = _mma(unpack.times_scale(codes, beside(scale, codes), PLAN), inputs, total)
     return total
 
 
@@ -200,8 +156,8 @@ def _multiply(x, values, scales, pairs, depth, place, x_buffers, PLAN: gl.conste
     if pairs is not None:
         tokens = gl.load(pairs + tokens)
     sources = (
-        _first_words(values, expert, column, PLAN.depth // 8, WORDS, 4, PLAN),
-        _first_words(scales, expert, column, PLAN.scale_row_bytes // 4, PLAN.scale_words, 1, PLAN),
+        first_words(values, expert, column, PLAN.depth // 8, WORDS, 4, PLAN),
+        first_words(scales, expert, column, PLAN.scale_row_bytes // 4, PLAN.scale_words, 1, PLAN),
     )
     _copy_weights(buffers, sources, 0, 0, PLAN)  # while the pairs are on their way
     if pairs is not None:
@@ -211,7 +167,7 @@ def _multiply(x, values, scales, pairs, depth, place, x_buffers, PLAN: gl.conste
         if early < STEPS:
             if early > 0:
                 _copy_weights(buffers, sources, early, early, PLAN)
-            _copy(buffers[2].index(early), inputs, rows < span[1], early, PLAN.depth, PLAN)
+            copy_step(buffers[2].index(early), inputs, rows < span[1], early, PLAN.depth, PLAN)
         async_copy.commit_group()
 
     total = gl.zeros([PLAN.n, M], gl.float32, gl.NVMMADistributedLayout([2, 0], [PLAN.warps, 1], [16, 8]))
@@ -223,10 +179,10 @@ def _multiply(x, values, scales, pairs, depth, place, x_buffers, PLAN: gl.conste
         if PLAN.stages <= STEPS:  # noqa: SIM102, as Triton 3.6 crashes on a branch that is never taken
             if step + PLAN.stages - 1 < STEPS:
                 _copy_weights(buffers, sources, free, step + PLAN.stages - 1, PLAN)
-                _copy(buffers[2].index(free), inputs, rows < span[1], step + PLAN.stages - 1, PLAN.depth, PLAN)
+                copy_step(buffers[2].index(free), inputs, rows < span[1], step + PLAN.stages - 1, PLAN.depth, PLAN)
         async_copy.commit_group()
-        words = buffers[0].index(stage).load(_operand_layout(PLAN.n, PLAN.warps, WORDS, PLAN.chunk // 32))
-        stored = buffers[1].index(stage).load(_operand_layout(PLAN.n, PLAN.warps, PLAN.scale_words, 0))
+        words = buffers[0].index(stage).load(operand_layout(PLAN.n, PLAN.warps, WORDS, PLAN.chunk // 32))
+        stored = buffers[1].index(stage).load(operand_layout(PLAN.n, PLAN.warps, PLAN.scale_words, 0))
         total = _add_half(total, words, stored, buffers[2].index(stage), levels, 0, PLAN)
         # For Q4_K this is always true. Without a branch, ptxas would mingle the halves and spill.
         if PLAN.format != "Q4_K" or step * PLAN.k < depth:
@@ -258,13 +214,13 @@ def _run_tile(
     expert, span, row, column = place
     M: gl.constexpr = buffers.shape[1]
     total = _multiply(x, values, scales, pairs, depth, place, buffers, PLAN)
-    weight_rows = _weight_rows(gl.arange(0, PLAN.n, gl.SliceLayout(1, total.type.layout)), expert, column, PLAN)
+    weight_rows = weight_rows_of(gl.arange(0, PLAN.n, gl.SliceLayout(1, total.type.layout)), expert, column, PLAN)
     if PLAN.format == "NVFP4":
         total *= unpack.matrix_scale(scales, weight_rows, PLAN)[:, None]
     if bias is not None:
         total += gl.load(bias + weight_rows).to(gl.float32)[:, None]
     if PLAN.gated:
-        gate, up = gl.split(total.reshape(PLAN.n // 16, 2, 8, M).permute(0, 2, 3, 1).reshape(PLAN.n // 2, M, 2))
+        gate, up = gates_and_ups(total)
         result = activate(gate, up, limit, NAME)[0]
     elif NAME is not None:
         result = activate(total, total, limit, NAME)[0]

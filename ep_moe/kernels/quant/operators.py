@@ -11,6 +11,7 @@ from ep_moe._utils.tensors import autocast, needs_grad
 from ep_moe.kernels.common.activations import Activation
 from ep_moe.kernels.common.ops import contiguous, custom_op, needs_custom_op
 from ep_moe.kernels.common.runtime import gpu_of, use_kernel
+from ep_moe.kernels.experts.gemv import suits_gemv
 from ep_moe.kernels.experts.operators import check_lora, expected_and_saved_rows, most_rows
 from ep_moe.kernels.gemm.activation import linear_activation
 from ep_moe.kernels.gemm.linear import linear
@@ -20,7 +21,7 @@ from ep_moe.kernels.quant.fp8_rows import Fp8Rows, quantize_rows
 from ep_moe.kernels.quant.packed import PackedOperand
 from ep_moe.kernels.quant.training import packed_forward, packed_training, packing
 from ep_moe.kernels.quant.weight import QuantizedWeight, check_weight
-from ep_moe.kernels.quant.weight_only import multiply
+from ep_moe.kernels.quant.weight_only import many_rows_tiles, multiply
 from ep_moe.kernels.quant.widen import widened
 from ep_moe.kernels.routing.rows import combine_into
 from ep_moe.kernels.routing.sort import sort_at_most
@@ -110,6 +111,14 @@ def _suits_fp8_gemm(x: Tensor, weight: QuantizedWeight) -> bool:
     blocked = weight.format == "FP8" and weight.block_size == (128, 128)
     aligned = weight.shape[-1] % 16 == 0 and weight.values.data_ptr() % 16 == 0 and weight.values.numel() > 0
     return blocked and aligned and x.itemsize == 2 and use_kernel(x) and gpu_of(x.device).runs_hopper_kernels
+
+
+def _suits_fp8_gemv(x: Tensor, ids: Tensor, *matrices: QuantizedWeight) -> bool:
+    in_runs = all(
+        weight.format == "FP8" and weight.block_size[1] % 16 == 0 and weight.shape[2] % 16 == 0 and weight.shape[2]
+        for weight in matrices
+    )
+    return in_runs and suits_gemv(x, ids, matrices[0].shape[0]) and gpu_of(x.device).runs_hopper_kernels
 
 
 def check_fp8_activations(allowed: bool) -> None:
@@ -206,8 +215,12 @@ def _experts(
     gate_up = QuantizedWeight(up_format, up_values, up_scales, (up_block[0], up_block[1]))
     down = QuantizedWeight(down_format, down_values, down_scales, (down_block[0], down_block[1]))
     x, activation = x.contiguous(), Activation(name, limit, interleaved)
+    layer = gate_up, down, up_bias, down_bias, activation
+    if num_rows == ids.numel() and _suits_fp8_gemv(x, ids, gate_up, down):
+        from ep_moe.kernels.quant.fp8_gemv_hopper import fp8_gemv_experts
+
+        return fp8_gemv_experts(x, ids, weights, *layer)
     if fp8 and not interleaved and takes_fp8_activations(x, gate_up, down, expected_rows):
-        layer = gate_up, down, up_bias, down_bias, activation
         return experts_on_fp8_rows(quantize_rows(x), x.dtype, ids, weights, *layer, num_rows)
     offsets, positions, pairs = sort_at_most(ids, down.shape[0], num_rows)
     rows = _grouped(x, gate_up, up_bias, offsets, expected_rows, activation, pairs[:num_rows], ids.shape[1])
@@ -221,8 +234,9 @@ def _grouped(
     x: Tensor, weight: QuantizedWeight, bias: Tensor | None, offsets: Tensor, expected_rows: int,
     activation: Activation | None = None, pairs: Tensor | None = None, top_k: int = 1,
 ) -> Tensor:  # fmt: skip
-    """Few rows take the weight-only kernel, and many the 16-bit GEMMs."""
-    if expected_rows > _WEIGHT_ONLY_ROWS * weight.shape[0] and x.itemsize == 2:
+    """Many rows take the 16-bit GEMMs, unless a weight-only kernel has tiles for them."""
+    many = expected_rows > _WEIGHT_ONLY_ROWS * weight.shape[0] and x.itemsize == 2
+    if many and many_rows_tiles(weight, expected_rows, x) is None:
         packed = PackedOperand(weight)
         gemm = GroupedGemm(x, packed.stand_in(x.dtype), offsets, pairs, top_k, expected_rows, packed=packed)
         if gemm.rows_per_expert >= _WIDENING_ROWS or isinstance(gemm.tiles(), DecodingTiles):

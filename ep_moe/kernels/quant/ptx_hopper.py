@@ -6,6 +6,8 @@ The integer pipe, which runs `prmt`, is what limits them, so work that another p
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ep_moe.kernels.quant import unpack
+
 
 @gluon.jit
 def prmt(first, second, selector):
@@ -46,6 +48,27 @@ def look_up(lows, highs, low_bits, side):
     low = prmt(prmt(lows[0], lows[1], low_bits), prmt(lows[2], lows[3], low_bits), side)
     high = prmt(prmt(highs[0], highs[1], low_bits), prmt(highs[2], highs[3], low_bits), side)
     return prmt(low, high, 0x5140), prmt(low, high, 0x7362)
+
+
+@gluon.jit
+def _nf4_pair(absmax, FIRST: gl.constexpr, DTYPE: gl.constexpr):
+    PTX: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if gl.bfloat16 == DTYPE else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    both = [absmax * unpack.nf4_level(FIRST), absmax * unpack.nf4_level(FIRST + 1)]
+    return gl.inline_asm_elementwise(PTX, "=r,r,r", both, gl.int32, True, 1)
+
+
+@gluon.jit
+def nf4_pairs(words, absmax, DTYPE: gl.constexpr):
+    """A block of 64 in each row, as `as_numbers` takes it.
+
+    It has only 16 values. They are rounded once, and their low and high bytes are then looked up in fours.
+    """
+    fours = [(_nf4_pair(absmax, first, DTYPE), _nf4_pair(absmax, first + 2, DTYPE)) for first in (0, 4, 8, 12)]
+    lows = [prmt(four[0], four[1], 0x6420) for four in fours]
+    highs = [prmt(four[0], four[1], 0x7531) for four in fours]
+    low_bits, side = selectors(words)
+    pairs = look_up(lows, highs, low_bits, side) + look_up(lows, highs, upper_half(low_bits), upper_half(side))
+    return unpack.in_order([(pair, pair) for pair in pairs], 64)
 
 
 @gluon.jit

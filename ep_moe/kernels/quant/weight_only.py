@@ -50,6 +50,10 @@ _MANY = _Tiles(128, 128, 128, 8, 3)
 _FEW_ROWS = _Tiles(8, 64, 256, 4, 3, registers=96)
 _SOME_ROWS = _Tiles(16, 64, 256, 4, 3, registers=128)
 
+# Of many_rows_hopper.py, by the most rows for each expert.
+_MANY_ROWS = ((48, Tiles(64, 256, 128, 4, 10)), (96, Tiles(128, 128, 128, 4, 8)), (1280, Tiles(256, 128, 128, 4, 5)))
+_LEAST_MANY_ROWS = 28
+
 
 def _choose_tiles(format: str, rows: int, experts: int, n: int, depth: int, x: Tensor) -> _Tiles:
     if x.itemsize == 4:
@@ -74,12 +78,26 @@ def _scale_words(weight: QuantizedWeight) -> int:
     return {"MXFP4": 2, "NVFP4": 4}.get(weight.format, 64 * row_bytes // depth)
 
 
+def _suits_hopper(weight: QuantizedWeight, x: Tensor) -> bool:
+    aligned = x.data_ptr() % 16 == 0 and weight.values.data_ptr() % 16 == 0 and weight.scales.data_ptr() % 4 == 0
+    return x.itemsize == 2 and aligned and gpu_of(x.device).runs_hopper_kernels and _scale_words(weight) > 0
+
+
 def _suits_few_rows_kernel(weight: QuantizedWeight, rows: int, x: Tensor) -> bool:
     """It wins while most experts have a row, and few have more than one tile's."""
-    experts = weight.shape[0]
-    aligned = x.data_ptr() % 16 == 0 and weight.values.data_ptr() % 16 == 0 and weight.scales.data_ptr() % 4 == 0
-    runs = x.itemsize == 2 and aligned and gpu_of(x.device).runs_hopper_kernels and _scale_words(weight) > 0
-    return runs and experts <= rows <= (8 if weight.format in ("Q4_K", "INT4", "NF4") else 4) * experts
+    experts, most = weight.shape[0], 8 if weight.format in ("Q4_K", "INT4", "NF4") else 4
+    return experts <= rows <= most * experts and _suits_hopper(weight, x)
+
+
+def many_rows_tiles(weight: QuantizedWeight, rows: int, x: Tensor) -> Tiles | None:
+    """None where many_rows_hopper.py cannot run or does not pay, and for a linear layer, where it is not tuned."""
+    (experts, n, depth), group = weight.shape, weight.block_size[1]
+    # Each step needs scales of its own. Shorter rows or more scales would overfill shared memory.
+    fits = weight.format != "Q4_K" and group <= 64 and depth >= 512 and _scale_words(weight) <= 8
+    fits = fits and n % 16 == 0 and x.numel() < 2**35  # for TMA's stores, and as tokens are found by 32-bit offsets
+    if not (fits and _suits_hopper(weight, x) and experts > 1 and rows > _LEAST_MANY_ROWS * experts):
+        return None
+    return next((tiles for most, tiles in _MANY_ROWS if rows <= most * experts), None)
 
 
 class _Sizes(NamedTuple):
@@ -112,6 +130,13 @@ def multiply(
         rows = expected_rows or len(out)
         interleaved, lanes = activation is not None and activation.interleaved, max(next_power_of_2(experts), 128)
         constants: dict[str, object] = {"gated": gated, "interleaved": interleaved, "expert_lanes": lanes}
+        if offsets is not None and (ring := many_rows_tiles(weight, rows, x)):
+            from ep_moe.kernels.quant import many_rows_hopper
+
+            constants = {"gated": gated, "interleaved": interleaved}
+            constants |= {"height": n, "top_k": top_k, "scale_words": _scale_words(weight)}
+            many_rows_hopper.multiply_into(out, x, weight, bias, offsets, pairs, activation, ring, **constants)
+            return out
         if offsets is not None and _suits_few_rows_kernel(weight, rows, x):
             from ep_moe.kernels.quant.few_rows_hopper import few_rows_kernel
 

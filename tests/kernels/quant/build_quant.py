@@ -16,6 +16,8 @@ from benchmarks.compile_only import compile_only, resources
 from ep_moe.kernels.quant import quantized_experts, quantized_linear
 from tests.kernels.quant.cases import random_weight
 
+_EXPERTS_TOKENS = {"one": 1, "few": 4, "many": 600}
+
 
 def count_variants(lengths):
     seen = set()
@@ -34,16 +36,15 @@ def count_variants(lengths):
 
 
 def build(format, tokens):
-    """A linear layer's kernel, or for "few" tokens the last GEMM of some experts."""
-    x = torch.empty(4 if tokens == "few" else int(tokens), 1024, dtype=torch.bfloat16)
+    """A linear layer's kernel, or for "one", "few" or "many" tokens the last product of some experts."""
+    x = torch.empty(_EXPERTS_TOKENS.get(tokens) or int(tokens), 1024, dtype=torch.bfloat16)
     with compile_only() as compiled:
-        if tokens == "few":
+        if tokens in _EXPERTS_TOKENS:
             weight, ids = random_weight(format, 2, 1024, 1024)[0], torch.zeros(len(x), 1, dtype=torch.int64)
             quantized_experts(x, weight, weight, ids, ids.float(), activation="relu2")
-            compiled.pop()  # the combine
         else:
             quantized_linear(x, random_weight(format, 256, 1024)[0])
-    kernel = compiled[-1]
+    kernel = [kernel for kernel in compiled if kernel.name != "_combine_kernel"][-1]
     return {"name": kernel.name, "mma": "mma" in kernel.asm["ptx"], **resources(kernel)._asdict()}
 
 

@@ -10,7 +10,8 @@ import pytest
 from benchmarks.compile_only import H100_SHARED_BYTES
 from tests.kernels.quant.cases import FORMATS
 
-EVERY_TILE = [f"{format}:{tokens}" for format in FORMATS for tokens in (1, 64, 500, "few")]
+EVERY_TILE = [f"{format}:{tokens}" for format in FORMATS for tokens in (1, 64, 500, "few", "many")]
+EVERY_TILE += ["FP8:one"]
 
 
 @pytest.mark.timeout(600)
@@ -27,5 +28,7 @@ def test_kernels_build_for_an_h100_in_few_variants_whatever_the_token_count(case
     assert (report["variants"]["_fp8_kernel"], report["variants"]["_quantize_kernel"]) == (3, 1)
     assert report["new_in_second_sweep"] == 0
     names = {"_weight_only_kernel", "_fp8_kernel", "few_rows_kernel", "linear_kernel"}
+    names |= {"_many_rows_kernel", "_weighted_sum_kernel"} if cases is EVERY_TILE else set()
     assert {kernel["name"] for kernel in report["built"]} == names
-    assert all(kernel["mma"] and kernel["shared_bytes"] <= H100_SHARED_BYTES for kernel in report["built"])
+    assert all(kernel["mma"] or kernel["name"] == "_weighted_sum_kernel" for kernel in report["built"])
+    assert all(kernel["shared_bytes"] <= H100_SHARED_BYTES for kernel in report["built"])

@@ -5,7 +5,7 @@ import torch
 
 from ep_moe.bench.measure import graphed, peak_gib
 from ep_moe.kernels import fused_experts, quantized_experts, quantized_linear
-from ep_moe.kernels.quant import QuantizedWeight, packed
+from ep_moe.kernels.quant import QuantizedWeight, operators, packed
 from tests.kernels.quant.cases import FORMATS, check_experts, experts_case, normal, random_weight
 from tests.kernels.quant.test_training import GPT_OSS, adapted, check_against_fp64, training_case
 from tests.oracles import assert_near, with_gradients
@@ -119,3 +119,40 @@ def test_few_rows_with_other_int4_groups(device, options):
     x, ids = normal(3, 512, device=device, dtype=BF16), torch.zeros(3, 1, dtype=torch.int64, device=device)
     out = quantized_experts(x, up, down, ids, ids + 1.0, activation="relu2")
     assert_near(out, (x.double() @ exact_up[0].T).relu().square() @ exact_down[0].T)
+
+
+@pytest.mark.parametrize(
+    ("format", "tokens", "dtype", "options"),
+    [
+        ("NF4", 1000, BF16, {}),
+        ("NVFP4", 1000, BF16, GPT_OSS),
+        ("MXFP4", 280, BF16, GPT_OSS | {"interleaved": False}),
+        ("INT4", 140, FP16, {"activation": "relu2"}),
+    ],
+)
+def test_many_rows_whose_last_tiles_have_every_height(device, change_gpu, format, tokens, dtype, options):
+    """Both matrices have an odd number of steps, and the hidden size ends within a tile."""
+    change_gpu(multiprocessors=5)  # many tiles for each program
+    gated = options.get("activation") != "relu2"
+    case, exact = experts_case((format, format), tokens, 576, 704, 7, 2, device, dtype, gated, bias=True)
+    shares = torch.tensor([0.02, 0.08, 0.15, 0, 0.2, 0.55], device=device)
+    ids = torch.searchsorted(tokens * shares.cumsum(0), torch.arange(tokens, device=device))
+    case["ids"][:, 0], case["ids"][:, 1] = ids, torch.where(case["ids"][:, 1] > 1, 6, -1)
+    out = check_experts(case, exact | {"ids": case["ids"]}, **options)
+    assert all(torch.equal(quantized_experts(**case, **options), out) for _ in range(20))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "dtype", "options"),
+    [
+        ((4, 400, 144, 48, 3), BF16, GPT_OSS),
+        ((1, 2320, 1040, 3, 1), torch.float32, {"activation": "relu2"}),
+        ((1, 16, 32, 40, 20), FP16, {}),
+    ],
+)
+def test_fp8_experts_on_a_token_or_two_need_no_sort(device, monkeypatch, sizes, dtype, options):
+    monkeypatch.setattr(operators, "sort_at_most", lambda *_: pytest.fail("the pairs were sorted"))
+    case, exact = experts_case(("FP8", "FP8"), *sizes, device, dtype, options.get("activation") != "relu2", bias=True)
+    out = check_experts(case, exact, **options)
+    replay = graphed(lambda: quantized_experts(**case, **options))
+    assert all(torch.equal(replay(), out) for _ in range(20))
