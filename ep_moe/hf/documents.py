@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ep_moe.hf.compat import attention_of, is_model, model_from_config
-from ep_moe.moe.module_state import states_in
+from ep_moe.moe.module_state import is_exact, states_in
 
 # By the text model's `model_type`. tests/multigpu/hf/test_families.py compares each with its documents run alone.
 _ONLY_ATTENTION = """
@@ -45,6 +45,8 @@ def keeps_documents_apart(model: nn.Module, rows: int | None = None) -> bool:
     """
     if (inner := transformers_model(model)) is None or not can_be_packed(inner):
         return False
+    if is_exact(inner):  # it finds the documents itself
+        return True
     text = inner.config.get_text_config()
     attention = attention_of(text).removeprefix(FUSED_ATTENTION)
     flash = "flash" in attention and rows == 1 and getattr(text, "is_causal", True)
