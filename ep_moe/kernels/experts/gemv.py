@@ -100,19 +100,20 @@ def _project_rows(
     parts, top_k = 1 if gate is None else 2, 1 if ids is None else ids.shape[1]
     height, width = weight.shape[-2] // parts, weight.shape[-1]
     out = x.new_empty(len(x) * top_k, height, dtype=dtype)
-    rows, depth = _tile(width, parts)
+    size = 2 if ids is None and width >= 4096 else 1  # long dense rows are faster in programs of twice the size
+    rows, depth = _tile(width, parts, size)
     launch_pdl(
         _rows_kernel, len(out) * cdiv(height, rows), x, x.contiguous(), weight, bias, ids, out, gate and gate.limit,
         E=1 if ids is None else weight.shape[0], N=height, K=width, TOP_K=top_k, NAME=gate and gate.name,
-        PARTS=parts, ROWS=rows, DEPTH=depth, num_warps=_WARPS,
+        PARTS=parts, ROWS=rows, DEPTH=depth, num_warps=size * _WARPS,
     )  # fmt: skip
     return out
 
 
-def _tile(width: int, parts: int) -> tuple[int, int]:
+def _tile(width: int, parts: int, size: int = 1) -> tuple[int, int]:
     """The outputs of a program, each from `parts` weight rows, and how much of each row it loads at once."""
     depth = min(next_power_of_2(width), _WEIGHTS_PER_PROGRAM // parts)
-    return _WEIGHTS_PER_PROGRAM // (parts * depth), depth
+    return size * _WEIGHTS_PER_PROGRAM // (parts * depth), depth
 
 
 @triton.jit

@@ -50,7 +50,7 @@ def store_and_attend(qkv: Tensor, slots: Tensor, positions: Tensor, how: Prepara
         context.table.shape[1], slots, positions, how.q_norm, how.k_norm, how.eps, how.turns, how.magnitude,
         context.scale, plan, **tiles.launch_options,
     )  # fmt: skip
-    launch_pdl(_reduce_token_kernel, heads, qkv, *shared, context.sinks, out, plan, SPLITS=32, num_warps=2)
+    launch_pdl(_reduce_token_kernel, heads, qkv, *shared, context.sinks, out, plan, SPLITS=64, num_warps=4)
     return out
 
 
