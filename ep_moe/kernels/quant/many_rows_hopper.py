@@ -169,8 +169,6 @@ def _start_product(left, inputs, total, FIRST: gl.constexpr, COUNT: gl.constexpr
 @gluon.jit
 def _start_step(totals, left, ring, stage, FIRST: gl.constexpr, SECOND: gl.constexpr, PLAN: gl.constexpr):
     inputs = ring.inputs.index(stage).reshape([PLAN.m, BOX])
-    if PLAN.gathers:
-        fence_async_shared()  # unlike TMA, copies are not ordered with the tensor cores' reads
     running = (_start_product(left, inputs, totals[0], 0, FIRST),)  # type: tuple
     if SECOND:
         running += (_start_product(left, inputs, totals[1], FIRST, SECOND),)
@@ -185,41 +183,39 @@ def _await_stage(ring, turn, PLAN: gl.constexpr):
 
 
 @gluon.jit
-def _read_fetch(ring, fetch, GROUP: gl.constexpr, PLAN: gl.constexpr):
+def _add_fetch(
+    totals, ring, turn, fetch, STEPS: gl.constexpr, FIRST: gl.constexpr, SECOND: gl.constexpr, GROUP: gl.constexpr,
+    PLAN: gl.constexpr,
+):  # fmt: skip
+    """The one or two steps of a fetch of codes. The second is decoded while the tensor cores run the first."""
     ROWS: gl.constexpr = PLAN.n // 2
-    slot = (fetch.to(gl.uint32) % PLAN.fetches).to(gl.int32)
+    slot, stage = (fetch.to(gl.uint32) % PLAN.fetches).to(gl.int32), _await_stage(ring, turn, PLAN)
+    last = stage
+    if STEPS == 2:
+        last = _await_stage(ring, turn + 1, PLAN)
+    if PLAN.gathers:
+        fence_async_shared()  # unlike TMA, copies are not ordered with the tensor cores' reads
     words = ring.codes.index(slot).slice(GROUP * ROWS, ROWS).load(operand_layout(ROWS, 4, 16, PLAN.chunk // 32))
     scales = ring.scales.index(slot).slice(GROUP * ROWS, ROWS).load(operand_layout(ROWS, 4, ring.scales.shape[2], 0))
-    return words, scales
+    running = _start_step(totals, _decode(words, scales, 0, ring.inputs.dtype, PLAN), ring, stage, FIRST, SECOND, PLAN)
+    if STEPS == 2:
+        left = _decode(words, scales, 1, ring.inputs.dtype, PLAN)
+        running = _start_step(running, left, ring, last, FIRST, SECOND, PLAN)
+        warpgroup_mma_wait(len(running), [scales])
+        signal(ring.freed.index(stage))
+    done = warpgroup_mma_wait(0, running)
+    signal(ring.freed.index(last))
+    return done if SECOND else (done,)
 
 
 @gluon.jit
 def _multiply(totals, ring, number, FIRST: gl.constexpr, SECOND: gl.constexpr, GROUP: gl.constexpr, PLAN: gl.constexpr):
-    """Each step is decoded while the tensor cores run the one before it."""
     STEPS: gl.constexpr = PLAN.depth // BOX
     turn, fetched = number * STEPS, number * ((STEPS + 1) // 2)
-    stage = _await_stage(ring, turn, PLAN)
-    words, scales = _read_fetch(ring, fetched, GROUP, PLAN)
-    left = _decode(words, scales, 0, ring.inputs.dtype, PLAN)
     for fetch in range(STEPS // 2):
-        running = _start_step(totals, left, ring, stage, FIRST, SECOND, PLAN)
-        left = _decode(words, scales, 1, ring.inputs.dtype, PLAN)
-        later = _await_stage(ring, turn + 2 * fetch + 1, PLAN)
-        running = _start_step(running, left, ring, later, FIRST, SECOND, PLAN)
-        warpgroup_mma_wait(len(running), [scales])
-        signal(ring.freed.index(stage))
-        # After the last step this decodes whatever is there, for nothing.
-        stage = _await_stage(ring, turn + gl.minimum(2 * fetch + 2, STEPS - 1), PLAN)
-        words, scales = _read_fetch(ring, fetched + fetch + 1, GROUP, PLAN)
-        left = _decode(words, scales, 0, ring.inputs.dtype, PLAN)
-        _await_stage(ring, turn + 2 * fetch + 1, PLAN)  # it is full, but keeps ptxas from decoding after the wait
-        done = warpgroup_mma_wait(0, running + (left,))  # noqa: RUF005, as Triton cannot unpack there
-        totals, left = done[:-1], done[-1]
-        signal(ring.freed.index(later))
+        totals = _add_fetch(totals, ring, turn + 2 * fetch, fetched + fetch, 2, FIRST, SECOND, GROUP, PLAN)
     if STEPS % 2:
-        done = warpgroup_mma_wait(0, _start_step(totals, left, ring, stage, FIRST, SECOND, PLAN))
-        totals = done if SECOND else (done,)
-        signal(ring.freed.index(stage))
+        totals = _add_fetch(totals, ring, turn + STEPS - 1, fetched + STEPS // 2, 1, FIRST, SECOND, GROUP, PLAN)
     return totals
 
 

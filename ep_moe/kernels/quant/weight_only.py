@@ -50,9 +50,7 @@ _MANY = _Tiles(128, 128, 128, 8, 3)
 _FEW_ROWS = _Tiles(8, 64, 256, 4, 3, registers=96)
 _SOME_ROWS = _Tiles(16, 64, 256, 4, 3, registers=128)
 
-# Of many_rows_hopper.py, by the most rows for each expert.
-_MANY_ROWS = ((48, Tiles(64, 256, 128, 4, 10)), (96, Tiles(128, 128, 128, 4, 8)), (1280, Tiles(256, 128, 128, 4, 5)))
-_LEAST_MANY_ROWS = 28
+_MANY_ROWS, _MANY_ROWS_RANGE = Tiles(256, 128, 128, 4, 5), (384, 1280)  # of many_rows_hopper.py, for each expert
 
 
 def _choose_tiles(format: str, rows: int, experts: int, n: int, depth: int, x: Tensor) -> _Tiles:
@@ -95,9 +93,8 @@ def many_rows_tiles(weight: QuantizedWeight, rows: int, x: Tensor) -> Tiles | No
     # Each step needs scales of its own. Shorter rows or more scales would overfill shared memory.
     fits = weight.format != "Q4_K" and group <= 64 and depth >= 512 and _scale_words(weight) <= 8
     fits = fits and n % 16 == 0 and x.numel() < 2**35  # for TMA's stores, and as tokens are found by 32-bit offsets
-    if not (fits and _suits_hopper(weight, x) and experts > 1 and rows > _LEAST_MANY_ROWS * experts):
-        return None
-    return next((tiles for most, tiles in _MANY_ROWS if rows <= most * experts), None)
+    pays = experts > 1 and _MANY_ROWS_RANGE[0] * experts <= rows <= _MANY_ROWS_RANGE[1] * experts
+    return _MANY_ROWS if fits and pays and _suits_hopper(weight, x) else None
 
 
 class _Sizes(NamedTuple):

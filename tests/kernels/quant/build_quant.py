@@ -16,7 +16,7 @@ from benchmarks.compile_only import compile_only, resources
 from ep_moe.kernels.quant import quantized_experts, quantized_linear
 from tests.kernels.quant.cases import random_weight
 
-_EXPERTS_TOKENS = {"one": 1, "few": 4, "many": 600}
+_EXPERTS_TOKENS = {"one": 1, "few": 4, "many": 1000}
 
 
 def count_variants(lengths):

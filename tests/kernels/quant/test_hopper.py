@@ -124,10 +124,10 @@ def test_few_rows_with_other_int4_groups(device, options):
 @pytest.mark.parametrize(
     ("format", "tokens", "dtype", "options"),
     [
-        ("NF4", 1000, BF16, {}),
-        ("NVFP4", 1000, BF16, GPT_OSS),
-        ("MXFP4", 280, BF16, GPT_OSS | {"interleaved": False}),
-        ("INT4", 140, FP16, {"activation": "relu2"}),
+        ("NF4", 1500, BF16, {}),
+        ("NVFP4", 1500, BF16, GPT_OSS),
+        ("MXFP4", 1400, BF16, GPT_OSS | {"interleaved": False}),
+        ("INT4", 1700, FP16, {"activation": "relu2"}),
     ],
 )
 def test_many_rows_whose_last_tiles_have_every_height(device, change_gpu, format, tokens, dtype, options):
