@@ -34,6 +34,7 @@ from ep_moe.engine.runner import Runner
 from ep_moe.engine.samples import Samples
 from ep_moe.engine.scheduler import Limits, Scheduler, Stats
 from ep_moe.engine.warm_up import capture_all, compile_all, run_first_steps, wants_warm_up
+from ep_moe.engine.weights.source import ranks_holding
 from ep_moe.engine.weights.store import Weights
 from ep_moe.engine.weights.streamed import StreamedUpdate
 from ep_moe.engine.weights.whole import WholeUpdate
@@ -216,8 +217,9 @@ class Engine:
         changes nothing.
         """
         self._check_idle()
+        ranks = ranks_holding(model, self._group)
         with self._keeping_graphs_valid():
-            self._apply(self._checked_update(model))
+            self._apply(self._checked_update(model, ranks), ranks)
 
     def sleep(self, weights: bool = False) -> None:
         """Give up the KV cache's memory, and with `weights` that of the weights which are the Engine's own.
@@ -263,9 +265,9 @@ class Engine:
                 raise
             self._is_asleep = False
 
-    def _checked_update(self, model: Any) -> WholeUpdate | StreamedUpdate:
+    def _checked_update(self, model: Any, ranks: Group) -> WholeUpdate | StreamedUpdate:
         is_whole, weights = isinstance(model, nn.Module | Mapping), self._weights
-        with fail_together(self._group):
+        with fail_together(ranks):
             self._check_no_requests()
             weights.follow_shared()
             if not is_whole and (isinstance(model, str | bytes | Tensor) or not isinstance(model, Iterable)):
@@ -274,8 +276,8 @@ class Engine:
         check_same("whether the new weights are an iterator", not is_whole, self._group)
         return (WholeUpdate if is_whole else StreamedUpdate)(weights, model, self._group)
 
-    def _apply(self, update: WholeUpdate | StreamedUpdate) -> None:
-        with fail_together(self._group):
+    def _apply(self, update: WholeUpdate | StreamedUpdate, ranks: Group) -> None:
+        with fail_together(ranks):
             self._weights.acquire()
         self._scheduler.reset()  # the prefix cache came from the old weights
         self._lacks = "the last update_weights failed after it had changed some weights: repeat it, with all of them"

@@ -145,3 +145,26 @@ def _peft_in_mixed_precision(device):
 def test_peft_in_mixed_precision(run_ranks):
     pytest.importorskip("peft")
     run_ranks(2, _peft_in_mixed_precision)
+
+
+def _one_engine_cannot(device):
+    rank, model = dist.get_rank(), ep_moe.parallelize(with_lora(FAMILY, "cpu"))
+    engine = engine_for(model, group=[dist.new_group([rank]) for rank in range(2)][rank])
+    request = engine.add_request([1, 2], ep_moe.SamplingParams()) if rank else None
+    with pytest.raises(RuntimeError, match="has not ended"):
+        engine.update_weights(model)
+    if rank:
+        engine.abort(request)
+        engine.step()
+    failure = torch.OutOfMemoryError("no memory") if rank else None
+    with (
+        mock.patch.object(engine._weights, "acquire", side_effect=failure),
+        pytest.raises(RuntimeError, match="no memory"),
+    ):
+        engine.update_weights(model)
+    _assert_follows(engine, model)
+
+
+@pytest.mark.slow_on_cpu
+def test_an_update_fails_on_all_ranks_of_the_model_though_each_has_its_own_engine(run_ranks):
+    run_ranks(2, _one_engine_cannot)
