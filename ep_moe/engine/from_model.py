@@ -40,10 +40,12 @@ def from_model(cls: type["Engine"], model: nn.Module, *, tokenizer: Any = None, 
         if "revision" in options:
             raise TypeError("from_model takes no revision: it reads no checkpoint")
         origin = _TrainedModel(model)
+        trained_in = split_state(model).dtype or origin.embedding.dtype
+        dtype = options["dtype"] = options.get("dtype") or trained_in
+        if options.setdefault("exact", is_exact(model)) and is_exact(model) and dtype != trained_in:
+            raise ValueError(f"dtype is {dtype}, but an exact Engine must compute as its model does, in {trained_in}")
     if options.get("placements") is None and not options.get("spare_slots"):
         options["placements"] = _placements_like(origin.source, group)
-    options.setdefault("exact", is_exact(model))
-    options["dtype"] = options.get("dtype") or split_state(model).dtype or origin.embedding.dtype
     options["device"] = options.get("device") or origin.embedding.device
     return build.from_pretrained(cls, origin, tokenizer=tokenizer, **options)  # type: ignore[arg-type]
 

@@ -112,6 +112,8 @@ def _refusals(device, folder):
     for options, message in [({"fuse": False}, "fuse is False"), ({"attention_dropout": 0.1}, "attention_dropout is")]:
         with pytest.raises(ValueError, match=message):
             ep_moe.from_pretrained(folder, exact=True, **options)
+    with pytest.raises(ValueError, match="must compute as its model does"):
+        Engine.from_model(model, dtype=torch.bfloat16)
     with pytest.raises(ValueError, match="exact"):
         ep_moe.from_pretrained(folder, exact=dist.get_rank() == 0)
 
