@@ -128,7 +128,10 @@ def gqa_decode(out: Tensor, queries: Tensor, context: Context) -> None:
         _split_kv_kernel, splits * kv_heads, queries, *shared, queries, context.cache, context.table,
         context.table.stride(0), context.scale * softmax.LOG2_E, plan, **tiles.launch_options,
     )  # fmt: skip
-    launch_pdl(_reduce_kernel, batch * heads, queries, *shared, context.sinks, out, plan, SPLITS=32, num_warps=2)
+    at_once, warps = (4, 1) if batch > 64 else (32, 2)  # in a large batch, most requests have one split or two
+    launch_pdl(
+        _reduce_kernel, batch * heads, queries, *shared, context.sinks, out, plan, SPLITS=at_once, num_warps=warps
+    )
 
 
 @triton.jit
