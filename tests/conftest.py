@@ -1,6 +1,7 @@
 """Tests run on a GPU where there is one. Elsewhere the kernels run in Triton's interpreter."""
 
 import atexit
+import contextlib
 import functools
 import gc
 import importlib
@@ -25,6 +26,11 @@ if not HAS_GPU:
     importlib.import_module("tests.interpreter").speed_up()
 
 torch.set_num_threads(1)
+if not HAS_GPU and hasattr(os, "SCHED_BATCH"):
+    # With more ranks than cores, gloo's thread wakes, preempts the holder of a lock, and spins on it for a time slice.
+    # Under this policy, which the ranks inherit, a thread that wakes preempts no other.
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
 # New processes import this checkout, wherever pytest was started.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")]))
