@@ -19,6 +19,7 @@ for module in (
     "ep_moe.cli.train.run",
     *(f"transformers.models.{name}.modeling_{name}" for name in importlib.import_module("tests.tiny_models").FAMILIES),
     *(() if HAS_GPU else ("deepspeed", "torch._inductor.compile_fx")),  # DeepSpeed's first engine imports the second
+    *(() if HAS_GPU else ("peft", "trl.trainer.dpo_trainer", "trl.trainer.grpo_trainer", "trl.trainer.sft_trainer")),
     "matplotlib.backends.backend_agg",
     "matplotlib.figure",
     "tensorboard.compat.proto.event_pb2",
