@@ -37,10 +37,13 @@ if __name__ == "__main__":
     biases = {"gate_up_bias": leaf(16, 256), "down_bias": leaf(16, 128).detach()}
     built |= sweep([20000], activation="gelu", **biases)
     built |= sweep([20000], activation="gpt_oss", limit=7.0, interleaved=True, **biases)
+    # Disassembly is slow, and only these have instructions that ptxas could serialize.
+    multiplying = [kernel for kernel in built.values() if "wgmma" in kernel.asm["ptx"]]
+    assert multiplying
     report = {
         "variants": Counter(kernel.name for kernel in first.values()),
         "new_in_second_sweep": len(second.keys() - first.keys()),
         "most_shared_bytes": max(kernel.metadata.shared for kernel in built.values()),
-        "serialized": [kernel.name for kernel in built.values() if is_serialized(kernel)],
+        "serialized": [kernel.name for kernel in multiplying if is_serialized(kernel)],
     }
     print(json.dumps(report))
