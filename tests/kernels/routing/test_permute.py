@@ -8,6 +8,7 @@ import torch
 
 from ep_moe.kernels import moe_permute, moe_permute_unpermute_supported, moe_unpermute
 from ep_moe.parallel import determine_expert_map
+from tests.marks import slow_on_cpu
 from tests.oracles import assert_all_near, assert_near, in_fp64, with_gradients
 
 pytestmark = pytest.mark.usefixtures("poisoned")
@@ -98,7 +99,7 @@ def test_any_sizes(any_device, dtype, shape):
     check_random(*shape, any_device, dtype)
 
 
-@pytest.mark.parametrize(("experts", "ranks"), [(3, 1), (300, 4)])
+@pytest.mark.parametrize(("experts", "ranks"), [slow_on_cpu(3, 1), (300, 4)])
 def test_many_pairs(any_device, experts, ranks):
     check_random(70, 5, experts, 61, ranks, any_device, torch.float32)
 

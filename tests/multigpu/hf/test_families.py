@@ -13,6 +13,7 @@ import ep_moe
 from ep_moe.hf.compat import enable_activation_checkpointing
 from ep_moe.hf.documents import keeps_documents_apart
 from tests.families import VOCAB, families, inputs_for, tiny_family
+from tests.marks import slow_on_cpu
 from tests.training.models import gathered
 
 # One of each kind of router, and one whose layers run twice. The others are slow.
@@ -141,7 +142,7 @@ def _check_labels(device, family):
     return ep_moe.fused_parts(model)
 
 
-@pytest.mark.parametrize("world", [1, 2])
+@pytest.mark.parametrize("world", [slow_on_cpu(1), 2])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_models_own_loss_and_its_gradients(run_ranks, record_property, family, world):
     record_property("fused", run_ranks(world, _check_labels, family)[0])

@@ -76,8 +76,10 @@ def _train(device, name, ep_size, stage, optimizer_for):
 @pytest.mark.parametrize(
     ("world", "ep_size", "stage", "name", "optimizer_for"),
     [
-        *((*layout, stage, "ours", sgd) for layout in LAYOUTS for stage in STAGES if layout != (4, 4) or stage == 2),
-        *(slow_on_cpu(4, 4, stage, "ours", sgd) for stage in (0, 1)),
+        *((2, ep_size, stage, "ours", sgd) for ep_size in (1, 2) for stage in STAGES),
+        *((4, 2, stage, "ours", sgd) for stage in (0, 1)),
+        slow_on_cpu(4, 2, 2, "ours", sgd),
+        *(slow_on_cpu(4, 4, stage, "ours", sgd) for stage in STAGES),
         (4, 2, 2, "qwen3_moe", adamw),
         *(slow_on_cpu(*layout, 2, "qwen3_moe", adamw) for layout in LAYOUTS if layout != (4, 2)),
     ],

@@ -19,6 +19,7 @@ from ep_moe.parallel import init_distributed
 from ep_moe.parallel.collectives import all_gather_object, fail_together
 from ep_moe.parallel.meshes import build_meshes
 from tests.cli.commands import ep_moe_call
+from tests.marks import slow_on_cpu
 from tests.processes import as_one, run_processes
 from tests.training.models import build
 
@@ -114,7 +115,7 @@ def _lose_rank_1(in_job, how):
         os._exit(3)
 
 
-@pytest.mark.parametrize(("in_job", "how"), [(False, "freezes"), (True, "freezes"), (False, "never enters")])
+@pytest.mark.parametrize(("in_job", "how"), [slow_on_cpu(False, "freezes"), (True, "freezes"), (False, "never enters")])
 def test_a_silent_rank_is_named(monkeypatch, in_job, how):
     monkeypatch.setattr("tests.processes._GRACE", 0)
     first, _ = run_processes([partial(_lose_rank_1, in_job, how)] * 2)

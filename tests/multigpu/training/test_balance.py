@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ep_moe import aux_loss, expert_load, parallelize, router_z_loss, track_routing, update_balance
 from ep_moe.hf.compat import enable_activation_checkpointing
+from tests.marks import slow_on_cpu
 from tests.training.models import Net, assert_match, batch, build, gradients_of, loss_of
 from tests.training.test_balance import logit_layer
 
@@ -38,7 +39,7 @@ def _losses_and_biases(device, name, ep_size, with_main_loss):
 
 @pytest.mark.parametrize("with_main_loss", [True, False])
 @pytest.mark.parametrize("name", ["ours", "deepseek_v3"])
-@pytest.mark.parametrize(("world", "ep_size"), [(2, 2), (4, 2)])
+@pytest.mark.parametrize(("world", "ep_size"), [slow_on_cpu(2, 2), (4, 2)])
 def test_losses_counts_and_biases_match_one_process(run_ranks, world, ep_size, name, with_main_loss):
     run_ranks(world, _losses_and_biases, name, ep_size, with_main_loss)
 

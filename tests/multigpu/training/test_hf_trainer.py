@@ -103,7 +103,7 @@ def _train_and_resume(device, kind, base, output, settings):
 @pytest.mark.parametrize(
     ("kind", "world", "settings"),
     [
-        ("plain", 2, {}),
+        slow_on_cpu("plain", 2, {}),
         ("sft", 2, {}),
         ("dpo", 2, {}),
         slow_on_cpu("plain", 2, {"label_smoothing_factor": 0.1}),

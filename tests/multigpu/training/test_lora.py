@@ -100,7 +100,7 @@ ROUTERS_AND_HEAD = ("layers", "gate", "lm_head")
         slow_on_cpu(1, 1, "before", None, None, "all"),
         (1, 1, "after", None, False, ROUTERS_AND_HEAD),
         (2, 2, "before", None, False, ROUTERS_AND_HEAD),
-        (2, 2, "after", None, None, ROUTERS_AND_HEAD),
+        slow_on_cpu(2, 2, "after", None, None, ROUTERS_AND_HEAD),
         (2, 1, "loaded", BF16, "selective", "all"),
         slow_on_cpu(2, 2, "loaded", None, True, "all"),
         *(

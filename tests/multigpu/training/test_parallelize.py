@@ -112,8 +112,9 @@ def _accumulate(device, ep_size, sync):
     assert_match(gradients_of(model), _expected("granitemoe", micro_batches=3))
 
 
-@pytest.mark.parametrize("sync", [True, False])
-@pytest.mark.parametrize(("world", "ep_size"), [(2, 2), (4, 2)])
+@pytest.mark.parametrize(
+    ("world", "ep_size", "sync"), [(2, 2, True), slow_on_cpu(2, 2, False), slow_on_cpu(4, 2, True), (4, 2, False)]
+)
 def test_gradient_accumulation(run_ranks, world, ep_size, sync):
     run_ranks(world, _accumulate, ep_size, sync)
 

@@ -142,7 +142,7 @@ def _lora(device, family, before, folder):
 
 
 @pytest.mark.parametrize(
-    ("world", "family", "before"), [(2, "qwen3_moe", False), (4, "gpt_oss", False), (4, "granitemoe", True)]
+    ("world", "family", "before"), [(2, "qwen3_moe", False), (4, "gpt_oss", False), slow_on_cpu(4, "granitemoe", True)]
 )
 def test_adapters_train_save_and_merge(run_ranks, tmp_path, world, family, before):
     run_ranks(world, _lora, family, before, tmp_path)
@@ -161,7 +161,7 @@ def _fresh(device, family, ep_size):
     return {name: weight.flatten()[-50:].tolist() for name, weight in weights.items()}
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss"])
+@pytest.mark.parametrize("family", ["deepseek_v3", slow_on_cpu("gpt_oss")])
 def test_fresh_weights_are_the_same_at_every_world_size(run_ranks, family):
     assert run_ranks(1, _fresh, family, 1)[0] == run_ranks(4, _fresh, family, 2)[3]
 

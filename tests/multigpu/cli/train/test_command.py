@@ -54,13 +54,12 @@ def _run(world, arguments, folder, killed=False):
     assert metrics.read_text().splitlines()[: len(before)] == before  # a restart would log other speeds
 
 
-def test_a_killed_run_resumes_at_other_world_sizes(job, tmp_path):
+@pytest.mark.parametrize(("world", "ep_size"), [(1, 1), slow_on_cpu(4, 2)])
+def test_a_killed_run_resumes_at_other_world_sizes(job, tmp_path, world, ep_size):
     arguments, uninterrupted = job
     _run(2, arguments, tmp_path / "split", killed=True)
-    for world, ep_size in ((1, 1), (4, 2)):
-        folder = shutil.copytree(tmp_path / "split", tmp_path / str(world))
-        _run(world, [*arguments, "--ep-size", ep_size], folder)
-        _assert_follows(folder, uninterrupted)
+    _run(world, [*arguments, "--ep-size", ep_size], tmp_path / "split")
+    _assert_follows(tmp_path / "split", uninterrupted)
 
 
 def test_deepspeed_follows_the_same_loss_and_resumes(job, tmp_path, train):  # noqa: F811

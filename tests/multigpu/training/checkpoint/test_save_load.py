@@ -79,7 +79,8 @@ def _resume(device, folder, ep_size, experts, lora):
 @pytest.mark.parametrize(
     ("saved_at", "loaded_at", "experts", "lora"),
     [
-        ((2, 2), [(1, 1), (2, 1), (2, 2), (4, 2), (4, 4)], 4, False),
+        ((2, 2), [(1, 1), (2, 2), (4, 2)], 4, False),
+        slow_on_cpu((2, 2), [(2, 1), (4, 4)], 4, False),
         slow_on_cpu((4, 2), [(2, 2), (4, 1)], 6, False),
         slow_on_cpu((4, 2), [(1, 1), (4, 4)], 8, False),
         ((4, 2), [(2, 1), (4, 4)], 4, True),
