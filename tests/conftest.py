@@ -48,6 +48,8 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     gc.freeze()  # or every full collection would walk all that the imports made
     atexit.register(gc.unfreeze)  # or Triton reports its frozen objects as leaks
+    if not HAS_GPU:  # on a card, garbage holds memory that other processes need
+        gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)
