@@ -117,7 +117,7 @@ def save_family(folder, family, **overrides):
     return model.eval()
 
 
-@pytest.mark.parametrize("family", CROSSING)
+@pytest.mark.parametrize("family", [slow_on_cpu(name) if name == "qwen3_next" else name for name in CROSSING])
 def test_packed_documents_equal_each_alone_where_state_would_cross(train, tmp_path, family):
     if family not in transformers.CONFIG_MAPPING:
         pytest.skip("a newer transformers has this family")

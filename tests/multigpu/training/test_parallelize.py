@@ -87,7 +87,9 @@ def _check_gradients(device, name, ep_size, options):
     return max(p.to_local().numel() / p.numel() for key, p in model.named_parameters() if ".experts." in key)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [slow_on_cpu(name) if name in ("qwen3_moe", "mixtral") else name for name in FAMILIES]
+)
 def test_each_family_with_tied_embeddings(run_ranks, family):
     assert run_ranks(4, _check_gradients, family, 2, {"tie_word_embeddings": True}) == [1 / 4] * 4
 
@@ -98,7 +100,7 @@ def test_experts_that_do_not_divide_over_their_shards(run_ranks, world, ep_size,
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize(("world", "ep_size"), [(2, 2), (4, 2)])
+@pytest.mark.parametrize(("world", "ep_size"), [(2, 2), slow_on_cpu(4, 2)])
 def test_activation_checkpointing(run_ranks, world, ep_size, reentrant):
     run_ranks(world, _check_gradients, "ours", ep_size, {"reentrant": reentrant})
 
