@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 PACK_GB_PER_S = 2700  # bytes read plus bytes written by the pack and combine kernels
 FIXED_US = 25  # of a call to the experts, replayed in a CUDA graph
-_UNSORTED_US = 12  # the same for one token and bf16 weights, which skip the sort
+_UNSORTED_US = 12  # the same for one token and bf16 or FP8 weights, which skip the sort
 
 
 class Curve(NamedTuple):
@@ -19,7 +19,7 @@ class Curve(NamedTuple):
         weights = 3 * hidden * width
         reading = experts * weights * self.bits / 8 / (self.read_gb_per_s * 1e3)
         multiplying = pairs * 2 * weights / (self.tflops * 1e6)
-        fixed = _UNSORTED_US if one_token and self.bits == 16 else FIXED_US
+        fixed = _UNSORTED_US if one_token and self.bits >= 8 else FIXED_US
         # The longer of the two hides most of the other.
         return fixed + math.hypot(reading, multiplying) + pairs * self.pair_ns / 1e3
 
