@@ -87,17 +87,17 @@ def test_a_graph_replay_sees_new_tokens_and_routing(device, format, tokens):
 
 @pytest.mark.parametrize(("format", "tokens"), [*((format, 9) for format in FORMATS), ("FP8", 80_000)])
 def test_an_expert_past_two_to_the_31_bytes(device, format, tokens):
-    """With 8 tokens or fewer, the lone expert would take another kernel than the many, which rounds differently."""
+    """The first expert is a copy of the last. A lone one would take other kernels, which round differently."""
     case, _ = experts_case((format, format), tokens, 1280, 1024, 1, 1, device, BF16)
-    alone, many = quantized_experts(**case), {}
-    experts = 2**31 // case["down_proj"].values.nbytes + 2
+    experts, many = 2**31 // case["down_proj"].values.nbytes + 2, {}
     for name in ("gate_up_proj", "down_proj"):
         weight = case[name]
         values, scales = (part.new_zeros(experts, *part.shape[1:]) for part in (weight.values, weight.scales))
-        values[-1:], scales[-1:] = weight.values, weight.scales
+        values[:: experts - 1], scales[:: experts - 1] = weight.values, weight.scales
         many[name] = QuantizedWeight(format, values, scales, weight.block_size)
-    ids = torch.where(case["ids"] == 0, experts - 1, -1)
-    assert torch.equal(quantized_experts(**case | many | {"ids": ids}), alone)
+    first, last = (torch.where(case["ids"] == 0, expert, -1) for expert in (0, experts - 1))
+    expected = quantized_experts(**case | many | {"ids": first})
+    assert expected.any() and torch.equal(quantized_experts(**case | many | {"ids": last}), expected)
 
 
 @pytest.mark.parametrize("fp8_activations", [False, True])
