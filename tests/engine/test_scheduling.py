@@ -61,6 +61,11 @@ def following(tokens):
     return zlib.crc32(bytes(tokens)) % 5
 
 
+def paper_model(recurrent=False):
+    norm = torch.nn.RMSNorm(1)
+    return SimpleNamespace(is_recurrent=recurrent, routed_experts=[], device=norm.weight.device, norm=norm)
+
+
 class PaperRunner:
     """Keeps tokens where a model keeps their keys, and answers from what it finds in a request's blocks."""
 
@@ -100,7 +105,7 @@ class PaperRunner:
 
 def test_an_abort_does_not_search_the_queue(monkeypatch):
     monkeypatch.setattr("ep_moe.engine.engine.Runner", PaperRunner)
-    model, searched = SimpleNamespace(is_recurrent=False, routed_experts=[], device=torch.device("cpu")), []
+    model, searched = paper_model(), []
     engine = Engine(model, Vocabulary(5), Limits(1, 8, 8, 2, 4), None, reuse_prefixes=True, cuda_graphs=False)
     monkeypatch.setattr(Request, "__hash__", lambda self: searched.append(self) or id(self))
     ids = [engine.add_request([1], SamplingParams(max_tokens=1)) for _ in range(300)]
@@ -115,7 +120,7 @@ def test_any_limits_give_each_request_its_own_history(monkeypatch, recurrent):
     monkeypatch.setattr("ep_moe.engine.engine.Runner", PaperRunner)
     rng, model = (
         random.Random(0),
-        SimpleNamespace(is_recurrent=recurrent, routed_experts=[], device=torch.device("cpu")),
+        paper_model(recurrent),
     )
     for _ in range(400):
         block_size, blocks, batch, budget = rng.randint(1, 3), rng.randint(2, 40), rng.randint(1, 8), rng.randint(1, 30)

@@ -2,7 +2,6 @@
 
 import random
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ from ep_moe.engine.scheduler import Limits
 from ep_moe.engine.window_blocks import WindowPool
 from ep_moe.models.families import build_model, config_of
 from ep_moe.models.loading.vocabulary import Vocabulary
-from tests.engine.test_scheduling import PaperRunner, following
+from tests.engine.test_scheduling import PaperRunner, following, paper_model
 from tests.marks import slow_on_cpu
 from tests.models.tiny import (
     EVERYTHING,
@@ -69,8 +68,7 @@ class PaperWindowRunner(PaperRunner):
 @pytest.fixture
 def paper_engine(monkeypatch):
     def make(limits, recurrent=False):
-        model = SimpleNamespace(is_recurrent=recurrent, routed_experts=[], device=torch.device("cpu"))
-        return Engine(model, Vocabulary(5), limits, None, reuse_prefixes=True, cuda_graphs=False)
+        return Engine(paper_model(recurrent), Vocabulary(5), limits, None, reuse_prefixes=True, cuda_graphs=False)
 
     monkeypatch.setattr("ep_moe.engine.engine.Runner", PaperWindowRunner)
     return make
