@@ -3,7 +3,9 @@
 The quick case is in tests/multigpu/training/test_hf_trainer.py, whose ranks have already imported TRL.
 """
 
+import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -63,7 +65,9 @@ def _beside_trl(device, base, output, settings):
     ours.train()
     assert len({len(each.token_ids) for *_, done in calls for each in done}) > 1
     theirs = trainer_of(_stock(base), output, kind=_trls_own(calls), given=given, **settings)
-    theirs.train()
+    # accelerate would give DDP the card of the rank's number, which ranks that share one do not have.
+    with mock.patch.dict(os.environ, ACCELERATE_BYPASS_DEVICE_MAP="true"):
+        theirs.train()
     for name in ("loss", "grad_norm", "reward", "entropy", "kl", "aux_loss", "eval_loss", "eval_kl"):
         torch.testing.assert_close(logged(ours, name), logged(theirs, name), rtol=1e-3, atol=1e-5, msg=name)
     assert_match(moved(before, weights_of(ours.model)), moved(before, weights_of(theirs.model)), 1e-2)
