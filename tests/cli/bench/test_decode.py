@@ -32,6 +32,6 @@ def test_both_models_are_checked_and_written_as_json(bench, tmp_path):
 
 
 def test_a_wrong_model_is_not_reported(bench, monkeypatch):
-    monkeypatch.setattr(decoder.SparseMLP, "forward", lambda self, x, padding: (x, self.gate.choose(x)[1]))
+    monkeypatch.setattr(decoder.SparseMLP, "forward", lambda self, x, *unused: (x, self.gate.choose(x)[1]))
     with pytest.raises(measure.WrongResultError, match="from transformers'"):
         bench("--batch", 3, "--model", "qwen3-30b-a3b")

@@ -164,6 +164,7 @@ def test_a_steps_kernels_build_for_an_h100_once_whatever_the_tokens():
     report = json.loads(output_of("tests.kernels.experts.build_decode_step"))
     kernels = ["add_and_norm", "norm_gemv", "prefill", "read", "reduce", "reduce_token", "rows", "rows", "split_kv"]
     kernels += ["store", "store_and_attend", "weighted_sum", "write"]
+    kernels += ["reduce"]  # its second tile, for batches of more than 64
     assert sorted(name for name, *_ in report) == sorted(f"_{name}_kernel" for name in kernels)
     # The sine's slow path, which our angles never take, has 32 bytes of stack.
     assert all(spilled <= 32 and shared <= 227 * 1024 for _, _, spilled, shared in report)
