@@ -9,7 +9,7 @@ from torch import Tensor
 from ep_moe.kernels.common.activations import Activation
 from ep_moe.kernels.common.ops import contiguous, custom_op
 from ep_moe.kernels.experts.adapters import Adapter, a_grad, adapted, b_grad
-from ep_moe.kernels.experts.reuse import owns_gradient
+from ep_moe.kernels.experts.reuse import owns_rows
 from ep_moe.kernels.experts.trimming import places_of
 from ep_moe.kernels.gemm.activation import linear_activation
 from ep_moe.kernels.gemm.activation_grad import linear_activation_grad
@@ -114,13 +114,21 @@ def gradients(
     if narrow is not None and gate_up_a is not None and gate_up_b is not None:
         d_gate_up_a = a_grad(gate_up_a, first, last) if want_lora[0] else None
         d_gate_up_b = b_grad(gate_up_b, narrow, last) if want_lora[1] else None
-    if want_x:  # before the weight's gradient, so that the rows [R, H] are gone by then
-        reuses = is_last_use and owns_gradient(d_out) and d_out.dtype == x.dtype
+
+    def gate_up_grad() -> Tensor:
+        weight_grad_into(grad := empty_weight_grad(gate_up, x), d_pre, rows_of(x, gate_up))
+        return grad
+
+    if want_x:
+        # The rows [R, H] are the peak. Beside them stands the weight's gradient or x, so the smaller if x is ours.
+        reuses = is_last_use and owns_rows(d_out) and d_out.dtype == x.dtype
+        if reuses and x.numel() > want_gate_up * gate_up.numel():
+            d_gate_up = gate_up_grad() if want_gate_up else None
+            x.data = x.new_empty(0)
         d_x = d_out if reuses else x.new_empty(d_out.shape)
         combine_into(d_x, linear(last), positions, offsets, None)
-    if want_gate_up:
-        d_gate_up = empty_weight_grad(gate_up, x)
-        weight_grad_into(d_gate_up, d_pre, rows_of(x, gate_up))
+    if want_gate_up and d_gate_up is None:
+        d_gate_up = gate_up_grad()
     if want_gate_up_bias:
         d_gate_up_bias = bias_grad(d_pre, offsets)
     grads = d_x, d_gate_up, d_down, d_gate_up_bias, d_down_bias, d_weights.to(weights.dtype) if want_weights else None

@@ -1,4 +1,4 @@
-"""Lets a caller give up a tensor [N, H] that the fused experts read, so that they write their result over it."""
+"""Lets a caller give up a tensor [N, H] that the fused experts read, so that they free it or write over it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from torch import Tensor
 from ep_moe._utils.torch_compat import running_node
 from ep_moe.kernels.common.ops import needs_custom_op
 
-_OWNS_GRADIENT = "ep_moe owns its gradient"
+_OWNS_ROWS = "ep_moe owns its rows"
 _given: ContextVar[Tensor | None] = ContextVar("the experts' input", default=None)
 
 
@@ -30,12 +30,12 @@ def may_overwrite(x: Tensor) -> bool:
     return is_given and x.is_contiguous() and x.untyped_storage().nbytes() == x.nbytes > 0
 
 
-def give_gradient_to(out: Tensor) -> Tensor:
-    """Promise that nothing but the node that made `out` reads its gradient."""
+def give_rows_to(out: Tensor) -> Tensor:
+    """Promise that in backward nothing but the node that made `out` reads its gradient, or the tokens that it saved."""
     if out.grad_fn is not None:
-        out.grad_fn.metadata[_OWNS_GRADIENT] = True  # type: ignore[index]
+        out.grad_fn.metadata[_OWNS_ROWS] = True  # type: ignore[index]
     return out
 
 
-def owns_gradient(d_out: Tensor) -> bool:
-    return (node := running_node()) is not None and _OWNS_GRADIENT in node.metadata and d_out.is_contiguous()
+def owns_rows(d_out: Tensor) -> bool:
+    return (node := running_node()) is not None and _OWNS_ROWS in node.metadata and d_out.is_contiguous()

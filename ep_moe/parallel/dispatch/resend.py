@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ep_moe._utils.torch_compat import checkpoint_takes_saved_tensors
 from ep_moe._utils.unsaved import Restore, saves_for_backward, without_saving
-from ep_moe.kernels.experts.reuse import give_gradient_to, giving_input
+from ep_moe.kernels.experts.reuse import give_rows_to, giving_input
 from ep_moe.parallel.dispatch.autograd import save_now
 from ep_moe.parallel.dispatch.types import Dispatched, Exchange, Handle, SavedRouting
 
@@ -29,10 +29,10 @@ def run_in_less_memory(
         # A recomputation ends at the last saved tensor. So it skips the experts' second GEMM, and the combine.
         handle = handle._replace(saved_routing=save_now(handle.routing))
     if not (handle.exchange.differentiable and saves_for_backward()) or here.scales is not None:
-        return give_gradient_to(experts(here)), handle
+        return give_rows_to(experts(here)), handle
     with giving_input(here.x):
         out, restore = without_saving(lambda: experts(here), here.x)
-    return _Resend.apply(handle.exchange, restore, give_gradient_to(out), sent.detach(), *handle.routing), handle
+    return _Resend.apply(handle.exchange, restore, give_rows_to(out), sent.detach(), *handle.routing), handle
 
 
 class _Resend(torch.autograd.Function):

@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import gc
+import weakref
 from unittest import mock
 
 import pytest
@@ -133,7 +135,7 @@ def _with_peers(device, options):
 
     with (
         mock.patch.object(fused, "may_overwrite", noting(fused.may_overwrite)),
-        mock.patch.object(fused_grad, "owns_gradient", noting(fused_grad.owns_gradient)),
+        mock.patch.object(fused_grad, "owns_rows", noting(fused_grad.owns_rows)),
     ):
         compare(model, stock, 2, _uneven)
     assert reused == [True] * 2 * count  # the rows that arrived hold the results, forward and backward
@@ -147,6 +149,34 @@ def _with_peers(device, options):
 @pytest.mark.parametrize("options", [{}, {"spare_slots": 1, "micro_batches": 2}], ids=str)
 def test_over_peer_memory(run_with_peers, options):
     run_with_peers(2, _with_peers, options)
+
+
+def _rows_at_the_peak(device, options, checkpoints):
+    """Whether the rows that arrived still take memory when backward makes a row for each pair."""
+    settings = {"num_hidden_layers": 1, "moe_intermediate_size": 8, "num_experts": 4}  # the rows are larger
+    (model, stock), arrived, alive = _pair("qwen3_moe", 2, settings, **options), [], []
+    if checkpoints:
+        enable_activation_checkpointing(model, use_reentrant=False)
+    gemm, linear = fused_grad.GroupedGemm, fused_grad.linear
+
+    def note_rows(x, *others, **named):
+        arrived.append(weakref.ref(x.untyped_storage()))
+        return gemm(x, *others, **named)
+
+    def note_peak(last):
+        gc.collect()  # the interpreter leaves a kernel's arguments in cycles
+        alive.append(arrived[0]() is not None)
+        return linear(last)
+
+    with mock.patch.multiple(fused_grad, GroupedGemm=note_rows, linear=note_peak):
+        compare(model, stock, 2, lambda model, *_: with_labels(model, tokens(0, 28)))
+    return alive
+
+
+@pytest.mark.slow_on_cpu
+@pytest.mark.parametrize(("options", "checkpoints"), [({}, False), ({}, True), ({"spare_slots": 1}, True)], ids=str)
+def test_backward_frees_the_rows_that_arrived_before_its_peak(run_with_peers, options, checkpoints):
+    assert run_with_peers(2, _rows_at_the_peak, options, checkpoints) == [[False]] * 2
 
 
 def _counted(model, group, rank):
