@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from ep_moe._utils.torch_compat import version_of
+from ep_moe._utils.unsaved import unchanged, with_version
 
 _T = TypeVar("_T")
 
@@ -88,18 +89,12 @@ def _saving_all_but(inputs: Sequence[Tensor]) -> AbstractContextManager:
 
     def pack(tensor: Tensor) -> Callable[[], Tensor]:
         index = places.get((tensor.untyped_storage().data_ptr(), tensor.dtype))
-        view, alias = (tensor.shape, tensor.stride(), tensor.storage_offset()), tensor.detach()
+        view = tensor.shape, tensor.stride(), tensor.storage_offset()
         if index is not None:
             return lambda: recomputed()[index].as_strided(*view)
-        return functools.partial(_unchanged, alias, version_of(alias))
+        return functools.partial(unchanged, with_version(tensor.detach()))
 
     return saved_tensors_hooks(pack, lambda unpack: unpack())
-
-
-def _unchanged(tensor: Tensor, version: int) -> Tensor:
-    if version_of(tensor) != version:  # autograd leaves this check out for a tensor that a hook has packed
-        raise RuntimeError("attention's output, which backward needs, has been changed in place")
-    return tensor
 
 
 class _SaveInputs(torch.autograd.Function):

@@ -23,7 +23,7 @@ def without_saving(function: Callable[[], Tensor], tensor: Tensor | None = None)
 
     Returns the result, and if its backward pass needs the tensor, a function to give the values to before, contiguous.
     """
-    pack, unpack = current_saved_tensor_hooks() or (_with_version, _unchanged)
+    pack, unpack = current_saved_tensor_hooks() or (with_version, unchanged)
     pending: list[_Saved] = []
 
     def hold(tensor: Tensor) -> _Saved:
@@ -72,11 +72,12 @@ def _view_of(base: Tensor, tensor: Tensor) -> Callable[[Tensor], Tensor] | None:
     return None
 
 
-def _with_version(tensor: Tensor) -> tuple[Tensor, int]:
+def with_version(tensor: Tensor) -> tuple[Tensor, int]:
     return tensor, version_of(tensor)
 
 
-def _unchanged(saved: tuple[Tensor, int]) -> Tensor:
-    if version_of(saved[0]) != saved[1]:  # autograd leaves this check out for a tensor that a hook has packed
+def unchanged(saved: tuple[Tensor, int]) -> Tensor:
+    """Autograd leaves this check out for a tensor that a hook has packed."""
+    if version_of(saved[0]) != saved[1]:
         raise RuntimeError("a tensor that backward needs has been modified by an inplace operation")
     return saved[0]

@@ -74,14 +74,13 @@ class SpareSlots:
             size = ExpertSize(parameters, *(sum(t[0].nbytes for t in some) for some in (own.present, own.trained)))
             if not (self._always or borrowing_pays(ranks, self._owned, size, pairs, self._card_bytes)):
                 return None
-            buffers, timeout = transport.memory
-            transfers = OverPeerMemory(buffers, timeout, header.checksum, self._owned, self._slots)
+            transfers = OverPeerMemory(*transport.memory, header.checksum, self._owned, self._slots, not self._always)
             try:
                 transfers.reserve(own.present, own.trained)
             except TransportUnavailableError as error:
                 if not self._always:
                     warnings.warn(f"training goes on without spare slots: {error}", stacklevel=2)
-                    self._lacks_memory, buffers.failure = True, None  # the dispatch keeps the memory that it has
+                    self._lacks_memory = True
                     return None
                 warnings.warn(f"dispatch and spare slots go on by all-to-all: {error}", stacklevel=2)
                 transfers = None

@@ -59,10 +59,10 @@ def copy_from_first(tensors: Iterable[Tensor], device: torch.device, group: dist
     for tensor in tensors:
         if not tensor.is_meta:
             tensor.data = tensor.data.to(device).contiguous()
-            dist.broadcast(tensor.data.view(-1).view(torch.uint8), group=group, group_src=0)
+            copy_shards_from_first([tensor.data], device, group)
 
 
-def copy_shards_from_first(shards: Iterable[Tensor], device: torch.device, group: dist.ProcessGroup) -> None:
+def copy_shards_from_first(shards: Iterable[Tensor], device: torch.device, group: dist.ProcessGroup | None) -> None:
     """In place. Those in host memory pass through `device`, one at a time."""
     for shard in shards:
         if not shard.is_meta:

@@ -37,16 +37,12 @@ class SpareTransfers(Protocol):
 
 
 class OverPeerMemory(SpareTransfers):
-    def __init__(self, buffers: PeerBuffers, timeout: float, checksum: int, owned: int, slots: int) -> None:
-        """Ranks whose `checksum` differs fail at their next barrier."""
-        self._buffers, self._timeout, self._checksum, self._owned, self._slots = (
-            buffers,
-            timeout,
-            checksum,
-            owned,
-            slots,
-        )
-        self._first = buffers.rank * owned
+    def __init__(
+        self, buffers: PeerBuffers, timeout: float, checksum: int, owned: int, slots: int, optional: bool = False
+    ) -> None:
+        """Ranks whose `checksum` differs fail at their next barrier. `optional` is as in `PeerBuffers.get`."""
+        self._buffers, self._timeout, self._checksum, self._optional = buffers, timeout, checksum, optional
+        self._owned, self._slots, self._first = owned, slots, buffers.rank * owned
 
     def reserve(self, own: Sequence[Tensor], trained: Sequence[Tensor]) -> None:
         """Get the memory now, while the layer can still do without it."""
@@ -93,12 +89,12 @@ class OverPeerMemory(SpareTransfers):
     def _table(self) -> tuple[Tensor, Peers]:
         ranks = self._buffers.ranks
         size = 8 * ranks * (ranks * self._owned + 1)
-        memory, peers = self._buffers.get("load", size)
+        memory, peers = self._buffers.get("load", size, optional=self._optional)
         return memory[:size].view(torch.int64).view(ranks, -1), peers
 
     def _views(self, name: str, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Peers]:
         sizes = [cdiv(self._slots * tensor[0].nbytes, LINE.value) * LINE.value for tensor in tensors]
-        memory, peers = self._buffers.get(name, sum(sizes))
+        memory, peers = self._buffers.get(name, sum(sizes), optional=self._optional)
         parts = zip(memory[: sum(sizes)].split(sizes), tensors, strict=True)
         return [_shaped_like(tensor, part.view(tensor.dtype), self._slots) for part, tensor in parts], peers
 

@@ -85,5 +85,5 @@ def test_an_output_that_the_layer_changes_in_place():
 
     actual = torch.autograd.grad(checkpoint(layer, torch.sin, x, **SELECTIVE), x)
     torch.testing.assert_close(actual, torch.autograd.grad(layer(torch.sin, x), x), atol=0, rtol=0)
-    with pytest.raises(RuntimeError, match="changed in place"):  # as autograd itself would
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):  # as autograd itself would
         checkpoint(layer, torch.exp, x, **SELECTIVE).backward()

@@ -84,8 +84,11 @@ class PeerBuffers:
         self._held_lanes.add(lane)
         scope.callback(self._held_lanes.remove, lane)
 
-    def get(self, name: Hashable, size: int) -> Buffer:
-        """A buffer of at least `size` bytes. All ranks ask together, and only growing waits for the device."""
+    def get(self, name: Hashable, size: int, *, optional: bool = False) -> Buffer:
+        """A buffer of at least `size` bytes. All ranks ask together, and only growing waits for the device.
+
+        If an `optional` one cannot be had, the dispatch keeps its peer memory.
+        """
         buffers = self._buffers.setdefault(name, [])
         if not buffers or len(buffers[-1].memory) < size:
             if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
@@ -94,7 +97,7 @@ class PeerBuffers:
             try:
                 buffers.append(self._allocate(cdiv(wanted, _SIZE_STEP) * _SIZE_STEP))
             except TransportUnavailableError as error:
-                self.failure = str(error)
+                self.failure = self.failure if optional else str(error)
                 raise
         return buffers[-1]
 
