@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import transformers
@@ -36,7 +37,7 @@ HEAD = "| Job | Measured GiB | Modelled | Error | Measured ms | Modelled | Error
 
 
 def modelled(job: TrainingJob, gpus: int = 1) -> tuple[Model, Job]:
-    """As `ep-moe train` describes the job, from its options and its documents."""
+    """From what `ep-moe plan` is told: the job's options, and one length for its documents."""
     length = round((2 * Rows(job, vocabulary=2).all.positions + 1).double().mean().item())
     described = modelled_job(options_of(job), job.packed, length, gpus)
     # Only steps are measured, and not the peak of drawing the weights.
@@ -70,7 +71,10 @@ class Comparison(NamedTuple):
 def recorded(which: str, path: Path | None = None) -> Iterator[Comparison]:
     results = json.loads((path or RESULTS / _FILES[which]).read_text())["results"]
     if which != "bench-train":
-        yield from (Comparison(name, *modelled(LISTS[which][name]), each) for name, each in results.items())
+        for name, each in results.items():  # whether a family packs depends on the release of transformers
+            with mock.patch(f"{describe.__module__}.keeps_documents_apart", return_value=not each.get("unpacks")):
+                comparison = Comparison(name, *modelled(LISTS[which][name]), each)
+            yield comparison
         return
     for each in (each for each in results if each["who"] == "ep_moe" and not each["compiled"]):
         case = replace(train.CASES[each["case"]], layers=each["layers"])

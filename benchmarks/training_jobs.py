@@ -1,4 +1,4 @@
-"""Training jobs for one GPU: those that `ep-moe plan` is fitted to, and five that are held out to test it.
+"""Training jobs for one GPU: those that `ep-moe plan` is fitted to, and those that are held out to test it.
 
 The models have published widths and fewer layers. No model of a held-out job is in the first list.
 """
@@ -35,7 +35,8 @@ _GRANITE_3B = dict(
     max_position_embeddings=131072,
 )
 _DEEPSEEK_V3 = dict(model_type="deepseek_v3", n_routed_experts=32, first_k_dense_replace=1)  # one rank in 8
-_MIXTRAL = dict(model_type="mixtral")
+_MIXTRAL, _AFMOE = dict(model_type="mixtral"), dict(model_type="afmoe")
+_LFM2 = dict(model_type="lfm2_moe", layer_types=["conv", "conv", "full_attention", "conv"] * 2)
 # fmt: on
 
 _LORA, _FULL, _SELECTIVE = {"lora_rank": 16}, {"checkpoint_activations": True}, {"selective_checkpointing": True}
@@ -76,4 +77,6 @@ HELD_OUT = {
         packed="mxfp4",
     ),
     "mixtral": _job(_MIXTRAL, 2, (12, 6, 2048), documents=(100, 1500)),
+    "afmoe-lora": _job(_AFMOE, 8, (8, 4, 4096), _LORA | _FULL, documents=(100, 2500)),
+    "lfm2": _job(_LFM2, 8, (6, 2, 8192), documents=(300, 5000)),
 }  # fmt: skip

@@ -98,7 +98,7 @@ def measure_job(job: TrainingJob, ranks: Job, profile: bool) -> dict[str, Any]:
     first, last = metrics[0]["loss"], metrics[-1]["loss"]
     if not (first > 0.9 * math.log(vocabulary) and last < first):
         raise measure.WrongResultError(f"the loss went from {first} to {last}, expected it to fall from that of chance")
-    result |= {"losses": [first, last], "imbalance": metrics[-1]["imbalance"]}
+    result |= {"losses": [first, last], "imbalance": metrics[-1]["imbalance"], "unpacks": trainer.unpacks}
     return result | (_phases(trainer, step) | _kernels(step) if profile else {})
 
 

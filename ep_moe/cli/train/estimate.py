@@ -12,6 +12,7 @@ from ep_moe.cli.train.options import BackendName, OptimizerName, Options, Precis
 from ep_moe.cost_model.training import job as modelled
 from ep_moe.cost_model.training.memory import GIB, Memory
 from ep_moe.cost_model.training.model import Model, describe
+from ep_moe.cost_model.training.padding import quantiles_of
 from ep_moe.cost_model.training.search import Estimate, estimate
 
 _NODE_SIZE = 8
@@ -85,6 +86,7 @@ def _estimate(
 ) -> tuple[Model, Estimate]:
     lengths = data.corpus.chunks[:, 2].astype(float)
     job = modelled_job(options, inputs.packed, max(round(lengths @ lengths / lengths.sum()), 2), gpus)
+    job = job._replace(workload=job.workload._replace(document_quantiles=quantiles_of(lengths)))
     gib = (_card_bytes(device) or job.cluster.gpu_gib * GIB) / GIB
     model = describe(inputs.config, job.workload)
     return model, estimate(model, job._replace(cluster=job.cluster._replace(gpu_gib=gib, imbalance=imbalance)))

@@ -22,6 +22,7 @@ class Workload(NamedTuple):
     muon: bool = False
     master_weights: bool = True
     pretrains: bool = False
+    document_quantiles: tuple[float, ...] | None = None  # of their lengths, at equal steps, if the data is at hand
 
     @property
     def packed_length(self) -> int | None:

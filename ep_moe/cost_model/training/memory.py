@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from ep_moe._utils.tensors import cdiv
 from ep_moe.cost_model.training.job import Job
 from ep_moe.cost_model.training.model import Experts, Layer, Model
+from ep_moe.cost_model.training.padding import pads
 from ep_moe.cost_model.training.routing import load_of
 from ep_moe.kernels.dense.cross_entropy import count_chunks
 from ep_moe.kernels.gemm.mainloop import RANK_STEP
@@ -81,7 +82,8 @@ class _Rank:
         self._model, self._job, self._load, work = model, job, load_of(model, job), job.workload
         self._trains, self._size = not work.lora_rank, 4 if work.has_master_weights else 2
         self._casts = work.has_master_weights and not job.with_fsdp
-        self._accumulates = job.passes > 1
+        self._pads = pads(model, job)  # then there are more passes, and their shapes do not recur for CUDA graphs
+        self._accumulates = job.passes > 1 or self._pads
         kinds = self._kinds = {id(layer): self._layer(layer) for layer in model.kinds}
         self._runs = [(kinds[key], len(list(run))) for key, run in itertools.groupby(model.layers, id)]
         self._outside = self._state(model.outside / job.cluster.gpus, self._size, self._trains, hidden=False)
@@ -93,7 +95,7 @@ class _Rank:
         job, eager = self._job, max(self._moments(Memory()), key=sum)
         layers = [self._kinds[id(layer)] for layer in self._model.layers if job.replays(layer.graph_tokens)]
         card = job.cluster.gpu_gib * GIB
-        if not layers or eager.total > _FULL_FOR_GRAPHS * card:
+        if not layers or self._pads or eager.total > _FULL_FOR_GRAPHS * card:
             return eager, 0
         saved = layers[-1].kept * (job.layout.checkpointing == "none")
         count = min(len(layers), math.ceil(_SPARE * card / (saved.total or 1)))

@@ -13,7 +13,7 @@ from ep_moe.cost_model.training.job import Job, Workload
 from ep_moe.cost_model.training.tracing import Trace, trace_layers
 from ep_moe.hf.compat import attention_of
 from ep_moe.hf.context.support import check_splittable
-from ep_moe.hf.documents import FUSED_ATTENTION, can_be_packed
+from ep_moe.hf.documents import FUSED_ATTENTION, keeps_documents_apart
 from ep_moe.hf.experts import is_experts, matrix_layout, matrix_shape
 from ep_moe.hf.fusion.graphs.layer import graph_layers
 from ep_moe.hf.fusion.model import fuse_model
@@ -141,7 +141,7 @@ def _describe(model: Any, workload: Workload) -> Model:
     cp_sizes = _cp_sizes(model)
     watch_routers(model)
     fuse_model(model)
-    packs, maskless = can_be_packed(model), attention_of(text).startswith(FUSED_ATTENTION)
+    packs, maskless = keeps_documents_apart(model), attention_of(text).startswith(FUSED_ATTENTION)
     length, documents = workload.seq_len, workload.packed_length
     if not packs:  # the trainer gives each document a row of its own
         length, documents = documents or length, None

@@ -13,6 +13,7 @@ from ep_moe.cost_model.training.job import Job
 from ep_moe.cost_model.training.memory import rank_state, replayed_fraction
 from ep_moe.cost_model.training.meter import Work
 from ep_moe.cost_model.training.model import Experts, Layer, Model
+from ep_moe.cost_model.training.padding import as_run
 from ep_moe.cost_model.training.rates import H100, Rates
 from ep_moe.cost_model.training.routing import load_of
 from ep_moe.cost_model.training.tracing import Attention
@@ -58,10 +59,11 @@ def _longer(first: float, second: float) -> float:
 
 class _Rank:
     def __init__(self, model: Model, job: Job, rates: Rates) -> None:
+        self._replayed = replayed_fraction(model, job)
+        job, self._real = as_run(model, job)
         self._model, self._job, self._rates, self._load = model, job, rates, load_of(model, job)
         self._trains, self._masters = not job.workload.lora_rank, job.workload.has_master_weights
         self._recomputes = job.layout.checkpointing != "none"
-        self._replayed = replayed_fraction(model, job)
 
     def step(self) -> StepTime:
         model, job, rates = self._model, self._job, self._rates
@@ -157,13 +159,13 @@ class _Rank:
     def _head(self) -> Any:
         """With the loss, and the casts of the embedding and the head."""
         model, job, rates = self._model, self._job, self._rates
-        head = model.hidden * model.vocabulary
-        products = 2 * job.tokens * head * (2 + self._trains) / (rates.matrices * 1e6)
+        head, targets = model.hidden * model.vocabulary, job.tokens * self._real
+        products = 2 * targets * head * (2 + self._trains) / (rates.matrices * 1e6)
         # The output copies the head. Its gradient is rounded, and the embedding's is filled with zeros.
         moved = 4 * head + 8 * head * self._trains + 12 * model.outside * self._masters
         return _times(
             matrices=products,
-            loss=self._bytes_us(6 * job.tokens * model.vocabulary, rates.loss),
+            loss=self._bytes_us(6 * targets * model.vocabulary, rates.loss),
             other=self._bytes_us(moved + 40 * job.tokens * model.hidden, rates.casts),
         )
 

@@ -36,4 +36,4 @@ def test_no_held_out_model_is_fitted_to():
     def models(jobs):
         return {repr(job.config | {"num_hidden_layers": 0}) for job in jobs.values()}
 
-    assert len(models(HELD_OUT)) == 5 and models(HELD_OUT).isdisjoint(models(FITTED))
+    assert len(models(HELD_OUT)) >= 5 and models(HELD_OUT).isdisjoint(models(FITTED))
