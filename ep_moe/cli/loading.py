@@ -63,6 +63,8 @@ def read_config(name: str, *, is_file: bool = False, revision: str | None = None
             f"the model '{name}' ({config.model_type}) has no experts that use transformers' experts interface"
         )
     top_k = getattr(config.get_text_config(), "num_experts_per_tok", None)
+    if isinstance(top_k, int) and top_k < 1:
+        raise CommandError(f"the model '{name}' has num_experts_per_tok {top_k}, expected at least 1")
     if isinstance(top_k, int) and top_k > min(counts):
         raise CommandError(f"the model '{name}' has num_experts_per_tok {top_k}, but only {min(counts)} experts")
     return config
