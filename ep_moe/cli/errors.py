@@ -18,6 +18,8 @@ def failing_as(what: str) -> Iterator[None]:
 
 
 def describe(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0]
+    first_line, _, rest = str(error).strip().partition("\n")
+    if first_line.endswith(":") and rest:  # it only announces the cause
+        first_line += " " + rest.strip().partition("\n")[0]
     is_plain = isinstance(error, (OSError, ValueError, TypeError))  # the message of these stands alone
     return first_line if is_plain else f"{type(error).__name__}: {first_line}"

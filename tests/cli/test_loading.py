@@ -19,3 +19,9 @@ def test_a_token_needs_an_expert(tmp_path, top_k):
     assert read(tmp_path, num_experts_per_tok=1).num_experts_per_tok == 1
     with pytest.raises(CommandError, match=f"has num_experts_per_tok {top_k}, expected at least 1"):
         read(tmp_path, num_experts_per_tok=top_k)
+
+
+def test_a_value_of_the_wrong_type_is_named_with_the_right_one(tmp_path):
+    with pytest.raises(CommandError, match=r"'hidden_size'.*expected int, got str") as caught:
+        read(tmp_path, hidden_size="64")
+    assert "\n" not in str(caught.value)
