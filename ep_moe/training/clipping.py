@@ -13,6 +13,8 @@ from ep_moe._utils.torch_compat import foreach
 from ep_moe.parallel.dtensor import compute_device, local_tensor
 from ep_moe.parallel.host_memory import CHUNK, Staging
 
+_CPU_CHUNK = 2**18  # torch's CPU norm adds one value after another, and is 0.4% too low on 50 million
+
 
 @torch.no_grad()
 def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0) -> Tensor:
@@ -67,6 +69,8 @@ def _spread_over(grad: Tensor) -> tuple[dist.ProcessGroup, ...]:
 def _norm(parts: list[Tensor], groups: tuple[dist.ProcessGroup, ...], device: torch.device, norm_type: float) -> Tensor:
     dtype = torch.float64 if any(part.dtype == torch.float64 for part in parts) else torch.float32
     filled = [part for part in parts if part.numel()] or [parts[0].new_zeros(1)]
+    if device.type == "cpu":
+        filled = [chunk for part in filled for chunk in part.reshape(-1).split(_CPU_CHUNK)]
     if parts[0].device == device:
         norms = foreach("norm", filled, norm_type, dtype=dtype)
     else:
