@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,7 +56,9 @@ def read_config(name: str, *, is_file: bool = False, revision: str | None = None
     """The model's config, once it is known to describe a language model whose experts we can split."""
     with _finding(name, is_file):
         config = load_config(name, revision)
-    with failing_as(f"the model '{name}' is not a causal language model"), torch.device("meta"):
+    if not _is_language_model(config):
+        raise CommandError(f"the model '{name}' ({config.model_type}) is not a causal language model")
+    with failing_as(f"the model '{name}' cannot be built"), torch.device("meta"):
         skeleton = auto_class(config).from_config(without_quantization(config), trust_remote_code=False)
     counts = [len(module.down_proj) for module in skeleton.modules() if is_experts(module)]
     if not counts:
@@ -150,6 +153,13 @@ def load_whole_model(name: str, config: Any, dtype: str, job: Job, revision: str
     return model
 
 
+def _is_language_model(config: Any) -> bool:
+    try:
+        return bool(model_class(auto_class(config), config))
+    except KeyError:
+        return False
+
+
 def _quantisation(settings: dict[str, Any]) -> str | None:
     """The method that the contents of a config.json name. A multimodal one may do so for its text model alone."""
     found = settings.get("quantization_config") or (settings.get("text_config") or {}).get("quantization_config")
@@ -171,4 +181,6 @@ def _finding(name: str, is_file: bool) -> Iterator[None]:
     except Exception as error:
         missing = isinstance(error, OSError) and not folder.exists()
         what = "is not a folder, and cannot be fetched from the Hugging Face Hub" if missing else "cannot be loaded"
-        raise CommandError(f"the model '{name}' {what}: {describe(error)}") from error
+        # transformers says only that the file is not valid.
+        why = f" ({error.__context__})" if isinstance(error.__context__, JSONDecodeError | UnicodeDecodeError) else ""
+        raise CommandError(f"the model '{name}' {what}: {describe(error)}{why}") from error

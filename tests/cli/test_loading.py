@@ -25,3 +25,19 @@ def test_a_value_of_the_wrong_type_is_named_with_the_right_one(tmp_path):
     with pytest.raises(CommandError, match=r"'hidden_size'.*expected int, got str") as caught:
         read(tmp_path, hidden_size="64")
     assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b'\xef\xbb\xbf{"model_type": "mixtral"}', "UTF-8 BOM"),
+        ('{"model_type": "mixtral"}'.encode("utf-16"), "'utf-8' codec can't decode"),
+        (b'{"model_type": "mixtral",\n}', r"line \d column"),
+        (b'{"model_type": "vit"}', r"\(vit\) is not a causal language model"),
+        (b'{"model_type": "mixtral", "hidden_act": "silo"}', "cannot be built: .*silo"),
+    ],
+)
+def test_a_file_that_cannot_be_used_gets_its_cause(tmp_path, content, cause):
+    (path := tmp_path / "config.json").write_bytes(content)
+    with pytest.raises(CommandError, match=cause):
+        read_config(str(path), is_file=True)
