@@ -63,6 +63,13 @@ def test_when_nothing_fits_it_says_what_would(run):
 
 
 @pytest.mark.slow_on_cpu
+def test_a_lower_rank_is_among_the_remedies(run):
+    narrow = SMALL | {"num_local_experts": 512, "intermediate_size": 64}  # so that the adapters are most of the memory
+    printed = run("--gpus", 1, "--seq-len", 1024, "--lora-rank", 16, "--gpu-gib", 9, **narrow).stdout
+    assert re.search(r"^  --lora-rank [48]: ", printed, re.MULTILINE), printed
+
+
+@pytest.mark.slow_on_cpu
 def test_a_quantised_checkpoint_stays_packed_for_lora_and_is_widened_otherwise(report):
     command, config = ["--gpus", 4, "--seq-len", 64], SMALL | {"quantization_config": FP8}
     full, lora = (report(*command, *more, **config)["results"][0] for more in ([], ["--lora-rank", 1]))

@@ -21,7 +21,8 @@ from ep_moe.cost_model.training.routing import load_of
 from ep_moe.cost_model.training.search import Estimate, ranked
 from ep_moe.training.pretrained import checked_quantization
 
-_LORA_RANK, _MOST_GPUS, _LEAST_LENGTH = 16, 4096, 1024  # that it suggests
+_LORA_RANKS, _MOST_GPUS, _LEAST_LENGTH = (16, 8, 4), 4096, 1024  # that it suggests
+_NEEDS_CHECKPOINT = "MODEL is then the checkpoint, since train takes a config file only to pre-train plain weights."
 _MORE_CONTEXT = 4  # times the recommended cp_size: the most that gets a row
 _COLUMNS = ("ep_size", "cp_size", "checkpointing", "micro-batch", "spare slots", "peak GiB", "step s", "tokens/s")
 
@@ -56,17 +57,16 @@ def plan_training(name: str, request: Request, json_path: Path | None) -> None:
     if best.fits:
         lines += [f"Recommended: ep-moe train MODEL DATA --output RUN {_options(best, format)}"]
         if is_config_file(name) and not request.workload.pretrains:
-            lines.append(
-                "  MODEL is then the checkpoint, since train takes a config file only to pre-train plain weights."
-            )
+            lines.append(f"  {_NEEDS_CHECKPOINT}")
     else:
-        lines += [
-            f"Nothing fits in {cluster.gpu_gib:g} GiB. The least is with {' '.join(layout_options(best.job.layout))}"
-        ]
+        nearest = " ".join(layout_options(best.job.layout))
+        lines.append(f"Nothing fits in {cluster.gpu_gib:g} GiB. It takes about the least with {nearest}")
     print(shown("\n".join([*lines, *describe_estimate(model, best)]), sys.stdout), flush=True)
     if not best.fits:
         found = [f"  {change}: {each}" for change, each in _remedies(config, model, request, format)]
         print("", "What would fit:" if found else "Nor would less precision, LoRA or more GPUs.", *found, sep="\n")
+        if is_config_file(name) and any("--lora-rank" in line for line in found):
+            print(f"With --lora-rank, {_NEEDS_CHECKPOINT}")
     if json_path:
         assumptions = fields_of(request.workload) | fields_of(cluster)
         sizes = {
@@ -129,11 +129,12 @@ def _options(estimate: Estimate, stored: str | None) -> str:
 
 
 def _remedies(config: Any, model: Model, request: Request, stored: str | None) -> Iterator[tuple[str, str]]:
-    """The model stays as it was described, unless it gains adapters: a shorter row costs a token no more."""
-    with_adapters = functools.cache(lambda: describe(config, request.workload._replace(lora_rank=_LORA_RANK)))
+    """The model stays as it was described, unless its adapters change: a shorter row costs a token no more."""
+    with_adapters = functools.cache(lambda rank: describe(config, request.workload._replace(lora_rank=rank)))
     for changes in _changes(request, stored):
         for change, other in changes:
-            own = with_adapters() if other.workload.lora_rank != request.workload.lora_rank else model
+            rank = other.workload.lora_rank
+            own = with_adapters(rank) if rank != request.workload.lora_rank else model
             if (estimates := ranked(own, *other)) and (best := estimates[0]).fits:
                 host = f", {host_memory(own, best.job) / GIB:.0f} GiB of host memory a rank" * other.offload
                 yield change, f"{best.memory.total / GIB:.1f} GiB, {tokens_per_second(best):,.0f} tokens/s a GPU{host}"
@@ -161,10 +162,10 @@ def _changes(request: Request, stored: str | None) -> Iterator[list[tuple[str, R
         ]
     if not request.offload:
         yield [("--offload", request._replace(offload=True))]
-    rank = workload.lora_rank or _LORA_RANK
+    rank = workload.lora_rank or _LORA_RANKS[0]
     lora = request.with_workload(lora_rank=rank, master_weights=True, pretrains=False, packed=stored or workload.packed)
-    if not workload.lora_rank:
-        yield [(f"--lora-rank {rank}", lora)]
+    ranks = [each for each in _LORA_RANKS if not workload.lora_rank or each < rank]
+    yield [(f"--lora-rank {each}", lora.with_workload(lora_rank=each)) for each in ranks]
     if not lora.workload.packed:
         yield [(f"--lora-rank {rank} --quantize {form}", lora.with_workload(packed=form)) for form in ("fp8", "nf4")]
     lengths = (workload.seq_len >> power for power in range(1, 13) if workload.seq_len >> power >= _LEAST_LENGTH)

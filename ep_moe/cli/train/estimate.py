@@ -44,10 +44,10 @@ def modelled_job(options: Options, packed: str | None, document_length: int | No
 
 
 def estimate_lines(options: Options, inputs: Inputs, data: Data, job: Job) -> list[str]:
-    """For a dry run. One process may stand for a larger job, which has at least `--ep-size` and `--cp-size` ranks."""
+    """For a dry run. One process may stand for a larger job."""
     if reason := _obstacle(options):
         return [f"No estimate of memory and time: {reason}"]
-    gpus = max(job.world, options.ep_size or 1, options.cp_size)
+    gpus = max(job.world, options.least_ranks)
     try:
         model, found = _estimate(options, inputs, data, gpus, job.device, None)
     except Exception as error:
@@ -56,6 +56,7 @@ def estimate_lines(options: Options, inputs: Inputs, data: Data, job: Job) -> li
         f"On {gpus} GPU{'s' * (gpus > 1)}, in bf16:",
         *describe_estimate(model, found),
         *_warning(model, found, job.device),
+        *["For another number of GPUs, see `ep-moe plan`."] * (job.world == 1),
     ]
 
 

@@ -8,6 +8,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import ep_moe
 from ep_moe.cli.errors import CommandError, describe, failing_as
 from ep_moe.cli.job import Job
@@ -71,11 +73,16 @@ def read_inputs(options: Options, job: Job) -> Inputs:
         check_same_content("the config of MODEL", config.to_diff_dict(), job)
         check_same_content("the tokenizer", tokenizer_digest(tokenizer), job)
         check_same_content("--deepspeed-config", deepspeed, job)
-    dtype = options.dtype.value if options.dtype else "bfloat16" if job.device.type == "cuda" else "float32"
     with exit_on_error(job):
-        if dtype == "float32" and not options.master_weights:
-            raise ValueError("--no-master-weights needs --dtype bfloat16")
-    return Inputs(revision, config, model, tokenizer, dtype, deepspeed, packed)
+        return Inputs(revision, config, model, tokenizer, _dtype_of(options, job.device), deepspeed, packed)
+
+
+def _dtype_of(options: Options, device: torch.device) -> str:
+    if options.dtype is None:
+        return "bfloat16" if device.type == "cuda" or not options.master_weights else "float32"
+    if options.dtype.value == "float32" and not options.master_weights:
+        raise ValueError("--no-master-weights needs --dtype bfloat16")
+    return options.dtype.value
 
 
 def _packed_format(options: Options, config: Any) -> str | None:
@@ -100,7 +107,7 @@ def _check_options(options: Options, skeleton: Any, job: Job) -> None:
         check_cp_size(options.cp_size, job.world)
     if options.cp_size > 1:
         check_splittable(skeleton, options.cp_size)
-    multiple = options.micro_batch_size * max(job.world // options.cp_size, 1)
+    multiple = options.micro_batch_size * (options.least_ranks if tries_data else job.world) // options.cp_size
     if options.batch_size % multiple:
         raise ValueError(
             f"--batch-size is {options.batch_size}, expected a multiple of {multiple}, "

@@ -1,5 +1,6 @@
 """The options of `ep-moe train`."""
 
+import math
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -123,7 +124,7 @@ class Options:
         bool, _option("Machine", "Recompute each layer, except for its attention and its dispatch.")
     ] = False
     offload: Annotated[bool, _option("Machine", "Keep weights, gradients and moments in host memory.")] = False
-    dtype: Annotated[Precision | None, _option("Machine", "To compute in. Default: bfloat16 on a GPU.")] = None
+    dtype: Annotated[Precision | None, _option("Machine", "Default: bfloat16 on a GPU or with --no-master-weights.")] = None
     quantize: Annotated[PackedFormat | None, _option("Machine", "Pack the experts as they load, for LoRA.")] = None
     dequantize: Annotated[bool, _option("Machine", "Widen a quantised checkpoint, to train all weights.")] = False
     device: DeviceOption = None
@@ -143,6 +144,10 @@ class Options:
     @property
     def pretrains(self) -> bool:
         return is_config_file(self.model)
+
+    @property
+    def least_ranks(self) -> int:
+        return math.lcm(self.ep_size or 1, self.cp_size)
 
 
 def is_config_file(model: str) -> bool:

@@ -48,3 +48,16 @@ def test_a_dry_run_shows_the_estimate_for_the_ranks_that_its_options_need(train,
     printed = train(model, data, "--dry-run", "--dtype", "bfloat16", "--ep-size", 2)
     assert re.search(r"On 2 GPUs, in bf16:\nModelled peak of a rank: .*\n.*\nModelled step on H100s", printed)
     assert "--dtype float32 is not modelled" in train(model, data, "--dry-run")
+
+
+def test_a_dry_run_refuses_a_batch_that_those_ranks_would(train, model, data):
+    options = ["--dry-run", "--ep-size", 4, "--batch-size", 2, "--micro-batch-size", 1]
+    assert "expected a multiple of 4" in train(model, data, *options, fails=True)
+
+
+def test_a_dry_run_reads_the_padding_from_the_data(train, model, data, monkeypatch):
+    monkeypatch.setattr("ep_moe.cost_model.training.model.keeps_documents_apart", lambda model: False)
+    read, quantiles_of = [], estimate.quantiles_of
+    monkeypatch.setattr(estimate, "quantiles_of", lambda lengths: read.append(lengths) or quantiles_of(lengths))
+    printed = train(model, data, "--dry-run", "--dtype", "bfloat16")
+    assert len(read) == 1 and re.search(r"cannot pack its documents, so about \d+% of a step is padding", printed)

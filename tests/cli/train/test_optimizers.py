@@ -4,7 +4,10 @@ import shutil
 import signal
 
 import pytest
+import torch
 
+from ep_moe.cli.train.inputs import _dtype_of
+from ep_moe.cli.train.options import Options
 from tests.cli.train.test_command import data, model, series, stock, train  # noqa: F401
 from tests.cli.train.test_runs import refused, run, signal_in  # noqa: F401
 from tests.training.models import FIXTURES, assert_equal, weights_of
@@ -28,6 +31,12 @@ def test_muon_on_bf16_weights_resumes_with_offload_as_if_unbroken(train, refused
     assert_equal(*(weights_of(stock(folder / "model")) for folder in (run, whole)))
 
 
+def test_without_master_weights_the_default_is_bf16_on_any_device():
+    options = Options("model", [], master_weights=False)
+    assert _dtype_of(options, torch.device("cpu")) == "bfloat16"
+    assert _dtype_of(Options("model", []), torch.device("cpu")) == "float32"
+
+
 def test_a_run_from_before_the_choice_has_adamw(refused, data, run):
     shutil.copytree(FIXTURES / "runs-v3/fsdp", run)
     refused("has optimizer adamw, not muon", FIXTURES / "runs-v1/base", data, "--steps", 4, "--optimizer", "muon")
@@ -40,7 +49,7 @@ def test_a_run_from_before_the_choice_has_adamw(refused, data, run):
         ("needs --backend fsdp", ["--optimizer", "muon", "--backend", "deepspeed"]),
         ("needs --decay wsd", ["--decay-fraction", 0.5]),
         ("LoRA keeps no", ["--no-master-weights", "--lora-rank", 2]),
-        ("needs --dtype bfloat16", ["--no-master-weights"]),
+        ("needs --dtype bfloat16", ["--no-master-weights", "--dtype", "float32"]),
     ],
 )
 def test_options_that_would_have_no_effect_are_refused(train, model, data, message, options):
