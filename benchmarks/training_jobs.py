@@ -35,7 +35,7 @@ _GRANITE_3B = dict(
     max_position_embeddings=131072,
 )
 _DEEPSEEK_V3 = dict(model_type="deepseek_v3", n_routed_experts=32, first_k_dense_replace=1)  # one rank in 8
-_MIXTRAL, _AFMOE = dict(model_type="mixtral"), dict(model_type="afmoe")
+_GLM_4_5_AIR = dict(model_type="glm4_moe", head_dim=128, attention_bias=True)
 _LFM2 = dict(model_type="lfm2_moe", layer_types=["conv", "conv", "full_attention", "conv"] * 2)
 # fmt: on
 
@@ -43,8 +43,10 @@ _LORA, _FULL, _SELECTIVE = {"lora_rank": 16}, {"checkpoint_activations": True}, 
 
 
 def _job(
-    model: dict[str, Any], layers: int, shape: tuple[int, int, int], options: dict[str, Any] | None = None, **rest: Any
+    model: Any, layers: int, shape: tuple[int, int, int], options: dict[str, Any] | None = None, **rest: Any
 ) -> TrainingJob:
+    """`model` is a config, or a family with transformers' default sizes."""
+    model = {"model_type": model} if isinstance(model, str) else model
     sizes = dict(zip(("batch_size", "micro_batch_size", "seq_len"), shape, strict=True))
     return TrainingJob(model | {"num_hidden_layers": layers}, sizes | (options or {}), **rest)
 
@@ -66,9 +68,6 @@ FITTED = {
     "qwen3-muon": _job(_QWEN3, 3, (2, 2, 4096), {"optimizer": "muon"}),
     "qwen3.5-lora": _job(_QWEN3_5, 4, (4, 4, 2048), _LORA | _FULL),
     "gemma-4-lora": _job(_GEMMA_4, 6, (2, 2, 4096), _LORA),
-}
-
-HELD_OUT = {
     "olmoe": _job(_OLMOE, 6, (8, 4, 4096)),
     "granite-3b-long": _job(_GRANITE_3B, 12, (1, 1, 32768), _FULL),
     "deepseek-v3-lora": _job(_DEEPSEEK_V3, 4, (2, 1, 8192), {"lora_rank": 8} | _SELECTIVE),
@@ -76,7 +75,15 @@ HELD_OUT = {
         _GPT_OSS | {"num_local_experts": 128}, 4, (3, 3, 6144), {"lora_rank": 8} | _FULL, documents=(200, 3000),
         packed="mxfp4",
     ),
-    "mixtral": _job(_MIXTRAL, 2, (12, 6, 2048), documents=(100, 1500)),
-    "afmoe-lora": _job(_AFMOE, 8, (8, 4, 4096), _LORA | _FULL, documents=(100, 2500)),
+    "mixtral": _job("mixtral", 2, (12, 6, 2048), documents=(100, 1500)),
+    "afmoe-lora": _job("afmoe", 8, (8, 4, 4096), _LORA | _FULL, documents=(100, 2500)),
     "lfm2": _job(_LFM2, 8, (6, 2, 8192), documents=(300, 5000)),
 }  # fmt: skip
+
+HELD_OUT = {
+    "glm-4.5-air-lora": _job(_GLM_4_5_AIR, 8, (2, 2, 8192), _LORA | _FULL, documents=(300, 6000)),
+    "qwen1.5-moe": _job("qwen2_moe", 4, (8, 4, 4096), documents=(100, 3000)),
+    "ernie-4.5-long": _job("ernie4_5_moe", 4, (2, 1, 24576), _SELECTIVE),
+    "minimax-m2-nf4": _job("minimax_m2", 6, (4, 4, 4096), {"lora_rank": 8} | _FULL, packed="nf4"),
+    "glm-4.7-flash": _job("glm4_moe_lite", 7, (6, 3, 6144), {"master_weights": False}),
+}
