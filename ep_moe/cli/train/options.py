@@ -124,7 +124,7 @@ class Options:
         bool, _option("Machine", "Recompute each layer, except for its attention and its dispatch.")
     ] = False
     offload: Annotated[bool, _option("Machine", "Keep weights, gradients and moments in host memory.")] = False
-    dtype: Annotated[Precision | None, _option("Machine", "Default: bfloat16 on a GPU or with --no-master-weights.")] = None
+    dtype: Annotated[Precision | None, _option("Machine", "To compute in. Default: bfloat16 on a GPU.")] = None
     quantize: Annotated[PackedFormat | None, _option("Machine", "Pack the experts as they load, for LoRA.")] = None
     dequantize: Annotated[bool, _option("Machine", "Widen a quantised checkpoint, to train all weights.")] = False
     device: DeviceOption = None
