@@ -128,8 +128,6 @@ class _Rank:
         length = work.packed_length or work.seq_len
         window = min(attention.window or length, length)
         keys = window * (1 - window / (2 * length)) + _TILE / 2 * (1 + (window < length))
-        if attention.kernel == "plain":  # the trace has its products
-            return 0
         if attention.kernel == "masked":
             keys = length
         value_width = attention.key_width if attention.kernel == "flash" else attention.value_width

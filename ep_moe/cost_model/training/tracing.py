@@ -41,7 +41,7 @@ class Attention(NamedTuple):
     key_width: int
     value_width: int
     window: int | None
-    kernel: str  # "cudnn", "flash", "masked", "wide", or "plain" for torch's matrix products
+    kernel: str  # "cudnn", "flash", "masked" or "wide"
 
 
 @dataclass
@@ -173,12 +173,7 @@ class _Tracer:
         (batch, heads, row, width), length, before = q.shape, self._document_length, self._meter.live
         window = options.get("sliding_window")
         window = window if window and window < (length or row) else None
-        if width > FLASH_WIDTH and length is not None and heads != k.shape[1]:
-            # No fused kernel takes such heads with grouped keys, so torch holds each document's scores.
-            self._trace.attention = Attention(heads, k.shape[1], width, v.shape[3], window, "plain")
-            q, k, v = (x.transpose(1, 2).reshape(-1, length, *x.shape[1::2]).transpose(1, 2) for x in (q, k, v))
-            out = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-        elif width > FLASH_WIDTH:
+        if width > FLASH_WIDTH:
             k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
             out = self._attend(q, k, v, window, "wide")
         elif length is None and window is None and options.get("s_aux") is None:

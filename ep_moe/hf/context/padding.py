@@ -16,7 +16,7 @@ from ep_moe._utils.tensors import autocast
 from ep_moe.hf.compat import attention_of
 from ep_moe.hf.documents import FUSED_ATTENTION
 from ep_moe.hf.fusion.attention import pattern_of
-from ep_moe.kernels.attention.documents import Documents, document_attention
+from ep_moe.kernels.attention.documents import FLASH_WIDTH, Documents, document_attention
 
 
 class PaddedRows(NamedTuple):
@@ -77,7 +77,7 @@ def _after_the_end(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | 
         if not len(q):
             return v.new_zeros(count, q.shape[1], width)
         mask = q.new_ones(len(q), len(k), dtype=torch.bool).triu_(len(k) - window + 1)
-    is_fast = q.itemsize == 2 and mask is None and q.shape[2] == width
+    is_fast = q.itemsize == 2 and mask is None and q.shape[2] == width <= FLASH_WIDTH
     if sinks is not None or (q.is_cuda and not is_fast):  # with grouped keys, SDPA would then hold all the scores
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     if sinks is not None:  # one more key, whose score comes from two more columns: its leading bits, and the rest

@@ -111,7 +111,8 @@ def _batched(qkv: Sequence[Tensor], count: int, scale: float, window: int | None
         k, v = (F.pad(x, (0, 0, 0, 1)) for x in (k, v))
         scores = sinks.to(q.dtype)[:, None, None].expand(-1, length, 1)
         mask = torch.cat([mask.expand(len(sinks), -1, -1), scores], 2)[None]
-    if q.is_cuda and (mask is not None or q.itemsize > 2):  # with grouped keys, SDPA would then hold all the scores
+    is_fast = mask is None and q.itemsize == 2 and q.shape[3] <= FLASH_WIDTH
+    if q.is_cuda and not is_fast:  # with grouped keys, SDPA would then hold all the scores
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     grouped = q.shape[1] != k.shape[1]
     out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=grouped)

@@ -45,6 +45,16 @@ def test_heads_of_any_widths(device, dtype, widths):
     check(device, dtype, [9, 30], widths=widths)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("lengths", [[8192], [8192, 100]], ids=str)
+def test_heads_as_wide_as_gemma_4s_save_no_scores(device, lengths):
+    tokens, sizes = sum(lengths), []
+    case = leaves(device, torch.bfloat16, q=(tokens, 4, 512), k=(tokens, 2, 512), v=(tokens, 2, 512))
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
+        document_attention(**case, documents=Documents.of(lengths, device), scale=0.05)
+    assert max(sizes) <= case["q"].numel()
+
+
 @pytest.mark.parametrize("width", [24, 64])
 def test_sinks_join_a_finished_softmax(any_device, width):
     scores, values = torch.randn(50, 3, 7, dtype=torch.float64), torch.randn(7, width, dtype=torch.float64)
