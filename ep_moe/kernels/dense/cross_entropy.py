@@ -26,6 +26,7 @@ IGNORE_INDEX = -100
 
 _CHUNK_BYTES = 5 * 2**28  # of logits. With fewer rows, adding to the weight's gradient would be bound by memory.
 _MIN_CHUNK_ROWS = 256
+_MIN_CUT = 1024  # a smaller vocabulary gains less than a second product costs
 _GAIN = 2.0**14  # of the logits' gradient, so that fp16 keeps small probabilities
 
 
@@ -138,6 +139,7 @@ def _forward(
     stride = cdiv(vocabulary, 64) * 64  # cuBLAS's fast kernels need aligned rows
     chunks = count_chunks(len(rows), stride * hidden.itemsize)
     buffer = hidden.new_empty(cdiv(len(rows), max(chunks, 1)), stride)
+    parts = _aligned_parts(vocabulary)
     with torch.autocast(hidden.device.type, enabled=False):
         for index, chunk in enumerate(rows.tensor_split(chunks) if chunks else ()):
             x, logits = hidden[chunk], buffer[: len(chunk), :vocabulary]
@@ -145,15 +147,17 @@ def _forward(
                 linear_into(logits, x, weight)
                 logprobs = exact_logprobs(logits, targets[chunk, None].clamp(0, vocabulary - 1), scale)[:, 0]
             else:
-                torch.mm(x, weight.T, out=logits)
+                for part in parts:
+                    torch.mm(x, weight[part].T, out=logits[:, part])
             if any(wanted) or not exact:
                 _losses_into(losses, logits, bias, chunk, targets, row_factors, scale, softcap, any(wanted))
             if exact:
                 losses[chunk] = -logprobs.where(real[chunk], 0)
             if d_hidden is not None:
-                d_hidden[chunk] = _add_product(d_hidden.new_empty(x.shape), 0, logits, weight)
+                d_hidden[chunk] = _sum_of_products(d_hidden.new_empty(x.shape), logits, weight, parts)
             if d_weight is not None:
-                _add_product(d_weight, min(index, 1), logits.T, x)
+                for part in parts:
+                    _add_product(d_weight[part], min(index, 1), logits[:, part].T, x)
             if d_bias is not None:
                 d_bias += logits.sum(0, dtype=d_bias.dtype)
     return [losses.sum() if summed else losses, *grads]
@@ -161,6 +165,18 @@ def _forward(
 
 def count_chunks(rows: int, row_bytes: int) -> int:
     return cdiv(rows, max(_CHUNK_BYTES // row_bytes, _MIN_CHUNK_ROWS))
+
+
+def _aligned_parts(vocabulary: int) -> list[slice]:
+    """With an odd size, such as Granite's 49155, cuBLAS takes kernels that are several times slower."""
+    cut = vocabulary // 64 * 64
+    return [slice(cut), slice(cut, None)] if vocabulary % 8 and cut >= _MIN_CUT else [slice(None)]
+
+
+def _sum_of_products(total: Tensor, left: Tensor, right: Tensor, parts: list[slice]) -> Tensor:
+    for index, part in enumerate(parts):
+        _add_product(total, min(index, 1), left[:, part], right[part])
+    return total
 
 
 def _add_product(total: Tensor, beta: int, left: Tensor, right: Tensor) -> Tensor:
@@ -181,7 +197,10 @@ def _losses_into(
     softcap: float | None,
     to_gradient: bool,
 ) -> None:
-    """`logits` [R, V] are those of the tokens `rows`. With `to_gradient`, their gradient replaces them."""
+    """`logits` [R, V] are those of the tokens `rows`. With `to_gradient`, their gradient replaces them.
+
+    Each row has room for a multiple of 8 values.
+    """
     if use_kernel(logits):
         block = min(next_power_of_2(logits.shape[1]), 16384 if torch.version.hip else 32768)
         launch(
@@ -204,9 +223,9 @@ def _losses_into(
 
 
 @triton.jit
-def _load_logits(logits, bias, column, inside, scale, softcap, EVICT: tl.constexpr):
-    """The final logits, and the slope of their soft cap."""
-    values, slope = tl.load(logits + column, inside, other=0.0, eviction_policy=EVICT).to(tl.float32), 1.0
+def _load_logits(logits, bias, column, in_row, inside, scale, softcap, EVICT: tl.constexpr):
+    """The final logits, and the slope of their soft cap. Only those `inside` the vocabulary count."""
+    values, slope = tl.load(logits + column, in_row, other=0.0, eviction_policy=EVICT).to(tl.float32), 1.0
     if bias is not None:
         values += tl.load(bias + column, inside, other=0.0).to(tl.float32)
     values *= scale
@@ -229,12 +248,13 @@ def _loss_kernel(
     token = tl.load(rows + tl.program_id(0))
     target = tl.load(targets + token)
     real = (target >= 0) & (target < VOCABULARY)
-    chosen, _slope = _load_logits(logits, bias, target, real, scale, softcap, "")
+    chosen, _slope = _load_logits(logits, bias, target, real, real, scale, softcap, "")
+    ROW: tl.constexpr = (VOCABULARY + 7) // 8 * 8  # a mask that ends elsewhere would rule out vector loads
     KEEP: tl.constexpr = "evict_first" if GAIN is None else "evict_last"  # in L2, for the second pass
     top, total = -3.0e38, 0.0  # finite, since a whole block may be -inf
     for first in range(0, VOCABULARY, BLOCK):
         column = first + tl.arange(0, BLOCK)
-        values = _load_logits(logits, bias, column, column < VOCABULARY, scale, softcap, KEEP)[0]
+        values = _load_logits(logits, bias, column, column < ROW, column < VOCABULARY, scale, softcap, KEEP)[0]
         new_top = tl.maximum(top, tl.max(values))
         top, total = new_top, total * tl.exp(top - new_top) + tl.sum(tl.exp(values - new_top))
     tl.store(losses + token, top - chosen + tl.log(total), real)
@@ -244,7 +264,8 @@ def _loss_kernel(
         tl.debug_barrier()  # every thread has read the target's logit
         for step in range(tl.cdiv(VOCABULARY, BLOCK)):  # from the end, which is still in L2
             column = (tl.cdiv(VOCABULARY, BLOCK) - 1 - step) * BLOCK + tl.arange(0, BLOCK)
-            values, slope = _load_logits(logits, bias, column, column < VOCABULARY, scale, softcap, "evict_first")
+            in_row = column < ROW
+            values, slope = _load_logits(logits, bias, column, in_row, column < VOCABULARY, scale, softcap, "evict_first")
             errors = tl.exp(values - top) * inverse - tl.where(column == target, 1.0, 0.0)
             gradient = tl.where(real, errors * slope * factor, 0.0)
-            tl.store(logits + column, gradient, column < VOCABULARY, eviction_policy="evict_first")
+            tl.store(logits + column, gradient, in_row, eviction_policy="evict_first")

@@ -55,6 +55,13 @@ def test_a_vocabulary_of_several_blocks(any_device):
     check(case | {"targets": case["targets"].int()})
 
 
+@pytest.mark.parametrize("vocabulary", [1025, 1087])
+def test_the_last_tokens_of_an_odd_vocabulary(any_device, dtype, poisoned, small_chunks, vocabulary):
+    case = head_case(6, 24, vocabulary, any_device, dtype, bias=True)
+    case["targets"][0], case["targets"][5] = vocabulary - 1, 1024
+    check(case, reduction="sum", softcap=2.0)
+
+
 def test_a_cap_far_above_the_logits_costs_no_precision(any_device):
     check(head_case(3, 8, 50, any_device), softcap=500.0)
 
