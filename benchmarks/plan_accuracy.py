@@ -58,7 +58,7 @@ class Comparison(NamedTuple):
 
     def ms(self, rates: Rates = H100) -> float:
         if "who" in self.measured:  # `ep-moe bench train` has no trainer around the model
-            rates = rates._replace(each_pass=0, each_step=0)
+            rates = rates._replace(trainer=0, each_pass=0, each_step=0)
         time = step_time(self.model, self.job, rates)
         return (time.total - time.update * (not self.has_optimizer)) / 1e3
 

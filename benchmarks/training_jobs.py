@@ -69,7 +69,6 @@ FITTED = {
     "qwen3.5-lora": _job(_QWEN3_5, 4, (4, 4, 2048), _LORA | _FULL),
     "gemma-4-lora": _job(_GEMMA_4, 6, (2, 2, 4096), _LORA),
     "olmoe": _job(_OLMOE, 6, (8, 4, 4096)),
-    "granite-3b-long": _job(_GRANITE_3B, 12, (1, 1, 32768), _FULL),
     "deepseek-v3-lora": _job(_DEEPSEEK_V3, 4, (2, 1, 8192), {"lora_rank": 8} | _SELECTIVE),
     "gpt-oss-120b-lora": _job(
         _GPT_OSS | {"num_local_experts": 128}, 4, (3, 3, 6144), {"lora_rank": 8} | _FULL, documents=(200, 3000),
@@ -86,4 +85,5 @@ HELD_OUT = {
     "ernie-4.5-long": _job("ernie4_5_moe", 4, (2, 1, 24576), _SELECTIVE),
     "minimax-m2-nf4": _job("minimax_m2", 6, (4, 4, 4096), {"lora_rank": 8} | _FULL, packed="nf4"),
     "glm-4.7-flash": _job("glm4_moe_lite", 7, (6, 3, 6144), {"master_weights": False}),
+    "granite-3b-long": _job(_GRANITE_3B, 12, (1, 1, 32768), _FULL),
 }

@@ -5,37 +5,38 @@ from typing import NamedTuple
 
 class Rates(NamedTuple):
     # TFLOP/s
-    matrices: float = 729
-    wide_matrices: float = 12.8  # in fp32
-    experts: float = 659
-    packed_experts: float = 500
-    muon: float = 496
-    cudnn: float = 551  # attention, by its kernel, on heads of 128
-    flash: float = 275
+    matrices: float = 711
+    wide_matrices: float = 13.4  # in fp32
+    experts: float = 711
+    packed_experts: float = 507
+    muon: float = 492
+    cudnn: float = 550  # attention, by its kernel, on heads of 128
+    flash: float = 282
     masked: float = 300
-    wide: float = 41.6
+    wide: float = 42.6
     # GB/s
-    memory: float = 2850
-    strided: float = 2780
-    pairs: float = 6850  # the rows of the experts' pairs
-    adapters: float = 2100  # the same, where adapters read them
-    queries: float = 2650  # four passes over them, beside attention's products
-    loss: float = 2620
-    casts: float = 2700
+    memory: float = 2940
+    strided: float = 2300
+    pairs: float = 6870  # the rows of the experts' pairs
+    adapters: float = 1760  # the same, where adapters read them
+    queries: float = 2030  # four passes over them, beside attention's products
+    loss: float = 2380
+    casts: float = 2490
     adamw: float = 3010
     host_link: float = 39  # PCIe
     # µs of the GPU
-    kernel: float = 1.68
+    kernel: float = 1.34
     # µs of the host
-    call: float = 83.1
-    backward_call: float = 23.7
-    routed_layer: float = 3910  # beside its calls, in each direction
-    tensor: float = 13.6  # a parameter, in each direction
-    replay: float = 1520  # of a layer's CUDA graph
-    model: float = 1280  # what it launches around its layers, in each direction
-    each_pass: float = 18000  # of the trainer, while the GPU waits
-    each_step: float = 4480
-    update_tensor: float = 16.5
+    call: float = 92.3
+    backward_call: float = 18.2
+    routed_layer: float = 3750  # beside its calls, in each direction
+    tensor: float = 10.7  # a parameter, in each direction
+    replay: float = 1570  # of a layer's CUDA graph
+    model: float = 935  # what it launches around its layers, in each direction
+    trainer: float = 8720  # the same for the trainer, with the balancing losses
+    each_pass: float = 4040  # of the trainer, while the GPU waits
+    each_step: float = 7970
+    update_tensor: float = 14.9
 
 
 H100 = Rates()

@@ -67,7 +67,7 @@ class _Rank:
 
     def step(self) -> StepTime:
         model, job, rates = self._model, self._job, self._rates
-        forward, backward, hosts = _times(), self._head(), [rates.model] * 2
+        forward, backward, hosts = _times(), self._head(), [rates.model + rates.trainer] * 2
         for layer in model.kinds:
             count = sum(each is layer for each in model.layers)
             for index, total in enumerate((forward, backward)):
