@@ -264,8 +264,8 @@ def _loss_kernel(
         tl.debug_barrier()  # every thread has read the target's logit
         for step in range(tl.cdiv(VOCABULARY, BLOCK)):  # from the end, which is still in L2
             column = (tl.cdiv(VOCABULARY, BLOCK) - 1 - step) * BLOCK + tl.arange(0, BLOCK)
-            in_row = column < ROW
-            values, slope = _load_logits(logits, bias, column, in_row, column < VOCABULARY, scale, softcap, "evict_first")
+            in_row, inside = column < ROW, column < VOCABULARY
+            values, slope = _load_logits(logits, bias, column, in_row, inside, scale, softcap, "evict_first")
             errors = tl.exp(values - top) * inverse - tl.where(column == target, 1.0, 0.0)
             gradient = tl.where(real, errors * slope * factor, 0.0)
             tl.store(logits + column, gradient, in_row, eviction_policy="evict_first")

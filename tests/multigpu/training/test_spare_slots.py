@@ -292,12 +292,12 @@ def _goes_without(device):
     layer = parallelize(Routed(), max_tokens=TOKENS + 1).layers[0]
     inputs, refusals = _inputs(dist.get_rank(), "skewed", device), []
 
-    def get(buffers, name, size, real=PeerBuffers.get):
+    def get(buffers, name, size, real=PeerBuffers.get, **options):
         if name != "spare gradients":
-            return real(buffers, name, size)
+            return real(buffers, name, size, **options)
         refusals.append(name)
         with mock.patch.object(peer_buffers, "allocate_symmetric", side_effect=TransportUnavailableError("no room")):
-            return real(buffers, name, 2**40)
+            return real(buffers, name, 2**40, **options)
 
     with pytest.MonkeyPatch.context() as monkeypatch:
         used = _transfers_used(monkeypatch)
