@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from ep_moe.cost_model.training.job import Checkpointing, Layout
 from ep_moe.cost_model.training.memory import GIB, host_memory
 from ep_moe.cost_model.training.model import Model
-from ep_moe.cost_model.training.padding import as_run, pads
+from ep_moe.cost_model.training.padding import as_run
 from ep_moe.cost_model.training.search import Estimate
 
 _MEMORY = {"copies": "copies of weights"}
@@ -35,8 +35,7 @@ def describe_estimate(model: Model, estimate: Estimate) -> list[str]:
     ]
     if estimate.job.layout.offload:
         lines.append(f"Host memory of a rank: {host_memory(model, estimate.job) / GIB:.1f} GiB")
-    if pads(model, estimate.job):
-        padding = 1 - as_run(model, estimate.job)[1]
+    if (padding := 1 - as_run(model, estimate.job)[1]) >= 0.005:
         lines.append(f"{model.family} cannot pack its documents, so about {padding:.0%} of a step is padding.")
     if model.is_recurrent:
         lines.append("Recurrent layers count as transformers' own code. With their own kernels they take less.")

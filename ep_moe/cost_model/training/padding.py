@@ -42,7 +42,7 @@ def as_run(model: Model, job: Job) -> tuple[Job, float]:
     padded = padded_step(_quantiles(work), real, layout.micro_batch_size * work.seq_len)
     sizes = {"seq_len": round(padded.tokens / padded.passes), "batch_size": padded.passes * groups}
     work = work._replace(document_length=round(padded.length), **sizes)  # type: ignore[arg-type]
-    return Job(work, job.cluster, layout._replace(micro_batch_size=1)), min(real / padded.tokens, 1)
+    return Job(work, job.cluster, layout._replace(micro_batch_size=1)), real / padded.tokens
 
 
 def _quantiles(work: Workload) -> tuple[float, ...]:
@@ -69,4 +69,4 @@ def padded_step(quantiles: tuple[float, ...], tokens: float, max_tokens: int) ->
         length = float(np.interp((done + 1) / (documents + 1), places, lengths))
         rows = min(int(max_tokens // length), documents - done)
         done, passes, total, squares = done + rows, passes + 1, total + rows * length, squares + rows * length**2
-    return Padded(passes, total, squares / total)
+    return Padded(passes, max(total, tokens), squares / total)  # a few whole documents may fall short

@@ -40,6 +40,10 @@ def test_passes_and_tokens_are_the_trainers(kind, batch_size, micro_batch_size):
     assert padded.tokens == pytest.approx(tokens, rel=0.1)
 
 
+def test_a_row_with_one_long_document_counts_as_full():
+    assert padded_step((700, 800), ROW, ROW)[:2] == (1, ROW)
+
+
 def test_a_step_of_many_passes_has_little_padding():
     padded = padded_step((50, 750), 10**9 * ROW, 4 * ROW)
     assert 1 <= padded.tokens / (10**9 * ROW) < 1.01 and padded.tokens <= padded.passes * 4 * ROW
