@@ -51,18 +51,19 @@ def _map(size: int, device: torch.device) -> np.ndarray:
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     with suppress(AttributeError, OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)
-    region = np.frombuffer(pages, np.uint8)  # its finalizer runs while the pages are mapped, and the mmap's would not
+    region = np.frombuffer(pages, np.uint8)
     if device.type == "cuda":
         # A fork, as of a data loader, would copy pinned pages, or before Linux 5.9 part them from those of the GPU.
         pages.madvise(mmap.MADV_DONTFORK)
         with torch.cuda.device(device):
             if error := int(torch.cuda.cudart().cudaHostRegister(region.ctypes.data, size, _PORTABLE)):
                 raise MemoryError(f"offload could not pin {size:,} more bytes of host memory: CUDA error {error}")
-        weakref.finalize(region, _unpin, region.ctypes.data, device, os.getpid()).atexit = False
+        weakref.finalize(region, _unpin, region.ctypes.data, device, os.getpid(), pages).atexit = False
     return region
 
 
-def _unpin(address: int, device: torch.device, process: int) -> None:
+def _unpin(address: int, device: torch.device, process: int, _kept_mapped: mmap.mmap) -> None:
+    """numpy 2.5 drops an array's buffer before it runs its finalizers."""
     if os.getpid() == process:  # and not a data loader's fork
         with torch.cuda.device(device):
             torch.cuda.synchronize()

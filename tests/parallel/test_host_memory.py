@@ -37,7 +37,7 @@ def test_pages_are_reused_and_then_unpinned_while_they_are_mapped(runtime):
     del pool, other
     assert not seen
     del again
-    assert set(seen) == expected
+    assert set(seen) == expected and not _is_mapped(address)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
