@@ -17,18 +17,12 @@ def test_the_first_job_is_within_10_percent_in_memory_and_15_in_time():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("which", ["fitted", "bench-train"])
+@pytest.mark.parametrize("which", ["held-out", "fitted", "bench-train"])
 def test_so_are_all_as_the_manual_shows(which):
     comparisons = list(recorded(which))
     for each in comparisons:
         check(each)
     table = "\n".join([HEAD, *(each.row() for each in comparisons)])
-    assert table in (ROOT / "docs/reference/planning.md").read_text(encoding="utf-8")
-
-
-@pytest.mark.slow
-def test_the_manual_shows_the_held_out_jobs():
-    table = "\n".join([HEAD, *(each.row() for each in recorded("held-out"))])
     assert table in (ROOT / "docs/reference/planning.md").read_text(encoding="utf-8")
 
 
