@@ -40,6 +40,14 @@ def refused(train, run):
     return check
 
 
+@pytest.fixture
+def hangups():
+    """SIGHUP has its default action as the test starts, even if pytest runs under nohup."""
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, before)
+
+
 def signal_in(monkeypatch, method, call, number):
     real, calls = getattr(loop.Trainer, method), iter(range(1, 99))
 
@@ -107,6 +115,7 @@ def test_a_second_run_on_one_output_is_refused(refused, model, data, run):
         refused("another job is using", model, data)
 
 
+@pytest.mark.usefixtures("hangups")
 @pytest.mark.parametrize(
     ("method", "call", "number"),
     [("step", 2, signal.SIGINT), ("evaluate", 2, signal.SIGTERM), ("step", 2, signal.SIGHUP)],
@@ -168,13 +177,11 @@ def test_stored_runs_resume(refused, data, run, tmp_path, stored):
     assert len([*(run / "checkpoint").iterdir()]) == 3
 
 
+@pytest.mark.usefixtures("hangups")
 def test_a_hangup_that_nohup_ignores_stays_ignored(train, model, data, monkeypatch):
     signal_in(monkeypatch, "step", 1, signal.SIGHUP)
-    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    try:
-        assert "the model is in" in train(model, data, "--steps", 2)
-    finally:
-        signal.signal(signal.SIGHUP, before)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    assert "the model is in" in train(model, data, "--steps", 2)
 
 
 def test_a_failure_to_write_tensorboards_logs_saves_and_is_named(train, model, data, run, monkeypatch):
