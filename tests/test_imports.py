@@ -11,6 +11,7 @@ import ep_moe
 PACKAGE, TESTS = Path(ep_moe.__file__).parent, Path(__file__).parent
 CANARIES = {
     "_utils/torch_compat.py": ["test_torch_compat.py", "multigpu/test_torch_compat.py"],
+    "_utils/fsdp_compat.py": ["multigpu/test_fsdp_compat.py"],
     "hf/compat.py": ["hf/test_compat.py"],
 }
 # Those of Python's own, despite their underscore, and ours on other people's modules.
@@ -54,7 +55,9 @@ def test_private_names_of_torch_and_transformers_stand_in_the_compat_modules_alo
 
 @pytest.mark.parametrize("module", CANARIES)
 def test_each_name_of_a_compat_module_has_a_canary(module):
-    names = re.findall(r"^(?:def )?([A-Za-z]\w*)(?:\(| = )", (PACKAGE / module).read_text(), re.MULTILINE)
+    body = ast.parse((PACKAGE / module).read_bytes()).body
+    defined = [node.name for node in body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    defined += [target.id for node in body if isinstance(node, ast.Assign) for target in node.targets]
+    names = [name for name in defined if not name.startswith("_")]
     canaries = "".join((TESTS / path).read_text() for path in CANARIES[module])
-    assert len(names) > 10
-    assert [name for name in names if not re.search(rf"compat\.{name}\b", canaries)] == []
+    assert names and [name for name in names if not re.search(rf"compat\.{name}\b", canaries)] == []

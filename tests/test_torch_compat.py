@@ -1,6 +1,6 @@
 """Canaries: each private name of torch still does what we rely on. On a new release, these fail first and say which.
 
-FSDP2's and the groups' are in tests/multigpu/test_torch_compat.py.
+Those of groups and DTensors are in tests/multigpu/test_torch_compat.py.
 """
 
 import importlib

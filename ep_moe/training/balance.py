@@ -12,9 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ep_moe._utils.fsdp_compat import start_backward_at
 from ep_moe._utils.modules import tensors_in
 from ep_moe._utils.tensors import widen
-from ep_moe._utils.torch_compat import after_backward, backward_retains_graph, in_backward, start_backward_at
+from ep_moe._utils.torch_compat import after_backward, backward_retains_graph, in_backward
 from ep_moe.hf.experts import use_our_kernels
 from ep_moe.hf.routers import selection_biases, watch_routers
 from ep_moe.kernels.routing.counts import count_pairs

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from ep_moe._utils import torch_compat
+from ep_moe._utils import fsdp_compat, torch_compat
 from ep_moe._utils.torch_compat import after_backward, foreach, in_backward, outside_selective_checkpoint
 from ep_moe.kernels.experts.trimming import trim_pending
 from ep_moe.moe.lora import DenseLoRA
@@ -62,10 +62,10 @@ class FsdpHooks:
         for unit, name in self._units.items():
             is_only_root = roots == [unit]  # the only root reduces last, whatever its input needs
             note_node = functools.partial(self.note_reducing_node, None if is_only_root else name)
-            torch_compat.hook_weakly(unit, self.begin_backward, note_node)
-            unit.register_forward_pre_hook(torch_compat.restart_if_reduced, prepend=True)
+            fsdp_compat.hook_weakly(unit, self.begin_backward, note_node)
+            unit.register_forward_pre_hook(fsdp_compat.restart_if_reduced, prepend=True)
             if unit not in experts:
-                torch_compat.reduce_what_any_rank_used(unit, cpus.on_any_rank)
+                fsdp_compat.reduce_what_any_rank_used(unit, cpus.on_any_rank)
             if not (is_only_root or cpus.alone):
                 unit.register_forward_pre_hook(self._enter_unit, with_kwargs=True, prepend=True)
         for root in roots:
@@ -98,7 +98,7 @@ class FsdpHooks:
     def _named(self, module: nn.Module) -> dict[str, Tensor]:
         """The parameters that an optimizer holds, also while FSDP2 has gathered them."""
         units = [unit for unit in module.modules() if isinstance(unit, FSDPModule)]
-        sharded = dict(pair for unit in units for pair in torch_compat.sharded_by_gathered(unit).items())
+        sharded = dict(pair for unit in units for pair in fsdp_compat.sharded_by_gathered(unit).items())
         return {name: sharded.get(parameter, parameter) for name, parameter in module.named_parameters()}
 
     def _replicas(self) -> set[Tensor]:
@@ -113,8 +113,8 @@ class FsdpHooks:
         known: set[Any] = {parameter for module in self._experts for parameter in module.parameters()}
         known.update(self._replicas())
         for unit in units:
-            known.update(held := torch_compat.sharded_parameters(unit))
-            for parameter in torch_compat.overwritten_parameters(unit):
+            known.update(held := fsdp_compat.sharded_parameters(unit))
+            for parameter in fsdp_compat.overwritten_parameters(unit):
                 name = names.get(parameter, "a parameter")
                 return f"{name} has replaced one that is already split: replace its module, or do it before parallelize"
             by_dtype = {p.dtype: names.get(p) for p in held if p.requires_grad}
@@ -147,7 +147,7 @@ class FsdpHooks:
         self._train_dense = {unit for unit in self._units if not dense.isdisjoint(self._named(unit).values())}
         if self._held:  # the first pass reads them itself
             for unit in self._units:
-                torch_compat.reread_dtypes(unit)
+                fsdp_compat.reread_dtypes(unit)
 
     @torch.compiler.disable
     def _enter_unit(self, unit: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]] | None:

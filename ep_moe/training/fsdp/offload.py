@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 
+from ep_moe._utils.fsdp_compat import sharded_parameters
 from ep_moe._utils.modules import owner_of
 from ep_moe._utils.torch_compat import (
     after_backward,
@@ -30,7 +31,6 @@ from ep_moe._utils.torch_compat import (
     own_tensors,
     replace_local,
     reshape_without_view,
-    sharded_parameters,
 )
 from ep_moe.hf.experts import matrix_layout
 from ep_moe.moe.module_state import own_state, state_of, trackers_of
