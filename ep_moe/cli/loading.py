@@ -70,6 +70,11 @@ def read_config(name: str, *, is_file: bool = False, revision: str | None = None
         raise CommandError(f"the model '{name}' has num_experts_per_tok {top_k}, expected at least 1")
     if isinstance(top_k, int) and top_k > min(counts):
         raise CommandError(f"the model '{name}' has num_experts_per_tok {top_k}, but only {min(counts)} experts")
+    heads, key_heads = map(vars(config.get_text_config()).get, ("num_attention_heads", "num_key_value_heads"))
+    if isinstance(heads, int) and isinstance(key_heads, int) and 0 < key_heads < heads and heads % key_heads:
+        raise CommandError(
+            f"the model '{name}' has num_key_value_heads {key_heads}, which does not divide num_attention_heads {heads}"
+        )
     return config
 
 

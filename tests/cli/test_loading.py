@@ -41,3 +41,9 @@ def test_a_file_that_cannot_be_used_gets_its_cause(tmp_path, content, cause):
     (path := tmp_path / "config.json").write_bytes(content)
     with pytest.raises(CommandError, match=cause):
         read_config(str(path), is_file=True)
+
+
+def test_key_heads_must_divide_the_query_heads(tmp_path):
+    assert read(tmp_path, num_attention_heads=16, num_key_value_heads=4).num_key_value_heads == 4
+    with pytest.raises(CommandError, match="num_key_value_heads 5, which does not divide num_attention_heads 16"):
+        read(tmp_path, num_attention_heads=16, num_key_value_heads=5)
