@@ -63,6 +63,12 @@ def test_when_nothing_fits_it_says_what_would(run):
 
 
 @pytest.mark.slow_on_cpu
+def test_more_gpus_share_a_sequence_before_the_batch_grows(run):
+    printed = run("--gpus", 1, "--seq-len", 2048, "--batch-size", 1, **SMALL).stdout
+    assert re.search(r"^  --gpus 2: ", printed, re.MULTILINE), printed
+
+
+@pytest.mark.slow_on_cpu
 def test_a_lower_rank_is_among_the_remedies(run):
     narrow = SMALL | {"num_local_experts": 512, "intermediate_size": 64}  # so that the adapters are most of the memory
     printed = run("--gpus", 1, "--seq-len", 1024, "--lora-rank", 16, "--gpu-gib", 9, **narrow).stdout

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ep_moe._utils.tensors import cdiv
 from ep_moe.cli.errors import CommandError, failing_as
 from ep_moe.cli.loading import read_config
 from ep_moe.cli.plan.files import fields_of, write_plan
@@ -146,11 +147,10 @@ def _changes(request: Request, stored: str | None) -> Iterator[list[tuple[str, R
     workload, cluster = request.workload, request.cluster
     more = []
     for gpus in (cluster.gpus << power for power in range(1, 13) if cluster.gpus << power <= _MOST_GPUS):
-        batch_size = -(-workload.batch_size // gpus) * gpus
-        change = f"--gpus {gpus}" + f" --batch-size {batch_size}" * (batch_size != workload.batch_size)
-        more.append(
-            (change, request.with_workload(batch_size=batch_size)._replace(cluster=cluster._replace(gpus=gpus)))
-        )
+        wider = request._replace(cluster=cluster._replace(gpus=gpus))
+        more.append((f"--gpus {gpus}", wider))  # with cp_size, several GPUs can share a sequence
+        if (batch_size := cdiv(workload.batch_size, gpus) * gpus) != workload.batch_size:
+            more.append((f"--gpus {gpus} --batch-size {batch_size}", wider.with_workload(batch_size=batch_size)))
     yield more
     if workload.has_master_weights:
         yield [("--no-master-weights", request.with_workload(master_weights=False))]
