@@ -1,4 +1,4 @@
-"""The life of pinned memory, with a stand-in for CUDA's runtime."""
+"""The life of pinned memory, with a stand-in for CUDA's runtime and with the real one."""
 
 import ctypes
 import os
@@ -49,3 +49,16 @@ def test_a_fork_does_not_get_pinned_pages(runtime):
         finally:
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0 and tensor.sum() == 2**21
+
+
+@pytest.mark.gpu
+def test_cuda_pins_an_address_again_once_its_pool_is_gone(device):
+    """Linux soon gives the same address out again, and CUDA refuses one that it still holds to be pinned."""
+    addresses, values = [], torch.arange(2.0**21, device=device)
+    for turn in range(8):
+        tensor = PinnedPool(device).empty(values.shape, values.dtype).copy_(values + turn, non_blocking=True)
+        assert tensor.is_pinned() and torch.equal(tensor.to(device, non_blocking=True), values + turn)
+        addresses.append(tensor.data_ptr())
+        del tensor
+        assert not _is_mapped(addresses[-1])
+    assert len(set(addresses)) < len(addresses)
