@@ -105,12 +105,14 @@ def _batched(qkv: Sequence[Tensor], count: int, scale: float, window: int | None
     q, k, v = (x.unflatten(0, (count, -1)).transpose(1, 2) for x in qkv)
     mask, length = None, q.shape[2]
     if sinks is not None or (window is not None and window < length):
-        visible = q.new_ones(length, length, dtype=torch.bool).tril_().triu_(1 - (window or length))
-        mask = q.new_zeros(length, length).masked_fill_(~visible, -torch.inf)
+        # SDPA would align the mask's rows itself, but a hook such as `save_on_cpu` undoes that, and backward raises.
+        keys = cdiv(length + (sinks is not None), 8) * 8
+        k, v = (F.pad(x, (0, 0, 0, keys - length)) if keys > length else x for x in (k, v))
+        visible = q.new_ones(length, keys, dtype=torch.bool).tril_().triu_(1 - (window or length))
+        mask = q.new_zeros(length, keys).masked_fill_(~visible, -torch.inf)
     if mask is not None and sinks is not None:  # a sink is a key and a value of zeros, with its score as the mask
-        k, v = (F.pad(x, (0, 0, 0, 1)) for x in (k, v))
         scores = sinks.to(q.dtype)[:, None, None].expand(-1, length, 1)
-        mask = torch.cat([mask.expand(len(sinks), -1, -1), scores], 2)[None]
+        mask = torch.cat([mask[:, :-1].expand(len(sinks), -1, -1), scores], 2)[None]
     is_fast = mask is None and q.itemsize == 2 and q.shape[3] <= FLASH_WIDTH
     if q.is_cuda and not is_fast:  # with grouped keys, SDPA would then hold all the scores
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))

@@ -40,6 +40,14 @@ def test_each_token_sees_its_own_document(device, dtype, lengths, window, sinks)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("window", "sinks"), [(5, False), (None, True)], ids=["window", "sinks"])
+@pytest.mark.parametrize("lengths", [[7, 8, 9], [20, 20]], ids=["uneven", "even"])
+def test_a_hook_may_repack_what_is_saved(device, dtype, lengths, window, sinks):
+    with torch.autograd.graph.save_on_cpu(pin_memory=True):
+        check(device, dtype, lengths, window, sinks)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("widths", [(192, 128), (20, 12), (16, 24), (264, 264)], ids=str)
 def test_heads_of_any_widths(device, dtype, widths):
     check(device, dtype, [9, 30], widths=widths)

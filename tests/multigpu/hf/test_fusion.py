@@ -11,6 +11,7 @@ import ep_moe
 from ep_moe.hf.compat import enable_activation_checkpointing
 from ep_moe.hf.fusion.logits import DeferredLogits
 from ep_moe.integrations import deepspeed
+from tests.marks import slow_on_cpu
 from tests.tiny_models import tiny_model
 from tests.training.models import assert_match, batch, build, gradients_of, moved, weights_of
 
@@ -34,8 +35,8 @@ def _weighted_logprobs(model, ids):
     return (logprobs * (ids[:, 1:] % 3 - 1)).mean()
 
 
-def _one_process(loss_of, **settings):
-    stock, world = build("granitemoe", **settings), dist.get_world_size()
+def _one_process(loss_of, family="granitemoe", **settings):
+    stock, world = build(family, **settings), dist.get_world_size()
     (sum(loss_of(stock, batch(rank)) for rank in range(world)) / world).backward()
     return gradients_of(stock)
 
@@ -62,6 +63,19 @@ def _selectively_checkpointed(device, ep_size):
 @pytest.mark.parametrize("ep_size", [1, 2])
 def test_selective_checkpointing_under_fsdp(run_ranks, ep_size):
     run_ranks(2, _selectively_checkpointed, ep_size)
+
+
+def _saved_on_the_cpu(device, family):
+    model = ep_moe.parallelize(build(family))
+    with torch.autograd.graph.save_on_cpu(pin_memory=True):  # which gives every tensor back contiguous
+        loss = _own_loss(model, batch(dist.get_rank(), device=device))
+    loss.backward()
+    assert_match(gradients_of(model), _one_process(_own_loss, family))
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", *map(slow_on_cpu, ["granitemoe", "qwen3_moe", "deepseek_v3"])])
+def test_activations_saved_on_the_cpu(run_ranks, family):
+    run_ranks(2, _saved_on_the_cpu, family)
 
 
 def _under_deepspeed(device, loss_of):

@@ -224,10 +224,7 @@ def _repacked(device):
 
     model = parallelize(build("gpt_oss"), spare_slots=2)
     enable_activation_checkpointing(model, use_reentrant=True)
-    # As `save_on_cpu` does. That also repacks the 4-D mask that SDPA has padded, which its backward refuses on a GPU.
-    with torch.autograd.graph.saved_tensors_hooks(
-        lambda t: (t.contiguous() if t.ndim == 3 else t).detach(), lambda t: t
-    ):
+    with torch.autograd.graph.save_on_cpu(pin_memory=True):
         own_loss(model, device).backward()
     assert_match(gradients_of(model), computed_once(oracle))
 
