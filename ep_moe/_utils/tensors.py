@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_MIN_CUT = 1024  # a smaller matrix gains less than a second product costs
+
 
 def needs_grad(*tensors: Tensor | None) -> bool:
     wanted = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
@@ -31,6 +33,12 @@ def widen(tensor: Tensor) -> Tensor:
 
 def cdiv(size: int, block: int) -> int:
     return -(-size // block)
+
+
+def aligned_parts(rows: int) -> list[slice]:
+    """Of a matrix, to multiply apart. With an odd size, such as Granite's 49155, cuBLAS is several times slower."""
+    cut = rows // 64 * 64
+    return [slice(cut), slice(cut, None)] if rows % 8 and cut >= _MIN_CUT else [slice(None)]
 
 
 def next_power_of_2(size: int) -> int:

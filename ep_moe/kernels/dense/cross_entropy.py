@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ep_moe._utils import checks
-from ep_moe._utils.tensors import autocast, cdiv, needs_grad, next_power_of_2, widen
+from ep_moe._utils.tensors import aligned_parts, autocast, cdiv, needs_grad, next_power_of_2, widen
 from ep_moe.kernels.common.ops import contiguous, custom_op
 from ep_moe.kernels.common.runtime import launch, use_kernel
 from ep_moe.kernels.dense.cast import scaled
@@ -26,7 +26,6 @@ IGNORE_INDEX = -100
 
 _CHUNK_BYTES = 5 * 2**28  # of logits. With fewer rows, adding to the weight's gradient would be bound by memory.
 _MIN_CHUNK_ROWS = 256
-_MIN_CUT = 1024  # a smaller vocabulary gains less than a second product costs
 _GAIN = 2.0**14  # of the logits' gradient, so that fp16 keeps small probabilities
 
 
@@ -139,7 +138,7 @@ def _forward(
     stride = cdiv(vocabulary, 64) * 64  # cuBLAS's fast kernels need aligned rows
     chunks = count_chunks(len(rows), stride * hidden.itemsize)
     buffer = hidden.new_empty(cdiv(len(rows), max(chunks, 1)), stride)
-    parts = _aligned_parts(vocabulary)
+    parts = aligned_parts(vocabulary)
     with torch.autocast(hidden.device.type, enabled=False):
         for index, chunk in enumerate(rows.tensor_split(chunks) if chunks else ()):
             x, logits = hidden[chunk], buffer[: len(chunk), :vocabulary]
@@ -165,12 +164,6 @@ def _forward(
 
 def count_chunks(rows: int, row_bytes: int) -> int:
     return cdiv(rows, max(_CHUNK_BYTES // row_bytes, _MIN_CHUNK_ROWS))
-
-
-def _aligned_parts(vocabulary: int) -> list[slice]:
-    """With an odd size, such as Granite's 49155, cuBLAS takes kernels that are several times slower."""
-    cut = vocabulary // 64 * 64
-    return [slice(cut), slice(cut, None)] if vocabulary % 8 and cut >= _MIN_CUT else [slice(None)]
 
 
 def _sum_of_products(total: Tensor, left: Tensor, right: Tensor, parts: list[slice]) -> Tensor:

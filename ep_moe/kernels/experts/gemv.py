@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ep_moe._utils.tensors import cdiv, next_power_of_2, widen
+from ep_moe._utils.tensors import aligned_parts, cdiv, next_power_of_2, widen
 from ep_moe.kernels.common.activations import Activation, activate
 from ep_moe.kernels.common.ops import contiguous
 from ep_moe.kernels.common.pdl import launch_pdl, pdl_launch_dependents, pdl_wait
@@ -31,9 +31,14 @@ def project(
     if not wide or x.itemsize > 2:
         out = F.linear(x, weight, bias)
     else:
-        out = torch.mm(x, weight.T, out_dtype=torch.float32) if x.is_cuda else widen(x) @ widen(weight).T
+        parts = aligned_parts(len(weight))
+        out = torch.cat([_in_fp32(x, weight[part]) for part in parts], 1) if parts[1:] else _in_fp32(x, weight)
         out = out if bias is None else out + bias
     return out if activation is None else activation(out)
+
+
+def _in_fp32(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.mm(x, weight.T, out_dtype=torch.float32) if x.is_cuda else widen(x) @ widen(weight).T
 
 
 def suits_gemv(x: Tensor, ids: Tensor, num_experts: int) -> bool:

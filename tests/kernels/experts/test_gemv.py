@@ -24,7 +24,8 @@ def randn(device, dtype, *shape):
 
 @pytest.mark.parametrize("form", ["plain", "wide", "gated"])
 @pytest.mark.parametrize(
-    ("tokens", "height", "width"), [(1, 74, 300), (1, 2, 9000), (3, 6, 33), pytest.param(1, 5120, 2048, marks=gpu)]
+    ("tokens", "height", "width"),
+    [(1, 74, 300), (1, 2, 9000), (3, 6, 33), (3, 1030, 24), pytest.param(1, 5120, 2048, marks=gpu)],
 )
 def test_project(any_device, dtype, form, tokens, height, width):
     torch.manual_seed(0)
@@ -34,6 +35,15 @@ def test_project(any_device, dtype, form, tokens, height, width):
     expected = x.double() @ weight.double().T + bias.double()
     assert out.dtype == (torch.float32 if form == "wide" else dtype)
     assert_near(out, activate(expected, "silu", 1.5) if form == "gated" else expected)
+
+
+@gpu
+@pytest.mark.parametrize("tokens", [2, 64])
+def test_a_head_with_granites_odd_vocabulary(device, tokens):
+    x, weight = randn(device, torch.bfloat16, tokens, 1024), randn(device, torch.bfloat16, 49155, 1024)
+    out = project(x, weight, wide=True)
+    assert out.is_contiguous()
+    assert_near(out, x.double() @ weight.double().T)
 
 
 @pytest.mark.parametrize(
