@@ -69,6 +69,17 @@ def test_more_gpus_share_a_sequence_before_the_batch_grows(run):
 
 
 @pytest.mark.slow_on_cpu
+@pytest.mark.parametrize("batch", [[], ["--batch-size", 16]], ids=["default batch", "own batch"])
+def test_more_gpus_give_the_figures_that_the_remedy_quotes(run, batch):
+    options = ["--seq-len", 1024, "--gpu-gib", 10, *batch]
+    printed = run("--gpus", 1, *options, **SMALL).stdout
+    change, peak, rate = re.search(r"^  (--gpus .*): (\S+) GiB, (\S+) tokens", printed, re.MULTILINE).groups()
+    assert int(change.split()[1]) > 16
+    again = run(*options, *change.split(), **SMALL).stdout
+    assert f"peak of a rank: {peak} GiB" in again and f" {rate} tokens/s a GPU" in again
+
+
+@pytest.mark.slow_on_cpu
 def test_a_lower_rank_is_among_the_remedies(run):
     narrow = SMALL | {"num_local_experts": 512, "intermediate_size": 64}  # so that the adapters are most of the memory
     printed = run("--gpus", 1, "--seq-len", 1024, "--lora-rank", 16, "--gpu-gib", 9, **narrow).stdout

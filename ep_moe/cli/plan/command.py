@@ -107,7 +107,7 @@ def plan(
         )
         cluster = Cluster(gpus, gpus_per_node, gpu_gib, *links, imbalance if "imbalance" in given else None)
         slots = spare_slots if "spare_slots" in given else None
-        plan_training(model, Request(workload, cluster, offload, slots), json_path)
+        plan_training(model, Request(workload, cluster, offload, slots, batch_size is not None), json_path)
     except CommandError as error:
         typer.echo(shown(f"error: {error}", sys.stderr), err=True)
         raise typer.Exit(1) from error

@@ -33,6 +33,10 @@ class Request(NamedTuple):
     cluster: Cluster
     offload: bool
     spare_slots: int | None  # None leaves them to the search
+    names_batch_size: bool  # the default one grows with the GPUs
+
+    def estimates(self, model: Model) -> list[Estimate]:
+        return ranked(model, self.workload, self.cluster, self.offload, self.spare_slots)
 
     def with_workload(self, **changes: Any) -> "Request":
         return self._replace(workload=self.workload._replace(**changes))
@@ -48,7 +52,7 @@ def plan_training(name: str, request: Request, json_path: Path | None) -> None:
         if stored and workload.lora_rank:
             request = request.with_workload(packed=stored.format.lower())
         model = describe(config, request.workload)
-    if not (estimates := ranked(model, *request)):
+    if not (estimates := request.estimates(model)):
         raise CommandError(
             f"--batch-size is {workload.batch_size}, expected a multiple of the {cluster.gpus} GPUs, "
             f"or of those over a cp_size that {model.family} can have"
@@ -136,7 +140,7 @@ def _remedies(config: Any, model: Model, request: Request, stored: str | None) -
         for change, other in changes:
             rank = other.workload.lora_rank
             own = with_adapters(rank) if rank != request.workload.lora_rank else model
-            if (estimates := ranked(own, *other)) and (best := estimates[0]).fits:
+            if (estimates := other.estimates(own)) and (best := estimates[0]).fits:
                 host = f", {host_memory(own, best.job) / GIB:.0f} GiB of host memory a rank" * other.offload
                 yield change, f"{best.memory.total / GIB:.1f} GiB, {tokens_per_second(best):,.0f} tokens/s a GPU{host}"
                 break
@@ -148,8 +152,10 @@ def _changes(request: Request, stored: str | None) -> Iterator[list[tuple[str, R
     more = []
     for gpus in (cluster.gpus << power for power in range(1, 13) if cluster.gpus << power <= _MOST_GPUS):
         wider = request._replace(cluster=cluster._replace(gpus=gpus))
-        more.append((f"--gpus {gpus}", wider))  # with cp_size, several GPUs can share a sequence
-        if (batch_size := cdiv(workload.batch_size, gpus) * gpus) != workload.batch_size:
+        batch_size = cdiv(workload.batch_size, gpus) * gpus
+        if batch_size == workload.batch_size or request.names_batch_size:  # with cp_size, GPUs can share a sequence
+            more.append((f"--gpus {gpus}", wider))
+        if batch_size != workload.batch_size:
             more.append((f"--gpus {gpus} --batch-size {batch_size}", wider.with_workload(batch_size=batch_size)))
     yield more
     if workload.has_master_weights:
