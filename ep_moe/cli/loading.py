@@ -70,12 +70,17 @@ def read_config(name: str, *, is_file: bool = False, revision: str | None = None
         raise CommandError(f"the model '{name}' has num_experts_per_tok {top_k}, expected at least 1")
     if isinstance(top_k, int) and top_k > min(counts):
         raise CommandError(f"the model '{name}' has num_experts_per_tok {top_k}, but only {min(counts)} experts")
-    heads, key_heads = map(vars(config.get_text_config()).get, ("num_attention_heads", "num_key_value_heads"))
-    if isinstance(heads, int) and isinstance(key_heads, int) and 0 < key_heads < heads and heads % key_heads:
+    _check_heads(name, vars(config.get_text_config()))
+    return config
+
+
+def _check_heads(name: str, settings: dict[str, Any]) -> None:
+    heads, key_heads = settings.get("num_attention_heads"), settings.get("num_key_value_heads")
+    is_grouped = not settings.get("kv_lora_rank")  # MLA has a key for each query head, whatever the config says
+    if is_grouped and isinstance(heads, int) and isinstance(key_heads, int) and key_heads and heads % key_heads:
         raise CommandError(
             f"the model '{name}' has num_key_value_heads {key_heads}, which does not divide num_attention_heads {heads}"
         )
-    return config
 
 
 def read_for_generation(name: str, revision: str | None, tokenizer: Any = None) -> TextModel:

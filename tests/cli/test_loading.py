@@ -43,7 +43,15 @@ def test_a_file_that_cannot_be_used_gets_its_cause(tmp_path, content, cause):
         read_config(str(path), is_file=True)
 
 
-def test_key_heads_must_divide_the_query_heads(tmp_path):
+@pytest.mark.parametrize("count", [5, 32])
+def test_key_heads_must_divide_the_query_heads(tmp_path, count):
     assert read(tmp_path, num_attention_heads=16, num_key_value_heads=4).num_key_value_heads == 4
-    with pytest.raises(CommandError, match="num_key_value_heads 5, which does not divide num_attention_heads 16"):
-        read(tmp_path, num_attention_heads=16, num_key_value_heads=5)
+    with pytest.raises(
+        CommandError, match=f"num_key_value_heads {count}, which does not divide num_attention_heads 16"
+    ):
+        read(tmp_path, num_attention_heads=16, num_key_value_heads=count)
+
+
+def test_mla_may_keep_its_default_key_heads(tmp_path):
+    config = read(tmp_path, model_type="deepseek_v3", first_k_dense_replace=0, num_attention_heads=16)
+    assert config.num_key_value_heads == 128
