@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from ep_moe._utils.checks import FLOAT_DTYPES, check_choice, check_range
-from ep_moe._utils.tensors import cdiv
+from ep_moe._utils.tensors import aligned_parts, cdiv
 from ep_moe.engine.cache_sizes import cache_bytes, divide_cache
 from ep_moe.engine.rebalance import PlacementsOrPath, check_same_placements, first_placements
 from ep_moe.engine.runner import Runner, pads_prompts
@@ -215,7 +215,8 @@ def cache_budget(model: Decoder, limits: Limits, fraction: float, group: Group, 
 
 def _graph_bytes(model: Decoder, limits: Limits) -> int:
     """The graphs share their memory, so the largest decide: a full batch's logits, and the layers of a prompt."""
-    needed = 4 * limits.max_batch_size * model.config.vocab_size
+    vocabulary = model.config.vocab_size
+    needed = 4 * limits.max_batch_size * vocabulary * len(aligned_parts(vocabulary))  # two parts are joined in a copy
     if pads_prompts(model):
         trial = replace(limits, max_batch_size=1, num_blocks=1)
         runner = Runner(model, trial, cuda_graphs=True)
