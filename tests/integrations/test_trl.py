@@ -80,7 +80,8 @@ def test_each_override_is_listed_and_a_release_without_one_is_refused(monkeypatc
 
 def test_what_generate_returns():
     returned = ast.parse(source_of("_generate")).body[0].body[-1].value.elts
-    assert tuple(name.id for name in returned) == compat.Generated._fields
+    fields = compat.Generated._fields
+    assert tuple(name.id for name in returned[: len(fields)]) == fields
 
 
 def test_where_trl_keeps_its_metrics_and_batches():

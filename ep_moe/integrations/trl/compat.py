@@ -28,17 +28,13 @@ OVERRIDDEN = {
 
 
 class Generated(NamedTuple):
-    """What `_generate` returns."""
+    """The first values that `_generate` returns. The rest differ between releases, and pass through."""
 
     prompt_ids: list[list[int]]
     completion_ids: list[list[int]]
     tool_mask: list[list[int]] | None  # 0 for the tokens that a tool wrote
     completions: list[Any]
     logprobs: list[list[float]] | None
-    sampling_mask: None
-    extra_fields: dict[str, Any]
-    images: None
-    tool_images: list[Any]
 
 
 def check_release() -> None:
@@ -46,7 +42,7 @@ def check_release() -> None:
     for name, parameters in OVERRIDDEN.items():
         method, wanted = getattr(trl.GRPOTrainer, name, None), ["self", *parameters.split()]
         if method is None or list(inspect.signature(method).parameters)[: len(wanted)] != wanted:
-            raise ImportError(f"TRL {trl.__version__} has another GRPOTrainer.{name}, expected that of TRL 1.20")
+            raise ImportError(f"TRL {trl.__version__} has another GRPOTrainer.{name}, expected that of 1.20 or 1.21")
 
 
 def metric(trainer: Any, name: str) -> list[float]:

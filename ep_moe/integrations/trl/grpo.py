@@ -86,13 +86,14 @@ class GRPOTrainer(trl.GRPOTrainer):
             settings.check_only_text(inputs)
         return super()._generate_and_score_completions(inputs) | self._rows
 
-    def _generate(self, prompts: list[Any]) -> compat.Generated:
+    def _generate(self, prompts: list[Any]) -> tuple:
         step, count = self.state.global_step, None  # an evaluation repeats, and does not change the training
         if self.model.training:
             count = self._generations[1] if self._generations[0] == step else 0
             self._generations = step, count + 1
         with self._rollouts.awake((self.args.seed, step, count)):
-            out = compat.Generated(*super()._generate(prompts))
+            returned = super()._generate(prompts)
+        out = compat.Generated(*returned[: len(compat.Generated._fields)])
         assert out.logprobs is not None
         sampled = [torch.tensor(row) for row in out.logprobs]
         for row, is_own in zip(sampled, out.tool_mask or (), strict=False):
@@ -105,7 +106,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         if (routing := self._rollouts.routing(tokens)) is not None:
             self._rows[resume.ROUTING] = routing
         # TRL's off-policy mask expects them at the temperature. Without any, it takes the trainer's own.
-        return out if self.temperature == 1 else out._replace(logprobs=None)
+        return returned if self.temperature == 1 else (*out._replace(logprobs=None), *returned[len(out) :])
 
     def _generate_single_turn(self, prompt_ids: list[list[int]], images: Any, *args: Any, **kwargs: Any) -> tuple:
         with fail_together(training_group(self.model)):
