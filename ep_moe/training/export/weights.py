@@ -16,6 +16,7 @@ from ep_moe.hf.packed_experts import packed_matrices
 from ep_moe.hf.peft import family_modules, family_names, merges_by_weight
 from ep_moe.kernels.quant import QuantizedWeight
 from ep_moe.moe.module_state import Packing
+from ep_moe.parallel.dtensor import compute_device
 from ep_moe.sharding.state import Adapter, adapter_names, adapters_by_matrix, full_value, logical_state
 
 # transformers' rules, reversed, give names that only transformers reads. By model type: those, and the published ones.
@@ -99,7 +100,8 @@ class Weights:
         """Zeros that take no memory stand in for the matrix, and its first update widens a few experts at a time."""
         values, scales = self._parameters[name], self._parameters.pop(name + SCALES)
         transposed = matrix_layout(family_modules(self._model)[name.rpartition(".")[0]])[2]
-        zeros = torch.zeros((), dtype=self._own_dtype, device=values.device).expand(*values.shape[:2], packing.inputs)
+        device = compute_device(values)  # where offloaded values are gathered
+        zeros = torch.zeros((), dtype=self._own_dtype, device=device).expand(*values.shape[:2], packing.inputs)
         self._state[name] = self._parameters[name] = zeros.mT if transposed else zeros
         del self._state[name + SCALES]
 
