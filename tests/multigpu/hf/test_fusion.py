@@ -36,7 +36,7 @@ def _weighted_logprobs(model, ids):
 
 
 def _one_process(loss_of, family="granitemoe", **settings):
-    stock, world = build(family, **settings), dist.get_world_size()
+    stock, world = build(family, **settings).double(), dist.get_world_size()
     (sum(loss_of(stock, batch(rank)) for rank in range(world)) / world).backward()
     return gradients_of(stock)
 
